@@ -1,0 +1,137 @@
+"""A kernel's parameters, declared once: the C++ struct and the packed bytes both come from here."""
+
+import struct
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import NamedTuple, TypeAlias
+
+import numpy as np
+
+from falchion.core.dtypes import I32, I64, DType
+from falchion.core.tensor import Tensor, round_up
+
+TENSOR_MAP_BYTES, TENSOR_MAP_ALIGNMENT = 128, 64
+
+
+class Constant(NamedTuple):
+    """A number, or an array of them, that is known when the call is prepared."""
+
+    dtype: DType
+    value: int | tuple[int, ...]
+
+
+class Scalar(NamedTuple):
+    """The call's scalar number `position`, patched in at each launch."""
+
+    dtype: DType
+    position: int
+
+
+class Pointer(NamedTuple):
+    """The address of a tensor's first element, patched in at each launch."""
+
+    tensor: Tensor
+    writable: bool = False
+
+
+@dataclass(frozen=True)
+class TensorMap:
+    """A tiled TMA descriptor. The driver encodes it; its address is patched in at each launch."""
+
+    tensor: Tensor  # With aligned rows.
+    box: tuple[int, int]  # Rows and columns; one along every other axis.
+    round_to_tf32: bool = False
+
+    # As the driver takes them: innermost axis first.
+    @property
+    def extents(self) -> tuple[int, ...]:
+        return self.tensor.shape[::-1]
+
+    @property
+    def byte_strides(self) -> tuple[int, ...]:
+        """Of every axis but the innermost."""
+        outer = reversed(self.tensor.axes[:-1])
+        return tuple(stride * self.tensor.dtype.size if extent > 1 else 0 for extent, stride in outer)
+
+    @property
+    def box_extents(self) -> tuple[int, ...]:
+        return (*self.box[::-1], *[1] * (len(self.extents) - 2))
+
+    @property
+    def swizzle_bytes(self) -> int:
+        """The width of a box's rows: 32, 64 or 128, or 16 for no swizzle."""
+        return self.box[1] * self.tensor.dtype.size
+
+
+Member: TypeAlias = "Constant | Scalar | Pointer | TensorMap | Mapping[str, Member]"
+
+
+def int32(value: int | tuple[int, ...]) -> Constant:
+    return Constant(I32, value)
+
+
+def int64(value: int | tuple[int, ...]) -> Constant:
+    return Constant(I64, value)
+
+
+def _alignment(member: Member) -> int:
+    if isinstance(member, Mapping):
+        return max(map(_alignment, member.values()))
+    if isinstance(member, TensorMap):
+        return TENSOR_MAP_ALIGNMENT
+    return 8 if isinstance(member, Pointer) else member.dtype.size
+
+
+class ParameterBlock:
+    """Lays out `members` as C++ does. A mapping is a nested struct."""
+
+    def __init__(self, members: Mapping[str, Member]) -> None:
+        self.template = bytearray()  # The block's bytes, with the constants in place.
+        # What a device fills in, each with its byte offset in the block.
+        self.scalars: list[tuple[int, Scalar]] = []
+        self.pointers: list[tuple[int, Pointer]] = []
+        self.maps: list[tuple[int, TensorMap]] = []
+        self._offsets: dict[str, int] = {}
+        body = self._add_struct(members, "")
+        self.declaration = "\n".join(
+            [
+                "struct Params {",
+                *body,
+                "};",
+                *(f"static_assert(offsetof(Params, {path}) == {at});" for path, at in self._offsets.items()),
+                f"static_assert(sizeof(Params) == {len(self.template)});",
+            ]
+        )
+
+    def _align(self, member: Member) -> int:
+        self.template += bytes(round_up(len(self.template), _alignment(member)) - len(self.template))
+        return len(self.template)
+
+    def _add_struct(self, members: Mapping[str, Member], prefix: str) -> list[str]:
+        self._align(members)
+        lines = []
+        for name, member in members.items():
+            if isinstance(member, Mapping):
+                lines += ["struct {", *self._add_struct(member, f"{prefix}{name}."), f"}} {name};"]
+            else:
+                self._offsets[prefix + name] = self._align(member)
+                lines.append(self._add_value(name, member))
+        self._align(members)
+        return [f"  {line}" for line in lines]
+
+    def _add_value(self, name: str, member: Constant | Scalar | Pointer | TensorMap) -> str:
+        at = len(self.template)
+        if isinstance(member, TensorMap):
+            self.maps.append((at, member))
+            self.template += bytes(TENSOR_MAP_BYTES)
+            return f"TensorMap {name};"
+        if isinstance(member, Pointer):
+            self.pointers.append((at, member))
+            self.template += bytes(struct.calcsize("Q"))
+            return f"{'' if member.writable else 'const '}{member.tensor.dtype}* {name};"
+        if isinstance(member, Scalar):
+            self.scalars.append((at, member))
+            self.template += bytes(member.dtype.size)
+            return f"{member.dtype} {name};"
+        self.template += np.array(member.value, member.dtype.numpy).tobytes()
+        return f"{member.dtype} {name}{f'[{len(member.value)}]' if isinstance(member.value, tuple) else ''};"

@@ -1,0 +1,69 @@
+"""How a problem is run."""
+
+import operator
+from dataclasses import dataclass, fields
+from typing import Any
+
+from falchion.core.errors import ConfigError
+
+FAMILIES = ("sm90", "sm80", "simt")
+SCHEDULES = ("cooperative", "pingpong")
+
+
+@dataclass(frozen=True, kw_only=True, repr=False)
+class Config:
+    """Kernel choices. A field left as None is chosen by the cost model; any other is honoured or refused.
+
+    family     "sm90" (TMA and wgmma), "sm80" (cp.async and mma.sync) or "simt" (no tensor cores)
+    tile       (m, n, k): the part of the product that a block holds, and the step along K
+    stages     how many steps of operands shared memory holds
+    cluster    (m, n): blocks that share their loads by multicast; sm90 only
+    schedule   "cooperative" warps share a tile, "pingpong" warpgroups take turns; sm90 only
+    split_k    the most parts that each tile's sum is cut into
+    stream_k   whether the last, partial wave of tiles is cut along K to fill the GPU
+    swap       whether the kernel computes the transpose, so that `tile` and `cluster` read (n, m)
+    band       how many rows of clusters are swept together, for reuse in L2
+    """
+
+    family: str | None = None
+    tile: tuple[int, int, int] | None = None
+    stages: int | None = None
+    cluster: tuple[int, int] | None = None
+    schedule: str | None = None
+    split_k: int | None = None
+    stream_k: bool | None = None
+    swap: bool | None = None
+    band: int | None = None
+
+    def __post_init__(self) -> None:
+        choices = {
+            "family": FAMILIES,
+            "schedule": SCHEDULES,
+            "stream_k": (False, True),
+            "swap": (False, True),
+        }
+        lengths = {"tile": 3, "cluster": 2}
+        for name, value in self.given().items():
+            if name in choices:
+                if not isinstance(value, str | bool) or value not in choices[name]:
+                    raise ConfigError(f"{name} is {value!r}; expected one of {choices[name]}")
+            elif name in lengths:
+                if not isinstance(value, tuple | list) or len(value) != lengths[name]:
+                    raise ConfigError(f"{name} is {value!r}; expected {lengths[name]} positive integers")
+                object.__setattr__(self, name, tuple(_positive(f"a side of {name}", side) for side in value))
+            else:
+                object.__setattr__(self, name, _positive(name, value))
+
+    def given(self) -> dict[str, Any]:
+        """The fields that are not None."""
+        values = {field.name: getattr(self, field.name) for field in fields(self)}
+        return {name: value for name, value in values.items() if value is not None}
+
+    def __repr__(self) -> str:
+        return f"Config({', '.join(f'{name}={value!r}' for name, value in self.given().items())})"
+
+
+def _positive(name: str, value: Any) -> int:
+    if isinstance(value, bool) or not hasattr(value, "__index__") or not 0 < operator.index(value) < 2**16:
+        raise ConfigError(f"{name} is {value!r}; expected an integer from 1 to 65535")
+    return operator.index(value)

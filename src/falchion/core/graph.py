@@ -1,0 +1,42 @@
+"""An epilogue as data. It holds no size, so one graph and one kernel serve every shape."""
+
+from dataclasses import dataclass
+
+from falchion.core.dtypes import DType
+
+
+@dataclass(frozen=True)
+class Node:
+    """One value for each element of the product. `op` is a row of `fusion.operations`, or one of:
+
+    accum      the sum of products
+    input      `Problem.inputs[detail]`; given a scalar node in `args`, zero and unread while that is zero
+    scalar     the call's scalar number `detail`
+    constant   the number whose bits in `dtype` are `detail`
+    index      the element's coordinate along axis `detail`, a negative number
+    pick       the even (`detail` 0) or odd (1) columns of `args[0]`
+
+    Scalars and constants go with values of either width. Otherwise only `pick` changes the width.
+    """
+
+    op: str
+    dtype: DType
+    args: tuple[int, ...] = ()  # Positions of earlier nodes.
+    detail: int = 0
+    halved: bool = False  # Whether there is one value for each pair of columns.
+
+
+@dataclass(frozen=True)
+class Result:
+    """A node to store. With `reduction` ("sum", "max" or "min") it is first reduced in the node's type."""
+
+    node: int
+    reduction: str | None = None
+    axes: tuple[int, ...] = ()  # The reduced axes, as negative numbers.
+    halved: bool = False
+
+
+@dataclass(frozen=True)
+class Graph:
+    nodes: tuple[Node, ...]
+    results: tuple[Result, ...]

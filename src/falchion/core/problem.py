@@ -1,0 +1,85 @@
+"""What a call computes, with nothing about how."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from falchion.core.dtypes import F32, F64, FP8, HALF, I32, INT8, DType
+from falchion.core.errors import ArgumentError, ArgumentTypeError
+from falchion.core.graph import Graph
+from falchion.core.tensor import Tensor
+
+# The operand types that each value of `precision` applies to.
+PRECISIONS = {"tf32": (F32,), "3xtf32": (F32,), "fast_fp8": FP8}
+# Coordinates are 32-bit in kernels, and a tile may overhang the edge. Offsets are 64-bit.
+MAX_EXTENT = 2**31 - 2**12
+
+
+class Copy(NamedTuple):
+    """Tensors of one shape. Elements are converted if the types differ."""
+
+    source: Tensor
+    destination: Tensor
+
+
+@dataclass(frozen=True)
+class Problem:
+    """`outputs = epilogue(a @ b, inputs)`. Every tensor is broadcast to the same batch axes."""
+
+    a: Tensor  # (*batch, m, k)
+    b: Tensor  # (*batch, k, n)
+    epilogue: Graph
+    inputs: tuple[Tensor, ...]  # (*batch, m, n), or n / 2 for a halved node
+    outputs: tuple[Tensor, ...]  # Likewise, one for each result; a reduced axis has extent 1.
+    precision: str | None = None
+    # An epilogue may reshape an array in a way that its strides cannot follow. It then uses a dense twin
+    # in the first `scratch_bytes` of the workspace, filled before the product or emptied after it.
+    copies_before: tuple[Copy, ...] = ()
+    copies_after: tuple[Copy, ...] = ()
+    scratch_bytes: int = 0
+
+    @property
+    def batch(self) -> tuple[int, ...]:
+        return self.a.shape[:-2]
+
+    @property
+    def m(self) -> int:
+        return self.a.shape[-2]
+
+    @property
+    def n(self) -> int:
+        return self.b.shape[-1]
+
+    @property
+    def k(self) -> int:
+        return self.a.shape[-1]
+
+    @property
+    def accumulator(self) -> DType:
+        return accumulator_type(self.a.dtype, self.b.dtype)
+
+
+def accumulator_type(a: DType, b: DType) -> DType:
+    """The type that products of `a` and `b` are summed in. Refuses a pair that cannot be multiplied."""
+    if a in INT8 and b in INT8:
+        return I32
+    if a is b is F64:
+        return F64
+    narrow = [dtype in FP8 + INT8 for dtype in (a, b)]
+    if (a is b and a.is_float) or (a in FP8 and b in FP8) or (any(narrow) and (a in HALF or b in HALF)):
+        return F32
+    raise ArgumentTypeError(
+        f"cannot multiply a of type {a.numpy} by b of type {b.numpy}; expected the same float type twice, "
+        "two of int8 and uint8, two fp8 types, or an 8-bit type with float16 or bfloat16"
+    )
+
+
+def check_precision(precision: object, a: DType, b: DType) -> None:
+    if precision is None:
+        return
+    if not isinstance(precision, str) or precision not in PRECISIONS:
+        raise ArgumentError(f"precision is {precision!r}; expected None or one of {list(PRECISIONS)}")
+    if a not in PRECISIONS[precision] or b not in PRECISIONS[precision]:
+        expected = " or ".join(dtype.numpy.name for dtype in PRECISIONS[precision])
+        raise ArgumentError(
+            f"precision={precision!r} is for {expected}, but a is {a.numpy} and b is {b.numpy}"
+        )

@@ -1,0 +1,25 @@
+"""The one interface that cuda, emulator and cpu share."""
+
+from collections.abc import Sequence
+from typing import Protocol
+
+from falchion.core.config import Config
+from falchion.core.problem import Problem
+from falchion.core.target import Target
+
+
+class Prepared(Protocol):
+    """A problem that is ready to run, from any thread."""
+
+    workspace_bytes: int
+
+    def __call__(self, pointers: Sequence[int], scalars: Sequence[float], stream: int) -> None:
+        """`pointers` has one address for each slot; last is the workspace's, aligned to 256 bytes."""
+
+
+class Device(Protocol):
+    name: str  # As the `device` keyword spells it.
+    target: Target | None  # None where no kernel runs, and so no config is chosen.
+
+    def prepare(self, problem: Problem, config: Config | None) -> Prepared:
+        """Compiles and loads whatever the problem needs. `config` has every field filled in."""

@@ -1,0 +1,33 @@
+import pytest
+
+import falchion as fl
+from falchion.devices import get_device
+
+
+def _why_no_gpu():
+    try:
+        get_device("cuda")
+    except fl.DeviceError as error:
+        return f"needs a GPU: {str(error).splitlines()[0]}"
+    return None
+
+
+def pytest_collection_modifyitems(items):
+    marked = [item for item in items if item.get_closest_marker("gpu")]
+    reason = _why_no_gpu() if marked else None
+    for item in marked if reason else []:
+        item.add_marker(pytest.mark.skip(reason=reason))
+
+
+CUDA = pytest.param("cuda", marks=pytest.mark.gpu)
+
+
+@pytest.fixture(params=["cpu", "emulator", CUDA])
+def device(request):
+    return request.param
+
+
+@pytest.fixture(params=["emulator", CUDA])
+def kernel_device(request):
+    """The devices that run kernels, and so take a config."""
+    return request.param
