@@ -1,0 +1,88 @@
+"""Starts CUDA, and turns its error codes into exceptions that say what to do."""
+
+import os
+import sys
+from typing import Any
+
+from falchion.core.errors import DeviceError, KernelError
+from falchion.core.target import Target
+from falchion.devices.cuda import diagnosis
+
+_IMPORTED_IN = os.getpid()
+_started_in: int | None = None
+
+
+def start() -> Any:
+    """The `cuda.bindings.driver` module, once CUDA is up in this process."""
+    global _started_in
+    try:
+        from cuda.bindings import driver
+    except ImportError as error:
+        raise DeviceError(str(diagnosis.no_bindings(error))) from error
+    if _started_in is None:
+        try:
+            result = driver.cuInit(0)
+        except RuntimeError as error:  # The bindings load libcuda on their first call.
+            raise DeviceError(str(diagnosis.no_driver(error))) from None
+        check(result, "starting CUDA")
+        major = check(driver.cuDriverGetVersion(), "reading the driver's version") // 1000
+        if major < min(diagnosis.OLDEST_DRIVER):
+            raise DeviceError(str(diagnosis.old_driver(major)))
+        _started_in = os.getpid()
+    if _started_in != os.getpid():
+        raise DeviceError(str(diagnosis.FORKED))
+    return driver
+
+
+def check(result: tuple[Any, ...], doing: str) -> Any:
+    """What a driver call returned after its status: None, one value, or a tuple of several.
+
+    `doing` completes "while ...", as "loading a kernel" does.
+    """
+    status = result[0]
+    if status:
+        code = int(status)
+        cause, fix = diagnosis.driver_error(code, _forked())
+        cause += f" [{getattr(status, 'name', 'CUDA error')}, {code}, while {doing}]"
+        kind = KernelError if code in diagnosis.KERNEL_FAULTS else DeviceError
+        raise kind(str(diagnosis.Diagnosis(cause, fix)))
+    return result[1:] if len(result) > 2 else result[1] if len(result) == 2 else None
+
+
+def cuda_version() -> tuple[int, int]:
+    """The newest CUDA that the driver supports."""
+    version = check(start().cuDriverGetVersion(), "reading the driver's version")
+    return version // 1000, version % 1000 // 10
+
+
+def gpu_count() -> int:
+    return int(check(start().cuDeviceGetCount(), "counting the GPUs"))
+
+
+def describe_gpu(ordinal: int) -> tuple[str, Target]:
+    """A GPU's name and limits. No context is made."""
+    cuda, doing = start(), f"querying GPU {ordinal}"
+    if not 0 <= ordinal < gpu_count():
+        raise DeviceError(str(diagnosis.no_such_gpu(ordinal, gpu_count())))
+    gpu = check(cuda.cuDeviceGet(ordinal), doing)
+
+    def attribute(name: str) -> int:
+        which = getattr(cuda.CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}")
+        return int(check(cuda.cuDeviceGetAttribute(which, gpu), doing))
+
+    name = check(cuda.cuDeviceGetName(256, gpu), doing).partition(b"\0")[0].decode(errors="replace")
+    transfers_per_second = 2e3 * attribute("MEMORY_CLOCK_RATE")  # Clocks are in kHz; both edges carry data.
+    return name, Target(
+        capability=10 * attribute("COMPUTE_CAPABILITY_MAJOR") + attribute("COMPUTE_CAPABILITY_MINOR"),
+        multiprocessors=attribute("MULTIPROCESSOR_COUNT"),
+        shared_bytes=attribute("MAX_SHARED_MEMORY_PER_BLOCK_OPTIN"),
+        l2_bytes=attribute("L2_CACHE_SIZE"),
+        clock_hz=1e3 * attribute("CLOCK_RATE"),
+        memory_bytes_per_second=transfers_per_second * attribute("GLOBAL_MEMORY_BUS_WIDTH") / 8,
+    )
+
+
+def _forked() -> bool:
+    # This module may be first imported in a worker, whose parent started CUDA through another library.
+    torch = sys.modules.get("torch")
+    return os.getpid() != _IMPORTED_IN or bool(torch and torch.cuda._is_in_bad_fork())

@@ -1,0 +1,119 @@
+"""Compiles kernel source to a cubin. It needs neither a GPU nor a driver."""
+
+import functools
+import logging
+import os
+import re
+import time
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from falchion.codegen.headers import read_headers
+from falchion.core.errors import CompileError, DeviceError
+from falchion.core.target import Target
+from falchion.devices.cache import cached_binary
+from falchion.devices.cuda import diagnosis, driver
+
+_log = logging.getLogger("falchion")
+# With these ptxas says that it serialised wgmma or ignored setmaxnreg: the kernel is right, but slow.
+_SLOWDOWN = re.compile(r"^.*\bC75\d\d\b.*$", re.MULTILINE)
+
+
+@dataclass(frozen=True)
+class Compiler:
+    api: Any  # The module cuda.bindings.nvrtc.
+    version: tuple[int, int]
+    capabilities: tuple[int, ...]
+    path: str | None
+    library_bytes: int  # Tells patch releases apart, which `version` does not.
+
+
+@functools.cache
+def compiler() -> Compiler:
+    """The NVRTC that the bindings find: a wheel's, such as PyTorch installs, or a toolkit's."""
+    try:
+        from cuda import bindings, pathfinder
+        from cuda.bindings import nvrtc
+    except ImportError as error:
+        raise DeviceError(str(diagnosis.no_bindings(error))) from error
+    try:
+        _, major, minor = nvrtc.nvrtcVersion()
+        _, capabilities = nvrtc.nvrtcGetSupportedArchs()
+        path = pathfinder.load_nvidia_dynamic_lib("nvrtc").abs_path
+    except (RuntimeError, OSError) as error:
+        raise DeviceError(str(diagnosis.no_nvrtc(int(bindings.__version__.split(".")[0]), error))) from error
+    size = os.path.getsize(path) if path and os.path.isfile(path) else 0
+    return Compiler(nvrtc, (major, minor), tuple(capabilities), path, size)
+
+
+def require_support(target: Target) -> None:
+    """Raises DeviceError unless NVRTC compiles for `target`."""
+    found = compiler()
+    if target.capability < diagnosis.OLDEST_CAPABILITY or target.capability not in found.capabilities:
+        raise DeviceError(
+            str(diagnosis.unsupported_gpu(target.capability, found.version, found.capabilities))
+        )
+
+
+def require_usable(target: Target) -> None:
+    """Raises DeviceError unless NVRTC compiles for `target`, and the driver will load the result."""
+    require_support(target)
+    nvrtc_major, driver_major = compiler().version[0], driver.cuda_version()[0]
+    if nvrtc_major > driver_major:
+        raise DeviceError(str(diagnosis.nvrtc_newer_than_driver(nvrtc_major, driver_major)))
+
+
+def compile_cubin(source: str, target: Target) -> bytes:
+    """From the cache, if this compiler has seen this very source and these very headers before."""
+    headers, found = read_headers(source), compiler()
+    key = [f"nvrtc {found.version} {found.library_bytes}", " ".join(_options(target)), source]
+    key += [part for header in sorted(headers.items()) for part in header]
+    return cached_binary(key, lambda: build(source, headers, target)[0])
+
+
+def build(source: str, headers: Mapping[str, str], target: Target) -> tuple[bytes, str]:
+    """The cubin and the log, which has ptxas's count of registers and spills. Never cached."""
+    require_support(target)
+    api, started = compiler().api, time.perf_counter()
+    texts, names = [text.encode() for text in headers.values()], [name.encode() for name in headers]
+    program = _check(api.nvrtcCreateProgram(source.encode(), b"kernel.cu", len(headers), texts, names))
+    try:
+        options = [option.encode() for option in _options(target)]
+        (status,) = api.nvrtcCompileProgram(program, len(options), options)
+        log = _fetch(api.nvrtcGetProgramLogSize, api.nvrtcGetProgramLog, program)
+        text = log.rstrip(b"\0").decode(errors="replace")
+        if status:
+            raise CompileError(f"NVRTC could not compile a kernel for {target.arch} ({status.name}):\n{text}")
+        cubin = _fetch(api.nvrtcGetCUBINSize, api.nvrtcGetCUBIN, program)
+    finally:
+        api.nvrtcDestroyProgram(program)
+    _log.debug("compiled a kernel for %s in %.2f s\n%s", target.arch, time.perf_counter() - started, text)
+    if slowdowns := _SLOWDOWN.findall(text):
+        _log.warning("A kernel will run slower than it should:\n%s", "\n".join(slowdowns))
+    return cubin, text
+
+
+def _options(target: Target) -> list[str]:
+    options = [
+        f"--gpu-architecture={target.arch}",
+        "--std=c++17",
+        "--device-as-default-execution-space",
+        "--generate-line-info",
+        "--ptxas-options=-v",
+    ]
+    # From 12.9 NVRTC starts CUDA to reach a cache of its own, which bars a later fork and keeps no log.
+    return [*options, "--no-cache"] if compiler().version >= (12, 9) else options
+
+
+def _fetch(measure: Any, fill: Any, program: Any) -> bytes:
+    # Never a bytes object: those of length 1 are shared by the whole interpreter.
+    buffer = bytearray(_check(measure(program)))
+    _check(fill(program, buffer))
+    return bytes(buffer)
+
+
+def _check(result: tuple[Any, ...]) -> Any:
+    if result[0]:
+        raise CompileError(f"NVRTC failed with {result[0].name}")
+    return result[-1]
