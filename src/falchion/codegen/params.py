@@ -7,8 +7,8 @@ from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
-from falchion.core.dtypes import I32, I64, DType
-from falchion.core.tensor import Tensor, round_up
+from falchion.core.dtypes import I32, I64, U32, DType
+from falchion.core.tensor import Tensor, ceil_div, round_up
 
 TENSOR_MAP_BYTES, TENSOR_MAP_ALIGNMENT = 128, 64
 
@@ -63,7 +63,9 @@ class TensorMap:
         return self.box[1] * self.tensor.dtype.size
 
 
-Member: TypeAlias = "Constant | Scalar | Pointer | TensorMap | Mapping[str, Member]"
+Member: TypeAlias = (
+    "Constant | Scalar | Pointer | TensorMap | Mapping[str, Member] | list[Mapping[str, Member]]"
+)
 
 
 def int32(value: int | tuple[int, ...]) -> Constant:
@@ -74,7 +76,30 @@ def int64(value: int | tuple[int, ...]) -> Constant:
     return Constant(I64, value)
 
 
+def divisor(value: int) -> Mapping[str, Member]:
+    """What `divide` in divide.cuh needs: n // value is n * multiplier >> shift for every n below 2**31."""
+    shift = 31 + (value - 1).bit_length()
+    return {
+        "value": int32(value),
+        "multiplier": Constant(U32, ceil_div(2**shift, value)),
+        "shift": int32(shift),
+    }
+
+
+def strided(tensor: Tensor, writable: bool = False) -> dict[str, Member]:
+    """What `address_of` in schedule/work.cuh needs. The stride of a size-1 axis could be anything."""
+    *batch, row, column = (stride if extent > 1 else 0 for extent, stride in tensor.axes)
+    return {
+        "data": Pointer(tensor, writable),
+        "batch_strides": int64(tuple(batch)),
+        "row_stride": int64(row),
+        "column_stride": int64(column),
+    }
+
+
 def _alignment(member: Member) -> int:
+    if isinstance(member, list):
+        return _alignment(member[0])
     if isinstance(member, Mapping):
         return max(map(_alignment, member.values()))
     if isinstance(member, TensorMap):
@@ -83,7 +108,7 @@ def _alignment(member: Member) -> int:
 
 
 class ParameterBlock:
-    """Lays out `members` as C++ does. A mapping is a nested struct."""
+    """Lays out `members` as C++ does. A mapping is a nested struct, and a list is an array of them."""
 
     def __init__(self, members: Mapping[str, Member]) -> None:
         self.template = bytearray()  # The block's bytes, with the constants in place.
@@ -93,6 +118,7 @@ class ParameterBlock:
         self.maps: list[tuple[int, TensorMap]] = []
         self._offsets: dict[str, int] = {}
         body = self._add_struct(members, "")
+        self.paths = {at: path for path, at in self._offsets.items()}  # Each member's name, by its offset.
         self.declaration = "\n".join(
             [
                 "struct Params {",
@@ -113,6 +139,9 @@ class ParameterBlock:
         for name, member in members.items():
             if isinstance(member, Mapping):
                 lines += ["struct {", *self._add_struct(member, f"{prefix}{name}."), f"}} {name};"]
+            elif isinstance(member, list):
+                bodies = [self._add_struct(item, f"{prefix}{name}[{i}].") for i, item in enumerate(member)]
+                lines += ["struct {", *bodies[0], f"}} {name}[{len(member)}];"]
             else:
                 self._offsets[prefix + name] = self._align(member)
                 lines.append(self._add_value(name, member))

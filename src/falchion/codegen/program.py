@@ -1,8 +1,9 @@
 """What a device runs: a list of kernel launches."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 
-from falchion.codegen.params import ParameterBlock
+from falchion.codegen.params import Member, ParameterBlock
 
 
 @dataclass(frozen=True)
@@ -28,3 +29,19 @@ class Program:
     workspace_bytes: int
     source: str  # Of the product's own kernel.
     copies: tuple[str, ...]  # A sentence on each copy that is made, for `explain`.
+
+
+def helper_launch(
+    header: str,
+    function: str,
+    members: Mapping[str, Member],
+    blocks: int,
+    threads: int,
+    shared_bytes: int = 0,
+) -> Launch:
+    """A kernel that is one call to `function`, a template of `header` with its arguments."""
+    params = ParameterBlock(members)
+    name = f"falchion_{function.partition('<')[0]}"
+    kernel = f"FL_KERNEL({name}, {threads}, 1) {{ {function}(p); }}"
+    source = f'#include "types.cuh"\n\n{params.declaration}\n\n#include "{header}"\n\n{kernel}\n'
+    return Launch(name, source, params, blocks, threads, shared_bytes)

@@ -1,0 +1,141 @@
+"""Everything that follows from a config: threads, operand forms, shared memory. Refuses what cannot run."""
+
+from functools import cached_property
+
+from falchion.codegen import families
+from falchion.codegen.operands import Operand, place_operand
+from falchion.codegen.ports import Port, Staging, choose_chunk_columns, find_ports, lay_out_staging
+from falchion.core.config import Config
+from falchion.core.dtypes import FP8, DType
+from falchion.core.errors import ConfigError
+from falchion.core.problem import Problem
+from falchion.core.target import Target
+from falchion.core.tensor import Tensor, round_up
+
+MAX_STAGES = 32
+MAX_CLUSTER_BLOCKS = 8
+
+
+class Blueprint:
+    """`problem` is as the kernel sees it: simplified, and swapped if the config says so.
+
+    `config.stages` may be None, for as many as pay. Its other fields must be set.
+    """
+
+    def __init__(self, problem: Problem, config: Config, target: Target) -> None:
+        assert config.family and config.tile and config.cluster and config.split_k
+        self.problem, self.config, self.target = problem, config, target
+        self.family, self.tile, self.cluster = config.family, config.tile, config.cluster
+        self.split_k, self.pingpong = config.split_k, config.schedule == "pingpong"
+        self.is_sm90 = self.family == "sm90"
+        self._check_options()
+
+        type_a, type_b = families.multiplied_types(self.family, problem)
+        self.promotes = type_a in FP8 and problem.precision != "fast_fp8"
+        if self.is_sm90:
+            self.threads = families.sm90_threads(self.tile, type_a, self.pingpong, self.promotes)
+        else:
+            self.threads = families.multistage_threads(self.family, self.tile, type_a, problem.precision)
+        self.a = self._place(problem.a, type_a, 0)
+        self.b = self._place(problem.b.transposed(), type_b, 1)
+        self.stage_bytes = sum(round_up(side * self.tile[2] * type_a.size, 1024) for side in self.tile[:2])
+
+        ports = find_ports(problem)
+        spare_registers = self.threads.registers - self.threads.sum_registers - 32
+        self.chunk_columns = choose_chunk_columns(ports, self.threads.warp_columns, spare_registers)
+        self.ports: tuple[Port, ...] = tuple(port.fitted(self.chunk_columns) for port in ports)
+        # Under split-K only the finishing kernel stores, once for each warp: nothing would hide TMA's latency.
+        self.stores_with_tma = self.is_sm90 and self.has_whole_tiles
+        self.stages = config.stages or self._most_useful_stages()
+        self._check_shared_memory()
+
+    @property
+    def has_whole_tiles(self) -> bool:
+        return self.split_k == 1 and self.problem.k > 0
+
+    @property
+    def has_cut_tiles(self) -> bool:
+        return bool(self.config.stream_k) or not self.has_whole_tiles
+
+    @property
+    def cluster_size(self) -> int:
+        return self.cluster[0] * self.cluster[1]
+
+    @cached_property
+    def store_buffers(self) -> int:
+        """For each output that TMA stores: whatever the stages leave room for."""
+        choices = (4, 2) if self.stores_with_tma else ()
+        return next((n for n in choices if self._bytes_needed(self.stages, n) <= self.target.shared_bytes), 1)
+
+    @property
+    def staging(self) -> Staging:
+        return lay_out_staging(self.ports, self.chunk_columns, self.store_buffers)
+
+    @property
+    def shared_bytes(self) -> int:
+        return self._bytes_needed(self.stages, self.store_buffers)
+
+    @property
+    def resident_blocks(self) -> int:
+        """On one multiprocessor."""
+        return min(self.threads.resident, self.target.shared_bytes // self.shared_bytes)
+
+    def _bytes_needed(self, stages: int, store_buffers: int) -> int:
+        staging = lay_out_staging(self.ports, self.chunk_columns, store_buffers).bytes
+        staging *= self.threads.multiplying_warps
+        if not self.is_sm90:
+            return max(stages * self.stage_bytes, staging)
+        barriers = 16 * stages + 16
+        return stages * self.stage_bytes + staging * self.has_whole_tiles + barriers
+
+    def _most_useful_stages(self) -> int:
+        limit = self.target.shared_bytes
+        if not self.is_sm90:
+            # A second resident block hides the first one's start and epilogue, which deeper loads cannot.
+            blocks = 2 if self.threads.resident > 1 and 6 * self.stage_bytes <= limit else 1
+            return max(2, min(4, limit // blocks // self.stage_bytes))
+        double, single = ((limit - self._bytes_needed(0, n)) // (self.stage_bytes + 16) for n in (2, 1))
+        return max(2, min(MAX_STAGES, double if double >= 4 else single))
+
+    def _place(self, tensor: Tensor, dtype: DType, side: int) -> Operand:
+        extent, other_extent, depth = self.tile[side], self.tile[1 - side], self.tile[2]
+        row_bytes = extent * dtype.size
+        if self.is_sm90:
+            allowed = dtype.size == 2 and row_bytes % 32 == 0
+        else:
+            # Only ldmatrix transposes for free. Gathering by hand beats a copy only where the tile is small,
+            # which is where an operand is hardly reused.
+            free = self.family == "sm80" and dtype.size == 2
+            allowed = (
+                free or (dtype.size > 1 and other_extent <= 64)
+            ) and row_bytes <= 16 * self.threads.count
+        operand = place_operand(tensor, dtype, allowed)
+        rows, sharers = depth if operand.mn_major else extent, self.cluster[1 - side]
+        if sharers > 1 and rows % (8 * sharers):
+            raise ConfigError(
+                f"cluster {self.cluster} cannot share tile {self.tile}: "
+                f"{rows} rows do not give each of {sharers} blocks a multiple of 8"
+            )
+        return operand
+
+    def _check_options(self) -> None:
+        why = families.why_unavailable(self.family, self.problem, self.target)
+        if why:
+            raise ConfigError(f"family {self.family!r} cannot run this problem: {why}")
+        if not self.is_sm90 and (self.cluster_size > 1 or self.pingpong):
+            raise ConfigError(
+                f"only sm90 has clusters and the ping-pong schedule; the family is {self.family!r}"
+            )
+        if self.cluster_size > MAX_CLUSTER_BLOCKS:
+            raise ConfigError(f"cluster is {self.cluster}; expected at most {MAX_CLUSTER_BLOCKS} blocks")
+        if self.split_k > 1 and self.config.stream_k:
+            raise ConfigError(f"split_k={self.split_k} and stream_k=True are two ways to cut K; choose one")
+
+    def _check_shared_memory(self) -> None:
+        if not 2 <= self.stages <= MAX_STAGES:
+            raise ConfigError(f"stages is {self.stages}; expected 2 to {MAX_STAGES}")
+        if self.shared_bytes > self.target.shared_bytes:
+            raise ConfigError(
+                f"tile {self.tile} with {self.stages} stages needs {self.shared_bytes} bytes of shared memory, "
+                f"and {self.target.arch} has {self.target.shared_bytes}"
+            )

@@ -1,0 +1,81 @@
+"""Launches of kernels/copy.cuh."""
+
+import math
+from collections.abc import Sequence
+
+from falchion.codegen.axes import merge_axes, with_leading_axis
+from falchion.codegen.operands import Operand
+from falchion.codegen.params import Member, Pointer, divisor, int32, int64
+from falchion.codegen.program import Launch, helper_launch
+from falchion.core.problem import MAX_EXTENT
+from falchion.core.tensor import VECTOR_BYTES, Tensor, Workspace, ceil_div, round_up
+
+THREADS = 256
+TILE_SIDE = 64
+VECTORS_PER_THREAD = 4
+
+
+def repack(operand: Operand, workspace: Workspace) -> tuple[Tensor, Launch]:
+    """A twin of the operand with aligned rows, and the launch that fills it."""
+    stored, dtype = operand.stored, operand.dtype
+    # Matrices that are broadcast are copied once.
+    batch = [(extent if stride else 1, stride) for extent, stride in stored.axes[:-2]]
+    source = stored.with_axes(batch + stored.axes[-2:])
+    row_bytes = source.shape[-1] * dtype.size
+    # TMA is fastest on rows that start on a cache line.
+    pitch = round_up(row_bytes, 128 if row_bytes > 256 else VECTOR_BYTES) // dtype.size
+    padded = workspace.allocate(dtype, (*source.shape[:-1], pitch))
+    twin = padded.with_axes([*padded.axes[:-1], (source.shape[-1], 1)])
+    realigns = source.dtype is dtype and source.has_contiguous_rows
+    if realigns and padded.elements * dtype.size // VECTOR_BYTES < MAX_EXTENT:
+        return twin.broadcast_to(stored.shape), _realign(source, padded)
+    return twin.broadcast_to(stored.shape), copy_launch(source, twin)
+
+
+def _members(source: Tensor, destination: Tensor, extents: Sequence[int], step: int = 1) -> dict[str, Member]:
+    return {
+        "from": Pointer(source),
+        "to": Pointer(destination, writable=True),
+        "from_strides": int64((*source.strides[:-1], source.strides[-1] * step)),
+        "to_strides": int64((*destination.strides[:-1], destination.strides[-1] * step)),
+        "extents": [divisor(extent) for extent in extents],
+        "rows": int32(source.shape[-2]),
+        "columns": int32(source.shape[-1]),
+    }
+
+
+def _realign(source: Tensor, padded: Tensor) -> Launch:
+    source, padded = merge_axes([source, padded], len(source.shape) - 1)
+    vector = VECTOR_BYTES // source.dtype.size
+    extents = (*source.shape[:-1], ceil_div(source.shape[-1], vector))
+    members = {**_members(source, padded, extents, vector), "vectors": int32(math.prod(extents))}
+    call = f"realign<{source.dtype}, {THREADS}, {VECTORS_PER_THREAD}>"
+    blocks = ceil_div(math.prod(extents), THREADS * VECTORS_PER_THREAD)
+    return helper_launch("copy.cuh", call, members, blocks, THREADS)
+
+
+def copy_launch(source: Tensor, destination: Tensor) -> Launch:
+    """Any strides and types; at least one element."""
+
+    def slowest_first(tensor: Tensor, axes: range) -> list[int]:
+        return sorted(axes, key=lambda i: -abs(tensor.strides[i] * (tensor.shape[i] > 1) or math.inf))
+
+    order = slowest_first(destination, range(len(source.shape)))
+    source, destination = merge_axes([source.permuted(order), destination.permuted(order)], len(order))
+    while len(source.shape) < 2:
+        source, destination = with_leading_axis(source), with_leading_axis(destination)
+    # The destination's fastest axis is last. If the source has another, that comes just before it.
+    last = len(source.shape) - 1
+    fastest = slowest_first(source, range(last + 1))[-1]
+    transposes = fastest != last
+    if transposes:
+        order = [*(axis for axis in range(last) if axis != fastest), fastest, last]
+        source, destination = source.permuted(order), destination.permuted(order)
+
+    extents = (*source.shape[:-2], *(ceil_div(extent, TILE_SIDE) for extent in source.shape[-2:]))
+    call = (
+        f"copy_tiles<{source.dtype}, {destination.dtype}, {THREADS}, {TILE_SIDE}, {str(transposes).lower()}>"
+    )
+    shared_bytes = TILE_SIDE * (TILE_SIDE * destination.dtype.size + 8) * transposes
+    members = _members(source, destination, extents)
+    return helper_launch("copy.cuh", call, members, math.prod(extents), THREADS, shared_bytes)

@@ -1,0 +1,156 @@
+"""Writes an epilogue's graph as the C++ struct `Fusion`, which kernels/epilogue/epilogue.cuh drives."""
+
+from collections.abc import Iterable, Sequence
+
+from falchion.codegen.blueprint import Blueprint
+from falchion.codegen.params import Member, Scalar, TensorMap, strided
+from falchion.codegen.ports import CHUNK_ROWS, Port
+from falchion.core.graph import Graph, Result
+from falchion.core.tensor import Tensor
+from falchion.fusion import cpp_expression
+
+REDUCERS = {"sum": "SumOf", "max": "MaxOf", "min": "MinOf"}
+
+
+def _layout(halved: bool) -> str:
+    return "Halved" if halved else "Full"
+
+
+def _indented(lines: Iterable[str]) -> list[str]:
+    return [f"  {line}" for line in lines]
+
+
+def _block(head: str, body: Iterable[str], tail: str = "}") -> list[str]:
+    return [f"{head} {{", *_indented(body), tail]
+
+
+class EpilogueWriter:
+    """Arrays are called in0, out0 and so on: no name of the user's reaches the source."""
+
+    def __init__(self, blueprint: Blueprint, outputs: Sequence[Tensor]) -> None:
+        """`outputs` are where the kernel stores: for a reduction, that is its buffer of chunk results."""
+        self.graph: Graph = blueprint.problem.epilogue
+        self.members: dict[str, Member] = {}
+        self.tma_outputs = 0
+        self._blueprint = blueprint
+        self._declarations: list[str] = []
+        nodes = self.graph.nodes
+        reads = [position for position, node in enumerate(nodes) if node.op == "input"]
+        self._input_names = {position: f"in{i}" for i, position in enumerate(reads)}
+
+        ports = iter(zip(blueprint.ports, blueprint.staging.offsets, strict=True))
+        for position, name in self._input_names.items():
+            self._add_input(name, blueprint.problem.inputs[nodes[position].detail], *next(ports))
+        for i, (tensor, result) in enumerate(zip(outputs, self.graph.results, strict=True)):
+            self._add_output(f"out{i}", tensor, result, *next(ports))
+        self.members |= {f"scalar{n.detail}": Scalar(n.dtype, n.detail) for n in nodes if n.op == "scalar"}
+
+    def _add_input(self, name: str, tensor: Tensor, port: Port, offset: int) -> None:
+        place = f", {offset}" if port.kind == "StagedInput" else ""
+        self._declarations.append(f"{port.kind}<{port.dtype}, {_layout(port.halved)}{place}> {name};")
+        self.members[name] = strided(tensor)
+
+    def _add_output(self, name: str, tensor: Tensor, result: Result, port: Port, offset: int) -> None:
+        self.members[name] = strided(tensor, writable=True)
+        common = f"{port.dtype}, {_layout(port.halved)}"
+        if port.kind == "ReducedOutput":
+            assert result.reduction
+            over = ", ".join(str(axis in result.axes).lower() for axis in (-2, -1))
+            cpp_type = (
+                f"ReducedOutput<{REDUCERS[result.reduction]}<{port.dtype}>, {_layout(port.halved)}, {over}>"
+            )
+        elif port.kind == "DirectOutput":
+            cpp_type = f"DirectOutput<{common}>"
+        elif port.kind == "VectorOutput" and self._blueprint.stores_with_tma:
+            cpp_type = f"TmaOutput<{common}, {offset}>"
+            self.members[name] = TensorMap(tensor, (CHUNK_ROWS, port.columns(self._blueprint.chunk_columns)))
+            self.tma_outputs += 1
+        else:
+            piece = "Bytes16" if port.kind == "VectorOutput" else port.dtype
+            cpp_type = f"CoalescedOutput<{common}, {offset}, {piece}>"
+        self._declarations.append(f"{cpp_type} {name};")
+
+    def source(self) -> str:
+        nodes = self.graph.nodes
+        fragments = [self._fragment(name, at, nodes[at].halved) for at, name in self._input_names.items()]
+        arguments = "const Params& p, const Chunk& chunk"
+        reads = self._for_each_input("inputs.{0} = {0}.read(p.{0}, chunk);")
+        body = [
+            *self._declarations,
+            *_block("struct Inputs", fragments, "};"),
+            *_block(
+                f"FL_DEVICE void prefetch({arguments})", self._for_each_input("{0}.prefetch(p.{0}, chunk);")
+            ),
+            *_block(f"FL_DEVICE void fetch({arguments})", self._for_each_input("{0}.fetch(p.{0}, chunk);")),
+            *_block(f"FL_DEVICE Inputs read({arguments})", ["Inputs inputs = {};", *reads, "return inputs;"]),
+            *_block(
+                f"FL_DEVICE void apply({arguments}, const Config::Sum* accum, const Inputs& inputs)",
+                self._apply(),
+            ),
+        ]
+        return "\n".join(_block("struct Fusion", body, "};"))
+
+    def _for_each_input(self, statement: str) -> list[str]:
+        nodes = self.graph.nodes
+        return [
+            "".join(f"if (p.scalar{nodes[gate].detail} != 0) " for gate in nodes[at].args)
+            + statement.format(name)
+            for at, name in self._input_names.items()
+        ]
+
+    def _fragment(self, name: str, position: int, halved: bool) -> str:
+        return f"Fragment<Wide<{self.graph.nodes[position].dtype}>, {_layout(halved)}> {name};"
+
+    def _stored_node(self, result: Result, port: Port) -> int:
+        """The store rounds to the output's type anyway, and does it two values at a time."""
+        node = self.graph.nodes[result.node]
+        rounds_twice = node.op == "cast" and node.dtype is port.dtype and node.dtype.is_float
+        return node.args[0] if rounds_twice and not result.reduction else result.node
+
+    def _apply(self) -> list[str]:
+        """A loop over the full-width values, then one over the halved, then the stores."""
+        results = self.graph.results
+        kept: dict[bool, dict[str, int]] = {False: {}, True: {}}
+        for i, (result, port) in enumerate(zip(results, self._blueprint.ports[-len(results) :], strict=True)):
+            kept[result.halved][f"result{i}"] = self._stored_node(result, port)
+        kept[False] |= {
+            f"pairs{node.args[0]}": node.args[0] for node in self.graph.nodes if node.op == "pick"
+        }
+
+        lines = []
+        for halved, fragments in kept.items():
+            if fragments:
+                values = [self._statement(at, halved) for at in self._needed(fragments.values())]
+                values += [f"{name}[i] = v{at};" for name, at in fragments.items()]
+                lines += [self._fragment(name, at, halved) for name, at in fragments.items()]
+                lines += ["FL_UNROLL", *_block(f"for (int i = 0; i < {_layout(halved)}::count; ++i)", values)]
+        return lines + [f"out{i}.write(p.out{i}, chunk, result{i});" for i in range(len(results))]
+
+    def _needed(self, roots: Iterable[int]) -> list[int]:
+        """The nodes that one loop computes, in order."""
+        needed = set(roots)
+        for position in reversed(range(len(self.graph.nodes))):
+            node = self.graph.nodes[position]
+            if position in needed and node.op not in ("pick", "input"):
+                needed.update(node.args)
+        return sorted(needed)
+
+    def _statement(self, position: int, halved: bool) -> str:
+        node, layout = self.graph.nodes[position], _layout(halved)
+        if node.op == "accum":
+            value = "accum[i]"
+        elif node.op == "input":
+            value = f"inputs.{self._input_names[position]}[i]"
+        elif node.op == "scalar":
+            value = f"p.scalar{node.detail}"
+        elif node.op == "pick":
+            value = f"pairs{node.args[0]}[2 * i + {node.detail}]"
+        elif node.op == "index":
+            value = {
+                -1: f"{layout}::view(chunk).corner.column + {layout}::column(i)",
+                -2: f"chunk.corner.row + {layout}::row(i)",
+            }.get(node.detail, f"chunk.corner.batch[Config::batch_rank - {-2 - node.detail}]")
+        else:
+            types = [self.graph.nodes[arg].dtype for arg in node.args]
+            value = cpp_expression(node, [f"v{arg}" for arg in node.args], types)
+        return f"const Wide<{node.dtype}> v{position} = {value};"

@@ -1,0 +1,92 @@
+"""What each kernel family can run, and how it divides a tile among its threads."""
+
+from typing import NamedTuple
+
+from falchion.core.dtypes import F16, F32, F64, FP8, HALF, INT8, DType
+from falchion.core.errors import ConfigError
+from falchion.core.problem import Problem
+from falchion.core.target import Target
+
+MAX_TMA_BATCH_AXES = 3
+REGISTER_FILE = 65536
+
+
+def why_unavailable(family: str, problem: Problem, target: Target) -> str | None:
+    dtype = problem.a.dtype
+    if family == "sm90" and target.capability != 90:
+        return f"it needs a Hopper GPU (sm_90), and this is {target.arch}"
+    if family == "sm80" and target.capability < 80:
+        return f"it needs sm_80 or later, and this is {target.arch}"
+    if family != "simt" and dtype is F32 and problem.precision is None:
+        return 'tensor cores would round f32 operands; ask for precision="tf32" or "3xtf32"'
+    if family == "sm90" and (dtype is F64 or problem.precision == "3xtf32"):
+        return f"it has no {problem.precision or dtype} mode"
+    if family == "sm90" and len(problem.batch) > MAX_TMA_BATCH_AXES:
+        return f"TMA takes {MAX_TMA_BATCH_AXES} batch axes, and these {len(problem.batch)} cannot be merged"
+    return None
+
+
+def multiplied_types(family: str, problem: Problem) -> tuple[DType, DType]:
+    """The types that the mainloop reads. An operand of another type is widened first, which is exact."""
+    types = problem.a.dtype, problem.b.dtype
+    half = next((dtype for dtype in types if dtype in HALF), None)
+    if half is None and family != "sm90" and types[0] in FP8:
+        half = F16
+    return (half, half) if half else types
+
+
+class Threads(NamedTuple):
+    """A block's threads."""
+
+    count: int
+    multiplying_warps: int
+    warp_rows: int  # The part of a tile that such a warp holds,
+    warp_columns: int
+    sum_registers: int  # and what that takes of each of its threads' registers.
+    registers: int  # How many each has in all.
+    resident: int  # How many blocks' registers fit one multiprocessor.
+
+
+def _require(condition: bool, tile: tuple[int, int, int], rule: str) -> None:
+    if not condition:
+        raise ConfigError(f"tile {tile} is not possible: {rule}")
+
+
+def sm90_threads(tile: tuple[int, int, int], dtype: DType, pingpong: bool, promotes: bool) -> Threads:
+    m, n, k = tile
+    _require(m in (64, 128, 192, 256), tile, "sm90 takes an M of 64, 128, 192 or 256")
+    _require(n % 8 == 0 and n <= 256, tile, "sm90 takes an N that is a multiple of 8, up to 256")
+    _require(dtype not in INT8 or n <= 32 or n % 16 == 0, tile, "above 32, int8 takes multiples of 16 for N")
+    _require(k * dtype.size in (32, 64, 128, 256), tile, "sm90 takes 32, 64, 128 or 256 bytes along K")
+    _require(not promotes or k <= 128, tile, "fp8 sums are promoted at least every 128 of K")
+    consumers = 2 if pingpong or m == 256 else m // 64
+    rows = m if pingpong else m // consumers
+    sums = (rows // 64 + promotes) * n // 2
+    # What setmaxnreg can give, once the producer has kept its own.
+    registers = {1: 255, 2: 240 if sums > 192 else 232, 3: 160}[consumers]
+    _require(sums <= registers - 32, tile, f"its sums need {sums} registers, and {registers - 32} are free")
+    return Threads(128 * (consumers + 1), 4 * consumers, rows // 4, n, sums, registers, 1)
+
+
+def multistage_threads(
+    family: str, tile: tuple[int, int, int], dtype: DType, precision: str | None
+) -> Threads:
+    m, n, k = tile
+    _require(
+        {m, n} <= {16, 32, 64, 128, 256}, tile, f"{family} takes powers of two from 16 to 256 for M and N"
+    )
+    _require(k * dtype.size in (32, 64, 128), tile, f"{family} takes 32, 64 or 128 bytes along K")
+    words = 2 if dtype is F64 else 1
+    # Larger shares read less shared memory for each product, but these two need registers and warps more.
+    most_sums = 64 if precision == "3xtf32" or (family == "simt" and m * n * words <= 2**14) else 128
+    warps = max(min(4, m * n // 256), m * n * words // 32 // most_sums)
+    _require(warps <= 8, tile, "its sums do not fit in the registers")
+    rows, columns = m, n
+    while rows * columns * warps > m * n:
+        # A thread has a quarter of the columns but an eighth of the rows, so simt prefers tall shares.
+        if columns > 16 and columns * (2 if family == "simt" else 1) >= rows:
+            columns //= 2
+        else:
+            rows //= 2
+    sums = rows * columns * words // 32
+    return Threads(32 * warps, warps, rows, columns, sums, 255, REGISTER_FILE // (256 * 32 * warps))

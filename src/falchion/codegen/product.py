@@ -1,0 +1,143 @@
+"""The source and the launches of the product's own kernels."""
+
+from collections.abc import Sequence
+
+from falchion.codegen.blueprint import Blueprint
+from falchion.codegen.epilogue import EpilogueWriter
+from falchion.codegen.params import Member, ParameterBlock, Pointer, TensorMap, int32, strided
+from falchion.codegen.program import Launch
+from falchion.codegen.schedule import Schedule
+from falchion.codegen.wgmma import wgmma_variant
+from falchion.core.dtypes import F32
+from falchion.core.tensor import Tensor, Workspace
+
+_SM90 = """\
+#include "load/matrix_tma.cuh"
+#include "hw/wgmma.cuh"
+{variant}
+#include "mainloop/sm90.cuh"
+
+FL_KERNEL(falchion_sm90, Config::threads, 1) {{
+  using Epilogue = WarpEpilogue<Fusion, sm90::strips, 64, Config::tile_n>;
+  sm90::run<TileScheduler, TmaMatrixLoader<OperandA>, TmaMatrixLoader<OperandB>, Epilogue>(p);
+}}
+"""
+
+_MULTISTAGE = """\
+#include "load/matrix_async.cuh"
+#include "mainloop/{family}.cuh"
+
+FL_KERNEL(falchion_{family}, Config::threads, 1) {{
+  using Math = multistage::{math}<Config::A, Config::B>;
+  using Epilogue = WarpEpilogue<Fusion, multistage::strips, 16, multistage::warp_columns>;
+  multistage::run<Math, TileScheduler, AsyncMatrixLoader<OperandA>, AsyncMatrixLoader<OperandB>, Epilogue>(p);
+}}
+"""
+
+_FINISH = """\
+#include "epilogue/finish.cuh"
+
+FL_KERNEL(falchion_finish, finish_threads, 1) { finish_cut_tiles<TileScheduler, Fusion>(p); }
+"""
+
+
+def product_launches(
+    blueprint: Blueprint, a: Tensor, b: Tensor, outputs: Sequence[Tensor], workspace: Workspace
+) -> list[Launch]:
+    """`a` and `b` are as the mainloop reads them, with aligned rows."""
+    problem, schedule = blueprint.problem, Schedule(blueprint)
+    epilogue = EpilogueWriter(blueprint, outputs)
+    partials = workspace.allocate(problem.accumulator, (schedule.partial_buffers, *blueprint.tile[:2]))
+    members: dict[str, Member] = {"m": int32(problem.m), "n": int32(problem.n)}
+    members |= {
+        "schedule": schedule.members(),
+        "partials": Pointer(partials, writable=True),
+        **epilogue.members,
+    }
+    if problem.k:
+        members = {"a": _operand(blueprint, a, 0), "b": _operand(blueprint, b, 1), **members}
+    params = ParameterBlock(members)
+
+    parts = [
+        '#include "types.cuh"',
+        _config_struct(blueprint, epilogue.tma_outputs),
+        params.declaration,
+        '#include "epilogue/epilogue.cuh"\n#include "schedule/tiles.cuh"',
+        epilogue.source(),
+        _mainloop(blueprint) if problem.k else "",
+        _FINISH if blueprint.has_cut_tiles else "",
+    ]
+    source = "\n\n".join(part.strip() for part in parts if part) + "\n"
+
+    launches = []
+    if problem.k:
+        name, threads = f"falchion_{blueprint.family}", blueprint.threads.count
+        launches.append(
+            Launch(
+                name, source, params, schedule.blocks, threads, blueprint.shared_bytes, blueprint.cluster_size
+            )
+        )
+    if schedule.cut_chunks:
+        threads = blueprint.chunk_columns // 8 * 32
+        shared_bytes = blueprint.staging.bytes + threads * 4 * problem.accumulator.size
+        launches.append(Launch("falchion_finish", source, params, schedule.cut_chunks, threads, shared_bytes))
+    return launches
+
+
+def _operand(blueprint: Blueprint, tensor: Tensor, side: int) -> Member:
+    if not blueprint.is_sm90:
+        return {**strided(tensor), "rows": int32(tensor.shape[-2]), "columns": int32(tensor.shape[-1])}
+    rows, columns = blueprint.tile[side], blueprint.tile[2]
+    if (blueprint.a, blueprint.b)[side].mn_major:
+        rows, columns = columns, rows
+    # One of SharedTile's boxes, less the rows that the cluster's other blocks fetch.
+    box = (rows // blueprint.cluster[1 - side], min(128 // tensor.dtype.size, columns & -columns))
+    return TensorMap(tensor, box, round_to_tf32=tensor.dtype is F32)
+
+
+def _mainloop(blueprint: Blueprint) -> str:
+    if blueprint.is_sm90:
+        return _SM90.format(variant=wgmma_variant(blueprint))
+    math = "TensorCoreMath" if blueprint.family == "sm80" else "ScalarMath"
+    return _MULTISTAGE.format(family=blueprint.family, math=math)
+
+
+def _config_struct(blueprint: Blueprint, tma_outputs: int) -> str:
+    problem, threads = blueprint.problem, blueprint.threads
+    tile_m, tile_n, tile_k = blueprint.tile
+    types = {"A": blueprint.a.dtype, "B": blueprint.b.dtype, "Sum": problem.accumulator}
+    values: dict[str, int] = {
+        "a_mn_major": blueprint.a.mn_major,
+        "b_mn_major": blueprint.b.mn_major,
+        "batch_rank": len(problem.batch),
+        "tile_m": tile_m,
+        "tile_n": tile_n,
+        "tile_k": tile_k,
+        "stages": blueprint.stages,
+        "cluster_m": blueprint.cluster[0],
+        "cluster_n": blueprint.cluster[1],
+        "threads": threads.count,
+        "shared_bytes": blueprint.shared_bytes,
+        "has_whole_tiles": blueprint.has_whole_tiles,
+        "has_cut_tiles": blueprint.has_cut_tiles,
+        "chunk_columns": blueprint.chunk_columns,
+        "staging_bytes": blueprint.staging.bytes,
+        "store_buffers": blueprint.store_buffers,
+        "tma_outputs": tma_outputs,
+    }
+    if blueprint.is_sm90:
+        values |= {
+            "pingpong": blueprint.pingpong,
+            "promotes": blueprint.promotes,
+            "consumers": threads.multiplying_warps // 4,
+            "consumer_registers": threads.registers,
+        }
+    else:
+        values |= {
+            "warps_m": tile_m // threads.warp_rows,
+            "warps_n": tile_n // threads.warp_columns,
+            "triple_tf32": problem.precision == "3xtf32",
+        }
+    lines = [f"using {name} = {dtype};" for name, dtype in types.items()]
+    lines += [f"static constexpr {type(v).__name__} {name} = {str(v).lower()};" for name, v in values.items()]
+    return "\n".join(["struct Config {", *(f"  {line}" for line in lines), "};"])

@@ -1,0 +1,54 @@
+"""Buffers and launches for kernels/reduce.cuh, which completes an epilogue's reductions."""
+
+import math
+from collections.abc import Sequence
+
+from falchion.codegen.epilogue import REDUCERS
+from falchion.codegen.params import Member, Pointer, divisor, int32, int64
+from falchion.codegen.ports import CHUNK_ROWS
+from falchion.codegen.program import Launch, helper_launch
+from falchion.core.errors import ArgumentError
+from falchion.core.graph import Result
+from falchion.core.problem import MAX_EXTENT, Problem
+from falchion.core.tensor import Tensor, Workspace, ceil_div
+
+THREADS = 1024
+
+
+def reduction(
+    problem: Problem, result: Result, out: Tensor, chunk_columns: int, workspace: Workspace
+) -> tuple[Tensor, Launch]:
+    """Where the epilogue stores each chunk's result, and the launch that combines them into `out`."""
+    assert result.reduction
+    if out.elements > MAX_EXTENT:
+        raise ArgumentError(f"a reduction has {out.elements} results; expected at most {MAX_EXTENT}")
+    chunks = (*problem.batch, ceil_div(problem.m, CHUNK_ROWS), ceil_div(problem.n, chunk_columns))
+    axes = range(-len(chunks), 0)
+    reduced, kept = [a for a in axes if a in result.axes], [a for a in axes if a not in result.axes]
+    dtype = problem.epilogue.nodes[result.node].dtype
+    terms = workspace.allocate(dtype, [chunks[a] for a in reduced] + [out.shape[a] for a in kept])
+
+    count = math.prod(chunks[axis] for axis in reduced)
+    width = _block_width(out.shape, count)
+    members: dict[str, Member] = {
+        "partials": Pointer(terms),
+        "out": Pointer(out, writable=True),
+        "strides": int64(out.strides),
+        "terms": int64(count),
+        "extents": [divisor(extent) for extent in out.shape],
+        "results": int32(out.elements),
+        "width": int32(width),
+    }
+    call = f"reduce<{REDUCERS[result.reduction]}<{dtype}>, {out.dtype}, {THREADS}>"
+    launch = helper_launch(
+        "reduce.cuh", call, members, ceil_div(out.elements, width), THREADS, THREADS * dtype.size
+    )
+    return terms.permuted([(reduced + kept).index(axis) for axis in axes]), launch
+
+
+def _block_width(shape: Sequence[int], terms: int) -> int:
+    """A warp's worth of results keeps loads coalesced; more if there are too few terms to share out."""
+    width = THREADS
+    while width > 1 and (width >= 2 * math.prod(shape) or (width > 32 and THREADS // width * 8 < terms)):
+        width //= 2
+    return width

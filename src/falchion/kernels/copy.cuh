@@ -1,0 +1,101 @@
+// Copies that bring an array into a form that the mainloops can read.
+#pragma once
+#include "convert.cuh"
+#include "divide.cuh"
+#include "hw/memory.cuh"
+#include "hw/thread.cuh"
+
+constexpr int copy_rank = sizeof(Params::from_strides) / sizeof(i64);
+
+// The 16 bytes that start `skip` bytes into `low`, and go on in `high`.
+FL_DEVICE Bytes16 shifted(const Bytes16& low, const Bytes16& high, int skip) {
+  u32 words[8] = {low[0], low[1], low[2], low[3], high[0], high[1], high[2], high[3]};
+  // Selecting in two rounds keeps the words in registers, where an index known only at run time cannot.
+  FL_UNROLL
+  for (int i = 0; i < 6; ++i) words[i] = skip & 8 ? words[i + 2] : words[i];
+  FL_UNROLL
+  for (int i = 0; i < 5; ++i) words[i] = skip & 4 ? words[i + 1] : words[i];
+  Bytes16 result;
+  FL_UNROLL
+  for (int i = 0; i < 4; ++i) result[i] = u32((u64(words[i + 1]) << 32 | words[i]) >> (skip & 3) * 8);
+  return result;
+}
+
+// Contiguous rows at any alignment become aligned rows, padded to whole vectors. The last axis counts
+// vectors. Each is cut from the two aligned ones that it straddles, so all accesses are 16 bytes wide.
+template <class T, int Threads, int PerThread>
+FL_DEVICE void realign(const Params& p) {
+  constexpr int vector = 16 / size_of<T>;
+  const int first = hw::block_index() * Threads * PerThread + hw::thread_index();
+  hw::await_earlier_kernels();
+
+  Bytes16 low[PerThread], high[PerThread];
+  int skip[PerThread];
+  T* to[PerThread];
+  FL_UNROLL
+  for (int i = 0; i < PerThread; ++i) {
+    int at[copy_rank];
+    unravel(lesser(first + i * Threads, p.vectors - 1), p.extents, at);
+    const int column = at[copy_rank - 1] * vector;
+    const T* from = p.from + dot(at, p.from_strides);
+    to[i] = p.to + dot(at, p.to_strides);
+    skip[i] = int(reinterpret_cast<u64>(from) % 16);
+    if (column > 0 && column + 2 * vector <= p.columns) {
+      const auto* aligned = reinterpret_cast<const Bytes16*>(from - skip[i] / size_of<T>);
+      low[i] = hw::load_global(aligned);
+      high[i] = hw::load_global(aligned + 1);
+    } else {
+      // At a row's ends, those two would reach outside the array.
+      Vector<T, vector> elements;
+      FL_UNROLL
+      for (int e = 0; e < vector; ++e) elements[e] = column + e < p.columns ? hw::load_global(from + e) : T{};
+      low[i] = bit_cast<Bytes16>(elements);
+      high[i] = {};
+      skip[i] = 0;
+    }
+  }
+  FL_UNROLL
+  for (int i = 0; i < PerThread; ++i)
+    if (first + i * Threads < p.vectors)
+      hw::store_global(reinterpret_cast<Bytes16*>(to[i]), shifted(low[i], high[i], skip[i]));
+}
+
+// Any strides and types. The last two axes count square tiles. Neighbouring threads write along the last
+// axis and, if `Transposes`, read along the one before, so that both sides are coalesced.
+template <class From, class To, int Threads, int Side, bool Transposes>
+FL_DEVICE void copy_tiles(const Params& p) {
+  constexpr int passes = Side * Side / Threads;
+  constexpr int pitch = Side * size_of<To> + greater(4, size_of<To>);  // Padded against bank conflicts.
+  int at[copy_rank];
+  unravel(hw::block_index(), p.extents, at);
+  const int rows = p.rows - (at[copy_rank - 2] *= Side), columns = p.columns - (at[copy_rank - 1] *= Side);
+  const From* from = p.from + dot(at, p.from_strides);
+  To* to = p.to + dot(at, p.to_strides);
+  const int along = hw::thread_index() % Side, first_across = hw::thread_index() / Side;
+  hw::await_earlier_kernels();
+
+  From values[passes];
+  FL_UNROLL
+  for (int pass = 0; pass < passes; ++pass) {
+    const int across = first_across + pass * (Threads / Side);
+    const int row = Transposes ? along : across, column = Transposes ? across : along;
+    const From* element = from + row * p.from_strides[copy_rank - 2] + column * p.from_strides[copy_rank - 1];
+    values[pass] = row < rows && column < columns ? hw::load_global(element) : From{};
+  }
+  if (Transposes) {
+    FL_UNROLL
+    for (int pass = 0; pass < passes; ++pass) {
+      const int column = first_across + pass * (Threads / Side);
+      hw::store_shared(hw::shared_base() + along * pitch + column * size_of<To>, convert<To>(values[pass]));
+    }
+    hw::sync_block();
+  }
+  FL_UNROLL
+  for (int pass = 0; pass < passes; ++pass) {
+    const int row = first_across + pass * (Threads / Side);
+    const To value = Transposes ? hw::load_shared<To>(hw::shared_base() + row * pitch + along * size_of<To>)
+                                : convert<To>(values[pass]);
+    if (row < rows && along < columns)
+      hw::store_global(to + row * p.to_strides[copy_rank - 2] + along * p.to_strides[copy_rank - 1], value);
+  }
+}

@@ -1,0 +1,72 @@
+// Takes a warp's sums to memory, in every family. `Fusion` is generated from the user's function.
+#pragma once
+#include "epilogue/activations.cuh"
+#include "epilogue/inputs.cuh"
+#include "epilogue/outputs.cuh"
+#include "epilogue/reduced_output.cuh"
+
+// A buffer of partial sums keeps each 16 x 8 block in fragment order, so that a warp moves it in one piece.
+using PartialSums = Vector<Config::Sum, 4>;
+FL_DEVICE PartialSums* partial_sums(Config::Sum* buffers, int buffer, u32 row, u32 column) {
+  const i64 tile = i64(buffer) * Config::tile_m * Config::tile_n;
+  return reinterpret_cast<PartialSums*>(buffers + tile + row * Config::tile_n + column * 16) +
+         hw::lane_index();
+}
+
+// The warp holds `Strips` of 16 rows by `Columns`, each `StripPitch` rows below the last.
+template <class Fusion, int Strips, int StripPitch, int Columns>
+struct WarpEpilogue {
+  static constexpr int per_strip = Columns / Config::chunk_columns, chunks = Strips * per_strip;
+
+  const u32 staging;
+  const int row, column;  // Of the warp's first element in a tile.
+  Fusion fusion;
+
+  FL_DEVICE WarpEpilogue(u32 staging, int row, int column) : staging(staging), row(row), column(column) {}
+
+  FL_DEVICE Chunk chunk(const Params& p, const Work& work, int i) const {
+    const Position corner =
+        work.tile.moved(row + i / per_strip * StripPitch, column + i % per_strip * Config::chunk_columns);
+    return {corner, p.m - corner.row, p.n - corner.column, staging};
+  }
+
+  // Starts on the inputs, so that they are near by the time the sums are ready.
+  FL_DEVICE void prepare(const Params& p, const Work& work) {
+    if (work.is_partial) return;
+    FL_UNROLL
+    for (int i = 1; i < chunks; ++i) fusion.prefetch(p, chunk(p, work, i));
+    fusion.fetch(p, chunk(p, work, 0));
+  }
+
+  FL_DEVICE void run(const Params& p, const Work& work, const Config::Sum (&sums)[Strips][Columns / 2]) {
+    if (work.is_partial) return store_partial(p, work, sums);
+    FL_UNROLL
+    for (int i = 0; i < chunks; ++i) {
+      const auto inputs = fusion.read(p, chunk(p, work, i));
+      if (i + 1 < chunks) fusion.fetch(p, chunk(p, work, i + 1));
+      fusion.apply(p, chunk(p, work, i), sums[i / per_strip] + i % per_strip * Full::count, inputs);
+    }
+  }
+
+  FL_DEVICE void store_partial(const Params& p, const Work& work,
+                               const Config::Sum (&sums)[Strips][Columns / 2]) {
+    FL_UNROLL
+    for (int strip = 0; strip < Strips; ++strip) {
+      const int first_row = row + strip * StripPitch;
+      if (work.tile.row + first_row >= p.m) continue;
+      FL_UNROLL
+      for (int block = 0; block < Columns / 8; ++block) {
+        const Config::Sum* four = sums[strip] + 4 * block;
+        hw::store_global(partial_sums(p.partials, work.buffer, first_row, column + 8 * block),
+                         PartialSums{four[0], four[1], four[2], four[3]});
+      }
+    }
+  }
+
+  // Shared memory must last until TMA has read it.
+  FL_DEVICE void drain() const {
+#if FL_ARCH >= 900
+    if (Config::tma_outputs > 0) hw::wait_for_tma_stores<0>();
+#endif
+  }
+};

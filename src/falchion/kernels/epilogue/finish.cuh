@@ -1,0 +1,56 @@
+// The kernel that follows split-K and stream-K. It adds each cut tile's partial sums in a fixed order and
+// runs the epilogue once. No block waits for another and there are no counters to reset.
+// With K = 0 it runs alone, on sums of nothing.
+#pragma once
+#include "epilogue/epilogue.cuh"
+
+// A block takes one chunk. Each of its warps adds up 8 columns, to have many loads in flight.
+constexpr int finish_threads = Config::chunk_columns / 8 * 32;
+
+template <class Scheduler, class Fusion>
+FL_DEVICE void finish_cut_tiles(const Params& p) {
+  constexpr u32 across = Config::tile_n / Config::chunk_columns, per_tile = Config::tile_m / 16 * across;
+  const u32 index = hw::block_index(), warp = hw::warp_index();
+  const int cut_tile = index / per_tile / cluster_size, rank = index / per_tile % cluster_size;
+  const int row = index % per_tile / across * 16, column = index % across * Config::chunk_columns;
+  const auto& s = p.schedule;
+  const Work work = {Scheduler::locate(s, s.whole_tiles + cut_tile, rank), 0, s.steps, false, 0};
+  const int first = divide(cut_tile * s.pitch.value, s.span).quotient;
+  const int end = s.steps ? divide(cut_tile * s.pitch.value + s.steps - 1, s.span).quotient + 1 : first;
+
+  hw::await_earlier_kernels();
+  if (work.tile.row + row >= p.m || work.tile.column + column >= p.n) return;
+  WarpEpilogue<Fusion, 1, 0, Config::chunk_columns> epilogue(hw::shared_base(), row, column);
+  if (warp == 0) epilogue.prepare(p, work);
+
+  constexpr int at_once = 8;
+  PartialSums total = {};
+  FL_NO_UNROLL
+  for (int share = first; share < end; share += at_once) {
+    PartialSums parts[at_once] = {};
+    FL_UNROLL
+    for (int i = 0; i < at_once; ++i) {
+      const int buffer = Scheduler::partial_buffer(share + i, cut_tile, rank);
+      if (share + i < end)
+        parts[i] = hw::load_global(partial_sums(p.partials, buffer, row, column + 8 * warp));
+    }
+    FL_UNROLL
+    for (int i = 0; i < 4 * at_once; ++i)
+      total[i % 4] = SumOf<Config::Sum>::combine(total[i % 4], parts[i / 4][i % 4]);
+  }
+
+  const u32 exchange = hw::shared_base() + Config::staging_bytes;
+  hw::store_shared(exchange + hw::thread_index() * size_of<PartialSums>, total);
+  hw::sync_block();
+  if (warp > 0) return;
+  Config::Sum sums[1][Full::count];
+  FL_UNROLL
+  for (int block = 0; block < Full::count / 4; ++block) {
+    const auto four =
+        hw::load_shared<PartialSums>(exchange + (32 * block + hw::lane_index()) * size_of<PartialSums>);
+    FL_UNROLL
+    for (int i = 0; i < 4; ++i) sums[0][4 * block + i] = four[i];
+  }
+  epilogue.run(p, work, sums);
+  epilogue.drain();
+}

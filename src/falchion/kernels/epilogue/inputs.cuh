@@ -1,0 +1,121 @@
+// The ways to read an epilogue's input; its strides decide which. `prefetch` is called for every chunk
+// before the mainloop, `fetch` one chunk ahead of need, and `read` gives the values.
+#pragma once
+#include "convert.cuh"
+#include "epilogue/chunk.cuh"
+
+struct Input {
+  template <class Array>
+  FL_DEVICE void prefetch(const Array&, const Chunk&) const {}
+  template <class Array>
+  FL_DEVICE void fetch(const Array&, const Chunk&) const {}
+};
+
+template <class T, class Array>
+FL_DEVICE T load_or_zero(const Array& array, const Chunk& view, int row, int column) {
+  const bool inside = row < view.rows_left && column < view.columns_left;
+  return inside ? hw::load_global(address_of(array, view.corner.moved(row, column))) : T{};
+}
+
+// The same value all along a row: a column vector, or a scalar in device memory.
+template <class T, class L>
+struct PerRowInput : Input {
+  T fetched[2];
+
+  template <class Array>
+  FL_DEVICE void fetch(const Array& array, const Chunk& chunk) {
+    FL_UNROLL
+    for (int half = 0; half < 2; ++half)
+      fetched[half] = load_or_zero<T>(array, chunk, L::row(half * L::run), 0);
+  }
+  template <class Array>
+  FL_DEVICE Fragment<Wide<T>, L> read(const Array&, const Chunk&) const {
+    Fragment<Wide<T>, L> values;
+    FL_UNROLL
+    for (int i = 0; i < L::count; ++i) values[i] = widen(fetched[i / L::run % 2]);
+    return values;
+  }
+};
+
+// The same value all down a column, as a bias is. Each lane fetches one run, and shuffles spread them.
+template <class T, class L>
+struct PerColumnInput : Input {
+  T fetched[L::run];
+
+  template <class Array>
+  FL_DEVICE void fetch(const Array& array, const Chunk& chunk) {
+    FL_UNROLL
+    for (int e = 0; e < L::run; ++e)
+      fetched[e] = load_or_zero<T>(array, L::view(chunk), 0, u32(hw::lane_index()) * L::run % L::columns + e);
+  }
+  template <class Array>
+  FL_DEVICE Fragment<Wide<T>, L> read(const Array&, const Chunk&) const {
+    Fragment<Wide<T>, L> values;
+    FL_UNROLL
+    for (int i = 0; i < L::count; ++i) {
+      // The plus sign widens a small integer to the 4 bytes that a shuffle moves.
+      const bool upper_row = i / L::run % 2 == 0;
+      values[i] = upper_row ? Wide<T>(hw::shuffle(+widen(fetched[i % L::run]), u32(L::column(i)) / L::run))
+                            : values[i - L::run];
+    }
+    return values;
+  }
+};
+
+// A matrix with aligned rows. It comes into L2 during the mainloop, and into shared memory a chunk ahead.
+template <class T, class L, int Offset>
+struct StagedInput {
+  using Staged = StagedChunk<T, L>;
+  static constexpr int vector = 16 / size_of<T>, per_row = L::columns / vector;
+
+  template <class Array>
+  FL_DEVICE void prefetch(const Array& array, const Chunk& chunk) const {
+    const Chunk view = L::view(chunk);
+    const int row = hw::lane_index() / 2, column = hw::lane_index() % 2 * L::columns / 2;
+    if (row < view.rows_left && column < view.columns_left)
+      hw::prefetch_to_l2(address_of(array, view.corner.moved(row, column)));
+  }
+  template <class Array>
+  FL_DEVICE void fetch(const Array& array, const Chunk& chunk) const {
+    const Chunk view = L::view(chunk);
+    const int first_row = u32(hw::lane_index()) / per_row, column = u32(hw::lane_index()) % per_row * vector;
+    const int bytes = greater(0, lesser(vector, view.columns_left - column)) * size_of<T>;
+    const T* from = address_of(array, view.corner.moved(first_row, column));
+    FL_UNROLL
+    for (int down = 0; down < 16; down += 32 / per_row) {
+      const int row = first_row + down;
+      if (per_row > 1 || row < 16)
+        hw::copy_async(chunk.staging + Offset + Staged::offset(row, column), from + down * array.row_stride,
+                       row < view.rows_left ? bytes : 0);
+    }
+    hw::commit_copies();
+  }
+  template <class Array>
+  FL_DEVICE Fragment<Wide<T>, L> read(const Array&, const Chunk& chunk) const {
+    hw::wait_for_copies<0>();
+    hw::sync_warp();
+    Fragment<Wide<T>, L> values;
+    FL_UNROLL
+    for (int i = 0; i < L::count; i += L::run) {
+      const auto run = hw::load_shared<Vector<T, L::run>>(chunk.staging + Offset +
+                                                          Staged::offset(L::row(i), L::column(i)));
+      FL_UNROLL
+      for (int e = 0; e < L::run; ++e) values[i + e] = widen(run[e]);
+    }
+    hw::sync_warp();  // The next fetch overwrites what was read.
+    return values;
+  }
+};
+
+// Any strides at all.
+template <class T, class L>
+struct DirectInput : Input {
+  template <class Array>
+  FL_DEVICE Fragment<Wide<T>, L> read(const Array& array, const Chunk& chunk) const {
+    Fragment<Wide<T>, L> values;
+    FL_UNROLL
+    for (int i = 0; i < L::count; ++i)
+      values[i] = widen(load_or_zero<T>(array, L::view(chunk), L::row(i), L::column(i)));
+    return values;
+  }
+};

@@ -1,0 +1,88 @@
+// The ways to write an epilogue's result as type T; the output's strides decide which.
+#pragma once
+#include "convert.cuh"
+#include "epilogue/chunk.cuh"
+
+template <class T, class L, class Value>
+FL_DEVICE void stage(u32 buffer, const Fragment<Value, L>& values) {
+  using Staged = StagedChunk<T, L>;
+  if constexpr (FL_ARCH >= 900 && size_of<T> == 2 && L::run == 2 && L::columns >= 16) {
+    const u32 lane = hw::lane_index();
+    FL_UNROLL
+    for (int i = 0; i < L::count; i += 8) {
+      Bytes16 words;
+      FL_UNROLL
+      for (int w = 0; w < 4; ++w) words[w] = bit_cast<u32>(convert_run<T, 2>(&values[i + 2 * w]));
+      hw::store_matrices(buffer + Staged::offset(lane % 16, 2 * i + lane / 16 * 8), words);
+    }
+  } else {
+    FL_UNROLL
+    for (int i = 0; i < L::count; i += L::run)
+      hw::store_shared(buffer + Staged::offset(L::row(i), L::column(i)), convert_run<T, L::run>(&values[i]));
+  }
+}
+
+// Contiguous rows, stored by the warp in coalesced pieces: 16 bytes if all rows begin and end aligned,
+// otherwise single elements.
+template <class T, class L, int Offset, class Piece>
+struct CoalescedOutput {
+  static constexpr int piece = size_of<Piece> / size_of<T>, per_row = L::columns / piece;
+
+  template <class Array, class Value>
+  FL_DEVICE void write(const Array& array, const Chunk& chunk, const Fragment<Value, L>& values) const {
+    const Chunk view = L::view(chunk);
+    hw::sync_warp();  // The last chunk has been read.
+    stage<T>(chunk.staging + Offset, values);
+    hw::sync_warp();
+    T* corner = address_of(array, view.corner);
+    FL_UNROLL
+    for (int first = 0; first < 16 * per_row; first += 32) {
+      const int row = (first + u32(hw::lane_index())) / per_row;
+      const int column = (first + u32(hw::lane_index())) % per_row * piece;
+      if (row < lesser(16, view.rows_left) && column < view.columns_left)
+        hw::store_global(
+            reinterpret_cast<Piece*>(corner + row * array.row_stride + column),
+            hw::load_shared<Piece>(chunk.staging + Offset + StagedChunk<T, L>::offset(row, column)));
+    }
+  }
+};
+
+// Any strides at all.
+template <class T, class L>
+struct DirectOutput {
+  template <class Array, class Value>
+  FL_DEVICE void write(const Array& array, const Chunk& chunk, const Fragment<Value, L>& values) const {
+    const Chunk view = L::view(chunk);
+    FL_UNROLL
+    for (int i = 0; i < L::count; ++i)
+      if (L::holds(view, i))
+        hw::store_global(address_of(array, view.corner.moved(L::row(i), L::column(i))),
+                         convert<T>(values[i]));
+  }
+};
+
+#if FL_ARCH >= 900
+#include "hw/tma.cuh"
+
+// Aligned rows on Hopper. TMA empties one of a ring of buffers while the warp goes on.
+template <class T, class L, int Offset>
+struct TmaOutput {
+  u32 chunks_written = 0;
+
+  template <class Value>
+  FL_DEVICE void write(const TensorMap& map, const Chunk& chunk, const Fragment<Value, L>& values) {
+    const u32 buffer =
+        chunk.staging + Offset + chunks_written++ % Config::store_buffers * StagedChunk<T, L>::bytes;
+    // Every output commits one group for each chunk, so this frees the buffer that is to be reused.
+    hw::wait_for_tma_stores<Config::store_buffers * Config::tma_outputs - 1>();
+    hw::sync_warp();
+    stage<T>(buffer, values);
+    hw::fence_async_proxy();
+    hw::sync_warp();
+    if (hw::elect_one()) {
+      hw::tma_store(map, TmaCoordinates(L::view(chunk).corner).at, buffer);
+      hw::commit_tma_stores();
+    }
+  }
+};
+#endif

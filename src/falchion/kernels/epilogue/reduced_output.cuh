@@ -1,0 +1,88 @@
+// The first half of a reduction: a warp reduces its chunk, and stores the result where no other warp does.
+// reduce.cuh then combines those in a fixed order, so the bits never depend on timing.
+#pragma once
+#include "epilogue/chunk.cuh"
+#include "epilogue/reducers.cuh"
+
+// Along a reduced axis the array has one element for each chunk.
+template <class Reducer, class L, bool OverRows, bool OverColumns>
+struct ReducedOutput {
+  using T = typename Reducer::Value;
+
+  static FL_DEVICE T across_lanes(T value, int first_mask, int last_mask) {
+    FL_UNROLL
+    for (int mask = first_mask; mask <= last_mask; mask *= 2)
+      value = Reducer::combine(value, hw::shuffle_xor(value, mask));
+    return value;
+  }
+
+  template <class Array>
+  static FL_DEVICE void store(const Array& array, const Chunk& view, int row, int column, T value) {
+    Position at = view.corner.moved(row, column);
+    if (OverRows) at.row = u32(at.row) / 16;
+    if (OverColumns) at.column = u32(at.column) / L::columns;
+    if (row < view.rows_left && column < view.columns_left) hw::store_global(address_of(array, at), value);
+  }
+
+  // Four lanes share a row.
+  template <class Array>
+  static FL_DEVICE void reduce_rows(const Array& array, const Chunk& view, const Fragment<T, L>& values) {
+    T rows[2] = {values[0], values[L::run]};
+    FL_UNROLL
+    for (int i = 1; i < L::count; ++i)
+      if (i != L::run) rows[i / L::run % 2] = Reducer::combine(rows[i / L::run % 2], values[i]);
+    if (OverRows) {
+      const T all = across_lanes(Reducer::combine(rows[0], rows[1]), 1, 16);
+      if (hw::lane_index() == 0) store(array, view, 0, 0, all);
+    } else {
+      FL_UNROLL
+      for (int half = 0; half < 2; ++half) {
+        const T row = across_lanes(rows[half], 1, 2);
+        if (hw::lane_index() % 4 == 0) store(array, view, L::row(half * L::run), 0, row);
+      }
+    }
+  }
+
+  // Eight lanes share a column. In each round a lane hands half of its columns to a partner and takes the
+  // partner's share of the other half, which needs under a third of the shuffles that all-to-all would.
+  template <class Array>
+  static FL_DEVICE void reduce_columns(const Array& array, const Chunk& view, const Fragment<T, L>& values) {
+    constexpr int count = L::count / 2;
+    const auto in_upper_row = [](int j) { return j / L::run * 2 * L::run + j % L::run; };
+    T columns[count];
+    FL_UNROLL
+    for (int j = 0; j < count; ++j)
+      columns[j] = Reducer::combine(values[in_upper_row(j)], values[in_upper_row(j) + L::run]);
+
+    int first = 0;
+    bool stores = true;
+    FL_UNROLL
+    for (int round = 1; round <= 3; ++round) {
+      const int mask = 32 >> round, kept = count >> round;
+      const bool second = hw::lane_index() & mask;
+      FL_UNROLL
+      for (int j = 0; j < kept; ++j) {
+        const T low = columns[j], high = columns[j + kept];
+        columns[j] = Reducer::combine(second ? high : low, hw::shuffle_xor(second ? low : high, mask));
+      }
+      first += second * kept;
+      if (kept == 0) columns[0] = across_lanes(columns[0], mask, mask), stores &= !second;
+    }
+    FL_UNROLL
+    for (int j = 0; j < greater(1, count / 8); ++j)
+      if (stores) store(array, view, 0, L::column(in_upper_row(first + j)), columns[j]);
+  }
+
+  template <class Array>
+  FL_DEVICE void write(const Array& array, const Chunk& chunk, Fragment<T, L> values) const {
+    const Chunk view = L::view(chunk);
+    if (view.rows_left < 16 || view.columns_left < L::columns) {
+      FL_UNROLL
+      for (int i = 0; i < L::count; ++i) values[i] = L::holds(view, i) ? values[i] : Reducer::identity();
+    }
+    if constexpr (OverColumns)
+      reduce_rows(array, view, values);
+    else
+      reduce_columns(array, view, values);
+  }
+};

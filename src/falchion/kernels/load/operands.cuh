@@ -1,0 +1,35 @@
+// The tiles of A and B that make up one stage of a pipeline.
+#pragma once
+#include "schedule/work.cuh"
+#include "shared_tile.cuh"
+
+using TileA = OperandTile<Config::A, Config::tile_m, Config::tile_k, Config::a_mn_major>;
+using TileB = OperandTile<Config::B, Config::tile_n, Config::tile_k, Config::b_mn_major>;
+
+// Every tile starts on a multiple of the swizzle's period.
+constexpr int b_offset = (TileA::bytes + 1023) / 1024 * 1024;
+constexpr int stage_bytes = b_offset + (TileB::bytes + 1023) / 1024 * 1024;
+
+// The two operands differ only in these ways.
+struct OperandA {
+  using Tile = TileA;
+  static constexpr int sharers = Config::cluster_n;    // How many blocks of a cluster need the same tile,
+  static constexpr int rank_step = Config::cluster_m;  // and how far apart their ranks are.
+  static FL_DEVICE int start(const Position& tile) { return tile.row; }
+};
+struct OperandB {
+  using Tile = TileB;
+  static constexpr int sharers = Config::cluster_m;
+  static constexpr int rank_step = 1;
+  static FL_DEVICE int start(const Position& tile) { return tile.column; }
+};
+
+// Where the first tile of `work` starts in the operand as it is stored, with contiguous rows.
+template <class Operand>
+FL_DEVICE Position stored_position(const Work& work) {
+  const int mn = Operand::start(work.tile), k = work.first_step * Config::tile_k;
+  Position position = work.tile;
+  position.row = Operand::Tile::mn_major ? k : mn;
+  position.column = Operand::Tile::mn_major ? mn : k;
+  return position;
+}

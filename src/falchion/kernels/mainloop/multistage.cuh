@@ -1,0 +1,80 @@
+// The kernel of the sm80 and simt families. Every warp both loads and multiplies; `Math` says how it
+// multiplies. Loads run `stages - 1` steps ahead, and each step is read from shared memory in slices, one
+// slice ahead of the arithmetic.
+#pragma once
+#include "load/operands.cuh"
+
+namespace multistage {
+
+constexpr int warp_rows = Config::tile_m / Config::warps_m;
+constexpr int warp_columns = Config::tile_n / Config::warps_n;
+constexpr int strips = warp_rows / 16;
+using Sums = Config::Sum[strips][warp_columns / 2];  // In the layout of epilogue/chunk.cuh.
+
+// The epilogue's staging areas reuse the stages.
+static_assert(Config::stages * stage_bytes <= Config::shared_bytes);
+static_assert(Config::threads / 32 * Config::staging_bytes <= Config::shared_bytes);
+
+FL_DEVICE u32 next_stage(u32 offset) {
+  return offset == (Config::stages - 1) * stage_bytes ? 0 : offset + stage_bytes;
+}
+
+template <class Math, class LoaderA, class LoaderB>
+FL_DEVICE void accumulate(Sums& sums, LoaderA a, LoaderB b, int row, int column, int steps) {
+  const u32 base = hw::shared_base();
+  u32 writing = 0, reading = 0;
+  // A group is committed even when there is nothing left to load, so that the waits can count groups.
+  const auto load_step = [&](int step) {
+    if (step < steps) {
+      a.load_step(base + writing);
+      b.load_step(base + writing + b_offset);
+    }
+    hw::commit_copies();
+    writing = next_stage(writing);
+  };
+  // The sync shows everyone's copies to everyone, and says that all have finished with the stage before.
+  const auto wait_for_step = [] {
+    hw::wait_for_copies<Config::stages - 2>();
+    hw::sync_block();
+  };
+
+  FL_NO_UNROLL
+  for (int step = 0; step < Config::stages - 1; ++step) load_step(step);
+  wait_for_step();
+  auto next = Math::read(base, row, column, 0);
+  FL_NO_UNROLL
+  for (int step = 0; step < steps; ++step) {
+    load_step(step + Config::stages - 1);
+    FL_UNROLL
+    for (int slice = 1; slice <= Math::slices; ++slice) {
+      const auto current = next;
+      if (slice == Math::slices) {
+        wait_for_step();
+        reading = next_stage(reading);
+      }
+      next = Math::read(base + reading, row, column, slice % Math::slices);
+      Math::multiply(sums, current);
+    }
+  }
+}
+
+template <class Math, class Scheduler, class LoaderA, class LoaderB, class Epilogue>
+FL_DEVICE void run(const Params& p) {
+  const int warp = hw::warp_index();
+  const int row = u32(warp) % Config::warps_m * warp_rows,
+            column = u32(warp) / Config::warps_m * warp_columns;
+  Scheduler scheduler;
+  Epilogue epilogue(hw::shared_base() + warp * Config::staging_bytes, row, column);
+  hw::await_earlier_kernels();
+  for (Work work; scheduler.next(p.schedule, work);) {
+    Sums sums = {};
+    accumulate<Math>(sums, LoaderA(p.a, work), LoaderB(p.b, work), row, column, work.steps);
+    // Shared memory passes from the stages to the epilogue, and back.
+    hw::sync_block();
+    epilogue.prepare(p, work);
+    epilogue.run(p, work, sums);
+    hw::sync_block();
+  }
+}
+
+}  // namespace multistage

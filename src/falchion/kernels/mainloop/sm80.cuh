@@ -1,0 +1,100 @@
+// The sm80 family's arithmetic: ldmatrix and mma.sync, 32 bytes of K to a slice.
+#pragma once
+#include "hw/mma.cuh"
+#include "mainloop/multistage.cuh"
+
+namespace multistage {
+
+template <class A, class B>
+struct TensorCoreMath {
+  static constexpr int slice_depth = 32 / size_of<A>;
+  static constexpr int slices = Config::tile_k / slice_depth;
+
+  // Blocks of 16 along M or N. One of B serves two instructions.
+  struct Slice {
+    Bytes16 a[strips], b[warp_columns / 16];
+  };
+
+  // The four words are the corners of a block, in the order that hw::mma takes them.
+  template <class Tile, bool IsA>
+  static FL_DEVICE Bytes16 read_block(u32 tile, int first, int slice) {
+    const u32 lane = hw::lane_index();
+    const auto mn_of = [&](u32 word) { return first + 8 * (IsA ? word % 2 : word / 2); };
+    const auto k_of = [&](u32 word) {
+      return slice * slice_depth + slice_depth / 2 * (IsA ? word / 2 : word % 2);
+    };
+    if constexpr (same<A, f64>) {
+      // K may be taken in any order that A and B share. This one avoids bank conflicts.
+      const u32 k = 2 * slice + lane % 2 + lane / 2 % 2 * (Config::tile_k / 2);
+      const auto element = [&](int mn) { return hw::load_shared<f64>(tile + Tile::at(mn + lane / 4, k)); };
+      return bit_cast<Bytes16>(Vector<f64, 2>{element(first), element(first + 8)});
+    } else if constexpr (!Tile::mn_major) {
+      return hw::load_matrices<false>(tile + Tile::at(mn_of(lane / 8) + lane % 8, k_of(lane / 8)));
+    } else if constexpr (size_of<A> == 2) {
+      return hw::load_matrices<true>(tile + Tile::at(mn_of(lane / 8), k_of(lane / 8) + lane % 8));
+    } else {
+      constexpr int run = 4 / size_of<A>;
+      Bytes16 words;
+      FL_UNROLL
+      for (int i = 0; i < 4; ++i)
+        words[i] =
+            bit_cast<u32>(Tile::template load_run<run>(tile, mn_of(i) + lane / 4, k_of(i) + lane % 4 * run));
+      return words;
+    }
+  }
+
+  static FL_DEVICE Slice read(u32 stage, int row, int column, int slice) {
+    Slice operands;
+    FL_UNROLL
+    for (int i = 0; i < strips; ++i) operands.a[i] = read_block<TileA, true>(stage, row + 16 * i, slice);
+    FL_UNROLL
+    for (int j = 0; j < warp_columns / 16; ++j)
+      operands.b[j] = read_block<TileB, false>(stage + b_offset, column + 16 * j, slice);
+    return operands;
+  }
+
+  // An f32 as the sum of two TF32 numbers.
+  template <class Words>
+  static FL_DEVICE void split(const Words& words, Words& high, Words& low) {
+    FL_UNROLL
+    for (int i = 0; i < size_of<Words> / 4; ++i) {
+      high[i] = hw::round_to_tf32(bit_cast<f32>(words[i]));
+      low[i] = hw::round_to_tf32(bit_cast<f32>(words[i]) - bit_cast<f32>(high[i]));
+    }
+  }
+
+  static FL_DEVICE void multiply_tf32(f32* sums, const Bytes16& a, const Vector<u32, 2>& b) {
+    Bytes16 a_high, a_low;
+    Vector<u32, 2> b_high, b_low;
+    split(a, a_high, a_low);
+    split(b, b_high, b_low);
+    if (!Config::triple_tf32) return hw::mma<f32, f32>(sums, a_high, b_high);
+
+    // Tensor cores truncate as they add, so the long sum is kept out of them.
+    f32 fresh[4] = {};
+    hw::mma<f32, f32>(fresh, a_low, b_high);
+    hw::mma<f32, f32>(fresh, a_high, b_low);
+    // An infinite operand makes the corrections NaN. The main term alone is then right.
+    FL_UNROLL
+    for (f32& value : fresh) value = value == value ? value : 0;
+    hw::mma<f32, f32>(fresh, a_high, b_high);
+    FL_UNROLL
+    for (int i = 0; i < 4; ++i) sums[i] += fresh[i];
+  }
+
+  static FL_DEVICE void multiply(Sums& sums, const Slice& operands) {
+    FL_UNROLL
+    for (int j = 0; j < warp_columns / 8; ++j) {
+      const Vector<u32, 2> b = {operands.b[j / 2][j % 2 * 2], operands.b[j / 2][j % 2 * 2 + 1]};
+      FL_UNROLL
+      for (int i = 0; i < strips; ++i) {
+        if constexpr (same<A, f32>)
+          multiply_tf32(static_cast<A*>(sums[i]) + 4 * j, operands.a[i], b);
+        else
+          hw::mma<A, B>(sums[i] + 4 * j, operands.a[i], b);
+      }
+    }
+  }
+};
+
+}  // namespace multistage

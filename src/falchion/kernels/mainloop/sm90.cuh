@@ -1,0 +1,158 @@
+// The Hopper kernel. A block stays on its multiprocessor and works through many tiles.
+//
+// One thread of the first warpgroup, the producer, keeps a ring of stages full with TMA. The other
+// warpgroups, the consumers, multiply from the ring with wgmma and run the epilogue, while the producer is
+// already loading their next tile. Cooperative consumers each own some rows of every tile. Ping-pong
+// consumers own every other tile, so that one's epilogue hides behind the other's multiplies.
+#pragma once
+#include "hw/wgmma.cuh"
+#include "mainloop/sm90_pipeline.cuh"
+
+namespace sm90 {
+
+using Sum = Config::Sum;
+constexpr int consumer_rows = Config::tile_m / consumers_per_tile;
+constexpr int strips = consumer_rows / 64;  // A wgmma covers 64 rows, 16 in each warp.
+using Strip = Sum[Config::tile_n / 2];
+
+// A block starts with the register file dealt out evenly, in multiples of 8 to a thread.
+constexpr int block_registers = 512 / (Config::consumers + 1) / 8 * 8 * (Config::consumers + 1);
+constexpr int producer_registers = block_registers - Config::consumers * Config::consumer_registers;
+
+template <class Tile>
+FL_DEVICE u64 descriptor(u32 address) {
+  return hw::matrix_descriptor(address, Tile::box_bytes, 8 * Tile::box_width, Tile::box_width);
+}
+
+// Starts one step's multiplies for a strip. `a` and `b` describe the stage.
+FL_DEVICE void multiply(Strip& sums, int strip, u64 a, u64 b, bool accumulate) {
+  using Wgmma = hw::Wgmma<Config::tile_n, Sum, Config::A, Config::B, TileA::mn_major, TileB::mn_major>;
+  FL_UNROLL
+  for (int k = 0; k < Config::tile_k; k += 32 / size_of<Config::A>)
+    Wgmma::multiply(sums, a + TileA::at(64 * strip, k) / 16, b + TileB::at(0, k) / 16, accumulate || k > 0);
+}
+
+// One step stays in flight while the next is issued, so the tensor cores never wait for this warp.
+FL_DEVICE void accumulate(Strip (&sums)[strips], Pipeline& pipeline, Turns& turns, int first_row, int steps) {
+  int previous = 0;
+  FL_NO_UNROLL
+  for (int step = 0; step < steps; ++step) {
+    const u32 stage = pipeline.wait_until_full();
+    const u64 a = descriptor<TileA>(stage + TileA::at(first_row, 0)), b = descriptor<TileB>(stage + b_offset);
+    hw::wgmma_fence();
+    FL_UNROLL
+    for (int s = 0; s < strips; ++s) multiply(sums[s], s, a, b, step > 0);
+    hw::wgmma_commit();
+    hw::wgmma_wait<1>();
+    if (step > 0) pipeline.release(previous);
+    previous = pipeline.stage;
+    pipeline.advance();
+  }
+  turns.pass();
+  hw::wgmma_wait<0>();
+  FL_UNROLL
+  for (int s = 0; s < strips; ++s) hw::pin_registers(sums[s]);
+  pipeline.release(previous);
+}
+
+// Tensor cores keep only about 14 bits of an fp8 sum, so each step is summed afresh and then added in f32.
+// That needs a wait in every step, during which the other consumer has the tensor cores.
+FL_DEVICE void accumulate_promoted(Strip (&sums)[strips], Pipeline& pipeline, Turns& turns, int first_row,
+                                   int steps) {
+  FL_UNROLL
+  for (int s = 0; s < strips; ++s) {
+    FL_UNROLL
+    for (Sum& sum : sums[s]) sum = 0;
+  }
+  Strip fresh;
+  FL_NO_UNROLL
+  for (int step = 0; step < steps; ++step) {
+    const u32 stage = pipeline.wait_until_full();
+    const u64 a = descriptor<TileA>(stage + TileA::at(first_row, 0)), b = descriptor<TileB>(stage + b_offset);
+    FL_UNROLL
+    for (int s = 0; s < strips; ++s) {
+      hw::pin_registers(fresh);
+      hw::wgmma_fence();
+      multiply(fresh, s, a, b, false);
+      hw::wgmma_commit();
+      hw::wgmma_wait<0>();
+      hw::pin_registers(fresh);
+      if (s == strips - 1) pipeline.release(pipeline.stage);
+      FL_UNROLL
+      for (int i = 0; i < Config::tile_n / 2; ++i) sums[s][i] += fresh[i];
+    }
+    pipeline.advance();
+  }
+  turns.pass();
+}
+
+template <class Scheduler, class LoaderA, class LoaderB>
+FL_DEVICE void produce(const Params& p) {
+  hw::prefetch_tensor_map(p.a);
+  hw::prefetch_tensor_map(p.b);
+  Pipeline pipeline;
+  Scheduler scheduler;
+  hw::await_earlier_kernels();
+  for (Work work; scheduler.next(p.schedule, work);) {
+    LoaderA a(p.a, work);
+    LoaderB b(p.b, work);
+    FL_NO_UNROLL
+    for (int step = 0; step < work.steps; ++step) {
+      const u32 stage = pipeline.wait_until_empty();
+      hw::barrier_arrive_expecting(pipeline.full(), TileA::bytes + TileB::bytes);
+      a.load_step(stage, pipeline.full());
+      b.load_step(stage + b_offset, pipeline.full());
+      pipeline.advance();
+    }
+  }
+  // A block must outlive its peers' last arrivals on its barriers.
+  if (cluster_size > 1) pipeline.drain();
+}
+
+template <class Scheduler, class Epilogue>
+FL_DEVICE void consume(const Params& p, int warp) {
+  const int consumer = warp / 4;
+  const int first_row = Config::pingpong ? 0 : consumer * consumer_rows;
+  Pipeline pipeline;
+  Turns turns(consumer);
+  Scheduler scheduler;
+  Epilogue epilogue(hw::shared_base() + staging_offset + warp * Config::staging_bytes,
+                    first_row + warp % 4 * 16, 0);
+  hw::await_earlier_kernels();
+  for (Work work; scheduler.next(p.schedule, work);) {
+    if (!turns.owns_next_tile()) {
+      pipeline.skip(work.steps);
+      continue;
+    }
+    epilogue.prepare(p, work);
+    Strip sums[strips];
+    turns.wait();
+    if constexpr (Config::promotes)
+      accumulate_promoted(sums, pipeline, turns, first_row, work.steps);
+    else
+      accumulate(sums, pipeline, turns, first_row, work.steps);
+    epilogue.run(p, work, sums);
+  }
+  epilogue.drain();
+}
+
+template <class Scheduler, class LoaderA, class LoaderB, class Epilogue>
+FL_DEVICE void run(const Params& p) {
+  const int warp = hw::warp_index();
+  if (hw::thread_index() == 0) initialise_barriers();
+  hw::sync_warp();
+  // Nobody may touch a barrier, this block's or a peer's, before it is initialised.
+  if (cluster_size > 1) hw::sync_cluster();
+  hw::sync_block();
+
+  // The producer needs few registers, and hands the rest to the consumers' sums.
+  if (warp < 4) {
+    if constexpr (Config::consumers > 1) hw::release_registers<producer_registers>();
+    if (warp == 0 && hw::elect_one()) produce<Scheduler, LoaderA, LoaderB>(p);
+  } else {
+    if constexpr (Config::consumers > 1) hw::claim_registers<Config::consumer_registers>();
+    consume<Scheduler, Epilogue>(p, warp - 4);
+  }
+}
+
+}  // namespace sm90

@@ -1,0 +1,88 @@
+// How the Hopper kernel's producer and consumers hand work to each other.
+#pragma once
+#include "hw/mbarrier.cuh"
+#include "load/operands.cuh"
+
+namespace sm90 {
+
+constexpr int consumers_per_tile = Config::pingpong ? 1 : Config::consumers;
+
+// Shared memory holds the stages, each consumer warp's staging area, and the barriers.
+constexpr int staging_offset = Config::stages * stage_bytes;
+constexpr int barriers_offset =
+    staging_offset + (Config::has_whole_tiles ? 4 * Config::consumers * Config::staging_bytes : 0);
+static_assert(barriers_offset + 16 * Config::stages + 16 <= Config::shared_bytes);
+
+FL_DEVICE u32 full_barrier(int stage) { return hw::shared_base() + barriers_offset + 8 * stage; }
+FL_DEVICE u32 empty_barrier(int stage) { return full_barrier(Config::stages + stage); }
+FL_DEVICE u32 turn_barrier(int consumer) { return full_barrier(2 * Config::stages + consumer); }
+
+FL_DEVICE void initialise_barriers() {
+  for (int stage = 0; stage < Config::stages; ++stage) {
+    hw::barrier_init(full_barrier(stage), 1);
+    // A producer multicasts into its peers' stages too, so it waits for every reading warp in the cluster.
+    hw::barrier_init(empty_barrier(stage), 4 * consumers_per_tile * cluster_size);
+  }
+  for (int consumer = 0; consumer < 2; ++consumer) hw::barrier_init(turn_barrier(consumer), 4);
+  hw::fence_barrier_init();
+}
+
+// A place in the ring of stages. Each thread keeps its own, and never resets it between tiles.
+struct Pipeline {
+  int stage = 0;
+  int parity = 0;  // Of the number of laps made.
+
+  FL_DEVICE u32 address() const { return hw::shared_base() + stage * stage_bytes; }
+  FL_DEVICE u32 full() const { return full_barrier(stage); }
+
+  FL_DEVICE void advance() {
+    if (++stage == Config::stages) stage = 0, parity ^= 1;
+  }
+  FL_DEVICE void skip(u32 steps) {
+    parity ^= (stage + steps) / Config::stages % 2;
+    stage = (stage + steps) % Config::stages;
+  }
+
+  // The producer waits for the lap before, so the first lap passes at once.
+  FL_DEVICE u32 wait_until_empty() const {
+    hw::barrier_wait(empty_barrier(stage), parity ^ 1);
+    return address();
+  }
+  FL_DEVICE void drain() {
+    for (int i = 0; i < Config::stages; ++i, advance()) wait_until_empty();
+  }
+
+  FL_DEVICE u32 wait_until_full() const {
+    hw::barrier_wait(full(), parity);
+    return address();
+  }
+  // A consumer warp says that its wgmmas have finished reading a stage.
+  FL_DEVICE void release(int read_stage) const {
+    if (hw::lane_index() >= cluster_size) return;
+    if (cluster_size == 1)
+      hw::barrier_arrive(empty_barrier(read_stage));
+    else
+      hw::barrier_arrive_at(empty_barrier(read_stage), hw::lane_index());
+  }
+};
+
+// Ping-pong consumers multiply strictly in turn. That keeps their epilogues apart, and keeps a consumer
+// from waiting on a stage two laps early, which a parity cannot tell from the present lap.
+struct Turns {
+  const int consumer;
+  int tiles_seen = 0;
+  int parity;
+
+  FL_DEVICE explicit Turns(int consumer) : consumer(consumer), parity(consumer == 0) {}
+
+  FL_DEVICE bool owns_next_tile() { return !Config::pingpong || tiles_seen++ % 2 == consumer; }
+  FL_DEVICE void wait() {
+    if (Config::pingpong) hw::barrier_wait(turn_barrier(consumer), parity);
+    parity ^= 1;
+  }
+  FL_DEVICE void pass() const {
+    if (Config::pingpong && hw::lane_index() == 0) hw::barrier_arrive(turn_barrier(1 - consumer));
+  }
+};
+
+}  // namespace sm90

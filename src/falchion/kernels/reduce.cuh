@@ -1,0 +1,42 @@
+// The second half of a reduction: combines the chunks' results, which form a dense (terms, results) matrix.
+#pragma once
+#include "divide.cuh"
+#include "epilogue/reducers.cuh"
+#include "hw/memory.cuh"
+#include "hw/thread.cuh"
+
+// A block takes `width` results, a power of two. Its threads share out the terms, then meet in a tree.
+template <class Reducer, class Out, int Threads>
+FL_DEVICE void reduce(const Params& p) {
+  using T = typename Reducer::Value;
+  const int thread = hw::thread_index();
+  const int result = hw::block_index() * p.width + thread % p.width, helpers = Threads / p.width;
+  hw::await_earlier_kernels();
+
+  constexpr int at_once = 8;
+  T total = Reducer::identity();
+  for (i64 first = thread / p.width; first < p.terms && result < p.results; first += at_once * helpers) {
+    T terms[at_once];
+    FL_UNROLL
+    for (int i = 0; i < at_once; ++i) {
+      const i64 term = first + i * helpers;
+      terms[i] =
+          term < p.terms ? hw::load_global(p.partials + term * p.results + result) : Reducer::identity();
+    }
+    FL_UNROLL
+    for (const T term : terms) total = Reducer::combine(total, term);
+  }
+
+  const u32 own = hw::shared_base() + thread * size_of<T>;
+  for (int half = Threads / 2; half >= p.width; half /= 2) {
+    if (thread >= half && thread < 2 * half) hw::store_shared(own, total);
+    hw::sync_block();
+    if (thread < half) total = Reducer::combine(total, hw::load_shared<T>(own + half * size_of<T>));
+  }
+
+  if (thread < p.width && result < p.results) {
+    int at[sizeof(p.strides) / sizeof(i64)];
+    unravel(result, p.extents, at);
+    hw::store_global(p.out + dot(at, p.strides), convert<Out>(total));
+  }
+}

@@ -1,0 +1,59 @@
+// Deals the tiles of a batch of products to clusters, round robin.
+//
+// The first `whole_tiles` go out whole. The steps of the others are laid end to end, `pitch` to a tile, and
+// cut into `shares` of `span` steps. That is stream-K; with a pitch that is a multiple of the span, so that
+// no share crosses into another tile, it is split-K. epilogue/finish.cuh adds up the pieces.
+#pragma once
+#include "schedule/work.cuh"
+
+struct TileScheduler {
+  int item = u32(hw::block_index()) / cluster_size;
+  int steps_dealt = 0;  // Of the current share.
+
+  // Tiles that run at the same time should share rows of A and columns of B in L2. So the order goes down a
+  // band of a few rows, column by column, and comes back along the next band.
+  template <class Schedule>
+  static FL_DEVICE Position locate(const Schedule& s, int tile, int rank) {
+    const Division matrix = divide(tile, s.tiles_per_matrix);
+    const Division band = divide(matrix.remainder, s.tiles_per_band);
+    const bool last = band.quotient == s.last_band;
+    const Division cell =
+        last ? divide(band.remainder, s.last_band_rows) : divide(band.remainder, s.band_rows);
+    const int row = band.quotient * s.band_rows.value + cell.remainder;
+    const int column = band.quotient % 2 ? s.columns - 1 - cell.quotient : cell.quotient;
+
+    Position position;
+    unravel(matrix.quotient, s.batch, position.batch);
+    position.row = (row * Config::cluster_m + rank % Config::cluster_m) * Config::tile_m;
+    position.column = (column * Config::cluster_n + rank / Config::cluster_m) * Config::tile_n;
+    return position;
+  }
+
+  // Both numbers only grow along the steps, so their sum is unique.
+  static FL_DEVICE int partial_buffer(int share, int cut_tile, int rank) {
+    return (share + cut_tile) * cluster_size + rank;
+  }
+
+  template <class Schedule>
+  FL_DEVICE bool next(const Schedule& s, Work& work) {
+    const int clusters = u32(hw::block_count()) / cluster_size;
+    if (Config::has_whole_tiles && item < s.whole_tiles) {
+      work = {locate(s, item, cluster_rank()), 0, s.steps, false, 0};
+      item += clusters;
+      return true;
+    }
+    const int share = item - s.whole_tiles;
+    if (!Config::has_cut_tiles || share >= s.shares) return false;
+
+    const auto [cut_tile, first_step] = divide(share * s.span.value + steps_dealt, s.pitch);
+    const int steps = lesser(s.span.value - steps_dealt, s.steps - first_step);
+    work = {locate(s, s.whole_tiles + cut_tile, cluster_rank()), first_step, steps, true,
+            partial_buffer(share, cut_tile, cluster_rank())};
+    steps_dealt += s.pitch.value - first_step;
+    if (steps_dealt >= s.span.value || cut_tile + 1 == s.cut_tiles) {
+      item += clusters;
+      steps_dealt = 0;
+    }
+    return true;
+  }
+};

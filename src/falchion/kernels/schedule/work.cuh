@@ -1,0 +1,47 @@
+// What a scheduler hands to loaders, mainloop and epilogue.
+#pragma once
+#include "divide.cuh"
+#include "hw/thread.cuh"
+
+constexpr int cluster_size = Config::cluster_m * Config::cluster_n;
+
+// A cluster is a run of consecutive blocks, whose tiles go down M first.
+FL_DEVICE int cluster_rank() { return u32(hw::block_index()) % cluster_size; }
+
+// An element of the product. Tiles and chunks are known by their first.
+struct Position {
+  int batch[Config::batch_rank];
+  int row, column;
+
+  FL_DEVICE Position moved(int down, int right) const {
+    Position there = *this;
+    there.row += down;
+    there.column += right;
+    return there;
+  }
+};
+
+// A tile's sum over a range of steps along K. The tile may overhang the matrix or, in a cluster, miss it.
+struct Work {
+  Position tile;
+  int first_step, steps;
+  bool is_partial;  // Whether that is less than all of K,
+  int buffer;       // and then which buffer the partial sums go to.
+};
+
+// The address of an element of an array in the parameter block.
+template <class Array>
+FL_DEVICE auto* address_of(const Array& array, const Position& at) {
+  return array.data + dot(at.batch, array.batch_strides) + at.row * array.row_stride +
+         at.column * array.column_stride;
+}
+
+// The same place as TMA coordinates, which start from the innermost axis.
+struct TmaCoordinates {
+  int at[2 + Config::batch_rank];
+
+  FL_DEVICE explicit TmaCoordinates(const Position& position) : at{position.column, position.row} {
+    FL_UNROLL
+    for (int i = 0; i < Config::batch_rank; ++i) at[2 + i] = position.batch[Config::batch_rank - 1 - i];
+  }
+};

@@ -1,0 +1,47 @@
+// How a tile lies in shared memory. TMA, wgmma and ldmatrix all agree on this one layout.
+#pragma once
+#include "hw/memory.cuh"
+
+// The tile is cut into boxes, side by side, whose rows are at most 128 bytes wide. In a box, the 16-byte
+// pieces of each row are permuted (swizzled), so that a column of them falls into different banks.
+template <class T, int Rows, int Columns>
+struct SharedTile {
+  using Element = T;
+  static constexpr int rows = Rows;
+  static constexpr int row_bytes = Columns * size_of<T>;
+  static constexpr int box_width = row_bytes % 128 ? row_bytes & -row_bytes : 128;
+  static constexpr int boxes = row_bytes / box_width;
+  static constexpr int box_columns = Columns / boxes;
+  static constexpr int box_bytes = Rows * box_width;
+  static constexpr int bytes = Rows * row_bytes;
+
+  static FL_DEVICE u32 offset(u32 row, u32 column) {
+    const u32 swizzle = row / (128 / box_width) % (box_width / 16) * 16;
+    return column / box_columns * box_bytes + row * box_width + (column % box_columns * size_of<T> ^ swizzle);
+  }
+};
+
+// One step of A or B: `Extent` along M or N, and `Depth` along K. It keeps the order that it has in global
+// memory, where either K or (if `MnMajor`) the other axis is contiguous.
+template <class T, int Extent, int Depth, bool MnMajor>
+struct OperandTile : SharedTile<T, MnMajor ? Depth : Extent, MnMajor ? Extent : Depth> {
+  static constexpr int depth = Depth;
+  static constexpr bool mn_major = MnMajor;
+
+  static FL_DEVICE u32 at(u32 mn, u32 k) {
+    return MnMajor ? OperandTile::offset(k, mn) : OperandTile::offset(mn, k);
+  }
+
+  // `Count` elements along K.
+  template <int Count>
+  static FL_DEVICE Vector<T, Count> load_run(u32 tile, u32 mn, u32 k) {
+    if constexpr (MnMajor) {
+      Vector<T, Count> run;
+      FL_UNROLL
+      for (int i = 0; i < Count; ++i) run[i] = hw::load_shared<T>(tile + at(mn, k + i));
+      return run;
+    } else {
+      return hw::load_shared<Vector<T, Count>>(tile + at(mn, k));
+    }
+  }
+};
