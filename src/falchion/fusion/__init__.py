@@ -1,0 +1,18 @@
+"""Epilogues: a Python function is traced into a `Graph`, which becomes C++ or is evaluated with NumPy."""
+
+from falchion.fusion.evaluation import convert, evaluate
+from falchion.fusion.fingerprints import fingerprint
+from falchion.fusion.functions import unless_zero
+from falchion.fusion.operations import cpp_expression
+from falchion.fusion.tracer import ScalarArgument, Trace, trace
+
+__all__ = [
+    "ScalarArgument",
+    "Trace",
+    "convert",
+    "cpp_expression",
+    "evaluate",
+    "fingerprint",
+    "trace",
+    "unless_zero",
+]

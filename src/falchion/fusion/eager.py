@@ -1,0 +1,72 @@
+"""The same functions on real arrays, computed on the host with NumPy: references, not fast paths."""
+
+import sys
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from falchion.core.dtypes import F32, F64, DType, as_dtype
+from falchion.fusion import evaluation, shaping
+from falchion.fusion.operations import Array, check_bitcast, types_of
+from falchion.fusion.value import as_number
+
+
+def on_host(function: Callable[..., Array], *given: Any) -> Any:
+    """Calls `function` with NumPy arrays and Python numbers. The result is of the given arrays' kind."""
+    torch = sys.modules.get("torch")
+    tensors = [x for x in given if torch and isinstance(x, torch.Tensor)]
+    result = function(*(_to_numpy(x, any(x is tensor for tensor in tensors)) for x in given))
+    if not torch or not tensors:
+        return result[()]
+    # PyTorch and NumPy exchange bf16 and fp8 only as integers.
+    bits = torch.from_numpy(np.array(result).view(f"i{result.itemsize}"))
+    return bits.view(getattr(torch, result.dtype.name)).to(tensors[0].device)
+
+
+def _to_numpy(x: Any, is_tensor: bool) -> Any:
+    if is_tensor:
+        dtype = as_dtype(x.dtype, "a tensor")
+        integer = getattr(sys.modules["torch"], f"int{8 * dtype.size}")
+        return x.detach().cpu().resolve_neg().view(integer).numpy().view(dtype.numpy)
+    number = as_number(x)
+    if number is not None:
+        return number
+    return np.asarray(x.get() if type(x).__module__.startswith("cupy") else x)
+
+
+def apply(op: str, given: Sequence[Any]) -> Any:
+    def compute(*operands: Any) -> Array:
+        kinds = [
+            as_dtype(x.dtype, f"an operand of {op}") if isinstance(x, np.ndarray) else x for x in operands
+        ]
+        arrays = [kind for kind in kinds if isinstance(kind, DType)]
+        # Numbers alone, as in fl.sqrt(2), keep Python's precision.
+        types, result = types_of(op, kinds, F32 if arrays else F64)
+        converted = [
+            evaluation.convert(np.asarray(x), dtype) for x, dtype in zip(operands, types, strict=True)
+        ]
+        value = evaluation.compute(op, converted, result)
+        floats = {dtype for dtype in arrays if dtype.is_float}
+        return evaluation.convert(value, floats.pop()) if result is F32 and len(floats) == 1 else value
+
+    return on_host(compute, *given)
+
+
+def bitcast(x: Any, dtype: Any) -> Any:
+    def view(array: Any) -> Array:
+        target = as_dtype(dtype, "the target of bitcast")
+        check_bitcast(as_dtype(np.asarray(array).dtype, "the operand of bitcast"), target)
+        return np.asarray(array).view(target.numpy)
+
+    return on_host(view, x)
+
+
+def reduce(reduction: str, x: Any, axis: Any, keepdims: bool) -> Any:
+    def compute(operand: Any) -> Array:
+        array = np.asarray(operand)
+        dtype = shaping.reduction_type(as_dtype(array.dtype, f"the operand of {reduction}"), F32)
+        axes = shaping.reduced_axes(reduction, array.shape, axis)
+        return evaluation.reduce(reduction, evaluation.convert(array, dtype), axes, keepdims)
+
+    return on_host(compute, x)

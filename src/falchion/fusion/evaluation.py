@@ -1,0 +1,87 @@
+"""Graphs evaluated with NumPy, by the rules that kernels follow."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from falchion.core.dtypes import BOOL, E4M3, F32, F64, DType, as_dtype
+from falchion.core.graph import Graph, Node
+from falchion.fusion.operations import OPERATIONS, Array, constant_value
+
+
+def convert(x: Array, dtype: DType) -> Array:
+    """The twin of `convert` in convert.cuh."""
+    source = as_dtype(x.dtype, "an array")
+    if source is dtype:
+        return x
+    with np.errstate(all="ignore"):
+        if dtype.is_float or dtype is BOOL:
+            wide = x if dtype is BOOL else x.astype(np.float64 if dtype is F64 else np.float32)
+            return np.asarray(np.clip(wide, -448, 448) if dtype is E4M3 else wide, dtype.numpy)
+        limits = np.iinfo(dtype.numpy)
+        if not source.is_float:
+            return np.asarray(np.clip(x.astype(np.int64), limits.min, limits.max), dtype.numpy)
+        # The highest int64 is not a float, so the upper limit is applied among integers.
+        whole = np.maximum(np.rint(np.nan_to_num(x.astype(np.float64))), limits.min)
+        return np.where(whole >= limits.max, limits.max, whole.astype(dtype.numpy))
+
+
+def compute(op: str, operands: Sequence[Array], dtype: DType) -> Array:
+    """A row of the table, on operands that have the types its rule asks for."""
+    with np.errstate(all="ignore"):
+        wide = [x.astype(np.float64) if x.dtype == F32.numpy else x for x in operands]
+        return np.asarray(OPERATIONS[op].numpy(*wide), dtype.numpy)
+
+
+def reduce(reduction: str, x: Array, axes: tuple[int, ...], keepdims: bool) -> Array:
+    """Integer sums wrap, and float sums are rounded once."""
+    with np.errstate(all="ignore"):
+        wide = x.astype(np.float64 if x.dtype.kind == "f" else np.int64)
+        return np.asarray(getattr(wide, reduction)(axis=axes, keepdims=keepdims)).astype(x.dtype)
+
+
+def evaluate(graph: Graph, accum: Array, inputs: Sequence[Array], scalars: Sequence[float]) -> list[Array]:
+    """Each result in its node's type, with the rank of `accum`. Inputs broadcast."""
+    values: dict[int, Array] = {}
+
+    def shape(halved: bool) -> tuple[int, ...]:
+        return (*accum.shape[:-1], accum.shape[-1] // 2) if halved else accum.shape
+
+    def value_of(node: Node, operands: list[Array]) -> Any:
+        match node.op:
+            case "accum":
+                return accum
+            case "input":
+                return np.zeros((), node.dtype.numpy) if operands and not operands[0] else inputs[node.detail]
+            case "scalar":
+                return convert(
+                    np.array(scalars[node.detail], None if node.dtype.is_float else np.int64), node.dtype
+                )
+            case "constant":
+                return constant_value(node)
+            case "index":
+                count = np.arange(shape(node.halved)[node.detail], dtype=node.dtype.numpy)
+                return count.reshape(len(count), *[1] * (-1 - node.detail))
+            case "pick":
+                return np.broadcast_to(operands[0], accum.shape)[..., node.detail :: 2]
+            case "cast":
+                return convert(operands[0], node.dtype)
+            case "bitcast":
+                return operands[0].view(node.dtype.numpy)
+        return compute(node.op, operands, node.dtype)
+
+    # A value may be as large as the product, so each is dropped after its last use.
+    last_use = {arg: position for position, node in enumerate(graph.nodes) for arg in node.args}
+    last_use.update((result.node, -1) for result in graph.results)
+    for position, node in enumerate(graph.nodes):
+        values[position] = value_of(node, [values[arg] for arg in node.args])
+        for arg in set(node.args):
+            if last_use[arg] == position:
+                del values[arg]
+
+    results = []
+    for result in graph.results:
+        value = np.broadcast_to(values[result.node], shape(result.halved))
+        results.append(reduce(result.reduction, value, result.axes, True) if result.reduction else value)
+    return results

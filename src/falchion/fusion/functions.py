@@ -1,0 +1,222 @@
+"""What epilogues are written with. Each takes traced values, numbers, or real NumPy and PyTorch arrays."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from falchion.core.errors import ArgumentError
+from falchion.fusion import eager, shaping
+from falchion.fusion.builder import CURRENT
+from falchion.fusion.value import Value, apply
+
+__all__ = [
+    "abs",
+    "bitcast",
+    "ceil",
+    "clip",
+    "erf",
+    "exp",
+    "floor",
+    "gelu",
+    "hardswish",
+    "identity",
+    "index",
+    "leaky_relu",
+    "log",
+    "max",
+    "maximum",
+    "min",
+    "minimum",
+    "permute",
+    "relu",
+    "reshape",
+    "round",
+    "rsqrt",
+    "sigmoid",
+    "silu",
+    "sqrt",
+    "sum",
+    "tanh",
+    "trunc",
+    "where",
+]
+
+Axes = int | Sequence[int] | None
+
+
+def _apply(op: str, *operands: Any) -> Any:
+    for operand in operands:
+        if isinstance(operand, Value):
+            return apply(operand.builder, op, list(operands))
+    return eager.apply(op, operands)
+
+
+def _reduce(reduction: str, x: Any, axis: Axes, keepdims: bool) -> Any:
+    if isinstance(x, Value):
+        return Value(x.builder, shaping.reduce(x.builder, reduction, x.term, axis, keepdims))
+    return eager.reduce(reduction, x, axis, keepdims)
+
+
+def where(condition: Any, x: Any, y: Any) -> Any:
+    """`x` where `condition` is not zero, and `y` elsewhere."""
+    return _apply("where", condition, x, y)
+
+
+def maximum(x: Any, y: Any) -> Any:
+    """The greater of each two elements, or NaN if either is."""
+    return _apply("maximum", x, y)
+
+
+def minimum(x: Any, y: Any) -> Any:
+    """The lesser of each two elements, or NaN if either is."""
+    return _apply("minimum", x, y)
+
+
+def clip(x: Any, min: Any = None, max: Any = None) -> Any:
+    """`x` limited to a range, of which either end may be None. NaN stays NaN."""
+    x = x if min is None else maximum(x, min)
+    return x if max is None else minimum(x, max)
+
+
+def abs(x: Any) -> Any:
+    """The magnitude."""
+    return _apply("absolute", x)
+
+
+def round(x: Any) -> Any:
+    """The nearest whole number, with ties to even."""
+    return _apply("rint", x)
+
+
+def floor(x: Any) -> Any:
+    """Rounds down."""
+    return _apply("floor", x)
+
+
+def ceil(x: Any) -> Any:
+    """Rounds up."""
+    return _apply("ceil", x)
+
+
+def trunc(x: Any) -> Any:
+    """Rounds toward zero."""
+    return _apply("trunc", x)
+
+
+def exp(x: Any) -> Any:
+    """e to the power of `x`."""
+    return _apply("exp", x)
+
+
+def log(x: Any) -> Any:
+    """The natural logarithm."""
+    return _apply("log", x)
+
+
+def sqrt(x: Any) -> Any:
+    """The square root."""
+    return _apply("sqrt", x)
+
+
+def rsqrt(x: Any) -> Any:
+    """`1 / sqrt(x)`."""
+    return _apply("rsqrt", x)
+
+
+def erf(x: Any) -> Any:
+    """The error function."""
+    return _apply("erf", x)
+
+
+def identity(x: Any) -> Any:
+    """No activation."""
+    return x
+
+
+def relu(x: Any) -> Any:
+    """`maximum(x, 0)`."""
+    return maximum(x, 0)
+
+
+def leaky_relu(x: Any, negative_slope: Any = 0.01) -> Any:
+    """`x` where it is positive, and `x * negative_slope` elsewhere."""
+    return where(_apply("greater", x, 0), x, _apply("multiply", x, negative_slope))
+
+
+def tanh(x: Any) -> Any:
+    """The hyperbolic tangent."""
+    return _apply("tanh", x)
+
+
+def sigmoid(x: Any) -> Any:
+    """`1 / (1 + exp(-x))`."""
+    return _apply("sigmoid", x)
+
+
+def silu(x: Any) -> Any:
+    """`x * sigmoid(x)`."""
+    return _apply("silu", x)
+
+
+def hardswish(x: Any) -> Any:
+    """`x * clip(x + 3, 0, 6) / 6`."""
+    return _apply("hardswish", x)
+
+
+def gelu(x: Any, approximate: str = "none") -> Any:
+    """`x * (1 + erf(x / sqrt(2))) / 2`, or with `approximate="tanh"` the tanh form, as in PyTorch."""
+    if not isinstance(approximate, str) or approximate not in ("none", "tanh"):
+        raise ArgumentError(f'approximate is {approximate!r}; expected "none" or "tanh"')
+    return _apply("gelu" if approximate == "none" else "gelu_tanh", x)
+
+
+def bitcast(x: Any, dtype: Any) -> Any:
+    """The same bits as another type of the same size."""
+    return x.bitcast(dtype) if isinstance(x, Value) else eager.bitcast(x, dtype)
+
+
+def index(axis: int) -> Any:
+    """Each element's coordinate along an axis of `accum`, as int32. Beside paired columns it counts pairs."""
+    builder = CURRENT.get()
+    if builder is None:
+        raise ArgumentError("fl.index was called outside an epilogue, where there are no elements to count")
+    return Value(builder, shaping.index(builder, axis))
+
+
+def reshape(x: Any, new_shape: Sequence[int]) -> Any:
+    """The same elements in C order under a new shape, of which one extent may be -1."""
+    if isinstance(x, Value):
+        return Value(x.builder, shaping.reshape(x.builder, x.term, new_shape))
+    return eager.on_host(lambda array: np.reshape(array, new_shape), x)
+
+
+def permute(x: Any, indices: Sequence[int]) -> Any:
+    """Axis `i` of the result is axis `indices[i]` of `x`."""
+    if isinstance(x, Value):
+        return Value(x.builder, shaping.permute(x.builder, x.term, indices))
+    return eager.on_host(lambda array: np.transpose(array, indices), x)
+
+
+def sum(x: Any, axis: Axes = None, keepdims: bool = False) -> Any:
+    """The sum along some axes, or all. An epilogue can return it, but not compute with it."""
+    return _reduce("sum", x, axis, keepdims)
+
+
+def max(x: Any, axis: Axes = None, keepdims: bool = False) -> Any:
+    """The greatest element along some axes, or all. An epilogue can return it, but not compute with it."""
+    return _reduce("max", x, axis, keepdims)
+
+
+def min(x: Any, axis: Axes = None, keepdims: bool = False) -> Any:
+    """The least element along some axes, or all. An epilogue can return it, but not compute with it."""
+    return _reduce("min", x, axis, keepdims)
+
+
+def unless_zero(scalar: Any, array: Any) -> Any:
+    """`array`, but zero while `scalar` is. If both come straight from `args`, it is then not even read."""
+    traced = isinstance(scalar, Value) and isinstance(array, Value)
+    if traced and scalar.term.op == "scalar" and array.term.op == "input" and not array.term.operands:
+        return Value(array.builder, replace(array.term, operands=(scalar.term,)))
+    return where(scalar, array, 0)

@@ -1,0 +1,179 @@
+"""The one table of elementwise operations: each has a type rule, its C++ and its NumPy."""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from enum import Enum, auto
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from falchion.core.dtypes import BOOL, F32, F64, I32, I64, DType, as_dtype
+from falchion.core.errors import ArgumentError, ArgumentTypeError
+from falchion.core.graph import Node
+
+Array = NDArray[Any]
+Number = bool | int | float
+
+
+class Rule(Enum):
+    """What an operation does with the common type of its operands."""
+
+    ANY = auto()  # Computes in it.
+    NUMBER = auto()  # Likewise, but bool counts as i32.
+    FLOAT = auto()  # Makes it a float.
+    BITS = auto()  # Refuses a float.
+    SHIFT = auto()  # Refuses a float, and bool counts as i32.
+    COMPARE = auto()  # Computes in it and gives bool.
+    SELECT = auto()  # Takes the first operand as bool, and gives the common type of the others.
+
+
+@dataclass(frozen=True)
+class Operation:
+    rule: Rule
+    numpy: Callable[..., Any]  # Floats are given as f64, and the result is rounded once.
+    cpp: str  # {0} is the first operand, {T} the result's type and {f} C's suffix for f32 functions.
+    integer_cpp: str | None = None  # For integers and bool, where that differs.
+
+
+def _each(function: Callable[[float], float], x: Array) -> Array:
+    return np.fromiter(map(function, x.flat), np.float64, x.size).reshape(x.shape)
+
+
+def _sigmoid(x: Array) -> Any:
+    return 1 / (1 + np.exp(-x))
+
+
+def _gelu(x: Array) -> Any:
+    return x * (_each(math.erfc, -math.sqrt(0.5) * x) / 2)
+
+
+def _gelu_tanh(x: Array) -> Any:
+    return x * _sigmoid(math.sqrt(8 / math.pi) * (x + 0.044715 * x**3))
+
+
+def _rounding(function: np.ufunc) -> Operation:
+    name = function.__name__
+    return Operation(Rule.ANY, lambda x: function(x) if x.dtype.kind == "f" else x, name + "{f}({0})", "{0}")
+
+
+# Where NumPy has a ufunc, its name is used, so that operators and calls such as np.exp find their row.
+OPERATIONS = {
+    "add": Operation(Rule.ANY, np.add, "({0} + {1})", "math::wrapping_add({0}, {1})"),
+    "subtract": Operation(Rule.NUMBER, np.subtract, "({0} - {1})", "math::wrapping_subtract({0}, {1})"),
+    "multiply": Operation(Rule.ANY, np.multiply, "({0} * {1})", "math::wrapping_multiply({0}, {1})"),
+    "negative": Operation(Rule.NUMBER, np.negative, "(-{0})", "math::wrapping_negate({0})"),
+    "absolute": Operation(Rule.ANY, np.absolute, "fabs{f}({0})", "math::wrapping_abs({0})"),
+    "divide": Operation(Rule.FLOAT, np.divide, "math::divide({0}, {1})"),
+    "floor_divide": Operation(Rule.NUMBER, np.floor_divide, "math::floor_divide({0}, {1})"),
+    "remainder": Operation(Rule.NUMBER, np.remainder, "math::remainder({0}, {1})"),
+    "power": Operation(Rule.FLOAT, np.float_power, "pow{f}({0}, {1})"),
+    "maximum": Operation(Rule.ANY, np.maximum, "math::maximum({0}, {1})"),
+    "minimum": Operation(Rule.ANY, np.minimum, "math::minimum({0}, {1})"),
+    "equal": Operation(Rule.COMPARE, np.equal, "({0} == {1})"),
+    "not_equal": Operation(Rule.COMPARE, np.not_equal, "({0} != {1})"),
+    "less": Operation(Rule.COMPARE, np.less, "({0} < {1})"),
+    "less_equal": Operation(Rule.COMPARE, np.less_equal, "({0} <= {1})"),
+    "greater": Operation(Rule.COMPARE, np.greater, "({0} > {1})"),
+    "greater_equal": Operation(Rule.COMPARE, np.greater_equal, "({0} >= {1})"),
+    "where": Operation(Rule.SELECT, np.where, "({0} ? {1} : {2})"),
+    "bitwise_and": Operation(Rule.BITS, np.bitwise_and, "{T}({0} & {1})"),
+    "bitwise_or": Operation(Rule.BITS, np.bitwise_or, "{T}({0} | {1})"),
+    "bitwise_xor": Operation(Rule.BITS, np.bitwise_xor, "{T}({0} ^ {1})"),
+    "invert": Operation(Rule.BITS, np.invert, "math::invert({0})"),
+    "left_shift": Operation(Rule.SHIFT, np.left_shift, "math::shift_left({0}, {1})"),
+    "right_shift": Operation(Rule.SHIFT, np.right_shift, "math::shift_right({0}, {1})"),
+    "rint": _rounding(np.rint),
+    "floor": _rounding(np.floor),
+    "ceil": _rounding(np.ceil),
+    "trunc": _rounding(np.trunc),
+    "exp": Operation(Rule.FLOAT, np.exp, "exp{f}({0})"),
+    "log": Operation(Rule.FLOAT, np.log, "log{f}({0})"),
+    "sqrt": Operation(Rule.FLOAT, np.sqrt, "math::sqrt({0})"),
+    "rsqrt": Operation(Rule.FLOAT, lambda x: 1 / np.sqrt(x), "math::rsqrt({0})"),
+    "erf": Operation(Rule.FLOAT, lambda x: _each(math.erf, x), "math::erf({0})"),
+    "one_plus_erf": Operation(Rule.FLOAT, lambda x: _each(math.erfc, -x), "math::one_plus_erf({0})"),
+    "tanh": Operation(Rule.FLOAT, np.tanh, "tanh{f}({0})"),
+    "sigmoid": Operation(Rule.FLOAT, _sigmoid, "math::sigmoid({0})"),
+    "silu": Operation(Rule.FLOAT, lambda x: x * _sigmoid(x), "math::silu({0})"),
+    "gelu": Operation(Rule.FLOAT, _gelu, "math::gelu({0})"),
+    "gelu_tanh": Operation(Rule.FLOAT, _gelu_tanh, "math::gelu_tanh({0})"),
+    "hardswish": Operation(Rule.FLOAT, lambda x: x * (np.clip(x + 3, 0, 6) / 6), "math::hardswish({0})"),
+}
+
+
+def common_type(operands: Sequence[DType | Number], float_type: DType) -> DType:
+    """The type that holds every operand. A Python number widens it only if its kind or size demands that."""
+    strong = [operand for operand in operands if isinstance(operand, DType)]
+    if any(dtype.is_float for dtype in strong) or any(isinstance(operand, float) for operand in operands):
+        return F64 if F64 in strong else float_type
+    common = as_dtype(np.result_type(np.bool_, *(dtype.numpy for dtype in strong)), "an operand")
+    for number in operands:
+        if isinstance(number, int) and not isinstance(number, bool):
+            holders = [dtype for dtype in (common, I32, I64) if _holds(dtype, number)]
+            if not holders:
+                raise ArgumentError(f"the constant {number} is too large; expected one that fits int64")
+            common = as_dtype(np.result_type(common.numpy, holders[0].numpy), "an operand")
+    return common
+
+
+def _holds(dtype: DType, number: int) -> bool:
+    return dtype is not BOOL and np.iinfo(dtype.numpy).min <= number <= np.iinfo(dtype.numpy).max
+
+
+def types_of(op: str, operands: Sequence[DType | Number], float_type: DType) -> tuple[list[DType], DType]:
+    """The type that each operand is converted to, and the result's."""
+    rule = OPERATIONS[op].rule
+    if rule is Rule.SELECT:
+        common = common_type(operands[1:], float_type)
+        return [BOOL, common, common], common
+    common = common_type([*operands, 0.0] if rule is Rule.FLOAT else operands, float_type)
+    if common.is_float and rule in (Rule.BITS, Rule.SHIFT):
+        raise ArgumentTypeError(
+            f"{op} was given a float; expected integers or bool (fl.bitcast gives a float's bits, "
+            "and comparisons need brackets: (x > 0) & (x < 1))"
+        )
+    if common is BOOL and rule in (Rule.NUMBER, Rule.SHIFT):
+        common = I32
+    return [common] * len(operands), BOOL if rule is Rule.COMPARE else common
+
+
+def check_bitcast(source: DType, target: DType) -> None:
+    if source.size != target.size or BOOL in (source, target):
+        raise ArgumentTypeError(
+            f"cannot bitcast {source.numpy} to {target.numpy}; expected two number types of one size"
+        )
+
+
+def constant_node(number: Number, dtype: DType) -> Node:
+    with np.errstate(over="ignore"):
+        bits = np.array(number, dtype.numpy).view(f"u{dtype.size}")
+    return Node("constant", dtype, detail=int(bits))
+
+
+def constant_value(node: Node) -> Array:
+    return np.array(node.detail, f"u{node.dtype.size}").view(node.dtype.numpy)
+
+
+def cpp_expression(node: Node, operands: Sequence[str], operand_types: Sequence[DType]) -> str:
+    """C++ of type `Wide<node.dtype>` for a constant, a cast, a bitcast or a row of the table."""
+    name = node.dtype.name
+    if node.op == "constant":
+        return _cpp_constant(node)
+    if node.op == "cast":
+        return f"widen(convert<{name}>({operands[0]}))"
+    if node.op == "bitcast":
+        return f"widen(bit_cast<{name}>(convert<{operand_types[0].name}>({operands[0]})))"
+    operation = OPERATIONS[node.op]
+    template = operation.cpp if node.dtype.is_float else operation.integer_cpp or operation.cpp
+    return template.format(*operands, T=name, f="f" if node.dtype is F32 else "")
+
+
+def _cpp_constant(node: Node) -> str:
+    name, value = node.dtype.name, constant_value(node).item()
+    if node.dtype is BOOL:
+        return "true" if value else "false"
+    if math.isfinite(value) and (node.dtype.is_float or abs(value) < 2**31):
+        return f"{name}({value!r})"
+    return f"bit_cast<{name}>(u{8 * node.dtype.size}({node.detail:#x}ull))"

@@ -1,0 +1,166 @@
+"""Runs an epilogue on symbolic values, and joins the graph that it leaves to a call's arrays."""
+
+import difflib
+import inspect
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
+
+from falchion.core.dtypes import BOOL, F32, I32, I64, DType
+from falchion.core.errors import ArgumentError, ArgumentTypeError
+from falchion.core.graph import Graph, Node, Result
+from falchion.core.problem import Copy, Problem
+from falchion.core.tensor import Tensor, Workspace
+from falchion.fusion.builder import CURRENT, Builder, Read, Term
+from falchion.fusion.functions import identity
+from falchion.fusion.value import Value, as_term
+from falchion.fusion.views import Route, Shape, follow
+
+# All of them travel in a kernel's parameter block, which has 4 KB.
+MAX_ARGUMENTS = 32
+MAX_RESULTS = 16
+
+
+class ScalarArgument(NamedTuple):
+    position: int  # Among the call's scalars.
+    python_type: type  # bool, int or float
+
+
+class Output(NamedTuple):
+    shape: Shape
+    dtype: DType  # Used unless the caller names another.
+    route: Route
+
+
+@dataclass(frozen=True)
+class Trace:
+    graph: Graph
+    reads: tuple[Read, ...]  # One for each input node.
+    results: tuple[Output, ...]
+    single: bool  # Whether the function returned one value and no tuple.
+
+    def problem(self, a: Tensor, b: Tensor, outputs: Sequence[Tensor], precision: str | None) -> Problem:
+        """`a` and `b` are broadcast to the batch; `outputs` have the shapes of `results`, and any types."""
+        workspace = Workspace()
+        inputs = [follow(read.tensor, read.route, workspace) for read in self.reads]
+        stores = [follow(out, r.route, workspace) for out, r in zip(outputs, self.results, strict=True)]
+        results = [self._stored(r, out.dtype) for r, out in zip(self.graph.results, outputs, strict=True)]
+        return Problem(
+            a,
+            b,
+            _pruned(self.graph.nodes, results)[0],
+            tuple(tensor for tensor, _ in inputs),
+            tuple(tensor for tensor, _ in stores),
+            precision,
+            copies_before=tuple(copy for _, copies in inputs for copy in copies),
+            copies_after=tuple(Copy(twin, out) for _, copies in stores for out, twin in reversed(copies)),
+            scratch_bytes=workspace.used,
+        )
+
+    def _stored(self, result: Result, dtype: DType) -> Result:
+        """A store converts, two elements at a time, so a final cast to its type would only repeat that."""
+        node = self.graph.nodes[result.node]
+        repeats = node.op == "cast" and node.dtype is dtype and not result.reduction
+        return replace(result, node=node.args[0]) if repeats else result
+
+
+def trace(
+    fn: Callable[..., Any] | None,
+    accumulator: DType,
+    default_out: DType,
+    shape: Sequence[int],
+    product_shape: Sequence[int],
+    args: Mapping[str, Tensor | ScalarArgument],
+) -> Trace:
+    """`shape` is accum's, which is `product_shape` less the axis of any vector operand."""
+    if fn is None and args:
+        raise ArgumentError(f"args has {list(args)}, but there is no epilogue to take them")
+    if fn is not None and not callable(fn):
+        raise ArgumentTypeError(f"epilogue is a {type(fn).__name__}; expected a function, such as fl.relu")
+    _check_count(len(args), MAX_ARGUMENTS, "has {} arguments")
+    builder = Builder(accumulator, tuple(shape), tuple(product_shape))
+    values = {name: Value(builder, _argument(builder, argument)) for name, argument in args.items()}
+    token = CURRENT.set(builder)
+    try:
+        returned = _call(identity if fn is None else fn, Value(builder, builder.accum), values)
+        single = not isinstance(returned, tuple | list)
+        items = [returned] if single else returned
+        if not items or any(item is None for item in items):
+            raise ArgumentTypeError(
+                f"the epilogue returned {returned!r}; expected a value or a tuple of them"
+            )
+        _check_count(len(items), MAX_RESULTS, "returns {} values")
+        terms = [builder.placed(as_term(builder, item), "a result of the epilogue") for item in items]
+    finally:
+        CURRENT.reset(token)
+    places = [term.place for term in terms if term.place]
+    graph, used = _pruned(list(builder.nodes), [place.result for place in places])
+    _check_count(len(used), MAX_ARGUMENTS, "reads arrays in {} ways")
+    outputs = [
+        Output(term.shape, _default_type(term, default_out), place.route)
+        for term, place in zip(terms, places, strict=True)
+    ]
+    return Trace(graph, tuple(builder.reads[position] for position in used), tuple(outputs), single)
+
+
+def _check_count(count: int, limit: int, what: str) -> None:
+    if count > limit:
+        raise ArgumentError(f"the epilogue {what.format(count)}; expected at most {limit}")
+
+
+def _argument(builder: Builder, argument: Tensor | ScalarArgument) -> Term:
+    if isinstance(argument, Tensor):
+        return Term("input", argument.dtype, argument.shape, detail=argument)
+    dtype = {bool: BOOL, int: I64, float: builder.float_type}[argument.python_type]
+    return Term("scalar", dtype, (), detail=argument.position)
+
+
+def _call(fn: Callable[..., Any], accum: Value, values: dict[str, Value]) -> Any:
+    """Gives `accum` to the first parameter, and the others their values by name."""
+    try:
+        parameters = list(inspect.signature(fn).parameters.values())
+    except ValueError:  # Some built-in functions have no signature.
+        return fn(accum, **values)
+    if not parameters or parameters[0].kind > inspect.Parameter.VAR_POSITIONAL:
+        raise ArgumentTypeError("the epilogue has no positional parameter; expected the first to take accum")
+    named = {p.name: p for p in parameters[1:] if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)}
+    takes_any = parameters[-1].kind is inspect.Parameter.VAR_KEYWORD
+    for name in values:
+        if name not in named and (name == parameters[0].name or not takes_any):
+            guesses = difflib.get_close_matches(
+                str(name), [other for other in named if other not in values], 1
+            )
+            raise ArgumentError(
+                f"args has {name!r}, but after {parameters[0].name!r} the epilogue takes {list(named)}"
+                + "".join(f"; did you mean {guess!r}?" for guess in guesses)
+            )
+    missing = [name for name, p in named.items() if name not in values and p.default is p.empty]
+    if missing:
+        raise ArgumentError(f"the epilogue needs {missing}, but args has {list(values)}")
+    positional = [values.pop(name, p.default) for name, p in named.items() if p.kind is p.POSITIONAL_ONLY]
+    return fn(accum, *positional, **values)
+
+
+def _default_type(term: Term, default_out: DType) -> DType:
+    if term.stored:
+        return term.stored
+    if term.dtype.is_float:
+        return default_out if default_out.is_float else F32
+    return term.dtype if default_out.is_float or term.dtype is BOOL else I32
+
+
+def _pruned(nodes: Sequence[Node], results: Sequence[Result]) -> tuple[Graph, list[int]]:
+    """The graph of the nodes that the results need, and the former numbers of its inputs."""
+    live = {result.node for result in results}
+    for position in reversed(range(len(nodes))):
+        if position in live:
+            live.update(nodes[position].args)
+    moved = {old: new for new, old in enumerate(sorted(live))}
+    kept: list[Node] = []
+    inputs: list[int] = []
+    for node in (nodes[position] for position in moved):
+        detail = len(inputs) if node.op == "input" else node.detail
+        kept.append(replace(node, args=tuple(moved[arg] for arg in node.args), detail=detail))
+        if node.op == "input":
+            inputs.append(node.detail)
+    return Graph(tuple(kept), tuple(replace(r, node=moved[r.node]) for r in results)), inputs
