@@ -1,0 +1,40 @@
+"""Reads and allocates the arrays of each framework. None is imported: an array's type shows which it is."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+from falchion.arrays.base import Form, Kind, Layout, Loan, Reading
+from falchion.arrays.foreign import DeviceArray, ForeignKind, JaxKind
+from falchion.arrays.numpy_like import CupyKind, NumpyKind
+from falchion.arrays.pytorch import TorchKind
+from falchion.arrays.streams import stream_handle
+from falchion.core.errors import ArgumentTypeError
+
+__all__ = ["READERS", "DeviceArray", "Form", "Kind", "Layout", "Loan", "reader_for", "stream_handle"]
+
+# By a base class's package and name.
+_KINDS: dict[tuple[str, str], type[Kind]] = {
+    ("numpy", "ndarray"): NumpyKind,
+    ("torch", "Tensor"): TorchKind,
+    ("cupy", "ndarray"): CupyKind,
+    ("jax", "Array"): JaxKind,
+    ("jaxlib", "ArrayImpl"): JaxKind,
+}
+
+READERS: dict[type, Callable[[Any, int | None], Reading]] = {}
+
+
+def reader_for(array_type: type) -> Callable[[Any, int | None], Reading]:
+    """Fills READERS, which callers in a hurry try first."""
+    bases = [(base.__module__.partition(".")[0], base.__name__) for base in array_type.__mro__]
+    if ("numpy", "MaskedArray") in bases:
+        raise ArgumentTypeError("it has a mask")
+    kind = next((_KINDS[base] for base in bases if base in _KINDS), ForeignKind)
+    READERS[array_type] = _instance(kind).read
+    return READERS[array_type]
+
+
+@functools.cache
+def _instance(kind: type[Kind]) -> Kind:
+    return kind()

@@ -1,0 +1,85 @@
+"""PyTorch tensors, read directly: their exports are slow, and refuse some types and all gradients."""
+
+import sys
+from typing import Any
+
+from falchion.arrays.base import LOW_BITS, Allocator, Form, Kind, Layout, Loan, Memory, Reading
+from falchion.core.dtypes import as_dtype
+from falchion.core.errors import ArgumentError, ArgumentTypeError
+from falchion.devices.cuda.context import LEGACY_STREAM
+
+
+class TorchKind(Kind):
+    def __init__(self) -> None:
+        torch = self._torch = sys.modules["torch"]
+        self._increment_versions = torch._C._increment_version
+        # torch.cuda.current_stream takes longer than a launch.
+        self.current_stream: Any = getattr(torch._C, "_cuda_getCurrentRawStream", None)
+
+    def read(self, array: Any, stream: int | None) -> Reading:
+        if array.is_neg():
+            return self._read_negated(array)
+        address = array.data_ptr()
+        low_bits = address & LOW_BITS if address else None
+        return address, (self, array.dtype, array.shape, array.stride(), array.device, low_bits, True), None
+
+    def _read_negated(self, array: Any) -> Reading:
+        """The memory holds the values' negatives, so a copy is read instead. It cannot serve as `out`."""
+        copy = array.detach().resolve_neg()
+        address, form, _ = self.read(copy, None)
+        stream = self.current_stream(copy.device.index) if copy.is_cuda else None
+        return address, (*form[:-1], False), Loan(copy, stream)
+
+    def layout(self, form: Form, name: str) -> Layout:
+        _, torch_dtype, shape, strides, device, low_bits, writable = form
+        if device.type not in (("cpu",) if self._torch.version.hip else ("cpu", "cuda")):
+            raise ArgumentError(f"{name} is on the device {device}; expected the CPU or an NVIDIA GPU")
+        if low_bits is None and 0 not in shape:
+            raise ArgumentTypeError(f"{name} is a tensor with no memory of its own; expected a dense tensor")
+        dtype = as_dtype(torch_dtype, name)
+        strides = tuple(stride * dtype.size for stride in strides)
+        gpu = device.index if device.type == "cuda" else None
+        return Layout(dtype, tuple(shape), strides, gpu, low_bits or 0, writable)
+
+    def before_write(self, array: Any) -> None:
+        if array.requires_grad and self._torch.is_grad_enabled():
+            raise ArgumentError("out needs gradients, which are not recorded; expected a detached tensor")
+        self._increment_versions((array,))  # So that autograd notices if it had saved the old values.
+
+    def workspace(self, gpu: int) -> Memory:
+        return _CachingAllocator(self._torch._C, gpu)
+
+    def allocator(self, layout: Layout) -> Allocator:
+        torch, gpu, shape = self._torch, layout.gpu, layout.shape
+        device = torch.device("cpu") if gpu is None else torch.device("cuda", gpu)
+        dtype = getattr(torch, layout.dtype.numpy.name)
+
+        def allocate(stream: int) -> tuple[Any, int]:
+            if gpu is None or stream == self.current_stream(gpu):
+                array = torch.empty(shape, dtype=dtype, device=device)
+            else:
+                # Memory is reused in the order of the stream that was current when it was allocated.
+                cuda, legacy = torch.cuda, stream == LEGACY_STREAM
+                with cuda.stream(cuda.default_stream(gpu) if legacy else cuda.ExternalStream(stream, gpu)):
+                    array = torch.empty(shape, dtype=dtype, device=device)
+            return array, array.data_ptr()
+
+        return allocate
+
+
+class _CachingAllocator:
+    """torch.cuda.caching_allocator_alloc, less its argument parsing. A captured graph keeps what it uses."""
+
+    def __init__(self, native: Any, gpu: int) -> None:
+        self._native, self._gpu = native, gpu
+
+    def allocate(self, size: int, stream: int) -> int:
+        previous = self._native._cuda_exchangeDevice(self._gpu)
+        try:
+            address: int = self._native._cuda_cudaCachingAllocator_raw_alloc(size, stream)
+            return address
+        finally:
+            self._native._cuda_maybeExchangeDevice(previous)
+
+    def free(self, address: int, stream: int) -> None:
+        self._native._cuda_cudaCachingAllocator_raw_delete(address)

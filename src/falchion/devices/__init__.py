@@ -1,0 +1,60 @@
+"""Where a problem runs: cuda, the emulator or the cpu, each imported when it is first asked for."""
+
+import functools
+import logging
+import re
+
+from falchion.core.errors import ArgumentError, DeviceError
+from falchion.core.target import typical_target
+from falchion.devices.base import Device
+
+_NAME = re.compile(r"cpu|cuda(?::([0-9]{1,4}))?|emulator(?::sm([0-9]{2,3}))?")
+
+
+def parse_name(name: object, argument: str = "device") -> tuple[str, int | None]:
+    """The family, and the GPU's ordinal or the emulated capability if the name has one."""
+    match = _NAME.fullmatch(str(name))  # A torch.device prints as its name.
+    if not match:
+        raise ArgumentError(
+            f'{argument} is {name!r}; expected "cuda", "cuda:N", "cpu", "emulator" or "emulator:smNN"'
+        )
+    number = match[1] or match[2]
+    return match[0].partition(":")[0], None if number is None else int(number)
+
+
+def get_device(name: str) -> Device:
+    """The device that the `device` keyword would name. Raises DeviceError if it is unusable."""
+    family, number = parse_name(name)
+    if number is None:
+        number = 90 if family == "emulator" else 0
+    return _open(family, number)
+
+
+@functools.cache
+def _open(family: str, number: int) -> Device:
+    if family == "cuda":
+        from falchion.devices.cuda.device import CudaDevice
+
+        return CudaDevice(number)
+    if family == "emulator":
+        from falchion.devices.emulator import EmulatorDevice
+
+        return EmulatorDevice(typical_target(number).capability)
+    from falchion.devices.cpu import CpuDevice
+
+    return CpuDevice()
+
+
+@functools.cache
+def default_device_name() -> str:
+    """Where host arrays run if nothing says otherwise."""
+    try:
+        return get_device("cuda").name
+    except DeviceError as error:
+        logging.getLogger("falchion").warning("Falchion is running on the CPU. %s", error)
+        return "cpu"
+
+
+def forget_devices() -> None:
+    """Drops the devices, and with them their memory of which source gave which kernel."""
+    _open.cache_clear()

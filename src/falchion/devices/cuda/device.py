@@ -1,0 +1,55 @@
+"""The cuda device: turns a problem into loaded kernels."""
+
+import functools
+import threading
+from typing import Any
+
+from falchion import codegen
+from falchion.codegen.program import Launch
+from falchion.core.config import Config
+from falchion.core.problem import Problem
+from falchion.core.target import Target
+from falchion.devices.cuda import driver, nvrtc
+from falchion.devices.cuda.context import Context, get_context
+from falchion.devices.cuda.driver import check
+from falchion.devices.cuda.launch import PreparedProgram
+
+
+class CudaDevice:
+    def __init__(self, ordinal: int) -> None:
+        self.name = f"cuda:{ordinal}"
+        self.ordinal = ordinal
+        self._target = driver.describe_gpu(ordinal)[1]
+        self.target: Target | None = self._target
+        nvrtc.require_usable(self._target)
+        self._binaries: dict[str, bytes] = {}  # By source, so that a new size reads no file.
+        self._loading = threading.Lock()
+
+    def prepare(self, problem: Problem, config: Config | None) -> PreparedProgram:
+        assert config is not None
+        program = codegen.lower(problem, config, self._target)
+        context = get_context(self.ordinal)
+        with self._loading, context.current():
+            functions = [self._load(context, launch) for launch in program.launches]
+        return PreparedProgram(context, program, functions, starts_early=self._target.capability >= 90)
+
+    def _load(self, context: Context, launch: Launch) -> Any:
+        if launch.source not in self._binaries:
+            self._binaries[launch.source] = nvrtc.compile_cubin(launch.source, self._target)
+        cuda, doing = context.cuda, "loading a kernel"
+        module = _module(context, self._binaries[launch.source])
+        function = check(cuda.cuModuleGetFunction(module, launch.name.encode()), doing)
+        # The limit is the function's and not the launch's, so it is raised all the way for every user of it.
+        attributes = cuda.CUfunction_attribute
+        fixed = check(
+            cuda.cuFuncGetAttribute(attributes.CU_FUNC_ATTRIBUTE_SHARED_SIZE_BYTES, function), doing
+        )
+        limit = attributes.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
+        check(cuda.cuFuncSetAttribute(function, limit, self._target.shared_bytes - fixed), doing)
+        return function
+
+
+@functools.cache
+def _module(context: Context, binary: bytes) -> Any:
+    """Never unloaded: a captured graph may launch its kernels at any time."""
+    return check(context.cuda.cuModuleLoadData(binary), "loading a kernel")

@@ -1,0 +1,161 @@
+"""Runs a call: one look-up finds it prepared, or else it is prepared and kept."""
+
+import contextlib
+import threading
+from typing import Any
+
+from falchion import devices
+from falchion.arrays import Kind, Loan, stream_handle
+from falchion.arrays.base import HostMemory, Memory
+from falchion.core.errors import ArgumentTypeError
+from falchion.devices.cuda.context import LEGACY_STREAM, get_context
+from falchion.devices.cuda.memory import get_pool
+from falchion.ops.overlap import pairs_to_check
+from falchion.ops.request import Request
+from falchion.ops.signature import RETRACE, Operation, Signature, read_call
+from falchion.ops.staging import Staged
+
+MAX_PREPARED_CALLS = 4096
+_calls: dict[object, "Call"] = {}
+_calls_lock = threading.Lock()  # For changes; a look-up needs none.
+
+
+class Call:
+    """All that can be worked out from a signature, laid out so that `dispatch` has little left to do."""
+
+    def __init__(self, request: Request) -> None:
+        problem, given, gpu = request.problem, request.given, request.gpu
+        kinds, layouts = request.kinds, request.layouts
+        self.gpu = gpu
+        self.pairs = pairs_to_check(problem, request.names, layouts[:given], request.first_output)
+        hooks = [(slot, kinds[slot].before_write) for slot in range(request.first_output, given)]
+        self.before_writes = [(slot, hook) for slot, hook in hooks if hook]
+        self.allocators = [kinds[slot].allocator(layouts[slot]) for slot in range(given, len(layouts))]
+        exports = [(slot, kinds[slot].export) for slot in range(given, len(layouts))]
+        self.exports = [(slot, export) for slot, export in exports if export]
+        self.output_slots = request.output_slots
+        self.single_slot = self.output_slots[0] if request.trace.single else None
+
+        # The first framework that has streams lends its stream and its memory. Any others are guests.
+        on_gpu = dict.fromkeys(kind for kind, x in zip(kinds, layouts, strict=True) if x.gpu is not None)
+        frameworks: list[Kind] = [kind for kind in on_gpu if kind.current_stream]
+        self.current_stream: Any = frameworks[0].current_stream if frameworks else None
+        self.guests: list[Any] = [kind.current_stream for kind in frameworks[1:]]
+
+        prepared = request.device.prepare(problem, request.choose()[0])
+        if request.twins:
+            prepared = Staged(prepared, problem, request.twins, request.first_output, gpu)
+        self.run, self.workspace_bytes = prepared.__call__, prepared.workspace_bytes
+        self.memory: Memory = HostMemory()
+        if gpu is not None and self.workspace_bytes:
+            self.memory = frameworks[0].workspace(gpu) if frameworks else get_pool(gpu)
+
+
+def prepared_call(signature: tuple[Any, ...], epilogue: Any) -> Call:
+    with contextlib.suppress(KeyError, TypeError):  # If something is unhashable, Request says what.
+        return _calls[signature]
+    request = Request(Signature(*signature), epilogue)
+    key = (signature, request.trace) if request.signature.epilogue is RETRACE else signature
+    try:
+        call = _calls.get(key)
+    except TypeError as error:
+        raise ArgumentTypeError(f"a keyword's value cannot be used: {error}") from error
+    if call is None:
+        call = Call(request)
+        with _calls_lock:
+            if len(_calls) >= MAX_PREPARED_CALLS:
+                del _calls[next(iter(_calls))]
+            _calls[key] = call
+    return call
+
+
+def dispatch(
+    operation: Operation,
+    arrays: list[Any],
+    out: Any,
+    out_dtype: Any,
+    epilogue: Any,
+    args: Any,
+    precision: Any,
+    config: Any,
+    device: Any,
+    stream: Any,
+) -> Any:
+    """Each function call here is a few percent of the host time of a product, hence the length."""
+    if stream is not None:
+        stream = stream_handle(stream)
+    signature, pointers, scalars, loans = read_call(
+        operation, arrays, out, out_dtype, epilogue, args, precision, config, device, stream
+    )
+    try:
+        call = _calls.get(signature)
+    except TypeError:
+        call = None
+    if call is None:
+        call = prepared_call(signature, epilogue)
+
+    for output, other, low, high, pair in call.pairs:
+        if low < pointers[output] - pointers[other] < high:
+            pair.check(pointers[output] - pointers[other])
+    for slot, before_write in call.before_writes:
+        before_write(arrays[slot])
+
+    others = None
+    if loans or call.guests:
+        stream, others = _join_streams(call, loans, stream)
+    elif stream is None:
+        stream = call.current_stream(call.gpu) if call.current_stream else LEGACY_STREAM
+    for allocate in call.allocators:
+        array, pointer = allocate(stream)
+        arrays.append(array)
+        pointers.append(pointer)
+    workspace = call.memory.allocate(call.workspace_bytes, stream) if call.workspace_bytes else 0
+    pointers.append(workspace)
+    try:
+        call.run(pointers, scalars, stream)
+    finally:
+        if workspace:
+            call.memory.free(workspace, stream)
+        if others is not None:
+            _part_streams(call, (loans, tuple(arrays)), stream, others)
+
+    for slot, export in call.exports:
+        arrays[slot] = export(arrays[slot])
+    if call.single_slot is not None:
+        return arrays[call.single_slot]
+    return tuple([arrays[slot] for slot in call.output_slots])
+
+
+def choose_stream(call: Call, loans: list[Loan], stream: int | None) -> tuple[int, set[int]]:
+    """The stream to launch on, and the others that the arrays may be in use on."""
+    streams = [loan.stream for loan in loans if loan.stream is not None]
+    if stream is not None:
+        streams.insert(0, stream)
+    elif call.current_stream:
+        streams[:0] = [current(call.gpu) for current in (call.current_stream, *call.guests)]
+    first = streams[0] if streams else LEGACY_STREAM
+    return first, set(streams) - {first}
+
+
+def _join_streams(call: Call, loans: list[Loan], stream: int | None) -> tuple[int, set[int] | None]:
+    stream, others = choose_stream(call, loans, stream)
+    if call.gpu is None:
+        return stream, None
+    for other in others:
+        get_context(call.gpu).order(other, stream)
+    return stream, others
+
+
+def _part_streams(call: Call, in_use: object, stream: int, others: set[int]) -> None:
+    assert call.gpu is not None
+    context = get_context(call.gpu)
+    for other in others:
+        context.order(stream, other)
+    context.keep_alive(in_use, stream)
+
+
+def reload() -> None:
+    """Forgets every prepared call and loaded kernel, so that the next call reads the headers again."""
+    with _calls_lock:
+        _calls.clear()
+    devices.forget_devices()

@@ -1,0 +1,111 @@
+"""What a call would do, without doing it."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from falchion.arrays import READERS, Layout, stream_handle
+from falchion.arrays.foreign import ForeignKind
+from falchion.codegen.program import Program
+from falchion.core.config import Config
+from falchion.core.errors import ArgumentError, ArgumentTypeError
+from falchion.core.problem import Problem
+from falchion.devices.cuda.context import get_context
+from falchion.ops.dispatch import choose_stream, prepared_call
+from falchion.ops.gemm import MATMUL, matmul
+from falchion.ops.request import Request
+from falchion.ops.signature import Operation, Signature, read_call
+
+_OPERATIONS: dict[object, Operation] = {matmul: MATMUL}
+_KEYWORDS = ("out", "out_dtype", "epilogue", "args", "precision", "config", "device", "stream")
+
+
+@dataclass(frozen=True, repr=False)
+class Explanation:
+    device: str
+    config: Config | None  # None on the cpu device.
+    reason: str  # Why this config.
+    copies: tuple[str, ...]  # A sentence on each copy that is made.
+    problem: Problem
+    program: Program | None = field(compare=False)
+
+    @property
+    def source(self) -> str:
+        """The generated C++ of the product's kernel."""
+        return self.program.source if self.program else ""
+
+    def __repr__(self) -> str:
+        a, b = self.problem.a, self.problem.b
+        rows = [("product", f"{a.dtype} {a.shape} x {b.dtype} {b.shape}"), ("device", self.device)]
+        rows += [("config", repr(self.config)), ("reason", self.reason)]
+        if self.program:
+            rows += [("kernels", ", ".join(launch.name for launch in self.program.launches) or "none")]
+            rows += [("workspace", f"{self.program.workspace_bytes:,} bytes")]
+        rows += [("copy", copy) for copy in self.copies] or [("copies", "none")]
+        return "\n".join(f"{label:<11}{text}" for label, text in rows)
+
+
+class _Placeholder:
+    """A Layout in the place of an array. Only this module makes them, so none is ever launched on."""
+
+    kind = ForeignKind()
+
+    def __init__(self, layout: Layout) -> None:
+        self.layout = layout
+
+
+READERS[_Placeholder] = lambda array, stream: (0, (array.kind, array.layout), None)
+
+
+def _with_placeholders(value: Any) -> Any:
+    if isinstance(value, Layout):
+        return _Placeholder(value)
+    if isinstance(value, Mapping):
+        return {name: _with_placeholders(item) for name, item in value.items()}
+    return tuple(map(_with_placeholders, value)) if isinstance(value, tuple) else value
+
+
+def _read(function: object, operands: tuple[Any, ...], keywords: dict[str, Any]) -> tuple[Any, ...]:
+    operation = _OPERATIONS.get(function) if callable(function) else None
+    if operation is None:
+        raise ArgumentError(f"the function is a {type(function).__name__}; expected falchion.matmul itself")
+    if len(operands) != len(operation.operands) or not keywords.keys() <= set(_KEYWORDS):
+        raise ArgumentTypeError(
+            f"got {len(operands)} operands and the keywords {list(keywords)}; "
+            f"expected {' and '.join(operation.operands)}, and keywords among {list(_KEYWORDS)}"
+        )
+    values = {name: keywords.get(name) for name in _KEYWORDS}
+    values["out"], values["args"] = _with_placeholders((values["out"], values["args"]))
+    values["stream"] = None if values["stream"] is None else stream_handle(values["stream"])
+    return *read_call(operation, list(_with_placeholders(operands)), **values), values["stream"]
+
+
+def explain(function: Callable[..., Any], *operands: Any, **keywords: Any) -> Explanation:
+    """What `function(*operands, **keywords)` would run, and why. Nothing is compiled or launched."""
+    request = Request(Signature(*_read(function, operands, keywords)[0]), keywords.get("epilogue"))
+    config, reason = request.choose()
+    program = None
+    if config is not None and request.device.target is not None:
+        from falchion.codegen import lower
+
+        program = lower(request.problem, config, request.device.target)
+    way = "the GPU" if request.gpu is not None else "a buffer with aligned elements in native byte order"
+    staged = [
+        f"{request.names[slot]} is copied {'to' if slot < request.first_output else 'from'} {way}"
+        for slot in request.twins
+    ]
+    copies = (*staged, *(program.copies if program else ()))
+    return Explanation(request.device.name, config, reason, copies, request.problem, program)
+
+
+def prepare(function: Callable[..., Any], *operands: Any, **keywords: Any) -> None:
+    """Compiles and loads what the call needs, and launches nothing."""
+    prepared_call(_read(function, operands, keywords)[0], keywords.get("epilogue"))
+
+
+def waiter(function: Callable[..., Any], *operands: Any, **keywords: Any) -> Callable[[], None]:
+    """A function that waits for the stream on which this call would be queued now."""
+    signature, _, _, loans, stream = _read(function, operands, keywords)
+    call = prepared_call(signature, keywords.get("epilogue"))
+    gpu, handle = call.gpu, choose_stream(call, loans, stream)[0]
+    return lambda: None if gpu is None else get_context(gpu).synchronize(handle)

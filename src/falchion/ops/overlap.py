@@ -1,0 +1,86 @@
+"""Whether arrays share memory, decided exactly and from their addresses alone."""
+
+import functools
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from falchion.arrays import Layout
+from falchion.core.errors import ArgumentError
+from falchion.core.problem import Problem
+from falchion.core.tensor import Tensor
+
+_ORIGIN = 2**60  # Where stand-ins pretend to be. They are never read.
+_MAX_WORK = 10**6  # Overlap is NP-complete; strides that take longer than this count as overlapping.
+
+
+@functools.lru_cache(maxsize=1024)
+def _share_memory(first: Layout, second: Layout, distance: int) -> bool:
+    """`distance` is the first's address less the second's."""
+    try:
+        return bool(np.shares_memory(first.view(_ORIGIN + distance), second.view(_ORIGIN), _MAX_WORK))
+    except RuntimeError:  # NumPy's TooHardError
+        return True
+
+
+def overlaps_itself(layout: Layout) -> bool:
+    if layout.is_empty:
+        return False
+    # Two elements that collide differ first along some axis, and can be slid until one has index 0 there.
+    axes = sorted(layout.axes, key=lambda axis: -abs(axis[1]))
+    for position, (extent, stride) in enumerate(axes):
+        inner = axes[position + 1 :]
+        shape, strides = tuple(axis[0] for axis in inner), tuple(axis[1] for axis in inner)
+        first = Layout(layout.dtype, shape, strides)
+        low, high = first.span
+        rest = Layout(layout.dtype, (extent - 1, *shape), (stride, *strides))
+        if abs(stride) < high - low and _share_memory(rest, first, stride):
+            return True
+    return False
+
+
+class Pair(NamedTuple):
+    """An output and another array that it must keep clear of."""
+
+    names: tuple[str, str]
+    layouts: tuple[Layout, Layout]
+    may_coincide: bool  # Whether each element is read, if at all, by the thread that then writes it.
+
+    def check(self, distance: int) -> None:
+        if not (self.may_coincide and distance == 0) and _share_memory(*self.layouts, distance):
+            raise ArgumentError(
+                f"{self.names[0]} overlaps {self.names[1]}; expected an output to share memory with "
+                "nothing, or to be exactly the same view as an array that the epilogue reads"
+            )
+
+
+def pairs_to_check(
+    problem: Problem, names: Sequence[str], layouts: Sequence[Layout], first_output: int
+) -> list[tuple[int, int, int, int, Pair]]:
+    """Two slots, the open interval of distances at which their ranges meet, and the exact test."""
+    pairs = []
+    for output in range(first_output, len(layouts)):
+        for other in range(output):
+            first, second = layouts[output], layouts[other]
+            if not first.is_empty and not second.is_empty:
+                same = other < first_output and sorted(first.axes) == sorted(second.axes)
+                same = same and _in_step(problem, output, other)
+                pair = Pair((names[output], names[other]), (first, second), same)
+                low, high = second.span[0] - first.span[1], second.span[1] - first.span[0]
+                pairs.append((output, other, low, high, pair))
+    return pairs
+
+
+def _in_step(problem: Problem, output: int, other: int) -> bool:
+    """Whether the epilogue reads the slot `other` only at the place where it writes the slot `output`."""
+
+    def views(tensors: Sequence[Tensor], slot: int) -> set[object]:
+        return {
+            (x.dtype, x.offset, *((extent, stride if extent > 1 else 0) for extent, stride in x.axes))
+            for x in tensors
+            if x.slot == slot
+        }
+
+    is_operand = other in (problem.a.slot, problem.b.slot)
+    return not is_operand and views(problem.inputs, other) <= views(problem.outputs, output)

@@ -1,0 +1,161 @@
+"""Checks a call and turns it into a Problem. It sees only the signature, so nothing else can go stale."""
+
+import functools
+import itertools
+import os
+from collections.abc import Sequence
+from typing import Any
+
+from falchion import devices, fusion
+from falchion.arrays import Kind, Layout
+from falchion.core.config import Config
+from falchion.core.dtypes import BF16, FP8, HALF, I32, INT8, DType, as_dtype
+from falchion.core.errors import ArgumentError, ArgumentTypeError
+from falchion.core.problem import Problem, accumulator_type, check_precision
+from falchion.core.tensor import Tensor
+from falchion.ops.overlap import overlaps_itself
+from falchion.ops.signature import Signature, array_names, out_name
+from falchion.ops.staging import Twin
+
+
+def default_output_type(a: DType, b: DType) -> DType:
+    if a in INT8 and b in INT8:
+        return I32
+    if a in FP8 and b in FP8:
+        return BF16
+    return b if b in HALF else a
+
+
+class Request:
+    """`names`, `kinds` and `layouts` are by slot: the arrays that were given, then those to allocate."""
+
+    def __init__(self, signature: Signature, epilogue: Any) -> None:
+        self.signature = signature
+        if not isinstance(signature.config, Config | None):
+            raise ArgumentTypeError(f"config is {signature.config!r}; expected a falchion.Config")
+        self.names = array_names(signature.operation, signature.args, signature.out)
+        self.kinds: list[Kind] = [form[0] for form in signature.forms]
+        self.layouts = [
+            form[0].layout(form, name) for form, name in zip(signature.forms, self.names, strict=True)
+        ]
+        self.given = len(self.layouts)
+        self.first_output = self.given - sum(signature.out)
+        self.twins: dict[int, Twin] = {}
+
+        self.device = devices.get_device(self._device_name())
+        self.gpu = devices.parse_name(self.device.name)[1] if self.device.name.startswith("cuda") else None
+        self.tensors = [self._tensor(slot) for slot in range(self.given)]
+        self.trace = self._trace(epilogue)
+        self.output_slots = self._place_results()
+
+    @functools.cached_property
+    def problem(self) -> Problem:
+        outputs = [self.tensors[slot] for slot in self.output_slots]
+        return self.trace.problem(self._product.a, self._product.b, outputs, self.signature.precision)
+
+    def choose(self) -> tuple[Config | None, str]:
+        """The complete config, and the reason for it."""
+        if self.device.target is None:
+            return None, "the cpu device computes with NumPy and runs no kernel"
+        from falchion import tuning
+
+        choice = tuning.choose(self.problem, self.device.target, self.signature.config)
+        return choice.config, choice.reason
+
+    def _device_name(self) -> str:
+        wanted, source = self.signature.device, "device"
+        if wanted is None and self.signature.device_variable:
+            wanted, source = os.fsdecode(self.signature.device_variable), "FALCHION_DEVICE"
+        family, number = ("cuda", None) if wanted is None else devices.parse_name(wanted, source)
+        # An empty array has no memory, so where it claims to be counts only if nothing else does.
+        on_gpus = [(n, x) for n, x in zip(self.names, self.layouts, strict=True) if x.gpu is not None]
+        placed = [(name, x.gpu) for name, x in on_gpus if not x.is_empty]
+        placed = placed or [(name, max(x.gpu or 0, 0)) for name, x in on_gpus[:1]]
+        if not placed:
+            return devices.default_device_name() if wanted is None else str(wanted)
+        first, gpu = placed[0]
+        for name, other in placed:
+            if other != gpu:
+                raise ArgumentError(
+                    f"{first} is on cuda:{gpu} and {name} is on cuda:{other}; expected one GPU"
+                )
+        if family != "cuda" or number not in (None, gpu):
+            raise ArgumentError(
+                f"{source} is {wanted!r}, but {first} is on cuda:{gpu}, and must be used there"
+            )
+        return f"cuda:{gpu}"
+
+    def _tensor(self, slot: int) -> Tensor:
+        """The array as the device will see it."""
+        layout = self.layouts[slot]
+        if layout.gpu is not None and not layout.is_native:
+            raise ArgumentError(
+                f"{self.names[slot]} is a GPU array with misaligned or byte-swapped elements; "
+                f"expected its address and strides, {layout.strides}, to be multiples of {layout.dtype.size}"
+            )
+        if layout.gpu is None and not layout.is_empty and (self.gpu is not None or not layout.is_native):
+            self.twins[slot] = Twin(layout)
+            layout = self.twins[slot].layout
+        return layout.tensor(slot)
+
+    def _trace(self, epilogue: Any) -> fusion.Trace:
+        operation = self.signature.operation
+        count = len(operation.operands)
+        a, b, shape = self._product = operation.product(*self.tensors[:count])
+        accumulator = accumulator_type(a.dtype, b.dtype)
+        check_precision(self.signature.precision, a.dtype, b.dtype)
+        arrays, positions = iter(self.tensors[count:]), itertools.count()
+        args: dict[str, Any] = {}
+        for name, scalar_type in self.signature.args:
+            if scalar_type is None:
+                args[name] = next(arrays)
+            else:
+                args[name] = fusion.ScalarArgument(next(positions), scalar_type)
+        product_shape = (*a.shape[:-1], b.shape[-1])
+        default = default_output_type(a.dtype, b.dtype)
+        return fusion.trace(epilogue, accumulator, default, shape, product_shape, args)
+
+    def _place_results(self) -> list[int]:
+        """The slot of each result."""
+        count, out_dtype = len(self.trace.results), self.signature.out_dtype
+        if not isinstance(out_dtype, tuple):
+            out_dtype = () if out_dtype is None else (out_dtype,)
+        given = _one_each("out", self.signature.out, count)
+        dtypes = _one_each("out_dtype", out_dtype, count)
+        operands = range(len(self.signature.operation.operands))
+        home = next((slot for slot in operands if self.layouts[slot].gpu is not None), 0)
+        gpu = None if self.layouts[home].gpu is None else self.gpu
+        given_slots, slots = iter(range(self.first_output, self.given)), []
+        for index, result in enumerate(self.trace.results):
+            keyword = out_name(index, count, "out_dtype")
+            dtype = None if dtypes[index] is None else as_dtype(dtypes[index], keyword)
+            if given[index]:
+                slots.append(next(given_slots))
+                self._check_output(slots[-1], tuple(result.shape), dtype)
+            else:
+                slots.append(len(self.layouts))
+                self.names.append(out_name(index, count))
+                self.kinds.append(self.kinds[home])
+                self.layouts.append(Layout.dense(dtype or result.dtype, result.shape, gpu))
+                self.tensors.append(self._tensor(slots[-1]))
+        return slots
+
+    def _check_output(self, slot: int, shape: tuple[int, ...], dtype: DType | None) -> None:
+        name, layout = self.names[slot], self.layouts[slot]
+        if not layout.writable:
+            raise ArgumentError(f"{name} is read-only; expected an array that can be written in place")
+        if layout.shape != shape:
+            raise ArgumentError(f"{name} has shape {layout.shape}; expected {shape}")
+        if dtype not in (None, layout.dtype):
+            raise ArgumentTypeError(f"{name} has type {layout.dtype}; expected {dtype}, as out_dtype says")
+        if overlaps_itself(layout):
+            raise ArgumentError(
+                f"{name}, of shape {layout.shape} and byte strides {layout.strides}, overlaps itself; "
+                "expected each element to have memory of its own"
+            )
+
+
+def _one_each(keyword: str, values: Sequence[Any], count: int) -> Sequence[Any]:
+    if values and len(values) != count:
+        raise ArgumentError(f"{keyword} has {len(values)} entries; expected {count}, one for each result")
+    return values or [None] * count

@@ -1,0 +1,132 @@
+"""Reads a call's arguments. Every call does this, so it makes only plain tuples and lists."""
+
+import os
+from collections.abc import Mapping
+from typing import Any, NamedTuple, Protocol
+
+import numpy as np
+
+from falchion.arrays import READERS, Form, Loan, reader_for
+from falchion.core.errors import ArgumentError, ArgumentTypeError, DeviceError
+from falchion.core.tensor import Tensor
+from falchion.fusion import fingerprint
+
+# os.environ.get costs a tenth of a whole call; the dictionary beneath it, nothing.
+_ENVIRONMENT = os.environ._data  # type: ignore[attr-defined]
+_DEVICE_VARIABLE = os.environ.encodekey("FALCHION_DEVICE")
+# Stands for the fingerprint of a function that has none.
+RETRACE = object()
+
+
+class Product(NamedTuple):
+    a: Tensor  # (*batch, m, k)
+    b: Tensor  # (*batch, k, n)
+    shape: tuple[int, ...]  # Of the accumulator, as the user sees it.
+
+
+class Operation(Protocol):
+    """The shape rules of one public function. It is part of the signature, and so hashable."""
+
+    operands: tuple[str, ...]
+
+    def product(self, *operands: Tensor) -> Product: ...
+
+
+class Signature(NamedTuple):
+    """Everything that a prepared call depends on. `read_call` makes it as a plain tuple."""
+
+    operation: Operation
+    out_dtype: Any
+    precision: Any
+    config: Any
+    device: Any
+    device_variable: bytes | str | None
+    epilogue: object  # Its fingerprint.
+    args: tuple[tuple[str, type | None], ...]  # Each name, with its type if it is a scalar's.
+    out: tuple[bool, ...]  # Which results have been given an array.
+    forms: tuple[Form, ...]  # Of the arrays by slot: the operands, then `args`, then `out`.
+
+
+def array_names(operation: Operation, args: tuple[Any, ...], out: tuple[bool, ...]) -> list[str]:
+    """What messages call the array in each slot."""
+    return [
+        *operation.operands,
+        *(f"args[{name!r}]" for name, scalar_type in args if scalar_type is None),
+        *(out_name(index, len(out)) for index, given in enumerate(out) if given),
+    ]
+
+
+def out_name(index: int, count: int, keyword: str = "out") -> str:
+    return keyword if count == 1 else f"{keyword}[{index}]"
+
+
+def read_call(
+    operation: Operation,
+    arrays: list[Any],
+    out: Any,
+    out_dtype: Any,
+    epilogue: Any,
+    args: Any,
+    precision: Any,
+    config: Any,
+    device: Any,
+    stream: int | None,
+) -> tuple[tuple[Any, ...], list[int], list[Any], list[Loan]]:
+    """Returns the signature, addresses, scalars and loans. Appends the other arrays to the operands."""
+    scalars: list[Any] = []
+    names = () if args is None else _read_args(args, arrays, scalars)
+    given: tuple[bool, ...] = ()
+    if isinstance(out, tuple):
+        given = tuple([array is not None for array in out])
+        arrays += [array for array in out if array is not None]
+    elif out is not None:
+        given = (True,)
+        arrays.append(out)
+
+    pointers: list[int] = []
+    forms: tuple[Form, ...] = ()
+    loans = []
+    try:
+        for array in arrays:
+            read = READERS.get(type(array)) or reader_for(type(array))
+            pointer, form, loan = read(array, stream)
+            pointers.append(pointer)
+            forms += (form,)
+            if loan is not None:
+                loans.append(loan)
+    except DeviceError:
+        raise
+    except (TypeError, ValueError, RuntimeError, BufferError, KeyError) as error:
+        name = array_names(operation, names, given)[len(pointers)]
+        kind = ArgumentError if isinstance(error, ValueError) else ArgumentTypeError
+        raise kind(
+            f"{name}, of type {type(array).__name__}, cannot be read: {error}; expected a dense array of "
+            "NumPy, PyTorch, CuPy or JAX, or one with DLPack or the CUDA array interface"
+        ) from error
+
+    if epilogue is not None:
+        epilogue = fingerprint(epilogue)
+        epilogue = RETRACE if epilogue is None else epilogue
+    variable = _ENVIRONMENT.get(_DEVICE_VARIABLE)
+    signature = operation, out_dtype, precision, config, device, variable, epilogue, names, given, forms
+    return signature, pointers, scalars, loans
+
+
+def _read_args(args: Any, arrays: list[Any], scalars: list[Any]) -> tuple[Any, ...]:
+    if type(args) is not dict and not isinstance(args, Mapping):
+        raise ArgumentTypeError(f"args is of type {type(args).__name__}; expected a dict of names to values")
+    names = []
+    for name, value in args.items():
+        scalar_type = None
+        if type(value) not in READERS:
+            if isinstance(value, np.generic):
+                value = value.item()
+            if isinstance(value, float):
+                scalar_type = float
+            elif isinstance(value, int):
+                scalar_type = bool if isinstance(value, bool) else int
+                if not -(2**63) <= value < 2**63:
+                    raise ArgumentError(f"args[{name!r}] is {value}; expected an integer that fits in int64")
+        (arrays if scalar_type is None else scalars).append(value)
+        names.append((name, scalar_type))
+    return tuple(names)
