@@ -20,9 +20,11 @@ class Diagnosis(NamedTuple):
 
 
 def _install(major: int) -> str:
-    # The bindings load only the NVRTC of their own major version, so the two change together.
-    nvrtc = "nvidia-cuda-nvrtc-cu12" if major == 12 else f'"nvidia-cuda-nvrtc=={major}.*"'
-    return f'install the cu{major} extra, or run: pip install "cuda-bindings=={major}.*" {nvrtc}'
+    """The packages of the extra for that version of CUDA."""
+    if major > 12:
+        return f'run pip install --upgrade "cuda-bindings=={major}.*" "nvidia-cuda-nvrtc=={major}.*"'
+    # The bindings load the newest NVRTC among the installed packages, whatever their own version.
+    return 'run pip install "cuda-bindings==12.*" nvidia-cuda-nvrtc-cu12 && pip uninstall nvidia-cuda-nvrtc'
 
 
 def no_bindings(error: Exception) -> Diagnosis:
@@ -34,7 +36,7 @@ def no_bindings(error: Exception) -> Diagnosis:
 
 def no_driver(error: Exception) -> Diagnosis:
     return Diagnosis(
-        f"No NVIDIA driver was found ({error}).",
+        f"No NVIDIA driver was found ({str(error).rstrip('.')}).",
         f"install NVIDIA's driver, {OLDEST_DRIVER[12]} or later, and check that nvidia-smi lists the GPU. "
         "Start a container with --gpus all.",
     )
@@ -49,9 +51,7 @@ def old_driver(cuda_major: int) -> Diagnosis:
 
 def no_nvrtc(bindings_major: int, error: Exception) -> Diagnosis:
     reason = str(error).partition("\n")[0][:120]
-    return Diagnosis(
-        f"NVRTC {bindings_major}, the kernel compiler, cannot be loaded ({reason}).", _install(bindings_major)
-    )
+    return Diagnosis(f"NVRTC, the kernel compiler, cannot be loaded ({reason}).", _install(bindings_major))
 
 
 def nvrtc_newer_than_driver(nvrtc_major: int, driver_major: int) -> Diagnosis:
@@ -71,7 +71,7 @@ def unsupported_gpu(capability: int, version: tuple[int, int], supported: Sequen
         )
     if capability < min(supported):
         return Diagnosis(f"{nvrtc} is too new for a GPU of {gpu}.", _install(12))
-    return Diagnosis(f"{nvrtc} is too old for a GPU of {gpu}.", f"{_install(max(version[0], 13))} --upgrade")
+    return Diagnosis(f"{nvrtc} is too old for a GPU of {gpu}.", _install(max(version[0], 13)))
 
 
 def no_such_gpu(ordinal: int, count: int) -> Diagnosis:
