@@ -1,0 +1,48 @@
+"""The emulator behind the interface that all devices share."""
+
+import ctypes
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+from falchion import codegen
+from falchion.codegen.program import Program
+from falchion.core.config import Config
+from falchion.core.problem import Problem
+from falchion.core.target import Target, typical_target
+from falchion.core.tensor import WORKSPACE
+from falchion.devices.emulator.compiler import find_compiler
+from falchion.devices.emulator.launch import EmulatedLaunch
+
+# So few that small problems go round the persistent loop.
+MULTIPROCESSORS = 4
+_POISON = 0xFF  # NaN in every float type.
+
+
+@dataclass(frozen=True)
+class EmulatedProgram:
+    launches: tuple[EmulatedLaunch, ...]
+    workspace_bytes: int
+
+    def __call__(self, pointers: Sequence[int], scalars: Sequence[float], stream: int) -> None:
+        if self.workspace_bytes:
+            ctypes.memset(pointers[WORKSPACE], _POISON, self.workspace_bytes)
+        for launch in self.launches:
+            launch(pointers, scalars)
+
+
+class EmulatorDevice:
+    """Poses as a GPU of this compute capability. Pointers are host addresses, and streams are ignored."""
+
+    def __init__(self, capability: int) -> None:
+        self.name = "emulator" if capability == 90 else f"emulator:sm{capability}"
+        self._target = replace(typical_target(capability), multiprocessors=MULTIPROCESSORS)
+        self.target: Target | None = self._target
+        self._compiler = find_compiler()
+
+    def prepare(self, problem: Problem, config: Config | None) -> EmulatedProgram:
+        assert config is not None
+        return self.load(codegen.lower(problem, config, self._target))
+
+    def load(self, program: Program) -> EmulatedProgram:
+        launches = (EmulatedLaunch(launch, self._target, self._compiler) for launch in program.launches)
+        return EmulatedProgram(tuple(launches), program.workspace_bytes)

@@ -1,0 +1,32 @@
+// The twin of kernels/hw/tma.cuh.
+#pragma once
+#include "types.cuh"
+
+namespace hw {
+
+inline void prefetch_tensor_map(const TensorMap& map, FL_SITE) {
+  fl_emulator::prefetch_tensor_map(&map, site);
+}
+
+template <int Rank>
+void tma_load(u32 to, const TensorMap& map, const int (&at)[Rank], u32 barrier, FL_SITE) {
+  fl_emulator::tma_load(to, &map, at, Rank, barrier, site);
+}
+template <int Rank>
+void tma_multicast(u32 to, const TensorMap& map, const int (&at)[Rank], u32 barrier, u16 ranks, FL_SITE) {
+  fl_emulator::tma_multicast(to, &map, at, Rank, barrier, ranks, site);
+}
+
+inline void fence_async_proxy(FL_SITE) { fl_emulator::fence_async_proxy(site); }
+
+template <int Rank>
+void tma_store(const TensorMap& map, const int (&at)[Rank], u32 from, FL_SITE) {
+  fl_emulator::tma_store(&map, at, Rank, from, site);
+}
+inline void commit_tma_stores(FL_SITE) { fl_emulator::commit_tma_stores(site); }
+template <int Pending>
+void wait_for_tma_stores(FL_SITE) {
+  fl_emulator::wait_for_tma_stores(Pending, site);
+}
+
+}  // namespace hw

@@ -1,0 +1,95 @@
+// What the twins in hw/ call. The work is done in a library that is compiled once, so kernels compile fast.
+#pragma once
+
+// A twin's last parameter. It gives errors the file and line of the call.
+#define FL_SITE fl_emulator::Site site = fl_emulator::Site::here()
+
+namespace fl_emulator {
+
+using u8 = unsigned char;
+using u16 = unsigned short;
+using u32 = unsigned;
+using u64 = unsigned long long;
+
+struct Site {
+  const char* file;
+  int line;
+  static constexpr Site here(const char* file = __builtin_FILE(), int line = __builtin_LINE()) {
+    return {file, line};
+  }
+};
+
+struct Kernel {
+  void (*body)(const void* params);
+  int threads, resident;
+};
+
+enum class Access { read, write };
+enum class Element { f16, bf16, tf32, e4m3, e5m2, i8, u8, f64 };
+
+struct Operand {
+  u64 descriptor;
+  Element element;
+  bool mn_major;
+};
+
+#pragma GCC visibility push(default)
+
+// Fails unless the GPU has at least this compute capability.
+void require(const char* instruction, int capability, Site);
+
+// threads.cpp
+int thread_index();
+int block_index();
+int block_count();
+u64 shuffle(u64 bits, int from_lane, Site);
+void sync_warp(Site);
+void sync_block(Site);
+void sync_cluster(Site);
+bool elect_one(Site);
+void await_earlier_kernels();
+void release_registers(int per_thread, Site);
+void claim_registers(int per_thread, Site);
+
+// memory.cpp
+u32 shared_base();
+void* access_shared(u32 address, int bytes, int alignment, Access, Site);
+void access_global(const void* address, int bytes, int alignment, Access, Site);
+void prefetch_to_l2(const void* address, Site);
+void copy_async(u32 to, const void* from, int bytes, Site);
+void commit_copies();
+void wait_for_copies(int pending);
+void load_matrices(u32 row_address, u32* words, bool transposed, Site);
+void store_matrices(u32 row_address, const u32* words, Site);
+void fence_async_proxy(Site);
+
+// mbarrier.cpp
+void barrier_init(u32 barrier, int arrivals, Site);
+void fence_barrier_init(Site);
+void barrier_arrive(u32 barrier, Site);
+void barrier_arrive_at(u32 barrier, int rank, Site);
+void barrier_arrive_expecting(u32 barrier, int bytes, Site);
+void barrier_wait(u32 barrier, int parity, Site);
+
+// tma.cpp
+void prefetch_tensor_map(const void* map, Site);
+void tma_load(u32 to, const void* map, const int* at, int rank, u32 barrier, Site);
+void tma_multicast(u32 to, const void* map, const int* at, int rank, u32 barrier, u32 ranks, Site);
+void tma_store(const void* map, const int* at, int rank, u32 from, Site);
+void commit_tma_stores(Site);
+void wait_for_tma_stores(int pending, Site);
+
+// tensor_cores.cpp
+void mma(void* d, const u32* a, const u32* b, Element a_element, Element b_element, Site);
+void wgmma(void* d, int n, const Operand& a, const Operand& b, bool accumulate, Site);
+void wgmma_fence(Site);
+void wgmma_commit(Site);
+void wgmma_wait(int pending, Site);
+
+// numeric.cpp
+float widen(Element, u32 bits);
+u32 narrow(Element, float value);
+
+#pragma GCC visibility pop
+
+}  // namespace fl_emulator

@@ -1,0 +1,134 @@
+// Tiled TMA. A box's shared memory is claimed when the copy is issued, and its data moves when it is awaited.
+#include "runtime/machine.h"
+
+namespace fl_emulator {
+
+// The emulator's encoding, mirrored in tensor_maps.py, which also enforces the driver's limits.
+struct TensorMap {
+  u8* base;
+  u64 extents[5], strides[5];  // Innermost first; strides in bytes.
+  int signature, array, rank, box_rows, row_bytes, round_to_tf32;
+};
+
+constexpr int map_signature = 0x70616D54;
+
+static const TensorMap& find_map(const void* address) {
+  const auto* map = static_cast<const TensorMap*>(address);
+  const u64 offset = static_cast<const u8*>(address) - launch.params;
+  if (offset >= u64(launch.params_bytes) || offset % 64 || map->signature != map_signature)
+    fail("the tensor map is not one of the kernel's parameters; pass maps by reference");
+  return *map;
+}
+
+static int bytes_of(const Box& box) { return box.map->box_rows * box.map->row_bytes; }
+static const char* name_of(const Box& box) { return launch.arrays[box.map->array].name; }
+
+static Box find_box(const void* map, const int* at, int rank, u32 address) {
+  check_may_touch_global();
+  Box box = {&find_map(map), {}, 0};
+  if (rank != box.map->rank)
+    fail("gives %d coordinates for %s, which has rank %d", rank, name_of(box), box.map->rank);
+  if (at[0] * box.map->strides[0] % cell_bytes)
+    fail("misaligned: column %d of %s is not on 16 bytes", at[0], name_of(box));
+  memcpy(box.at, at, rank * sizeof(int));
+  box.shared = shared_offset(address, bytes_of(box), 128);
+  return box;
+}
+
+// Calls `visit(shared offset, global address, bytes inside the tensor)` for each cell of the box.
+template <class Visit>
+static void for_each_cell(const Box& box, Visit visit) {
+  const TensorMap& map = *box.map;
+  const long long width = map.extents[0] * map.strides[0];
+  for (int row = 0; row < map.box_rows; ++row) {
+    bool row_inside = true;
+    u64 row_start = 0;
+    for (int axis = 1; axis < map.rank; ++axis) {
+      const long long index = box.at[axis] + (axis == 1 ? row : 0ll);
+      row_inside &= u64(index) < map.extents[axis];
+      row_start += index * map.strides[axis];
+    }
+    for (int byte = 0; byte < map.row_bytes; byte += cell_bytes) {
+      const long long column = box.at[0] * map.strides[0] + byte;
+      const bool inside = row_inside && column >= 0 && column < width;
+      visit(swizzled(box.shared + row * map.row_bytes + byte, map.row_bytes),
+            inside ? map.base + row_start + column : nullptr,
+            !inside                       ? 0
+            : width - column < cell_bytes ? int(width - column)
+                                          : cell_bytes);
+    }
+  }
+}
+
+static void land_load(const Box& box, Barrier& barrier) {
+  Block& block = *barrier.block;
+  for_each_cell(box, [&](u32 offset, const u8* from, int bytes) {
+    u32 words[4] = {};
+    if (bytes) memcpy(words, from, bytes);
+    if (box.map->round_to_tf32)
+      for (u32& word : words) word = narrow(Element::tf32, reinterpret_cast<float&>(word));
+    memcpy(block.shared + offset, words, cell_bytes);
+    block.cells[offset / cell_bytes].async_writer = nullptr;
+  });
+  count_bytes(barrier, bytes_of(box));
+}
+
+static void start_load(const Box& box, u32 barrier_address, int rank) {
+  Barrier* barrier = &barrier_for_async(barrier_address, rank);
+  for_each_cell(box, [&](u32 offset, const u8*, int) { begin_async_write(*barrier->block, offset); });
+  events.push_back(
+      {Event::tma_load, self, self->step, barrier, [box, barrier] { land_load(box, *barrier); }});
+}
+
+void prefetch_tensor_map(const void* map, Site site) {
+  require("prefetch_tensor_map", 90, site);
+  find_map(map);
+}
+
+void tma_load(u32 to, const void* map, const int* at, int rank, u32 barrier, Site site) {
+  require("tma_load", 90, site);
+  start_load(find_box(map, at, rank, to), barrier, self->block->rank);
+}
+
+void tma_multicast(u32 to, const void* map, const int* at, int rank, u32 barrier, u32 ranks, Site site) {
+  require("tma_multicast", 90, site);
+  const Box box = find_box(map, at, rank, to);
+  if (!ranks) fail("multicasts to no block");
+  for (; ranks; ranks &= ranks - 1) start_load(box, barrier, __builtin_ctz(ranks));
+}
+
+void tma_store(const void* map, const int* at, int rank, u32 from, Site site) {
+  require("tma_store", 90, site);
+  const Box box = find_box(map, at, rank, from);
+  for (int axis = 0; axis < rank; ++axis)
+    if (at[axis] < 0) fail("stores to %s at the negative coordinate %d", name_of(box), at[axis]);
+  if (box.map->extents[0] * box.map->strides[0] % cell_bytes)
+    fail("stores to %s, whose rows do not end on 16 bytes", name_of(box));
+  for_each_cell(box, [](u32 offset, const u8*, int) { begin_async_read(offset); });
+  self->stores.operations.push_back(box);
+}
+
+void commit_tma_stores(Site site) {
+  require("commit_tma_stores", 90, site);
+  self->stores.commit();
+}
+
+static void finish_store(const Box& box) {
+  for_each_cell(box, [](u32 offset, u8* to, int bytes) {
+    if (bytes) memcpy(to, self->block->shared + offset, bytes);
+    --self->block->cells[offset / cell_bytes].async_readers;
+  });
+}
+
+void wait_for_tma_stores(int pending, Site site) {
+  require("wait_for_tma_stores", 90, site);
+  if (self->stores.ends.size() <= size_t(pending)) return;
+  events.push_back({Event::end_of_wait, self, self->step, nullptr, [pending] {
+                      self->stores.finish_all_but(pending, finish_store);
+                      std::vector<Thread*> waiting = {self};
+                      wake(waiting);
+                    }});
+  suspend();
+}
+
+}  // namespace fl_emulator
