@@ -23,8 +23,8 @@ FL_DEVICE Bytes16 shifted(const Bytes16& low, const Bytes16& high, int skip) {
 
 // Contiguous rows at any alignment become aligned rows, padded to whole vectors. The last axis counts
 // vectors. Each is cut from the two aligned ones that it straddles, so all accesses are 16 bytes wide.
-template <class T, int Threads, int PerThread>
-FL_DEVICE void realign(const Params& p) {
+template <class T, int Threads, int PerThread, class P>
+FL_DEVICE void realign(const P& p) {
   constexpr int vector = 16 / size_of<T>;
   const int first = hw::block_index() * Threads * PerThread + hw::thread_index();
   hw::await_earlier_kernels();
