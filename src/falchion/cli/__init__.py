@@ -1,0 +1,36 @@
+"""The `falchion` command."""
+
+import argparse
+from collections.abc import Sequence
+
+from falchion.cli import cache, demo, doctor
+from falchion.cli.bench import command as bench
+from falchion.cli.console import make_console
+from falchion.core.errors import ArgumentError, Error
+
+_COMMANDS = {
+    "demo": (demo, "multiply two matrices, check the result, and say where it ran"),
+    "doctor": (doctor, "check the driver, the GPUs, the compiler and the cache, and say how to fix them"),
+    "bench": (bench, "measure speed beside PyTorch"),
+    "cache": (cache, "show or clear the compiled kernels"),
+}
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    """Returns 0, or 1 if something failed, or 2 if the arguments are wrong."""
+    parser = argparse.ArgumentParser(
+        prog="falchion", description="Fast, fused matrix products on NVIDIA GPUs."
+    )
+    commands = parser.add_subparsers(required=True, dest="command")
+    for name, (module, summary) in _COMMANDS.items():
+        command = commands.add_parser(name, help=summary, description=summary)
+        if hasattr(module, "add_arguments"):
+            module.add_arguments(command)
+    options = parser.parse_args(arguments)
+    try:
+        return int(_COMMANDS[options.command][0].run(options))
+    except Error as error:
+        make_console(stderr=True).print(f"falchion: {error}", style="red", soft_wrap=True)
+        return 2 if isinstance(error, ArgumentError) else 1
+    except KeyboardInterrupt:
+        return 130

@@ -1,0 +1,1 @@
+"""`falchion bench`. Only `cases`, `epilogues`, `timing`, `measure` and `host` need PyTorch."""

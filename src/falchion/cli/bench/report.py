@@ -1,0 +1,139 @@
+"""Results, as tables and as JSON."""
+
+import statistics
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass, field
+from typing import Any, NamedTuple
+
+from rich import box
+from rich.console import Console
+from rich.table import Table
+
+from falchion.cli.bench.workloads import Row
+from falchion.core.config import Config
+
+JSON_VERSION = 1
+
+
+@dataclass
+class Result:
+    row: Row
+    config: Config | None = None
+    microseconds: float | None = None
+    peers: dict[str, float] = field(default_factory=dict)  # Microseconds, by name.
+    plain_microseconds: float | None = None  # Ours without the epilogue.
+    limit_microseconds: float | None = None
+    bound: str | None = None
+    notes: list[str] = field(default_factory=list)
+    error: str | None = None
+
+    @property
+    def speedup(self) -> float | None:
+        """The fastest peer's time over ours."""
+        return _ratio(min(self.peers.values(), default=None), self.microseconds)
+
+
+class Summary(NamedTuple):
+    name: str
+    rows: int
+    compared: int  # The others failed, or have no peer.
+    geometric_mean: float
+    worst: float
+    worst_row: str
+
+
+class HostTimes(NamedTuple):
+    call_microseconds: float
+    torch_mm_microseconds: float
+    first_call_cold_seconds: float
+    first_call_warm_seconds: float
+
+
+def summarise(results: Sequence[Result]) -> list[Summary]:
+    """A line for each suite, and where a suite has several types, one for each type."""
+    summaries = []
+    for suite in dict.fromkeys(result.row.suite for result in results):
+        groups = {suite: [result for result in results if result.row.suite == suite]}
+        types = dict.fromkeys(result.row.type for result in groups[suite])
+        if len(types) > 1:
+            groups |= {f"{suite} {t}": [r for r in groups[suite] if r.row.type == t] for t in types}
+        for name, group in groups.items():
+            if compared := [(result.speedup, str(result.row)) for result in group if result.speedup]:
+                mean = statistics.geometric_mean(speedup for speedup, _ in compared)
+                summaries.append(Summary(name, len(group), len(compared), mean, *min(compared)))
+    return summaries
+
+
+def print_suite(console: Console, results: Sequence[Result]) -> None:
+    fused = any(result.row.epilogue for result in results)
+    table = Table(box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True, show_edge=False)
+    numbers = ["µs", "TFLOP/s", "of limit", *["/ plain"] * fused, "speed-up", "peer µs"]
+    table.add_column(results[0].row.suite, overflow="fold")
+    for heading in numbers:
+        table.add_column(heading, justify="right", no_wrap=True)
+    table.add_column("peer", overflow="fold")
+    table.add_column("config", overflow="fold")
+    for result in results:
+        time, peer = result.microseconds, min(result.peers, key=result.peers.__getitem__, default="")
+        share = _ratio(result.limit_microseconds, time)
+        table.add_row(
+            str(result.row),
+            "FAILED" if result.error else _show(time, ".1f"),
+            _show(_ratio(result.row.operations / 1e6, time), ".1f"),
+            f"{share:.0%} {str(result.bound)[:3]}" if share else "",
+            *[_show(_ratio(time, result.plain_microseconds), ".2f")] * fused,
+            _show(result.speedup, ".3f"),
+            _show(result.peers.get(peer), ".1f"),
+            peer,
+            _brief(result.config),
+        )
+    console.print()
+    console.print(table)
+    for result in results:
+        for note in filter(None, [result.error, *result.notes]):
+            console.print(f"{result.row}: {note}", style="red" if result.error else "yellow", soft_wrap=True)
+    for name, rows, compared, mean, worst, worst_row in summarise(results):
+        partial = "" if compared == rows else f", over only {compared} of {rows} rows"
+        line = f"{name}: geometric mean {mean:.3f}, worst {worst:.3f} ({worst_row}){partial}"
+        console.print(line, style="bold", soft_wrap=True)
+
+
+def print_host(console: Console, times: HostTimes) -> None:
+    ours, peer, cold, warm = times
+    console.print(
+        f"\nhost: repeated matmul(a, b, out=d) {ours:.1f} µs, {ours / peer:.2f} of torch.mm's {peer:.1f} µs\n"
+        f"host: first call of a process {cold:.3f} s with an empty cache, {warm:.3f} s with a warm one",
+        style="bold",
+        soft_wrap=True,
+    )
+
+
+def as_json(setup: dict[str, Any], results: Sequence[Result], host: HostTimes | None) -> dict[str, Any]:
+    return {
+        "version": JSON_VERSION,
+        **setup,
+        "results": [asdict(result) | {"speedup": result.speedup} for result in results],
+        "summaries": [summary._asdict() for summary in summarise(results)],
+        "host": host._asdict() if host else None,
+    }
+
+
+def _ratio(top: float | None, bottom: float | None) -> float | None:
+    return top / bottom if top and bottom else None
+
+
+def _show(value: float | None, form: str) -> str:
+    return "" if value is None else format(value, form)
+
+
+def _brief(config: Config | None) -> str:
+    words = []
+    for name, value in config.given().items() if config else ():
+        text = "x".join(map(str, value)) if isinstance(value, tuple) else str(value)
+        if name in ("family", "tile", "schedule"):
+            words.append(text)
+        elif value is True:
+            words.append(name)
+        elif value not in (False, 1, (1, 1)):
+            words.append(f"{name}={text}")
+    return " ".join(words)

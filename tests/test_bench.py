@@ -1,0 +1,236 @@
+"""The benchmark, with CPU tensors and a pretend GPU clock where there is no GPU."""
+
+import contextlib
+import functools
+import json
+from types import SimpleNamespace
+
+import pytest
+import torch
+
+import falchion as fl
+from falchion.cli import main
+from falchion.cli.bench import cases, command, measure, timing
+from falchion.cli.bench.epilogues import EPILOGUES
+from falchion.cli.bench.report import Result, summarise
+from falchion.cli.bench.timing import Rotating, time_alternating
+from falchion.cli.bench.workloads import TYPES, Row, hardware_limit, select, suites
+from falchion.core.target import TYPICAL
+
+SHAPE = (48, 80, 64)
+
+
+class FakeGpu:
+    """Stands in for torch.cuda. Graphs hold calls to `work`, which moves the clock."""
+
+    def __init__(self):
+        self.microseconds, self.slowness, self.capturing, self.history = 0.0, 1.0, None, []
+
+    def work(self, microseconds, label=None):
+        if self.capturing is not None:
+            self.capturing.append((microseconds, label))
+        else:
+            self.microseconds += microseconds * self.slowness
+            self.history.append(label)
+
+    def Event(self, enable_timing):
+        event = SimpleNamespace(synchronize=lambda: None, elapsed_time=lambda end: (end.at - event.at) / 1e3)
+        event.record = lambda: setattr(event, "at", self.microseconds)
+        return event
+
+    def CUDAGraph(self):
+        held = []
+
+        def replay():
+            self.slowness *= 1.01  # It throttles.
+            for work in held:
+                self.work(*work)
+
+        return SimpleNamespace(
+            capture_begin=lambda: setattr(self, "capturing", held),
+            capture_end=lambda: setattr(self, "capturing", None),
+            replay=replay,
+        )
+
+    def stream(self, stream):
+        return contextlib.nullcontext()
+
+    def synchronize(self):
+        pass
+
+
+@pytest.fixture
+def gpu(monkeypatch):
+    fake = FakeGpu()
+    monkeypatch.setattr(timing, "torch", SimpleNamespace(cuda=fake))
+    monkeypatch.setattr(timing, "_capture_stream", lambda: None)
+    return fake
+
+
+@pytest.fixture
+def make_case(monkeypatch):
+    monkeypatch.setenv("FALCHION_DEVICE", "cpu")
+    return functools.partial(cases.make_case, device="cpu", sets=2)
+
+
+def test_throttling_falls_on_both_sides_and_helper_kernels_count(gpu):
+    def with_helper():
+        gpu.work(150)
+        gpu.work(50)
+
+    times = time_alternating({"one": lambda: gpu.work(100), "two": with_helper})
+    assert gpu.slowness > 1.3
+    assert times["two"] / times["one"] == pytest.approx(2 * 1.01)
+
+
+def test_replays_never_return_early_to_a_set_of_inputs(gpu):
+    sides = {cost: Rotating(functools.partial(gpu.work, cost), 7) for cost in (30, 900)}
+    sides[30]()
+    time_alternating(sides, before_replays=gpu.history.clear)
+    assert len(gpu.history) > 15 * 14
+    assert gpu.history == [(gpu.history[0] + step) % 7 for step in range(len(gpu.history))]
+
+
+def test_there_are_more_inputs_than_l2_holds(make_case, monkeypatch):
+    monkeypatch.setattr(torch.cuda, "get_device_properties", lambda _: SimpleNamespace(L2_cache_size=10**5))
+    case = make_case(Row(SHAPE), sets=None)
+    others = {array.data_ptr(): array.nbytes for arrays in case.inputs[1:] for array in arrays}
+    assert sum(others.values()) >= 2 * 10**5
+    assert case.traffic_bytes == 2 * (48 * 64 + 64 * 80 + 48 * 80)
+
+
+def test_layouts_give_the_order_in_memory(make_case):
+    assert [array.stride() for array in make_case(Row(SHAPE, "rc")).inputs[1]] == [(64, 1), (1, 64)]
+    a, b = make_case(Row((3, *SHAPE), "cr")).inputs[0]
+    assert (a.shape, a.stride(), b.shape, b.stride()) == (
+        (3, 48, 64),
+        (3072, 1, 48),
+        (3, 64, 80),
+        (5120, 80, 1),
+    )
+
+
+ROWS = [Row(SHAPE, type=name) for name in TYPES] + [Row(SHAPE, epilogue=name) for name in EPILOGUES]
+
+
+@pytest.mark.parametrize("row", [*ROWS, Row((3, *SHAPE), "cr")], ids=str)
+def test_both_sides_pass_the_check_and_one_wrong_element_fails_it(row, make_case):
+    case = make_case(row)
+    case.check()
+    for name, peer in case.peers.items():
+        if name != "cuBLASLt" or row.epilogue:  # A CPU build cannot be told to prefer that library.
+            peer()
+            case.verify(peer, is_peer=True)
+    ours = case.ours()
+    for output in case.outputs[0]:
+        ours.index = -1
+        ours()
+        output.view(-1)[-1] += 1 if row.type == "int8" else 0.05 * output.abs().max()
+        with pytest.raises(cases.WrongResult, match=f"wrong in 1 of {output.numel()} elements"):
+            case.verify(ours)
+
+
+def test_a_result_left_by_an_earlier_call_does_not_pass(make_case, monkeypatch):
+    case = make_case(Row(SHAPE))
+    case.check()
+    monkeypatch.setattr(fl, "matmul", lambda a, b, out, **_: out)
+    with pytest.raises(cases.WrongResult, match="is nan"):
+        case.check()
+
+
+def test_tf32_does_not_pass_for_f32(make_case):
+    case = make_case(Row((48, 80, 4096), type="f32"))
+    a, b = (((array.view(torch.int32) + 2**12) & -(2**13)).view(torch.float32) for array in case.inputs[0])
+    side = Rotating(lambda index: a @ b, 1)
+    side()
+    with pytest.raises(cases.WrongResult):
+        case.verify(side)
+
+
+def test_suites_and_shapes_are_selected():
+    sizes = {name: len(rows) for name, rows in suites().items()}
+    assert list(sizes.values()) == [24, 10, 6, 3, 15, 10]
+    assert {row.epilogue for row in select(["fused"])} == set(EPILOGUES)
+    assert len(select(["gemm", "gemm.small"])) == 58
+    assert [row.shape for row in select(["gemm.large"], "cr", "f16")] == [(4096,) * 3, (14336, 4096, 8192)]
+    assert select(["2x3x4x5"], type="f64") == [Row((2, 3, 4, 5), "rc", "f64")]
+
+
+def test_the_limit_is_the_one_that_binds():
+    # NVIDIA quotes 312 TFLOP/s in bf16 and 2.04 TB/s for the A100.
+    square, vector = Row((4096, 4096, 4096)), Row((1, 4096, 4096))
+    assert hardware_limit(square, 6 * 4096**2, TYPICAL[80]) == (pytest.approx(440.5, rel=1e-3), "compute")
+    assert hardware_limit(vector, 2 * 4096**2, TYPICAL[80]) == (pytest.approx(16.45, rel=1e-3), "memory")
+    assert hardware_limit(Row(SHAPE, type="e4m3"), 1, TYPICAL[80]) is None
+
+
+def test_summaries_use_the_fastest_peer_and_count_failed_rows():
+    results = [
+        Result(Row((1, 1, 1)), microseconds=10, peers={"slow": 99, "fast": 5}),
+        Result(Row((2, 2, 2)), microseconds=10, peers={"only": 80}),
+        Result(Row((3, 3, 3), type="f16"), error="wrong"),
+    ]
+    figures = (2, pytest.approx(2), 0.5, "1x1x1 rc bf16")
+    assert summarise(results) == [("shapes", 3, *figures), ("shapes bf16", 2, *figures)]
+
+
+@pytest.fixture
+def bench(make_case, monkeypatch, capsys):
+    """Runs the command on CPU tensors. Ours takes 10, or 8 without the epilogue, and peers take 15."""
+
+    def time_alternating(sides, before_replays):
+        for step in [*sides.values(), before_replays, *sides.values()]:
+            step()
+        return {name: {"ours": 10, "plain": 8}.get(name, 15) for name in sides}
+
+    def run(*arguments):
+        status = main(["bench", "48x80x64", "--json", *arguments])
+        out, err = capsys.readouterr()
+        return status, json.loads(out), err
+
+    setup = {"gpu": "A GPU", "torch": "2", "nvrtc": "13"}
+    monkeypatch.setattr(command, "_describe_setup", lambda: (setup, TYPICAL[90]))
+    monkeypatch.setattr(measure, "make_case", make_case)
+    monkeypatch.setattr(measure, "time_alternating", time_alternating)
+    monkeypatch.setattr(torch.cuda, "synchronize", lambda: None)
+    monkeypatch.setenv("FALCHION_DEVICE", "emulator")
+    return run
+
+
+def test_the_command_reports_a_fused_row(bench):
+    status, report, tables = bench("--epilogue", "bias_gelu", "--family", "simt")
+    (result,) = report["results"]
+    assert (status, report["version"], report["forced"]) == (0, 1, {"family": "simt"})
+    assert (result["speedup"], result["config"]["family"], result["notes"]) == (1.5, "simt", [])
+    assert set(result["peers"]) == {"eager", "cuBLASLt"}
+    assert "1.25" in tables and "geometric mean 1.500" in tables and "--compile" in tables
+
+
+def test_a_wrong_row_gets_no_time_and_fails_the_command(bench, monkeypatch):
+    monkeypatch.setattr(cases.Case, "ours", lambda case, config: Rotating(lambda i: case.outputs[i], 2))
+    status, report, tables = bench()
+    assert (status, report["results"][0]["microseconds"], report["summaries"]) == (1, None, [])
+    assert "FAILED" in tables and "is nan" in tables
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["gemm.huge"], "no suite or shape"),
+        (["0x4x4"], "no suite or shape"),
+        (["gemm.small", "--type", "f64"], "no row of gemm.small"),
+        (["4x4x4", "--type", "int8", "--epilogue", "swiglu"], "bf16 or f16"),
+        (["--split-k", "0"], "split_k is 0"),
+        (["--tile", "128x128"], "expected 3 positive integers"),
+    ],
+)
+def test_bad_arguments_are_refused(arguments, message, capsys):
+    assert main(["bench", *arguments]) == 2
+    assert message in capsys.readouterr().err
+
+
+@pytest.mark.gpu
+def test_a_real_run(capsys):
+    assert main(["bench", "1024x1024x1024", "--json"]) == 0
+    (result,) = json.loads(capsys.readouterr().out)["results"]
+    assert result["peers"] and result["microseconds"] > (result["limit_microseconds"] or 0)
