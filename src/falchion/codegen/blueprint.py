@@ -44,7 +44,7 @@ class Blueprint:
         spare_registers = self.threads.registers - self.threads.sum_registers - 32
         self.chunk_columns = choose_chunk_columns(ports, self.threads.warp_columns, spare_registers)
         self.ports: tuple[Port, ...] = tuple(port.fitted(self.chunk_columns) for port in ports)
-        # Under split-K only the finishing kernel stores, once for each warp: nothing would hide TMA's latency.
+        # Under split-K only the finishing kernel stores, and nothing there would hide TMA's latency.
         self.stores_with_tma = self.is_sm90 and self.has_whole_tiles
         self.stages = config.stages or self._most_useful_stages()
         self._check_shared_memory()
@@ -136,6 +136,6 @@ class Blueprint:
             raise ConfigError(f"stages is {self.stages}; expected 2 to {MAX_STAGES}")
         if self.shared_bytes > self.target.shared_bytes:
             raise ConfigError(
-                f"tile {self.tile} with {self.stages} stages needs {self.shared_bytes} bytes of shared memory, "
-                f"and {self.target.arch} has {self.target.shared_bytes}"
+                f"tile {self.tile} with {self.stages} stages needs {self.shared_bytes} bytes of shared "
+                f"memory, and {self.target.arch} has {self.target.shared_bytes}"
             )

@@ -63,7 +63,7 @@ def sm90_threads(tile: tuple[int, int, int], dtype: DType, pingpong: bool, promo
     rows = m if pingpong else m // consumers
     sums = (rows // 64 + promotes) * n // 2
     # What setmaxnreg can give, once the producer has kept its own.
-    registers = {1: 255, 2: 240 if sums > 192 else 232, 3: 160}[consumers]
+    registers = {1: 255, 2: 240, 3: 160}[consumers]
     _require(sums <= registers - 32, tile, f"its sums need {sums} registers, and {registers - 32} are free")
     return Threads(128 * (consumers + 1), 4 * consumers, rows // 4, n, sums, registers, 1)
 
@@ -78,7 +78,7 @@ def multistage_threads(
     _require(k * dtype.size in (32, 64, 128), tile, f"{family} takes 32, 64 or 128 bytes along K")
     words = 2 if dtype is F64 else 1
     # Larger shares read less shared memory for each product, but these two need registers and warps more.
-    most_sums = 64 if precision == "3xtf32" or (family == "simt" and m * n * words <= 2**14) else 128
+    most_sums = 32 if precision == "3xtf32" else 64 if family == "simt" and m * n * words <= 2**14 else 128
     warps = max(min(4, m * n // 256), m * n * words // 32 // most_sums)
     _require(warps <= 8, tile, "its sums do not fit in the registers")
     rows, columns = m, n

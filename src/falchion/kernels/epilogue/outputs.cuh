@@ -26,7 +26,9 @@ FL_DEVICE void stage(u32 buffer, const Fragment<Value, L>& values) {
 // otherwise single elements.
 template <class T, class L, int Offset, class Piece>
 struct CoalescedOutput {
-  static constexpr int piece = size_of<Piece> / size_of<T>, per_row = L::columns / piece;
+  using Staged = StagedChunk<T, L>;
+  static constexpr int piece = size_of<Piece> / size_of<T>;
+  static constexpr int lanes_per_row = lesser(32, L::columns / piece), rows_per_pass = 32 / lanes_per_row;
 
   template <class Array, class Value>
   FL_DEVICE void write(const Array& array, const Chunk& chunk, const Fragment<Value, L>& values) const {
@@ -34,15 +36,23 @@ struct CoalescedOutput {
     hw::sync_warp();  // The last chunk has been read.
     stage<T>(chunk.staging + Offset, values);
     hw::sync_warp();
-    T* corner = address_of(array, view.corner);
-    FL_UNROLL
-    for (int first = 0; first < 16 * per_row; first += 32) {
-      const int row = (first + u32(hw::lane_index())) / per_row;
-      const int column = (first + u32(hw::lane_index())) % per_row * piece;
-      if (row < lesser(16, view.rows_left) && column < view.columns_left)
-        hw::store_global(
-            reinterpret_cast<Piece*>(corner + row * array.row_stride + column),
-            hw::load_shared<Piece>(chunk.staging + Offset + StagedChunk<T, L>::offset(row, column)));
+    const int first_row = u32(hw::lane_index()) / lanes_per_row;
+    const int first_column = u32(hw::lane_index()) % lanes_per_row * piece;
+    T* to = address_of(array, view.corner.moved(first_row, first_column));
+    // Rows 8 apart have the same swizzle, so two rounds of one loop serve, in half the code.
+    FL_NO_UNROLL
+    for (int top = first_row; top < lesser(16, view.rows_left); top += greater(8, rows_per_pass)) {
+      const u32 from = chunk.staging + Offset + (top - first_row) * Staged::box_width;
+      FL_UNROLL
+      for (int down = 0; down < 8; down += rows_per_pass, to += rows_per_pass * array.row_stride) {
+        FL_UNROLL
+        for (int right = 0; right < L::columns; right += lanes_per_row * piece) {
+          const auto value =
+              hw::load_shared<Piece>(from + Staged::offset(first_row + down, first_column + right));
+          if (top + down < view.rows_left && first_column + right < view.columns_left)
+            hw::store_global(reinterpret_cast<Piece*>(to + right), value);
+        }
+      }
     }
   }
 };

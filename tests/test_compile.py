@@ -1,0 +1,97 @@
+"""Every family compiles for every GPU that it serves, with no spill and no serialised wgmma."""
+
+import os
+import re
+
+import pytest
+
+import falchion as fl
+from falchion import codegen, fusion, tuning
+from falchion.codegen.headers import read_headers
+from falchion.core.dtypes import BF16, E4M3, E5M2, F16, F32, F64, I8, I32, U8
+from falchion.core.problem import accumulator_type
+from falchion.core.target import typical_target
+from falchion.core.tensor import Tensor, dense_strides
+from falchion.devices.cuda import nvrtc
+
+M, N, K = 4096, 3072, 2048
+
+
+def dense(slot, dtype, shape):
+    return Tensor(slot, dtype, shape, dense_strides(shape))
+
+
+def problem(a=BF16, b=None, out=BF16, layout="rc", precision=None, epilogue=None, args=(), sizes=(M, N, K)):
+    (m, n, k), b = sizes, b or a
+    left = dense(0, a, (m, k)) if layout[0] == "r" else dense(0, a, (k, m)).transposed()
+    right = dense(1, b, (k, n)) if layout[1] == "r" else dense(1, b, (n, k)).transposed()
+    tensors = {name: dense(2 + i, BF16, shape) for i, (name, shape) in enumerate(args)}
+    trace = fusion.trace(epilogue, accumulator_type(a, b), out, (m, n), (m, n), tensors)
+    outputs = [dense(2 + len(args) + i, r.dtype, r.shape) for i, r in enumerate(trace.results)]
+    return trace.problem(left, right, outputs, precision)
+
+
+def assert_compiles_cleanly(problem, capability, config=None):
+    if capability not in nvrtc.compiler().capabilities and not os.environ.get("FALCHION_TEST_REQUIRE_SM70"):
+        pytest.skip(f"this NVRTC does not compile for sm_{capability}")
+    target = typical_target(capability)
+    program = codegen.lower(problem, tuning.choose(problem, target, config).config, target)
+    for source in {launch.source for launch in program.launches}:
+        cubin, log = nvrtc.build(source, read_headers(source), target)
+        assert cubin.startswith(b"\x7fELF")
+        assert not re.search(r"C75\d\d|warning", log), log
+        local_memory = re.findall(r"(\d+) bytes (?:spill stores|spill loads|stack frame)", log)
+        assert local_memory and set(local_memory) == {"0"}, log
+
+
+def residual_sumsq(accum, r):
+    d = accum + r
+    return d, fl.sum(d * d, axis=-1)
+
+
+def gated_with_column_sums(accum, z):
+    d = accum * (1 + fl.erf(z) + z * fl.exp(-z * z))
+    return d, fl.sum(d, axis=0)
+
+
+PROBLEMS = {
+    "f16": problem(F16, out=F16, layout="rr"),
+    "bf16-transposed": problem(layout="cr"),
+    "f32": problem(F32, out=F32, layout="rr"),
+    "tf32": problem(F32, out=F32, precision="tf32"),
+    "3xtf32": problem(F32, out=F32, precision="3xtf32"),
+    "f64": problem(F64, out=F64),
+    "int8": problem(U8, I8, out=I32),
+    "fp8": problem(E4M3, E5M2, out=E4M3),
+    "short": problem(sizes=(16, 4096, 4096)),
+    "deep": problem(layout="cr", sizes=(256, 256, 32768)),
+    "unaligned": problem(layout="rr", sizes=(4095, 4095, 4095)),
+    "bias-gelu": problem(epilogue=lambda accum, bias: fl.gelu(accum + bias), args=[("bias", (N,))]),
+    "residual-sumsq": problem(epilogue=residual_sumsq, args=[("r", (M, N))]),
+    "column-sums": problem(epilogue=gated_with_column_sums, args=[("z", (M, N))]),
+    "swiglu": problem(epilogue=lambda accum: fl.silu(accum[..., 0::2]) * accum[..., 1::2]),
+    "division": problem(epilogue=lambda accum, scale: accum / scale, args=[("scale", (M, 1))]),
+}
+
+
+@pytest.mark.parametrize("name", PROBLEMS)
+def test_hopper_defaults(name):
+    assert_compiles_cleanly(PROBLEMS[name], 90)
+
+
+@pytest.mark.parametrize(
+    ("family", "schedule", "tile"),
+    [(*key, tile) for key, tiles in tuning.search.TILES.items() for tile in tiles if key[0] == "sm90"],
+    ids=str,
+)
+def test_hopper_tiles(family, schedule, tile):
+    config = fl.Config(
+        family=family, schedule=schedule, tile=(*tile, 64), cluster=(2, 1), split_k=1, swap=False
+    )
+    assert_compiles_cleanly(problem(), 90, config)
+
+
+@pytest.mark.parametrize("capability", [70, 75, 80, 86, 89, 100, 120], ids="sm{}".format)
+@pytest.mark.parametrize("name", ["f16", "f32", "f64", "int8", "fp8", "residual-sumsq"])
+def test_other_gpus(name, capability):
+    assert_compiles_cleanly(PROBLEMS[name], capability)
