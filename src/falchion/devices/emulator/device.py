@@ -30,12 +30,16 @@ class EmulatedProgram:
             launch(pointers, scalars)
 
 
+def emulated_target(capability: int) -> Target:
+    return replace(typical_target(capability), multiprocessors=MULTIPROCESSORS)
+
+
 class EmulatorDevice:
     """Poses as a GPU of this compute capability. Pointers are host addresses, and streams are ignored."""
 
     def __init__(self, capability: int) -> None:
         self.name = "emulator" if capability == 90 else f"emulator:sm{capability}"
-        self._target = replace(typical_target(capability), multiprocessors=MULTIPROCESSORS)
+        self._target = emulated_target(capability)
         self.target: Target | None = self._target
         self._compiler = find_compiler()
 
