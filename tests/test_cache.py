@@ -142,6 +142,7 @@ assert [worker.exitcode for worker in workers] == [0] * 16
 
 @pytest.mark.skipif(sys.platform != "linux", reason="the folder is Linux's")
 def test_the_default_folder_is_the_users_own(tmp_path, monkeypatch):
+    pytest.importorskip("platformdirs")
     monkeypatch.setenv("FALCHION_CACHE_DIR", "")
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
     store("key", b"kernel")

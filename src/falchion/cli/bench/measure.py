@@ -1,10 +1,11 @@
 """Measures rows beside their peers."""
 
+import io
 import multiprocessing
 import os
 from collections.abc import Sequence
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor, wait
-from contextlib import suppress
+from contextlib import redirect_stderr, suppress
 from dataclasses import replace
 
 import torch
@@ -49,7 +50,8 @@ def compile_peers_ahead(rows: Sequence[Row]) -> None:
 
 def _compile_peer(row: Row) -> None:
     os.environ["TORCHINDUCTOR_COMPILE_THREADS"] = "1"  # The other cores have rows of their own.
-    make_case(row, sets=1).compiled_peer()()
+    with redirect_stderr(io.StringIO()):  # Inductor lists every candidate that it times.
+        make_case(row, sets=1).compiled_peer()()
     torch.cuda.synchronize()
 
 

@@ -18,6 +18,8 @@ from falchion.devices.cuda import diagnosis, driver
 _log = logging.getLogger("falchion")
 # With these ptxas says that it serialised wgmma or ignored setmaxnreg: the kernel is right, but slow.
 _SLOWDOWN = re.compile(r"^.*\bC75\d\d\b.*$", re.MULTILINE)
+# Said of every kernel for the V100, whatever its source, and no option turns it off.
+_OLD_GPU_NOTICE = re.compile(r"nvrtc: warning: Architectures prior to .* are deprecated.*\n?")
 
 
 @dataclass(frozen=True)
@@ -82,7 +84,7 @@ def build(source: str, headers: Mapping[str, str], target: Target) -> tuple[byte
         options = [option.encode() for option in _options(target)]
         (status,) = api.nvrtcCompileProgram(program, len(options), options)
         log = _fetch(api.nvrtcGetProgramLogSize, api.nvrtcGetProgramLog, program)
-        text = log.rstrip(b"\0").decode(errors="replace")
+        text = _OLD_GPU_NOTICE.sub("", log.rstrip(b"\0").decode(errors="replace"))
         if status:
             raise CompileError(f"NVRTC could not compile a kernel for {target.arch} ({status.name}):\n{text}")
         cubin = _fetch(api.nvrtcGetCUBINSize, api.nvrtcGetCUBIN, program)
@@ -102,8 +104,10 @@ def _options(target: Target) -> list[str]:
         "--generate-line-info",
         "--ptxas-options=-v",
     ]
-    # From 12.9 NVRTC starts CUDA to reach a cache of its own, which bars a later fork and keeps no log.
-    return [*options, "--no-cache"] if compiler().version >= (12, 9) else options
+    if compiler().version >= (12, 9):
+        # NVRTC would start CUDA to reach a cache of its own, which bars a later fork and keeps no log.
+        options.append("--no-cache")
+    return options
 
 
 def _fetch(measure: Any, fill: Any, program: Any) -> bytes:
