@@ -4,6 +4,8 @@
 #include <ucontext.h>
 #include <unistd.h>
 
+#include <algorithm>
+
 #include "runtime/errors.cpp"
 
 namespace fl_emulator {
@@ -27,12 +29,16 @@ static void make_ready(Warp& warp, u32 lanes) {
 
 void wake(Warp& warp) { make_ready(warp, warp.present); }
 
-// Their warps run next, in a random order. Empties the list.
+// Their warps run next, in a random order that lets one block get ahead of its peers. Empties the list.
 void wake(std::vector<Thread*>& threads) {
   const size_t first = runnable.size();
   for (Thread* thread : threads) make_ready(*thread->warp, 1u << thread->index % warp_size);
   for (size_t i = first + 1; i < runnable.size(); ++i)
     std::swap(runnable[i], runnable[first + random_below(i - first + 1)]);
+  if (first < runnable.size())
+    std::partition(
+        runnable.begin() + first, runnable.end(),
+        [ahead = runnable.back()->lanes->block](Warp* warp) { return warp->lanes->block != ahead; });
   threads.clear();
 }
 
