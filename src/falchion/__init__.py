@@ -1,5 +1,6 @@
 """Matrix products on NVIDIA GPUs, with your own arithmetic fused in. Importing starts nothing."""
 
+from falchion import op
 from falchion.core.config import Config
 from falchion.core.errors import (
     ArgumentError,
@@ -43,6 +44,8 @@ from falchion.fusion.functions import (
     where,
 )
 from falchion.ops import explain, matmul, reload
+from falchion.plans.enums import LayoutType
+from falchion.plans.gemm import Gemm
 
 __version__ = "0.1.0"
 __all__ = [
@@ -53,7 +56,9 @@ __all__ = [
     "ConfigError",
     "DeviceError",
     "Error",
+    "Gemm",
     "KernelError",
+    "LayoutType",
     "__version__",
     "abs",
     "bitcast",
@@ -74,6 +79,7 @@ __all__ = [
     "maximum",
     "min",
     "minimum",
+    "op",
     "permute",
     "reload",
     "relu",

@@ -1,0 +1,1 @@
+"""Plans: the CUTLASS Python interface, as a front door to `ops`."""
