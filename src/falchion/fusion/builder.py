@@ -52,7 +52,7 @@ class Builder:
         self.float_type = F64 if accumulator is F64 else F32
         self.product_shape = product_shape
         self.nodes: dict[Node, int] = {}
-        self.reads: list[Read] = []
+        self.reads: dict[Read, int] = {}
         self._emitted: dict[tuple[Term, Route, bool], int] = {}
         route = prefixed(shape, Step("reshape", product_shape), ())
         place = Place(Result(self.add(Node("accum", accumulator))), route)
@@ -141,8 +141,7 @@ class Builder:
             for operand in term.operands:
                 args.append(self._emit(operand, onward, halved))
             if term.op == "input":
-                detail = len(self.reads)
-                self.reads.append(Read(term.detail, route))
+                detail = self.reads.setdefault(Read(term.detail, route), len(self.reads))
             position = self.add(Node(term.op, term.dtype, tuple(args), detail, halved))
         self._emitted[key] = position
         return position

@@ -11,7 +11,7 @@ import operator
 import struct
 from collections.abc import Hashable, Iterator
 from functools import lru_cache, partial, reduce
-from types import CodeType, FunctionType, ModuleType
+from types import CodeType, FunctionType
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -21,7 +21,7 @@ from falchion.fusion import functions
 
 _PURE_BUILTINS = (
     "abs all any bool dict enumerate float int isinstance len list map max min pow range reversed round "
-    "slice sorted str sum tuple zip"
+    "slice sorted str sum tuple zip TypeError ValueError"
 )
 _PURE = [
     *(getattr(functions, name) for name in [*functions.__all__, "unless_zero"]),
@@ -100,7 +100,8 @@ def _function_token(fn: FunctionType, callers: tuple[FunctionType, ...]) -> Hash
             else:
                 value = fn.__globals__[name] if name in fn.__globals__ else fn.__builtins__[name]
             for attribute in attributes:
-                if type(value) is not ModuleType:
+                # A module or an object may change freely, if all that is read of it is a stored value.
+                if attribute not in getattr(value, "__dict__", ()):
                     break
                 value = getattr(value, attribute)
         except (AttributeError, KeyError, ValueError):  # The name is not bound.

@@ -44,11 +44,10 @@ class Trace:
         workspace = Workspace()
         inputs = [follow(read.tensor, read.route, workspace) for read in self.reads]
         stores = [follow(out, r.route, workspace) for out, r in zip(outputs, self.results, strict=True)]
-        results = [self._stored(r, out.dtype) for r, out in zip(self.graph.results, outputs, strict=True)]
         return Problem(
             a,
             b,
-            _pruned(self.graph.nodes, results)[0],
+            self.graph,
             tuple(tensor for tensor, _ in inputs),
             tuple(tensor for tensor, _ in stores),
             precision,
@@ -56,12 +55,6 @@ class Trace:
             copies_after=tuple(Copy(twin, out) for _, copies in stores for out, twin in reversed(copies)),
             scratch_bytes=workspace.used,
         )
-
-    def _stored(self, result: Result, dtype: DType) -> Result:
-        """A store converts, two elements at a time, so a final cast to its type would only repeat that."""
-        node = self.graph.nodes[result.node]
-        repeats = node.op == "cast" and node.dtype is dtype and not result.reduction
-        return replace(result, node=node.args[0]) if repeats else result
 
 
 def trace(
@@ -100,7 +93,8 @@ def trace(
         Output(term.shape, _default_type(term, default_out), place.route)
         for term, place in zip(terms, places, strict=True)
     ]
-    return Trace(graph, tuple(builder.reads[position] for position in used), tuple(outputs), single)
+    reads = list(builder.reads)
+    return Trace(graph, tuple(reads[position] for position in used), tuple(outputs), single)
 
 
 def _check_count(count: int, limit: int, what: str) -> None:
