@@ -9,7 +9,7 @@ from falchion.codegen.program import Launch
 from falchion.codegen.schedule import Schedule
 from falchion.codegen.wgmma import wgmma_variant
 from falchion.core.dtypes import F32
-from falchion.core.tensor import Tensor, Workspace
+from falchion.core.tensor import VECTOR_BYTES, Tensor, Workspace
 
 _SM90 = """\
 #include "load/matrix_tma.cuh"
@@ -137,6 +137,9 @@ def _config_struct(blueprint: Blueprint, tma_outputs: int) -> str:
             "warps_m": tile_m // threads.warp_rows,
             "warps_n": tile_n // threads.warp_columns,
             "triple_tf32": problem.precision == "3xtf32",
+            "ragged_rows": any(
+                x.stored.shape[-1] * x.dtype.size % VECTOR_BYTES for x in (blueprint.a, blueprint.b)
+            ),
         }
     lines = [f"using {name} = {dtype};" for name, dtype in types.items()]
     lines += [f"static constexpr {type(v).__name__} {name} = {str(v).lower()};" for name, v in values.items()]

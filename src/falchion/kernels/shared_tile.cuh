@@ -19,6 +19,12 @@ struct SharedTile {
     const u32 swizzle = row / (128 / box_width) % (box_width / 16) * 16;
     return column / box_columns * box_bytes + row * box_width + (column % box_columns * size_of<T> ^ swizzle);
   }
+
+  // Of the element `down` rows below (row, column). The swizzle repeats every 8 rows, so with a constant
+  // `down` many accesses share one register and differ in the instruction's offset alone.
+  static FL_DEVICE u32 address(u32 tile, u32 row, u32 column, u32 down = 0) {
+    return hw::opaque(tile + offset(row + down % 8, column)) + down / 8 * 8 * box_width;
+  }
 };
 
 // One step of A or B: `Extent` along M or N, and `Depth` along K. It keeps the order that it has in global
@@ -32,16 +38,23 @@ struct OperandTile : SharedTile<T, MnMajor ? Depth : Extent, MnMajor ? Extent : 
     return MnMajor ? OperandTile::offset(k, mn) : OperandTile::offset(mn, k);
   }
 
+  // Of the element (mn + mn_ahead, k + k_ahead). Give the constant parts as the last two.
+  static FL_DEVICE u32 element(u32 tile, u32 mn, u32 k, u32 mn_ahead, u32 k_ahead) {
+    return MnMajor ? OperandTile::address(tile, k, mn + mn_ahead, k_ahead)
+                   : OperandTile::address(tile, mn, k + k_ahead, mn_ahead);
+  }
+
   // `Count` elements along K.
   template <int Count>
-  static FL_DEVICE Vector<T, Count> load_run(u32 tile, u32 mn, u32 k) {
+  static FL_DEVICE Vector<T, Count> load_run(u32 tile, u32 mn, u32 k, u32 mn_ahead, u32 k_ahead) {
     if constexpr (MnMajor) {
       Vector<T, Count> run;
       FL_UNROLL
-      for (int i = 0; i < Count; ++i) run[i] = hw::load_shared<T>(tile + at(mn, k + i));
+      for (int i = 0; i < Count; ++i)
+        run[i] = hw::load_shared<T>(element(tile, mn, k, mn_ahead, k_ahead + i));
       return run;
     } else {
-      return hw::load_shared<Vector<T, Count>>(tile + at(mn, k));
+      return hw::load_shared<Vector<T, Count>>(element(tile, mn, k, mn_ahead, k_ahead));
     }
   }
 };

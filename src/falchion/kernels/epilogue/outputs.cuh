@@ -48,7 +48,7 @@ struct CoalescedOutput {
         FL_UNROLL
         for (int right = 0; right < L::columns; right += lanes_per_row * piece) {
           const auto value =
-              hw::load_shared<Piece>(from + Staged::offset(first_row + down, first_column + right));
+              hw::load_shared<Piece>(Staged::address(from, first_row, first_column + right, down));
           if (top + down < view.rows_left && first_column + right < view.columns_left)
             hw::store_global(reinterpret_cast<Piece*>(to + right), value);
         }

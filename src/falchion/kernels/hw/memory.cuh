@@ -10,6 +10,12 @@ FL_DEVICE u32 shared_base() {
   return __cvta_generic_to_shared(dynamic_shared);
 }
 
+// Emits nothing, but keeps the compiler from taking apart the sum that made `value`.
+FL_DEVICE u32 opaque(u32 value) {
+  asm("" : "+r"(value));
+  return value;
+}
+
 template <class T>
 FL_DEVICE T load_shared(u32 address) {
   return *static_cast<const T*>(__cvta_shared_to_generic(address));

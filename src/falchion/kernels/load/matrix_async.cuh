@@ -16,33 +16,30 @@ struct AsyncMatrixLoader {
   const int column = u32(hw::thread_index()) % threads_per_row * vector;
   const T* from;
   i64 row_stride;
-  int rows_left, columns_left;  // In the matrix, from the next tile's corner.
+  int rows_left, columns_left;  // In the matrix, from there.
 
   template <class Matrix>
   FL_DEVICE AsyncMatrixLoader(const Matrix& matrix, const Work& work) : row_stride(matrix.row_stride) {
-    const Position corner = stored_position<Operand>(work);
-    from = address_of(matrix, corner.moved(row, column));
-    rows_left = matrix.rows - corner.row;
-    columns_left = matrix.columns - corner.column;
+    const Position start = stored_position<Operand>(work).moved(row, column);
+    from = address_of(matrix, start);
+    rows_left = matrix.rows - start.row;
+    columns_left = matrix.columns - start.column;
   }
 
-  FL_DEVICE void load_step(u32 tile) {
-    // Most tiles are clear of the edges, and masking would take issue slots from the arithmetic.
-    if (rows_left >= Tile::rows && columns_left >= threads_per_row * vector)
-      copy_rows(tile, Tile::rows, vector);
-    else
-      copy_rows(tile, rows_left, greater(0, lesser(vector, columns_left - column)));
-    (Tile::mn_major ? rows_left : columns_left) -= Tile::depth;
-    from += Tile::mn_major ? Tile::depth * row_stride : Tile::depth;
-  }
-
-  // Whatever lies past `rows` or `elements` becomes zero.
-  FL_DEVICE void copy_rows(u32 tile, int rows, int elements) const {
-    if (rows_per_pass > Tile::rows && row >= Tile::rows) return;
+  // Writes zeros past the edges, and everywhere unless `wanted`. With no branch, the copies can be scheduled
+  // among the arithmetic.
+  FL_DEVICE void load_step(u32 tile, bool wanted) {
+    // A size other than 0 or 16 takes several more instructions for each copy.
+    const int bytes = Config::ragged_rows ? lesser(vector, columns_left) * size_of<T> : 16;
+    const int rows = wanted && columns_left > 0 ? rows_left : 0;
+    const T* source = from;
     FL_UNROLL
-    for (int down = 0; down < Tile::rows; down += rows_per_pass) {
-      const int bytes = rows == Tile::rows || row + down < rows ? elements * size_of<T> : 0;
-      hw::copy_async(tile + Tile::offset(row + down, column), from + down * row_stride, bytes);
-    }
+    for (int down = 0; down < Tile::rows; down += rows_per_pass, source += rows_per_pass * row_stride)
+      if (rows_per_pass <= Tile::rows || row < Tile::rows)
+        hw::copy_async(Tile::address(tile, row, column, down), source, down < rows ? bytes : 0);
+    (Tile::mn_major ? rows_left : columns_left) -= Tile::depth;
+    from = Tile::mn_major && rows_per_pass <= Tile::rows
+               ? source
+               : from + Tile::depth * (Tile::mn_major ? row_stride : 1);
   }
 };

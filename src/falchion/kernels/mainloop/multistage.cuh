@@ -25,10 +25,8 @@ FL_DEVICE void accumulate(Sums& sums, LoaderA a, LoaderB b, int row, int column,
   u32 writing = 0, reading = 0;
   // A group is committed even when there is nothing left to load, so that the waits can count groups.
   const auto load_step = [&](int step) {
-    if (step < steps) {
-      a.load_step(base + writing);
-      b.load_step(base + writing + b_offset);
-    }
+    a.load_step(base + writing, step < steps);
+    b.load_step(base + writing + b_offset, step < steps);
     hw::commit_copies();
     writing = next_stage(writing);
   };
@@ -70,6 +68,7 @@ FL_DEVICE void run(const Params& p) {
     Sums sums = {};
     accumulate<Math>(sums, LoaderA(p.a, work), LoaderB(p.b, work), row, column, work.steps);
     // Shared memory passes from the stages to the epilogue, and back.
+    hw::wait_for_copies<0>();
     hw::sync_block();
     epilogue.prepare(p, work);
     epilogue.run(p, work, sums);

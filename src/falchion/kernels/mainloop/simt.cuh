@@ -20,15 +20,13 @@ struct ScalarMath {
   };
 
   static FL_DEVICE Slice read(u32 stage, int row, int column, int slice) {
-    const u32 lane = hw::lane_index(), k = slice * slice_depth;
+    const u32 g = u32(hw::lane_index()) / 4, t = u32(hw::lane_index()) % 4, k = slice * slice_depth;
     Slice operands;
     FL_UNROLL
-    for (int i = 0; i < rows; ++i)
-      operands.a[i] = TileA::load_run<slice_depth>(stage, row + 8 * i + lane / 4, k);
+    for (int i = 0; i < rows; ++i) operands.a[i] = TileA::load_run<slice_depth>(stage, row + g, 0, 8 * i, k);
     FL_UNROLL
     for (int j = 0; j < columns; ++j)
-      operands.b[j] =
-          TileB::load_run<slice_depth>(stage + b_offset, column + j / 2 * 8 + lane % 4 * 2 + j % 2, k);
+      operands.b[j] = TileB::load_run<slice_depth>(stage + b_offset, column + 2 * t, 0, j / 2 * 8 + j % 2, k);
     return operands;
   }
 

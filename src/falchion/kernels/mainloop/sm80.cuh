@@ -15,30 +15,32 @@ struct TensorCoreMath {
     Bytes16 a[strips], b[warp_columns / 16];
   };
 
-  // The four words are the corners of a block, in the order that hw::mma takes them.
+  // The block that starts `ahead` after `first`. Its four words are its quarters, in hw::mma's order.
   template <class Tile, bool IsA>
-  static FL_DEVICE Bytes16 read_block(u32 tile, int first, int slice) {
-    const u32 lane = hw::lane_index();
-    const auto mn_of = [&](u32 word) { return first + 8 * (IsA ? word % 2 : word / 2); };
-    const auto k_of = [&](u32 word) {
-      return slice * slice_depth + slice_depth / 2 * (IsA ? word / 2 : word % 2);
-    };
+  static FL_DEVICE Bytes16 read_block(u32 tile, int first, int ahead, int slice) {
+    const u32 lane = hw::lane_index(), k = slice * slice_depth;
+    const auto mn_of = [](u32 word) { return 8 * (IsA ? word % 2 : word / 2); };
+    const auto k_of = [](u32 word) { return slice_depth / 2 * (IsA ? word / 2 : word % 2); };
     if constexpr (same<A, f64>) {
       // K may be taken in any order that A and B share. This one avoids bank conflicts.
-      const u32 k = 2 * slice + lane % 2 + lane / 2 % 2 * (Config::tile_k / 2);
-      const auto element = [&](int mn) { return hw::load_shared<f64>(tile + Tile::at(mn + lane / 4, k)); };
-      return bit_cast<Bytes16>(Vector<f64, 2>{element(first), element(first + 8)});
+      const u32 own_k = lane % 2 + lane / 2 % 2 * (Config::tile_k / 2);
+      const auto element = [&](int mn) {
+        return hw::load_shared<f64>(Tile::element(tile, first + lane / 4, own_k, mn, 2 * slice));
+      };
+      return bit_cast<Bytes16>(Vector<f64, 2>{element(ahead), element(ahead + 8)});
     } else if constexpr (!Tile::mn_major) {
-      return hw::load_matrices<false>(tile + Tile::at(mn_of(lane / 8) + lane % 8, k_of(lane / 8)));
+      return hw::load_matrices<false>(
+          Tile::element(tile, first + mn_of(lane / 8) + lane % 8, k_of(lane / 8), ahead, k));
     } else if constexpr (size_of<A> == 2) {
-      return hw::load_matrices<true>(tile + Tile::at(mn_of(lane / 8), k_of(lane / 8) + lane % 8));
+      return hw::load_matrices<true>(
+          Tile::element(tile, first + mn_of(lane / 8), k_of(lane / 8) + lane % 8, ahead, k));
     } else {
-      constexpr int run = 4 / size_of<A>;
+      static_assert(size_of<A> == 4);
       Bytes16 words;
       FL_UNROLL
       for (int i = 0; i < 4; ++i)
-        words[i] =
-            bit_cast<u32>(Tile::template load_run<run>(tile, mn_of(i) + lane / 4, k_of(i) + lane % 4 * run));
+        words[i] = hw::load_shared<u32>(
+            Tile::element(tile, first + lane / 4, lane % 4, ahead + mn_of(i), k + k_of(i)));
       return words;
     }
   }
@@ -46,10 +48,10 @@ struct TensorCoreMath {
   static FL_DEVICE Slice read(u32 stage, int row, int column, int slice) {
     Slice operands;
     FL_UNROLL
-    for (int i = 0; i < strips; ++i) operands.a[i] = read_block<TileA, true>(stage, row + 16 * i, slice);
+    for (int i = 0; i < strips; ++i) operands.a[i] = read_block<TileA, true>(stage, row, 16 * i, slice);
     FL_UNROLL
     for (int j = 0; j < warp_columns / 16; ++j)
-      operands.b[j] = read_block<TileB, false>(stage + b_offset, column + 16 * j, slice);
+      operands.b[j] = read_block<TileB, false>(stage + b_offset, column, 16 * j, slice);
     return operands;
   }
 
