@@ -14,7 +14,7 @@ from falchion.core.errors import ArgumentTypeError
 __all__ = ["READERS", "DeviceArray", "Form", "Kind", "Layout", "Loan", "reader_for", "stream_handle"]
 
 # By a base class's package and name.
-_KINDS: dict[tuple[str, str], type[Kind]] = {
+_KINDS: dict[tuple[str, str], Callable[[], Kind]] = {
     ("numpy", "ndarray"): NumpyKind,
     ("torch", "Tensor"): TorchKind,
     ("cupy", "ndarray"): CupyKind,
@@ -36,5 +36,5 @@ def reader_for(array_type: type) -> Callable[[Any, int | None], Reading]:
 
 
 @functools.cache
-def _instance(kind: type[Kind]) -> Kind:
+def _instance(kind: Callable[[], Kind]) -> Kind:
     return kind()

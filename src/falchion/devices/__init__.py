@@ -5,7 +5,7 @@ import logging
 import re
 
 from falchion.core.errors import ArgumentError, DeviceError
-from falchion.core.target import typical_target
+from falchion.core.target import Target
 from falchion.devices.base import Device
 
 _NAME = re.compile(r"cpu|cuda(?::([0-9]{1,4}))?|emulator(?::sm([0-9]{2,3}))?")
@@ -24,10 +24,23 @@ def parse_name(name: object, argument: str = "device") -> tuple[str, int | None]
 
 def get_device(name: str) -> Device:
     """The device that the `device` keyword would name. Raises DeviceError if it is unusable."""
+    return _open(*_with_number(name))
+
+
+def get_target(name: str) -> Target | None:
+    """The device's `target`. An emulator's is known even where there is no compiler to run it."""
+    family, number = _with_number(name)
+    if family != "emulator":
+        return _open(family, number).target
+    from falchion.devices.emulator.device import emulated_target
+
+    return emulated_target(number)
+
+
+def _with_number(name: str) -> tuple[str, int]:
     family, number = parse_name(name)
-    if number is None:
-        number = 90 if family == "emulator" else 0
-    return _open(family, number)
+    default = 90 if family == "emulator" else 0
+    return family, default if number is None else number
 
 
 @functools.cache
@@ -39,7 +52,7 @@ def _open(family: str, number: int) -> Device:
     if family == "emulator":
         from falchion.devices.emulator import EmulatorDevice
 
-        return EmulatorDevice(typical_target(number).capability)
+        return EmulatorDevice(number)
     from falchion.devices.cpu import CpuDevice
 
     return CpuDevice()

@@ -1,6 +1,7 @@
 """Runs a call: one look-up finds it prepared, or else it is prepared and kept."""
 
 import contextlib
+import os
 import threading
 from typing import Any
 
@@ -18,6 +19,8 @@ from falchion.ops.staging import Staged
 MAX_PREPARED_CALLS = 4096
 _calls: dict[object, "Call"] = {}
 _calls_lock = threading.Lock()  # For changes; a look-up needs none.
+# A child cannot use its parent's kernels, and preparing afresh is what tells it so.
+os.register_at_fork(after_in_child=_calls.clear)
 
 
 class Call:
@@ -26,7 +29,7 @@ class Call:
     def __init__(self, request: Request) -> None:
         problem, given, gpu = request.problem, request.given, request.gpu
         kinds, layouts = request.kinds, request.layouts
-        self.gpu = gpu
+        device, self.gpu = devices.get_device(request.device), gpu
         self.pairs = pairs_to_check(problem, request.names, layouts[:given], request.first_output)
         hooks = [(slot, kinds[slot].before_write) for slot in range(request.first_output, given)]
         self.before_writes = [(slot, hook) for slot, hook in hooks if hook]
@@ -42,7 +45,7 @@ class Call:
         self.current_stream: Any = frameworks[0].current_stream if frameworks else None
         self.guests: list[Any] = [kind.current_stream for kind in frameworks[1:]]
 
-        prepared = request.device.prepare(problem, request.choose()[0])
+        prepared = device.prepare(problem, request.choose()[0])
         if request.twins:
             prepared = Staged(prepared, problem, request.twins, request.first_output, gpu)
         self.run, self.workspace_bytes = prepared.__call__, prepared.workspace_bytes

@@ -1,9 +1,10 @@
 """What a call would do, without doing it."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
+from falchion import codegen, devices
 from falchion.arrays import READERS, Layout, stream_handle
 from falchion.arrays.foreign import ForeignKind
 from falchion.codegen.program import Program
@@ -20,14 +21,14 @@ _OPERATIONS: dict[object, Operation] = {matmul: MATMUL}
 _KEYWORDS = ("out", "out_dtype", "epilogue", "args", "precision", "config", "device", "stream")
 
 
-@dataclass(frozen=True, repr=False)
+@dataclass(frozen=True, eq=False, repr=False)
 class Explanation:
     device: str
     config: Config | None  # None on the cpu device.
     reason: str  # Why this config.
     copies: tuple[str, ...]  # A sentence on each copy that is made.
     problem: Problem
-    program: Program | None = field(compare=False)
+    program: Program | None
 
     @property
     def source(self) -> str:
@@ -84,18 +85,15 @@ def explain(function: Callable[..., Any], *operands: Any, **keywords: Any) -> Ex
     """What `function(*operands, **keywords)` would run, and why. Nothing is compiled or launched."""
     request = Request(Signature(*_read(function, operands, keywords)[0]), keywords.get("epilogue"))
     config, reason = request.choose()
-    program = None
-    if config is not None and request.device.target is not None:
-        from falchion.codegen import lower
-
-        program = lower(request.problem, config, request.device.target)
+    target = devices.get_target(request.device)
+    program = codegen.lower(request.problem, config, target) if config and target else None
     way = "the GPU" if request.gpu is not None else "a buffer with aligned elements in native byte order"
     staged = [
         f"{request.names[slot]} is copied {'to' if slot < request.first_output else 'from'} {way}"
         for slot in request.twins
     ]
     copies = (*staged, *(program.copies if program else ()))
-    return Explanation(request.device.name, config, reason, copies, request.problem, program)
+    return Explanation(request.device, config, reason, copies, request.problem, program)
 
 
 def prepare(function: Callable[..., Any], *operands: Any, **keywords: Any) -> None:

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -12,14 +12,16 @@ from falchion.core.problem import Problem
 from falchion.core.tensor import Tensor
 
 _ORIGIN = 2**60  # Where stand-ins pretend to be. They are never read.
-_MAX_WORK = 10**6  # Overlap is NP-complete; strides that take longer than this count as overlapping.
+_MAX_WORK: Any = 10**6  # Overlap is NP-complete; strides that take longer than this count as overlap.
 
 
 @functools.lru_cache(maxsize=1024)
 def _share_memory(first: Layout, second: Layout, distance: int) -> bool:
     """`distance` is the first's address less the second's."""
     try:
-        return bool(np.shares_memory(first.view(_ORIGIN + distance), second.view(_ORIGIN), _MAX_WORK))
+        return bool(
+            np.shares_memory(first.view(_ORIGIN + distance), second.view(_ORIGIN), max_work=_MAX_WORK)
+        )
     except RuntimeError:  # NumPy's TooHardError
         return True
 

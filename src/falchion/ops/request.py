@@ -6,7 +6,7 @@ import os
 from collections.abc import Sequence
 from typing import Any
 
-from falchion import devices, fusion
+from falchion import devices, fusion, tuning
 from falchion.arrays import Kind, Layout
 from falchion.core.config import Config
 from falchion.core.dtypes import BF16, FP8, HALF, I32, INT8, DType, as_dtype
@@ -35,15 +35,16 @@ class Request:
             raise ArgumentTypeError(f"config is {signature.config!r}; expected a falchion.Config")
         self.names = array_names(signature.operation, signature.args, signature.out)
         self.kinds: list[Kind] = [form[0] for form in signature.forms]
-        self.layouts = [
+        self.layouts: list[Layout] = [
             form[0].layout(form, name) for form, name in zip(signature.forms, self.names, strict=True)
         ]
         self.given = len(self.layouts)
         self.first_output = self.given - sum(signature.out)
         self.twins: dict[int, Twin] = {}
 
-        self.device = devices.get_device(self._device_name())
-        self.gpu = devices.parse_name(self.device.name)[1] if self.device.name.startswith("cuda") else None
+        self.device = self._device_name()
+        family, number = devices.parse_name(self.device)
+        self.gpu = (number or 0) if family == "cuda" else None
         self.tensors = [self._tensor(slot) for slot in range(self.given)]
         self.trace = self._trace(epilogue)
         self.output_slots = self._place_results()
@@ -55,11 +56,10 @@ class Request:
 
     def choose(self) -> tuple[Config | None, str]:
         """The complete config, and the reason for it."""
-        if self.device.target is None:
+        target = devices.get_target(self.device)
+        if target is None:
             return None, "the cpu device computes with NumPy and runs no kernel"
-        from falchion import tuning
-
-        choice = tuning.choose(self.problem, self.device.target, self.signature.config)
+        choice = tuning.choose(self.problem, target, self.signature.config)
         return choice.config, choice.reason
 
     def _device_name(self) -> str:

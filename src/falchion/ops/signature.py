@@ -115,18 +115,17 @@ def read_call(
 def _read_args(args: Any, arrays: list[Any], scalars: list[Any]) -> tuple[Any, ...]:
     if type(args) is not dict and not isinstance(args, Mapping):
         raise ArgumentTypeError(f"args is of type {type(args).__name__}; expected a dict of names to values")
-    names = []
+    names: list[tuple[str, type | None]] = []
     for name, value in args.items():
-        scalar_type = None
-        if type(value) not in READERS:
-            if isinstance(value, np.generic):
-                value = value.item()
-            if isinstance(value, float):
-                scalar_type = float
-            elif isinstance(value, int):
-                scalar_type = bool if isinstance(value, bool) else int
-                if not -(2**63) <= value < 2**63:
-                    raise ArgumentError(f"args[{name!r}] is {value}; expected an integer that fits in int64")
+        if isinstance(value, np.generic):
+            value = value.item()
+        scalar_type: type | None = None
+        if isinstance(value, float):
+            scalar_type = float
+        elif isinstance(value, int):
+            scalar_type = bool if isinstance(value, bool) else int
+            if not -(2**63) <= value < 2**63:
+                raise ArgumentError(f"args[{name!r}] is {value}; expected an integer that fits in int64")
         (arrays if scalar_type is None else scalars).append(value)
         names.append((name, scalar_type))
     return tuple(names)

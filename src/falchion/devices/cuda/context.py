@@ -1,6 +1,7 @@
 """A GPU's primary context, which every framework shares, and the ordering of its streams."""
 
 import contextlib
+import ctypes
 import functools
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -10,6 +11,7 @@ from falchion.devices.cuda.driver import check
 
 # Handles are integers. The driver also knows the legacy stream as 1, which DLPack requires.
 LEGACY_STREAM = 0
+_GetPointerAttribute = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_void_p, ctypes.c_int, ctypes.c_uint64)
 
 
 class Context:
@@ -79,6 +81,9 @@ def get_context(ordinal: int) -> Context:
 
 def gpu_of(address: int) -> int:
     """The GPU that holds an address."""
-    cuda = driver.start()
-    ordinal = cuda.CUpointer_attribute.CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL
-    return int(check(cuda.cuPointerGetAttribute(ordinal, address), "finding an array's GPU"))
+    cuda, doing, ordinal = driver.start(), "finding an array's GPU", ctypes.c_int()
+    # The driver is called directly, because cuda-bindings 13.3 answers 0 for this attribute on any GPU.
+    entry, _ = check(cuda.cuGetProcAddress(b"cuPointerGetAttribute", 12000, 0), doing)
+    attribute = int(cuda.CUpointer_attribute.CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL)
+    check((_GetPointerAttribute(entry)(ctypes.byref(ordinal), attribute, address),), doing)
+    return ordinal.value

@@ -1,0 +1,240 @@
+"""Where and when calls run: imports, prepared calls, threads, streams, graphs and forks."""
+
+import os
+import subprocess
+import sys
+import textwrap
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+from helpers import Strided, assert_product, check_product, gpu_torch, place, random_array, to_numpy
+
+import falchion as fl
+from falchion import fusion, ops
+from falchion.codegen.headers import PACKAGED
+from falchion.ops import dispatch
+
+RNG = np.random.default_rng(0)
+A, B = random_array(RNG, (72, 512), np.float16), random_array(RNG, (512, 136), np.float16)
+WHOLE = fl.Config(tile=(64, 64, 64), cluster=(1, 1), split_k=1, stream_k=False, swap=False)
+SPLIT = fl.Config(split_k=4)
+SLOW_CYCLES = 2 * 10**9
+
+
+def python(script, cwd=None, **variables):
+    environment = {name: value for name, value in os.environ.items() if name != "FALCHION_DEVICE"} | variables
+    command = [sys.executable, "-c", textwrap.dedent(script)]
+    done = subprocess.run(command, capture_output=True, text=True, cwd=cwd, env=environment, timeout=120)
+    assert done.returncode == 0, done.stderr
+    return done
+
+
+@pytest.fixture
+def torch():
+    return gpu_torch()
+
+
+def on_gpu(torch, *arrays, device="cuda"):
+    return [torch.from_numpy(array).to(device) for array in arrays]
+
+
+def test_import_does_nothing(tmp_path):
+    script = """
+        import sys, threading, falchion
+        print(*{"torch", "cupy", "jax", "rich", "cuda.bindings"} & set(sys.modules), threading.active_count())
+    """
+    done = python(script, tmp_path, FALCHION_CACHE_DIR=str(tmp_path / "cache"))
+    assert (done.stdout, done.stderr, list(tmp_path.iterdir())) == ("1\n", "", [])
+
+
+def test_every_epilogue_function_is_exported():
+    assert set(fusion.functions.__all__) <= set(fl.__all__) <= set(vars(fl))
+
+
+def test_without_a_gpu_host_arrays_run_on_the_cpu_after_one_warning():
+    script = """
+        import numpy as np, falchion as fl
+        print(fl.matmul(np.ones(3), np.ones(3)), fl.matmul(np.ones(4), np.ones(4)))
+        try:
+            fl.matmul(np.ones(3), np.ones(3), device="cuda")
+        except fl.DeviceError as error:
+            print(error)
+    """
+    done = python(script, CUDA_VISIBLE_DEVICES="")
+    results, reason = done.stdout.split("\n", 1)
+    assert results == "3.0 4.0" and "Fix:" in reason
+    assert done.stderr.count("running on the CPU") == 1 and reason in done.stderr
+
+
+def test_the_device_variable_is_read_on_every_call(monkeypatch):
+    for name, launches in [("cpu", 0), ("emulator", 1), ("cpu", 0)]:
+        monkeypatch.setenv("FALCHION_DEVICE", name)
+        before = fl.stats().launches
+        fl.matmul(A, B, config=WHOLE)
+        assert fl.stats().launches - before == launches
+    monkeypatch.setenv("FALCHION_DEVICE", "abacus")
+    with pytest.raises(fl.ArgumentError, match="FALCHION_DEVICE is 'abacus'"):
+        fl.matmul(A, B)
+    assert_product(fl.matmul(A, B, device="cpu"), A, B)
+
+
+def test_a_prepared_call_follows_addresses_and_alignment(device):
+    for shift in [0, 8, 1, 0]:
+        a = random_array(RNG, A.shape, A.dtype)
+        check_product(device, a, B, np.float16, [{"shift": shift}] * 3, config=WHOLE)
+
+
+def test_new_sizes_and_values_compile_nothing(kernel_device):
+    def run(m, alpha):
+        keywords = {"epilogue": lambda accum, alpha: alpha * accum, "args": {"alpha": alpha}}
+        assert_product(fl.matmul(A[:m], B, config=WHOLE, device=kernel_device, **keywords), A[:m] * alpha, B)
+
+    run(72, 1.0)
+    before = fl.stats().compiles
+    for m, alpha in [(72, 2.0), (65, 4.0), (3, -1.0)]:
+        run(m, alpha)
+    assert fl.stats().compiles == before
+
+
+def test_an_epilogue_without_a_fingerprint_is_traced_again_but_prepared_once():
+    settings = {"scale": 1.0}
+
+    def scaled(accum):
+        return settings["scale"] * accum
+
+    assert fusion.fingerprint(scaled) is None
+    fl.reload()
+    for settings["scale"] in [1.0, 2.0, 1.0, 2.0]:
+        assert_product(fl.matmul(A, B, epilogue=scaled, device="cpu"), A * settings["scale"], B)
+    assert len(dispatch._calls) == 2
+
+
+def test_prepared_calls_are_bounded(monkeypatch):
+    monkeypatch.setattr(dispatch, "MAX_PREPARED_CALLS", 3)
+    fl.reload()
+    for m in [1, 2, 3, 4, 5, 1]:
+        assert_product(fl.matmul(A[:m], B, device="cpu"), A[:m], B)
+    assert len(dispatch._calls) == 3
+
+
+def test_reload_makes_an_edited_header_count(kernel_device, tmp_path, monkeypatch):
+    fl.matmul(A, B, config=WHOLE, device=kernel_device)
+    (tmp_path / "convert.cuh").write_text("#error edited\n" + (PACKAGED / "convert.cuh").read_text())
+    monkeypatch.setenv("FALCHION_KERNEL_PATH", str(tmp_path))
+    fl.reload()
+    with pytest.raises(fl.CompileError, match="edited"):
+        fl.matmul(A, B, config=WHOLE, device=kernel_device)
+
+
+def test_threads_share_a_prepared_call(device):
+    def work(seed):
+        a = random_array(np.random.default_rng(seed), (24, 512), np.float16)
+        check_product(device, a, B, np.float16, config=SPLIT)
+
+    fl.reload()
+    with ThreadPoolExecutor(8) as threads:
+        list(threads.map(work, range(32)))
+
+
+@pytest.mark.gpu
+def test_torch_tensors_from_threads_with_streams_of_their_own(torch):
+    (b,) = on_gpu(torch, B)
+
+    def work(seed):
+        a = random_array(np.random.default_rng(seed), A.shape, np.float16)
+        with torch.cuda.stream(torch.cuda.Stream()):
+            assert_product(to_numpy(fl.matmul(*on_gpu(torch, a), b, config=SPLIT)), a, B)
+
+    with ThreadPoolExecutor(8) as threads:
+        list(threads.map(work, range(64)))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("explicit", [False, True])
+def test_a_side_stream_is_ordered_and_not_waited_for(torch, explicit):
+    values, b = on_gpu(torch, A, B)
+    a, side = torch.zeros_like(values), torch.cuda.Stream()
+    fl.matmul(a, b, config=SPLIT, stream=side)
+    torch.cuda.synchronize()
+    with torch.cuda.stream(side):
+        torch.cuda._sleep(SLOW_CYCLES)
+        a.copy_(values)
+    with torch.cuda.stream(None if explicit else side):
+        keywords = {"config": SPLIT, "stream": side if explicit else None}
+        got, wait = fl.matmul(a, b, **keywords), ops.waiter(fl.matmul, a, b, **keywords)
+    assert not side.query()
+    wait()
+    assert side.query()
+    assert_product(to_numpy(got), A, B)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("split_k", [1, 4])
+def test_a_first_call_inside_graph_capture(split_k):
+    gpu_torch()
+    python(f"""
+        import torch, falchion as fl
+        a, b = (torch.zeros(shape, device="cuda").half() for shape in [(72, 512), (512, 136)])
+        graph = torch.cuda.CUDAGraph()
+        with torch.cuda.graph(graph):
+            d = fl.matmul(a, b, out_dtype="f32", config=fl.Config(split_k={split_k}))
+        fl.reload()
+        for _ in range(3):
+            a.random_(-9, 9), b.random_(-9, 9)
+            graph.replay()
+            assert torch.equal(d.double(), a.double() @ b.double())
+    """)
+
+
+@pytest.mark.gpu
+def test_our_own_memory_inside_graph_capture(torch):
+    a, b, out = Strided("cuda", A.shape, A.dtype, A), place(B, "cuda"), Strided("cuda", (72, 136), A.dtype)
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        keywords = {"config": SPLIT, "stream": torch.cuda.current_stream()}
+        fl.matmul(a.array, b, out=out.array, **keywords)
+        allocated = fl.matmul(a.array, b, **keywords)
+        with pytest.raises(fl.ArgumentError, match="host array"):
+            fl.matmul(A, b, **keywords)
+    for _ in range(3):
+        a.view[...] = random_array(RNG, A.shape, A.dtype)
+        a.buffer.expose(a.view)
+        graph.replay()
+        torch.cuda.synchronize()
+        assert_product(out.read(), a.view, B)
+        assert_product(to_numpy(allocated), a.view, B)
+
+
+@pytest.mark.gpu
+def test_arrays_on_a_gpu_that_is_not_current(torch):
+    if torch.cuda.device_count() < 2:
+        pytest.skip("needs two GPUs")
+    a, b = on_gpu(torch, A, B, device="cuda:1")
+    with torch.cuda.device(0):
+        got = fl.matmul(a, b, config=SPLIT)
+        assert (got.device.index, torch.cuda.current_device()) == (1, 0)
+    assert_product(to_numpy(got), A, B)
+    with pytest.raises(fl.ArgumentError, match="a is on cuda:1 and b is on cuda:0"):
+        fl.matmul(a, b.to("cuda:0"))
+
+
+@pytest.mark.gpu
+def test_a_fork_before_the_first_call_works_and_one_after_it_advises_spawn():
+    done = python("""
+        import os, numpy as np, falchion as fl
+
+        def in_child():
+            if not os.fork():
+                try:
+                    print(fl.matmul(np.ones(3), np.ones(3), device="cuda"), flush=True)
+                except fl.DeviceError as error:
+                    print(error, flush=True)
+                os._exit(0)
+            os.wait()
+
+        in_child()
+        fl.matmul(np.ones(3), np.ones(3), device="cuda")
+        in_child()
+    """)
+    assert done.stdout.startswith("3.0\n") and "spawn" in done.stdout

@@ -1,0 +1,145 @@
+"""What the cuda device asks of the driver, seen by a fake one. Each scenario has a process to itself."""
+
+import ctypes
+import os
+import shutil
+import subprocess
+import sys
+import threading
+import weakref
+
+import numpy as np
+import pytest
+from fake_driver import CONTEXT, FakeDriver
+from helpers import Interface, Strided, place
+
+import falchion as fl
+from falchion import fusion
+from falchion.devices.cuda.context import get_context
+
+A, B = np.ones((256, 512), np.float16), np.ones((512, 64), np.float16)
+CONFIG = fl.Config(family="sm90", tile=(64, 64, 64), cluster=(2, 1), split_k=1, stream_k=False, swap=False)
+CLUSTER_DIMENSION, PROGRAMMATIC_SERIALIZATION = 4, 6
+
+
+def arrays(device="cuda"):
+    return place(A, device), place(B, device), Strided(device, (256, 64), np.float16).array
+
+
+def word(address):
+    return ctypes.c_uint64.from_address(address).value
+
+
+def launches_follow_their_arrays_and_streams(driver):
+    for stream in [0, 64, 64, 0]:
+        a, b, out = views = arrays()
+        fl.matmul(a, b, out=out, config=CONFIG, stream=stream)
+        (planned,) = fl.explain(fl.matmul, a, b, out=out, config=CONFIG).program.launches
+        launch = driver.launches[-1]
+        assert (launch.sides, launch.stream) == ((planned.blocks, 1, 1, planned.threads, 1, 1), stream)
+        assert launch.shared == planned.shared_bytes > 48 * 1024
+        assert launch.attributes == {CLUSTER_DIMENSION: (2, 1, 1), PROGRAMMATIC_SERIALIZATION: (1, 0, 0)}
+        for at, member in planned.params.pointers + planned.params.maps:
+            if member.tensor.elements:
+                assert word(launch.block + at) == views[member.tensor.slot].address
+        # Only the maps of small tensors, here all but a's, lose the faulty bit.
+        kept = {m.tensor.slot for at, m in planned.params.maps if word(launch.block + at + 8) >> 21 & 1}
+        assert kept == {0}
+    assert (len({launch.block for launch in driver.launches}), fl.stats().launches) == (1, 4)
+    thread = threading.Thread(target=lambda: fl.matmul(a, b, out=out, config=CONFIG))
+    thread.start()
+    thread.join()
+    assert driver.launches[4].block != launch.block
+    fl.reload()
+    fl.matmul(a, b, out=out, config=CONFIG)
+    assert driver.modules == 1
+
+
+def arrays_run_on_their_own_gpu_and_the_context_is_restored(driver):
+    a, b, _ = arrays("cuda:1")
+    for contexts in [[], [CONTEXT], [CONTEXT + 1]]:
+        driver.thread.contexts = contexts.copy()
+        result = fl.matmul(Interface(a), b, config=CONFIG)
+        assert (driver.launches[-1].gpu, result.__dlpack_device__()[1]) == (1, 1)
+        assert (driver.thread.contexts, driver.thread.capture_mode) == (contexts, 0)
+    with pytest.raises(fl.ArgumentError, match="a is on cuda:1 and b is on cuda:0"):
+        fl.matmul(a, place(B, "cuda:0"))
+    with pytest.raises(fl.ArgumentError, match="device is 'cuda:0', but a is on cuda:1"):
+        fl.matmul(a, b, device="cuda:0")
+
+
+def a_first_call_can_be_captured(driver):
+    a, b, _ = arrays()
+    driver.capturing.add(64)
+    fl.matmul(a, b, config=fl.Config(split_k=4), stream=64)
+    assert {launch.stream for launch in driver.launches} == {64} and not driver.waits
+    with pytest.raises(fl.ArgumentError, match="host array"):
+        fl.matmul(A, b, config=CONFIG, stream=64)
+
+
+def borrowed_arrays_are_waited_for_and_outlive_the_kernel(driver):
+    a, b, _ = arrays()
+    a, b = Interface(a, stream=64), Interface(b, stream=80)
+    driver.idle.clear()
+    try:
+        result, borrowed = fl.matmul(a, b, config=CONFIG), weakref.ref(a)
+        del a
+        result.__dlpack__(stream=96)
+        assert borrowed() is not None
+    finally:
+        driver.idle.set()
+    assert (driver.launches[-1].stream, driver.waits) == (64, [(80, 64), (64, 80), (64, 96)])
+    get_context(0)._waiter.shutdown()
+    address = result.__cuda_array_interface__["data"][0]
+    assert borrowed() is None and address in driver.memory
+    del result
+    assert address not in driver.memory
+
+
+def host_arrays_are_staged_sparingly(driver):
+    def scaled(accum, beta, c):
+        return accum + beta * fusion.unless_zero(beta, c)
+
+    c = np.broadcast_to(B[0], (256, 64))
+    for beta, sizes in [(0.0, [A.nbytes, B.nbytes]), (1.0, [A.nbytes, B.nbytes, B[0].nbytes])]:
+        driver.uploads.clear()
+        fl.matmul(A, B, epilogue=scaled, args={"beta": beta, "c": c}, config=CONFIG, stream=64)
+        assert driver.uploads == sizes and not driver.memory
+    assert driver.synchronized == [64, 64]
+
+
+def a_child_of_a_process_that_has_called_is_told_to_spawn(driver):
+    fl.matmul(A, B, config=CONFIG)
+    if not os.fork():
+        try:
+            fl.matmul(A, B, config=CONFIG)
+        except fl.DeviceError as error:
+            os._exit("spawn" not in str(error))
+        os._exit(1)
+    assert os.wait()[1] == 0
+
+
+SCENARIOS = [
+    launches_follow_their_arrays_and_streams,
+    arrays_run_on_their_own_gpu_and_the_context_is_restored,
+    a_first_call_can_be_captured,
+    borrowed_arrays_are_waited_for_and_outlive_the_kernel,
+    host_arrays_are_staged_sparingly,
+    a_child_of_a_process_that_has_called_is_told_to_spawn,
+]
+
+
+@pytest.mark.skipif(not shutil.which("c++"), reason="needs a C++ compiler")
+@pytest.mark.skipif(
+    os.path.exists("/dev/nvidiactl"), reason="a real driver could be found in the fake's place"
+)
+@pytest.mark.parametrize("name", [scenario.__name__ for scenario in SCENARIOS])
+def test_scenario(name, tmp_path):
+    environment = {**os.environ, "FALCHION_DEVICE": ""}
+    command = [sys.executable, __file__, name, tmp_path]
+    done = subprocess.run(command, capture_output=True, text=True, env=environment, timeout=120)
+    assert done.returncode == 0 and "Exception ignored" not in done.stderr, done.stderr
+
+
+if __name__ == "__main__":
+    globals()[sys.argv[1]](FakeDriver(sys.argv[2]))
