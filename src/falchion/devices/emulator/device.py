@@ -18,7 +18,7 @@ MULTIPROCESSORS = 4
 _POISON = 0xFF  # NaN in every float type.
 
 
-@dataclass(frozen=True)
+@dataclass
 class EmulatedProgram:
     launches: tuple[EmulatedLaunch, ...]
     workspace_bytes: int
