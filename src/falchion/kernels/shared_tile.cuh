@@ -43,18 +43,4 @@ struct OperandTile : SharedTile<T, MnMajor ? Depth : Extent, MnMajor ? Extent : 
     return MnMajor ? OperandTile::address(tile, k, mn + mn_ahead, k_ahead)
                    : OperandTile::address(tile, mn, k + k_ahead, mn_ahead);
   }
-
-  // `Count` elements along K.
-  template <int Count>
-  static FL_DEVICE Vector<T, Count> load_run(u32 tile, u32 mn, u32 k, u32 mn_ahead, u32 k_ahead) {
-    if constexpr (MnMajor) {
-      Vector<T, Count> run;
-      FL_UNROLL
-      for (int i = 0; i < Count; ++i)
-        run[i] = hw::load_shared<T>(element(tile, mn, k, mn_ahead, k_ahead + i));
-      return run;
-    } else {
-      return hw::load_shared<Vector<T, Count>>(element(tile, mn, k, mn_ahead, k_ahead));
-    }
-  }
 };

@@ -7,31 +7,56 @@
 
 namespace multistage {
 
+// What one instruction multiplies: a float, or a word of four 8-bit integers.
+template <class T>
+struct TermOf {
+  using Type = T;
+};
+template <>
+struct TermOf<i8> : TermOf<u32> {};
+template <>
+struct TermOf<u8> : TermOf<u32> {};
+
 template <class A, class B>
 struct ScalarMath {
+  using Term = typename TermOf<A>::Type;
   static constexpr int rows = warp_rows / 8, columns = warp_columns / 4;  // Of one thread.
   // Two slices must fit in the registers that the sums leave.
-  static constexpr int slice_depth = (rows * columns * size_of<Config::Sum> > 256 ? 8 : 16) / size_of<A>;
+  static constexpr int slice_words = rows * columns * size_of<Config::Sum> > 256 ? 2 : 4;
+  static constexpr int terms = slice_words * 4 / greater(4, size_of<Term>);
+  static constexpr int slice_depth = terms * size_of<Term> / size_of<A>;
   static constexpr int slices = Config::tile_k / slice_depth;
 
   struct Slice {
-    Vector<A, slice_depth> a[rows];
-    Vector<B, slice_depth> b[columns];
+    Vector<Term, terms> a[rows], b[columns];
   };
+
+  template <class Tile>
+  static FL_DEVICE Vector<Term, terms> read_terms(u32 tile, u32 first, u32 ahead, u32 k) {
+    if constexpr (Tile::mn_major) {
+      static_assert(same<Term, A>);
+      Vector<Term, terms> run;
+      FL_UNROLL
+      for (int i = 0; i < terms; ++i)
+        run[i] = hw::load_shared<Term>(Tile::element(tile, first, 0, ahead, k + i));
+      return run;
+    } else {
+      return hw::load_shared<Vector<Term, terms>>(Tile::element(tile, first, 0, ahead, k));
+    }
+  }
 
   static FL_DEVICE Slice read(u32 stage, int row, int column, int slice) {
     const u32 g = u32(hw::lane_index()) / 4, t = u32(hw::lane_index()) % 4, k = slice * slice_depth;
     Slice operands;
     FL_UNROLL
-    for (int i = 0; i < rows; ++i) operands.a[i] = TileA::load_run<slice_depth>(stage, row + g, 0, 8 * i, k);
+    for (int i = 0; i < rows; ++i) operands.a[i] = read_terms<TileA>(stage, row + g, 8 * i, k);
     FL_UNROLL
     for (int j = 0; j < columns; ++j)
-      operands.b[j] = TileB::load_run<slice_depth>(stage + b_offset, column + 2 * t, 0, j / 2 * 8 + j % 2, k);
+      operands.b[j] = read_terms<TileB>(stage + b_offset, column + 2 * t, j / 2 * 8 + j % 2, k);
     return operands;
   }
 
   static FL_DEVICE void multiply(Sums& sums, const Slice& operands) {
-    constexpr int terms = is_float<A> ? slice_depth : slice_depth / 4;
     FL_UNROLL
     for (int k = 0; k < terms; ++k) {
       FL_UNROLL
@@ -39,12 +64,10 @@ struct ScalarMath {
         FL_UNROLL
         for (int j = 0; j < columns; ++j) {
           auto& sum = sums[i / 2][j / 2 * 4 + i % 2 * 2 + j % 2];
-          if constexpr (is_float<A>) {
+          if constexpr (is_float<A>)
             sum += widen(operands.a[i][k]) * widen(operands.b[j][k]);
-          } else {
-            using Words = Vector<u32, terms>;
-            sum = hw::dot4<A, B>(bit_cast<Words>(operands.a[i])[k], bit_cast<Words>(operands.b[j])[k], sum);
-          }
+          else
+            sum = hw::dot4<A, B>(operands.a[i][k], operands.b[j][k], sum);
         }
       }
     }

@@ -24,6 +24,14 @@ FL_DEVICE u64 descriptor(u32 address) {
   return hw::matrix_descriptor(address, Tile::box_bytes, 8 * Tile::box_width, Tile::box_width);
 }
 
+FL_DEVICE void clear(Strip (&sums)[strips]) {
+  FL_UNROLL
+  for (Strip& strip : sums) {
+    FL_UNROLL
+    for (Sum& sum : strip) sum = 0;
+  }
+}
+
 // Starts one step's multiplies for a strip. `a` and `b` describe the stage.
 FL_DEVICE void multiply(Strip& sums, int strip, u64 a, u64 b, bool accumulate) {
   using Wgmma = hw::Wgmma<Config::tile_n, Sum, Config::A, Config::B, TileA::mn_major, TileB::mn_major>;
@@ -34,9 +42,10 @@ FL_DEVICE void multiply(Strip& sums, int strip, u64 a, u64 b, bool accumulate) {
 
 // One step stays in flight while the next is issued, so the tensor cores never wait for this warp.
 FL_DEVICE void accumulate(Strip (&sums)[strips], Pipeline& pipeline, Turns& turns, int first_row, int steps) {
-  int previous = 0;
+  if (hw::wgmma_needs_defined_sums) clear(sums);
+  int previous = 0, step = 0;
   FL_NO_UNROLL
-  for (int step = 0; step < steps; ++step) {
+  do {
     const u32 stage = pipeline.wait_until_full();
     const u64 a = descriptor<TileA>(stage + TileA::at(first_row, 0)), b = descriptor<TileB>(stage + b_offset);
     hw::wgmma_fence();
@@ -47,7 +56,7 @@ FL_DEVICE void accumulate(Strip (&sums)[strips], Pipeline& pipeline, Turns& turn
     if (step > 0) pipeline.release(previous);
     previous = pipeline.stage;
     pipeline.advance();
-  }
+  } while (++step < steps);
   turns.pass();
   hw::wgmma_wait<0>();
   FL_UNROLL
@@ -59,11 +68,7 @@ FL_DEVICE void accumulate(Strip (&sums)[strips], Pipeline& pipeline, Turns& turn
 // That needs a wait in every step, during which the other consumer has the tensor cores.
 FL_DEVICE void accumulate_promoted(Strip (&sums)[strips], Pipeline& pipeline, Turns& turns, int first_row,
                                    int steps) {
-  FL_UNROLL
-  for (int s = 0; s < strips; ++s) {
-    FL_UNROLL
-    for (Sum& sum : sums[s]) sum = 0;
-  }
+  clear(sums);
   Strip fresh;
   FL_NO_UNROLL
   for (int step = 0; step < steps; ++step) {

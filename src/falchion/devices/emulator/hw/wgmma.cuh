@@ -4,6 +4,8 @@
 
 namespace hw {
 
+constexpr bool wgmma_needs_defined_sums = false;
+
 inline u64 matrix_descriptor(u32 address, u32 leading_bytes, u32 stride_bytes, u32 swizzle_bytes) {
   const u32 mode = swizzle_bytes == 128 ? 1 : swizzle_bytes == 64 ? 2 : 3;
   const u32 low = (address & 0x3FFFF) >> 4 | leading_bytes >> 4 << 16;
