@@ -98,7 +98,7 @@ def _function_token(fn: FunctionType, callers: tuple[FunctionType, ...]) -> Hash
             if cell is not None:
                 value = fn.__closure__[cell].cell_contents  # type: ignore[index]
             else:
-                value = fn.__globals__[name] if name in fn.__globals__ else fn.__builtins__[name]
+                value = fn.__globals__[name] if name in fn.__globals__ else vars(builtins)[name]
             for attribute in attributes:
                 # A module or an object may change freely, if all that is read of it is a stored value.
                 if attribute not in getattr(value, "__dict__", ()):
