@@ -61,7 +61,8 @@ struct ReducedOutput {
       const int mask = 32 >> round, kept = count >> round;
       const bool second = hw::lane_index() & mask;
       FL_UNROLL
-      for (int j = 0; j < kept; ++j) {
+      for (int j = 0; j < count / 2; ++j) {
+        if (j >= kept) continue;  // As the loop's bound, this would stop the unrolling.
         const T low = columns[j], high = columns[j + kept];
         columns[j] = Reducer::combine(second ? high : low, hw::shuffle_xor(second ? low : high, mask));
       }
