@@ -190,6 +190,19 @@ def test_cupy_arrays(cupy):
 
 
 @pytest.mark.gpu
+def test_a_cupy_stream_made_current_by_use_stays_current(cupy):
+    a, b, own, side = cupy.asarray(A), cupy.asarray(B), cupy.cuda.Stream(), cupy.cuda.Stream()
+    own.use()
+    try:
+        for stream in (None, side):
+            got = fl.matmul(a, b, stream=stream)
+            assert cupy.cuda.get_current_stream() is own
+            assert_product(got.get(stream=stream), A, B)
+    finally:
+        cupy.cuda.Stream.null.use()
+
+
+@pytest.mark.gpu
 def test_results_of_unknown_kinds_speak_both_protocols(torch):
     a, b = Interface(place(A, "cuda", order="column")), OnlyDLPack(tensor(torch, B, "cuda"))
     got = fl.matmul(a, b)

@@ -32,21 +32,26 @@ class CupyKind(NumpyKind):
         return stream_handle(self._cupy.cuda.get_current_stream(gpu).ptr)
 
     def allocator(self, layout: Layout) -> Allocator:
-        cuda, gpu = self._cupy.cuda, layout.gpu
-        assert gpu is not None
+        cupy, gpu, shape, dtype = self._cupy, layout.gpu, layout.shape, layout.dtype.numpy
+        cuda = cupy.cuda
 
         def allocate(stream: int) -> tuple[Any, int]:
             # CuPy's pool reuses memory in the order of the stream that was current when it was allocated.
-            with cuda.Device(gpu), self._as_stream(gpu, stream):
-                array = self._cupy.empty(layout.shape, layout.dtype.numpy)
+            with cuda.Device(gpu):
+                current = cuda.get_current_stream()
+                if stream != stream_handle(current.ptr):
+                    # Not `with`: leaving it forgets a stream that the caller made current by `use`.
+                    self._as_stream(stream).use()
+                try:
+                    array = cupy.empty(shape, dtype)
+                finally:
+                    current.use()
             return array, array.data.ptr
 
         return allocate
 
-    def _as_stream(self, gpu: int, stream: int) -> Any:
+    def _as_stream(self, stream: int) -> Any:
         cuda = self._cupy.cuda
-        if stream == self.current_stream(gpu):
-            return cuda.get_current_stream(gpu)
         if hasattr(cuda.Stream, "from_external"):
             return cuda.Stream.from_external(StreamHandle(stream))
         return cuda.ExternalStream(stream)
