@@ -167,13 +167,23 @@ def test_jax_arrays(jax, where, dtype):
     assert_product(to_numpy(-got), -a, b)
 
 
+@pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
+def test_torch_jit_trace_is_refused_since_it_would_record_only_the_allocation(torch):
+    a, b = tensor(torch, A), tensor(torch, B)
+    assert_product(to_numpy(fl.matmul(a, b, device="cpu")), A, B)
+    with pytest.raises(fl.ArgumentError, match=r"a is being traced by torch\.jit\.trace"):
+        torch.jit.trace(lambda x: fl.matmul(x, b, device="cpu"), (a,))
+
+
 def test_what_jax_cannot_do(jax):
     a, b = jax.numpy.asarray(A), jax.numpy.asarray(B)
     with pytest.raises(fl.ArgumentError, match="out is read-only"):
         fl.matmul(a, b, out=jax.numpy.zeros((24, 40), np.float16))
+    with jax.enable_x64(True):
+        assert fl.matmul(a, b, out_dtype="f64").dtype == np.float64
     with pytest.raises(fl.ArgumentTypeError, match="jax_enable_x64"):
         fl.matmul(a, b, out_dtype="f64")
-    with pytest.raises(fl.ArgumentTypeError, match=r"a, of type \w*Tracer"):
+    with pytest.raises(fl.ArgumentTypeError, match=r"a, of type \w*Tracer.*inside jax.jit"):
         jax.jit(fl.matmul)(a, b)
     assert fl.matmul(a[:0], b).shape == (0, 40)
 

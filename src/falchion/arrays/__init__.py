@@ -21,6 +21,10 @@ _KINDS: dict[tuple[str, str], Callable[[], Kind]] = {
     ("jax", "Array"): JaxKind,
     ("jaxlib", "ArrayImpl"): JaxKind,
 }
+_REFUSED = {
+    ("numpy", "MaskedArray"): "it has a mask",
+    ("jax", "Tracer"): "it has no memory inside jax.jit, grad or vmap",
+}
 
 READERS: dict[type, Callable[[Any, int | None], Reading]] = {}
 
@@ -28,8 +32,8 @@ READERS: dict[type, Callable[[Any, int | None], Reading]] = {}
 def reader_for(array_type: type) -> Callable[[Any, int | None], Reading]:
     """Fills READERS, which callers in a hurry try first."""
     bases = [(base.__module__.partition(".")[0], base.__name__) for base in array_type.__mro__]
-    if ("numpy", "MaskedArray") in bases:
-        raise ArgumentTypeError("it has a mask")
+    for base in _REFUSED.keys() & bases:
+        raise ArgumentTypeError(_REFUSED[base])
     kind = next((_KINDS[base] for base in bases if base in _KINDS), ForeignKind)
     READERS[array_type] = _instance(kind).read
     return READERS[array_type]

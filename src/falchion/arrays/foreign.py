@@ -116,6 +116,11 @@ class JaxKind(ForeignKind):
     def __init__(self) -> None:
         self._jax = sys.modules["jax"]
 
+    def read(self, array: Any, stream: int | None) -> Reading:
+        address, form, loan = super().read(array, stream)
+        # The setting decides which types a result may have, and can change between calls.
+        return address, (*form, self._jax.config.jax_enable_x64), loan
+
     def layout(self, form: Form, name: str) -> Layout:
         return super().layout(form, name)._replace(writable=False)
 

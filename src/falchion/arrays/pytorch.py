@@ -32,6 +32,9 @@ class TorchKind(Kind):
 
     def layout(self, form: Form, name: str) -> Layout:
         _, torch_dtype, shape, strides, device, low_bits, writable = form
+        # A traced tensor's extents are new tensors each time, so no prepared call can bypass this check.
+        if self._torch.jit.is_tracing():
+            raise ArgumentError(f"{name} is being traced by torch.jit.trace, which cannot record this call")
         if device.type not in (("cpu",) if self._torch.version.hip else ("cpu", "cuda")):
             raise ArgumentError(f"{name} is on the device {device}; expected the CPU or an NVIDIA GPU")
         if low_bits is None and 0 not in shape:
