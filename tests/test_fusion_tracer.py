@@ -81,6 +81,7 @@ REFUSED = [
     (lambda accum: accum / fl.sum(accum, -1, keepdims=True), {}, ValueError, "result of fl.sum"),
     (lambda accum: fl.max(fl.sum(accum, -1)), {}, ValueError, "result of fl.sum"),
     (lambda accum: fl.sum(accum).astype("f16") + 1, {}, ValueError, "result of fl.sum"),
+    (lambda accum: fl.sum(accum).astype("i8").astype("f32"), {}, TypeError, "int8 by astype and then"),
     (lambda accum: fl.sum(accum, axis=(0, -2)), {}, ValueError, "distinct axes"),
     (lambda accum: fl.sum(accum, axis=0.5), {}, TypeError, "0.5"),
     (lambda accum, x: fl.sum(x), {"x": BIAS}, ValueError, "expected accum's (4, 6)"),
@@ -99,6 +100,14 @@ def test_refusals_say_why(epilogue, args, kind, words):
         explained(epilogue, **args)
     assert isinstance(caught.value, fl.Error)
     assert words in str(caught.value)
+
+
+def test_the_astype_of_a_reduction_is_never_skipped():
+    a, b = np.full((4, 1), 0.3, "f4"), np.ones((1, 6), "f4")
+    keywords = {"epilogue": lambda x: fl.reshape(fl.sum(x, -1).astype("i32"), (2, 2)), "device": "cpu"}
+    assert fl.matmul(a, b, out_dtype="i32", **keywords).tolist() == [[2, 2], [2, 2]]
+    with pytest.raises(fl.ArgumentTypeError, match="int32 by astype and then to float32"):
+        fl.matmul(a, b, out_dtype="f32", **keywords)
 
 
 def test_a_value_belongs_to_one_trace():

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from falchion.core.dtypes import F32, F64, DType
-from falchion.core.errors import ArgumentError
+from falchion.core.errors import ArgumentError, ArgumentTypeError
 from falchion.core.graph import Node, Result
 from falchion.core.tensor import Tensor
 from falchion.fusion.operations import Number, constant_node
@@ -41,7 +41,7 @@ class Term:
     dtype: DType
     shape: Shape
     operands: tuple["Term", ...] = ()
-    detail: Any = 0  # As in `Node`, but an input's Tensor and a view's Step.
+    detail: Any = 0  # As in `Node`, but an input's Tensor, a view's Step and a reduction's `astype`.
     place: Place | None = None
     indexed: bool = False  # Whether it waits and holds an `index`, whose extents are not yet known.
     stored: DType | None = None  # The type to store it in, where that is settled.
@@ -166,6 +166,14 @@ def check_unreduced(term: Term) -> Term:
             "ends; return it, with at most an .astype, and do the arithmetic before it or after the call"
         )
     return term
+
+
+def check_converted_once(first: DType | None, second: DType) -> None:
+    if first and first is not second:
+        raise ArgumentTypeError(
+            f"a reduction is converted to {first.numpy} by astype and then to {second.numpy}; "
+            "expected one type, since it is converted only as it is stored"
+        )
 
 
 def _same_but_for_leading_ones(shape: Shape, longer: Shape) -> bool:

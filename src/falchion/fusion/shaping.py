@@ -137,7 +137,7 @@ def reduce(builder: Builder, reduction: str, term: Term, axis: Any, keepdims: bo
     result = replace(place.result, reduction=reduction if product_axes else None, axes=product_axes)
     stored = dtype if dtype.is_float or reduction == "sum" else term.dtype
     place = Place(result, prefixed(shape, Step("reshape", kept), route))
-    return Term(reduction, stored, shape, place=place, stored=stored)
+    return Term(reduction, stored, shape, detail=None, place=place, stored=stored)
 
 
 def _sized(builder: Builder, term: Term) -> Term:

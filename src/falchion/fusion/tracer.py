@@ -11,7 +11,7 @@ from falchion.core.errors import ArgumentError, ArgumentTypeError
 from falchion.core.graph import Graph, Node, Result
 from falchion.core.problem import Copy, Problem
 from falchion.core.tensor import Tensor, Workspace
-from falchion.fusion.builder import CURRENT, Builder, Read, Term
+from falchion.fusion.builder import CURRENT, Builder, Read, Term, check_converted_once, is_reduced
 from falchion.fusion.functions import identity
 from falchion.fusion.value import Value, as_term
 from falchion.fusion.views import Route, Shape, follow
@@ -30,6 +30,7 @@ class Output(NamedTuple):
     shape: Shape
     dtype: DType  # Used unless the caller names another.
     route: Route
+    converted: DType | None  # The `astype` of a reduction, which is left to its store.
 
 
 @dataclass(frozen=True)
@@ -41,6 +42,8 @@ class Trace:
 
     def problem(self, a: Tensor, b: Tensor, outputs: Sequence[Tensor], precision: str | None) -> Problem:
         """`a` and `b` are broadcast to the batch; `outputs` have the shapes of `results`, and any types."""
+        for out, result in zip(outputs, self.results, strict=True):
+            check_converted_once(result.converted, out.dtype)
         workspace = Workspace()
         inputs = [follow(read.tensor, read.route, workspace) for read in self.reads]
         stores = [follow(out, r.route, workspace) for out, r in zip(outputs, self.results, strict=True)]
@@ -90,7 +93,12 @@ def trace(
     graph, used = _pruned(list(builder.nodes), [place.result for place in places])
     _check_count(len(used), MAX_ARGUMENTS, "reads arrays in {} ways")
     outputs = [
-        Output(term.shape, _default_type(term, default_out), place.route)
+        Output(
+            term.shape,
+            _default_type(term, default_out),
+            place.route,
+            term.detail if is_reduced(term) else None,
+        )
         for term, place in zip(terms, places, strict=True)
     ]
     reads = list(builder.reads)

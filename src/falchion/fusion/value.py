@@ -10,7 +10,7 @@ from numpy.lib.mixins import NDArrayOperatorsMixin
 from falchion.core.dtypes import DTYPES, DType, as_dtype
 from falchion.core.errors import ArgumentError, ArgumentTypeError
 from falchion.fusion import shaping
-from falchion.fusion.builder import CURRENT, Builder, Term, constant, is_reduced
+from falchion.fusion.builder import CURRENT, Builder, Term, check_converted_once, constant, is_reduced
 from falchion.fusion.operations import OPERATIONS, Number, check_bitcast, common_type, types_of
 
 # Larger powers of a float would gather too many rounding errors as products.
@@ -46,7 +46,8 @@ class Value(NDArrayOperatorsMixin):
         """Rounds to nearest even, and integers saturate. As the last step it sets the output's type."""
         target = as_dtype(dtype, "the target of astype")
         if is_reduced(self.term):
-            return Value(self.builder, replace(self.term, dtype=target, stored=target))
+            check_converted_once(self.term.detail, target)
+            return Value(self.builder, replace(self.term, dtype=target, stored=target, detail=target))
         return Value(self.builder, replace(_as_type(self.builder, self.term, target), stored=target))
 
     def bitcast(self, dtype: Any) -> "Value":
