@@ -1,6 +1,6 @@
 """Matrix products on NVIDIA GPUs, with your own arithmetic fused in. Importing starts nothing."""
 
-from falchion import op
+from falchion import epilogue, op, swizzle
 from falchion.core.config import Config
 from falchion.core.errors import (
     ArgumentError,
@@ -44,8 +44,19 @@ from falchion.fusion.functions import (
     where,
 )
 from falchion.ops import explain, matmul, reload
-from falchion.plans.enums import LayoutType
+from falchion.plans.base import OperationBase
+from falchion.plans.enums import (
+    DataType,
+    EpilogueScheduleType,
+    KernelScheduleType,
+    LayoutType,
+    MathOperation,
+    OpcodeClass,
+    TileSchedulerType,
+)
 from falchion.plans.gemm import Gemm
+from falchion.plans.tensors import Tensor
+from falchion.plans.tiles import TileDescription
 
 __version__ = "0.1.0"
 __all__ = [
@@ -54,16 +65,26 @@ __all__ = [
     "CompileError",
     "Config",
     "ConfigError",
+    "DataType",
     "DeviceError",
+    "EpilogueScheduleType",
     "Error",
     "Gemm",
     "KernelError",
+    "KernelScheduleType",
     "LayoutType",
+    "MathOperation",
+    "OpcodeClass",
+    "OperationBase",
+    "Tensor",
+    "TileDescription",
+    "TileSchedulerType",
     "__version__",
     "abs",
     "bitcast",
     "ceil",
     "clip",
+    "epilogue",
     "erf",
     "exp",
     "explain",
@@ -91,6 +112,7 @@ __all__ = [
     "sqrt",
     "stats",
     "sum",
+    "swizzle",
     "tanh",
     "trunc",
     "where",

@@ -2,17 +2,156 @@
 
 from typing import Any
 
-from falchion import fusion, ops
+from falchion import ops
+from falchion.arrays import Layout
+from falchion.core.errors import ArgumentError, ArgumentTypeError
+from falchion.ops.gemm import MATMUL
+from falchion.ops.request import default_output_type
+from falchion.plans.base import NATURAL, Alignments, OperationBase
+from falchion.plans.enums import DataType, LayoutType, member
+from falchion.plans.operation import Operation, Result
+from falchion.plans.options import Swizzle
+from falchion.plans.tensors import Declared, element_type, layout_of, order_of
+
+# With no arrays to go by, a kernel is chosen for a product that fills any GPU.
+TYPICAL_EXTENT = 4096
 
 
-def _linear(accum: Any, alpha: Any, beta: Any, C: Any) -> Any:
-    return alpha * accum + beta * fusion.unless_zero(beta, C)
+class Gemm(OperationBase):
+    """`D = activation(alpha * A @ B + beta * C)`, batched over leading axes.
+
+    A, B, C, D, alpha and beta are `run`'s defaults. Each array's type is that of its `element_*`, else of the
+    array given here, else `element`; its layout is found likewise, and D has C's. `cc` is the GPU to build
+    for, and `kernel_cc` the newest kernel family to use.
+    """
+
+    _swizzles = tuple(swizzle for swizzle in Swizzle if "Dgrad" not in swizzle.name)
+
+    def __init__(
+        self,
+        A: Any = None,
+        B: Any = None,
+        C: Any = None,
+        D: Any = None,
+        alpha: float = 1.0,
+        beta: float = 0.0,
+        element_accumulator: Any = None,
+        element: Any = None,
+        layout: Any = None,
+        element_A: Any = None,
+        element_B: Any = None,
+        element_C: Any = None,
+        element_D: Any = None,
+        layout_A: Any = None,
+        layout_B: Any = None,
+        layout_C: Any = None,
+        cc: int | None = None,
+        kernel_cc: int | None = None,
+    ) -> None:
+        common = _read_layout(layout, "layout")
+        orders = {"A": layout_A, "B": layout_B, "C": layout_C}
+        orders = {name: _read_layout(order, f"layout_{name}") for name, order in orders.items()}
+        orders["D"] = orders["C"]
+        elements = {"A": element_A, "B": element_B, "C": element_C, "D": element_D}
+        declared: dict[str, Declared] = {}
+        for name, array in {"A": A, "B": B, "D": D, "C": C}.items():
+            if name == "C" and element_C is DataType.void:
+                continue
+            real = None if array is None else layout_of(array, name)[1]
+            if elements[name] is not None:
+                dtype = element_type(elements[name], f"element_{name}")
+                if real and real.dtype is not dtype:
+                    raise ArgumentTypeError(
+                        f"{name} has type {real.dtype.numpy}; expected {dtype.numpy}, as element_{name} says"
+                    )
+            elif real or element is not None:
+                dtype = real.dtype if real else element_type(element, "element")
+            elif name in "AB":
+                raise ArgumentError(
+                    f"the type of {name} is not known; expected {name}, element_{name} or element"
+                )
+            elif name == "D":
+                dtype = default_output_type(declared["A"].dtype, declared["B"].dtype)
+            else:
+                dtype = declared["D"].dtype
+            declared[name] = Declared(dtype, orders[name] or (real and order_of(real)) or common)
+        super().__init__(
+            ops.matmul,
+            MATMUL,
+            declared,
+            (A, B, C, D),
+            alpha=alpha,
+            beta=beta,
+            element_accumulator=element_accumulator,
+            tf32=all((element if x is None else x) is DataType.tf32 for x in (element_A, element_B)),
+            cc=cc,
+            kernel_cc=kernel_cc,
+        )
+
+    def _stand_ins(self, alignments: Alignments, shape: tuple[int, ...] | None) -> dict[str, Layout]:
+        arrays = {"A": self.A, "B": self.B, "C": self.C, "D": self.D}
+        real = {}
+        if self.A is not None and self.B is not None and shape is None and alignments == NATURAL:
+            real = {
+                name: layout_of(x, name)[1]._replace(gpu=None) for name, x in arrays.items() if x is not None
+            }
+            shape = MATMUL.product(real["A"].tensor(0), real["B"].tensor(1)).shape
+        shape = (TYPICAL_EXTENT, TYPICAL_EXTENT) if shape is None else shape
+        shapes = {"A": (*shape[:-1], TYPICAL_EXTENT), "B": (*shape[:-2], TYPICAL_EXTENT, *shape[-1:])}
+        given = dict(zip("ABC", alignments, strict=True))
+        layouts = {}
+        for name, declared in self._declared.items():
+            keyword = "C" if name == "D" else name
+            layouts[name] = real.get(name) or declared.stand_in(
+                shapes.get(name, shape), given[keyword], f"alignment_{keyword}"
+            )
+        return layouts
+
+    def construct(
+        self,
+        tile_description: Any = None,
+        alignment_A: int | None = None,
+        alignment_B: int | None = None,
+        alignment_C: int | None = None,
+    ) -> Operation:
+        """The kernel for arrays like the declared ones, not compiled. Alignments are in elements."""
+        return self._construct(tile_description, (alignment_A, alignment_B, alignment_C))
+
+    def compile(
+        self,
+        tile_description: Any = None,
+        alignment_A: int | None = None,
+        alignment_B: int | None = None,
+        alignment_C: int | None = None,
+        print_module: bool = False,
+    ) -> Operation:
+        """Compiles what `construct` describes. The plan keeps the tile, and the result as `operation`."""
+        return self._compile(tile_description, (alignment_A, alignment_B, alignment_C), print_module)
+
+    def run(
+        self,
+        A: Any = None,
+        B: Any = None,
+        C: Any = None,
+        D: Any = None,
+        alpha: float | None = None,
+        beta: float | None = None,
+        sync: bool = True,
+        print_module: bool = False,
+        visitor_args: Any = None,
+        stream: Any = None,
+    ) -> Result:
+        """C counts only if beta is not 0, and D is allocated if missing: see the result's `D`.
+
+        With `sync=False` a run on GPU arrays returns once it is queued, and the result's `sync()` waits.
+        """
+        return self._run(A, B, C, D, alpha, beta, sync, print_module, visitor_args, stream)
 
 
-class Gemm:
-    def __init__(self, *, alpha: float = 1.0, beta: float = 0.0, element: Any, layout: Any) -> None:
-        self.alpha, self.beta, self.element, self.layout = alpha, beta, element, layout
-
-    def run(self, A: Any, B: Any, C: Any, D: Any) -> None:
-        args = {"alpha": self.alpha, "beta": self.beta, "C": C}
-        ops.matmul(A, B, out=D, out_dtype=self.element, epilogue=_linear, args=args)
+def _read_layout(value: Any, argument: str) -> LayoutType | None:
+    order = None if value is None else member(LayoutType, value, argument)
+    if order is LayoutType.TensorNHWC:
+        raise ArgumentError(
+            f"{argument} is {order}, which is for convolutions; expected RowMajor or ColumnMajor"
+        )
+    return order

@@ -1,0 +1,303 @@
+"""What every plan has: declared types, options, an epilogue, and the ways to build and run a kernel."""
+
+import copy
+import os
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+from falchion import devices, tuning
+from falchion.arrays import Layout
+from falchion.core.config import Config
+from falchion.core.dtypes import DType
+from falchion.core.errors import ArgumentError, ArgumentTypeError, DeviceError
+from falchion.core.problem import accumulator_type
+from falchion.core.target import Target, typical_target
+from falchion.ops.signature import Operation as ShapeRules
+from falchion.plans.calls import Call, Settings
+from falchion.plans.enums import MathOperation, OpcodeClass, member
+from falchion.plans.linear import ACTIVATIONS, Function, Linear, read_number
+from falchion.plans.operation import Operation, Result
+from falchion.plans.options import Options, Swizzle
+from falchion.plans.runner import Runner
+from falchion.plans.tensors import Declared, element_type, layout_of
+from falchion.plans.tiles import TileDescription, describe, read_tile
+from falchion.plans.visitor import Visitor
+
+# What a plan describes where no kernel runs and `cc` is not given.
+DEFAULT_CAPABILITY = 90
+# Of A, B and C, in elements. None is the most that a kernel can use.
+Alignments = tuple[int | None, int | None, int | None]
+NATURAL: Alignments = (None, None, None)
+
+
+class OperationBase:
+    """The base of the plans. A subclass names its function of `ops`, and supplies `_stand_ins`.
+
+    A setting that cannot be honoured is refused when it is made, and the plan stays as it was.
+    """
+
+    _swizzles = tuple(Swizzle)
+
+    def __init__(
+        self,
+        function: Function,
+        rules: ShapeRules,
+        declared: Mapping[str, Declared],
+        arrays: tuple[Any, Any, Any, Any],
+        *,
+        alpha: Any,
+        beta: Any,
+        element_accumulator: Any,
+        tf32: bool,
+        cc: int | None,
+        kernel_cc: int | None,
+    ) -> None:
+        self._declared = declared
+        self.A, self.B, self.C, self.D = arrays
+        self.alpha, self.beta = read_number(alpha, "alpha"), read_number(beta, "beta")
+        a, b = declared["A"].dtype, declared["B"].dtype
+        self._accumulator = accumulator_type(a, b)
+        if element_accumulator is not None:
+            _check_accumulator(element_type(element_accumulator, "element_accumulator"), self._accumulator)
+        for name, value in (("cc", cc), ("kernel_cc", kernel_cc)):
+            if value is not None and (type(value) is not int or value < 70):
+                raise ArgumentError(
+                    f"{name} is {value!r}; expected a compute capability from 70 on, such as 90"
+                )
+        self._tile: TileDescription | None = None  # The user's own object, which they may go on changing.
+        self._warned: set[str] = set()
+        options = Options(a, b, tf32, cc, kernel_cc)
+        self._adopt(
+            Settings(function, rules, (declared["A"], declared["B"]), options, self._linear("identity"))
+        )
+
+    def _stand_ins(self, alignments: Alignments, shape: tuple[int, ...] | None) -> dict[str, Layout]:
+        """Each declared array, for building a kernel with none at hand. `shape` is D's, if that is known."""
+        raise NotImplementedError
+
+    def _linear(self, activation: Any) -> Linear:
+        return Linear(self._accumulator, self._declared, activation)
+
+    def _adopt(self, settings: Settings) -> None:
+        """With no option set there is nothing to refuse, and so no GPU is woken."""
+        options = settings.options
+        if options != Options(options.a, options.b, options.tf32):
+            self._operation(settings)
+        self._runner = Runner(settings, self._warned)
+
+    def _current(self) -> Runner:
+        if self._tile is not None and self._tile != self._runner.settings.options.tile:
+            self.tile_description = self._tile
+        return self._runner
+
+    def _with(self, **changes: Any) -> Settings:
+        """The settings with other options."""
+        settings = (self._runner if "tile" in changes else self._current()).settings
+        return replace(settings, options=replace(settings.options, **changes))
+
+    def _with_tile(self, tile: TileDescription | None) -> Settings:
+        return self._with(tile=copy.deepcopy(tile) or TileDescription())
+
+    def _device(self) -> str | None:
+        """Where the plan's kernels would run, or None if on the CPU."""
+        if name := os.environ.get("FALCHION_DEVICE"):
+            return None if devices.parse_name(name, "FALCHION_DEVICE")[0] == "cpu" else name
+        gpu = None if self.A is None else layout_of(self.A, "A")[1].gpu
+        try:
+            return devices.get_device(f"cuda:{max(gpu or 0, 0)}").name
+        except DeviceError:
+            return None
+
+    def _target(self, options: Options) -> Target:
+        device = self._device()
+        target = devices.get_target(device) if device else None
+        if target and options.cc in (None, target.capability):
+            return target
+        return typical_target(options.cc or DEFAULT_CAPABILITY)
+
+    def _rehearsal(self, settings: Settings, alignments: Alignments = NATURAL) -> Call:
+        """The call on stand-ins for the arrays."""
+        epilogue = settings.epilogue
+        shape, examples = (
+            (epilogue.shape, epilogue.examples) if isinstance(epilogue, Visitor) else (None, None)
+        )
+        layouts = self._stand_ins(alignments, shape)
+        beta = self.beta if "C" in layouts else 0.0
+        bound = epilogue.bind(layouts.get("C"), layouts["D"], self.alpha, beta, examples)
+        return Call(settings, (layouts["A"], layouts["B"]), *bound, device="cpu")
+
+    def _operation(self, settings: Settings, alignments: Alignments = NATURAL) -> Operation:
+        return self._rehearsal(settings, alignments).operation(self._target(settings.options))
+
+    def _construct(self, tile: Any = None, alignments: Alignments = NATURAL) -> Operation:
+        settings = self._with() if tile is None else self._with_tile(read_tile(tile, self._tile))
+        return self._operation(settings, alignments)
+
+    def _compile(self, tile: Any, alignments: Alignments, print_module: bool) -> Operation:
+        operation, device = self._construct(tile, alignments), self._device()
+        if print_module:
+            print(operation.emit())
+        if device and devices.get_target(device) == operation.target:
+            devices.get_device(device).prepare(operation.problem, operation.config)
+        elif self._runner.settings.options.cc:
+            from falchion.devices.cuda.nvrtc import compile_cubin
+
+            for source in {launch.source for launch in operation.program.launches}:
+                compile_cubin(source, operation.target)
+        if tile is not None:
+            self.tile_description = tile
+        self._runner.latest = operation
+        return operation
+
+    def _run(
+        self,
+        A: Any,
+        B: Any,
+        C: Any,
+        D: Any,
+        alpha: Any,
+        beta: Any,
+        sync: bool,
+        print_module: bool,
+        visitor_args: Any,
+        stream: Any,
+    ) -> Result:
+        result = self._current().run(
+            self.A if A is None else A,
+            self.B if B is None else B,
+            self.C if C is None else C,
+            self.D if D is None else D,
+            self.alpha if alpha is None else alpha,
+            self.beta if beta is None else beta,
+            visitor_args,
+            stream,
+        )
+        if print_module and (operation := self.operation):
+            print(operation.emit())
+        if sync:
+            result.sync()
+        return result
+
+    @property
+    def operation(self) -> Operation | None:
+        """The kernel of the last `compile` or `run`, or None if there has been none with these settings."""
+        latest = self._runner.latest
+        return (
+            latest.operation(self._target(self._runner.settings.options))
+            if isinstance(latest, Call)
+            else latest
+        )
+
+    @property
+    def cc(self) -> int:
+        """The compute capability that was given, or else the device's."""
+        return self._target(self._runner.settings.options).capability
+
+    @property
+    def current_cc(self) -> int:
+        """That of the kernel family: 90 for Hopper's, and otherwise 80, or `cc` or `kernel_cc` if less."""
+        return min(self._construct().arch, self._runner.settings.options.kernel_cc or 90)
+
+    @staticmethod
+    def activations() -> list[Function]:
+        return list(ACTIVATIONS.values())
+
+    @property
+    def activation(self) -> Function:
+        """Set it to a function, a name, or `(either, argument)`. That removes any `epilogue_visitor`."""
+        epilogue = self._runner.settings.epilogue
+        return epilogue.activation if isinstance(epilogue, Linear) else ACTIVATIONS["identity"]
+
+    @activation.setter
+    def activation(self, activation: Any) -> None:
+        new, old = (
+            self._linear("identity" if activation is None else activation),
+            self._runner.settings.epilogue,
+        )
+        if (
+            isinstance(old, Linear)
+            and old.activation is new.activation
+            and None not in (old.argument, new.argument)
+        ):
+            old.argument = new.argument  # A run-time value, on which nothing that was checked depends.
+        else:
+            self._adopt(replace(self._with(), epilogue=new))
+
+    @property
+    def epilogue_visitor(self) -> Visitor | None:
+        """What `epilogue.trace` returned. It takes the place of alpha, beta and the activation."""
+        return self._runner.settings.epilogue if isinstance(self._runner.settings.epilogue, Visitor) else None
+
+    @epilogue_visitor.setter
+    def epilogue_visitor(self, visitor: Visitor | None) -> None:
+        if not isinstance(visitor, Visitor | None):
+            raise ArgumentTypeError(f"epilogue_visitor is {visitor!r}; expected what epilogue.trace returns")
+        if visitor or self.epilogue_visitor:
+            self._adopt(replace(self._with(), epilogue=visitor or self._linear("identity")))
+
+    @property
+    def opclass(self) -> OpcodeClass:
+        """Whether tensor cores are used. Setting TensorOp lets them round f32 operands to TF32."""
+        simt = self._construct().config.family == "simt"
+        return OpcodeClass.Simt if simt else OpcodeClass.TensorOp
+
+    @opclass.setter
+    def opclass(self, value: Any) -> None:
+        opclass = None if value is None else member(OpcodeClass, value, "opclass")
+        instruction = self._tile and self._tile.math_instruction
+        if instruction and instruction.opcode_class is not opclass:  # That tile was one of the other class's.
+            self._adopt(self._with(opclass=opclass, tile=TileDescription()))
+            self._tile = None
+        else:
+            self._adopt(self._with(opclass=opclass))
+
+    @property
+    def math_operation(self) -> MathOperation:
+        return self._runner.settings.options.operation
+
+    @math_operation.setter
+    def math_operation(self, value: Any) -> None:
+        operation = None if value is None else member(MathOperation, value, "math_operation")
+        self._adopt(self._with(math_operation=operation))
+
+    @property
+    def swizzling_functor(self) -> Swizzle | None:
+        """The order of the tiles, or stream-K: one of `falchion.swizzle`, or None to have it chosen."""
+        return self._runner.settings.options.swizzle
+
+    @swizzling_functor.setter
+    def swizzling_functor(self, value: Any) -> None:
+        if value is not None and value not in self._swizzles:
+            names = ", ".join(swizzle.name for swizzle in self._swizzles)
+            raise ArgumentError(f"swizzling_functor is {value!r}; expected one of falchion.swizzle's {names}")
+        self._adopt(self._with(swizzle=value))
+
+    @property
+    def tile_description(self) -> TileDescription | None:
+        """Set it to a `TileDescription`, to a dict of the fields to change, or to None to have all chosen."""
+        return self._tile
+
+    @tile_description.setter
+    def tile_description(self, value: Any) -> None:
+        tile = read_tile(value, self._tile)
+        self._adopt(self._with_tile(tile))
+        self._tile = tile
+
+    def tile_descriptions(self) -> list[TileDescription]:
+        """The tiles of the best kernel family that the other settings allow, likely fastest first."""
+        settings = self._with_tile(None)
+        call, target = self._rehearsal(settings), self._target(settings.options)
+        best = call.operation(target).config
+        wanted = Config(family=best.family, swap=best.swap, split_k=1, stream_k=False)
+        configs = tuning.candidates(call.problem, target, wanted)
+        return [describe(config, call.problem, target, settings.options.operation) for config in configs]
+
+
+def _check_accumulator(wanted: DType, actual: DType) -> None:
+    """A narrower one is met by the wider sum, and any by an exact one."""
+    if actual.is_float and (not wanted.is_float or wanted.size > actual.size):
+        raise ArgumentTypeError(
+            f"element_accumulator is {wanted.numpy}; expected {actual.numpy}, "
+            "which these operands are summed in, or a narrower float"
+        )

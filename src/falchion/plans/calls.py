@@ -1,0 +1,93 @@
+"""One combination of settings and arrays, as a call of `ops`."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import cached_property, partial
+from typing import Any
+
+from falchion import devices, ops
+from falchion.arrays import Layout
+from falchion.core.config import Config
+from falchion.core.errors import ConfigError
+from falchion.core.problem import Problem
+from falchion.core.target import Target
+from falchion.ops.signature import Operation as ShapeRules
+from falchion.plans.enums import LayoutType, MathOperation
+from falchion.plans.linear import Function, Linear
+from falchion.plans.operation import Operation
+from falchion.plans.options import Options
+from falchion.plans.tensors import Declared, order_of
+from falchion.plans.visitor import Visitor
+
+
+@dataclass(frozen=True)
+class Settings:
+    function: Function  # Of `ops`.
+    rules: ShapeRules  # That function's.
+    operands: tuple[Declared, Declared]
+    options: Options
+    epilogue: Linear | Visitor
+
+
+class Call:
+    """Each array is given as its Layout. `device` is None for the usual one."""
+
+    def __init__(
+        self,
+        settings: Settings,
+        operands: tuple[Layout, Layout],
+        variant: Any,
+        args: Mapping[str, Any],
+        out: tuple[Layout | None, ...],
+        device: str | None = None,
+    ) -> None:
+        self._options, epilogue = settings.options, settings.epilogue
+        product = settings.rules.product(operands[0].tensor(0), operands[1].tensor(1))
+        if self._options.math_operation is MathOperation.multiply_add_saturate:
+            _refuse_overflow(self._options, product.a.shape[-1])
+        self.epilogue = epilogue.function(variant, product.shape, args, out)
+        self.precision = self._options.precision
+        self.out_dtype = tuple(epilogue.declared[name].dtype for name in epilogue.outputs)
+        orders = [order for layout in out if layout and (order := order_of(layout))]
+        self._column_major = orders[:1] == [LayoutType.ColumnMajor]
+        keywords = {"out": out, "out_dtype": self.out_dtype, "epilogue": self.epilogue, "args": args}
+        self._explain = partial(
+            ops.explain, settings.function, *operands, **keywords, precision=self.precision, device=device
+        )
+
+    @cached_property
+    def _explanation(self) -> ops.Explanation:
+        return self._explain()
+
+    @property
+    def problem(self) -> Problem:
+        return self._explanation.problem
+
+    def _choose(self, target: Target) -> tuple[Config, Config]:
+        """The first config that honours the options and can run: as it is, and completed."""
+        return self._options.choose(self.problem, target, self._column_major)
+
+    @cached_property
+    def config(self) -> Config | None:
+        """For the function's keyword."""
+        configs = self._options.configs(self._column_major)
+        if len(configs) == 1 and not self._options.kernel_cc:
+            return configs[0] if configs[0].given() else None
+        target = devices.get_target(self._explanation.device)
+        return self._choose(target)[0] if target else None
+
+    def operation(self, target: Target) -> Operation:
+        """The kernel for the call's device or, if that is the cpu, for `target`."""
+        target = devices.get_target(self._explanation.device) or target
+        return Operation(self.problem, self._choose(target)[1], target, self._options.operation)
+
+
+def _refuse_overflow(options: Options, k: int) -> None:
+    """Integer sums wrap, so they are as good as saturating ones only while they cannot overflow."""
+    largest = 1
+    for dtype in (options.a, options.b):
+        largest *= 255 if dtype.numpy.kind == "u" else 128
+    if k * largest >= 2**31:
+        raise ConfigError(
+            f"K is {k}, at which sums may wrap; multiply_add_saturate takes up to {(2**31 - 1) // largest}"
+        )

@@ -1,0 +1,70 @@
+"""What `construct`, `compile` and `run` return."""
+
+from collections.abc import Callable
+from functools import cached_property
+from typing import Any
+
+from falchion import codegen
+from falchion.codegen.program import Program
+from falchion.core.config import Config
+from falchion.core.problem import Problem
+from falchion.core.target import Target
+from falchion.devices.cuda.context import get_context
+from falchion.plans.enums import MathOperation
+from falchion.plans.tiles import describe
+
+
+class Operation:
+    """One kernel. `config` is the `fl.Config` that it was built from."""
+
+    def __init__(self, problem: Problem, config: Config, target: Target, operation: MathOperation) -> None:
+        self.problem, self.config, self.target = problem, config, target
+        self.tile_description = describe(config, problem, target, operation)
+        self.arch = 90 if config.family == "sm90" else min(target.capability, 80)
+
+    @cached_property
+    def program(self) -> Program:
+        return codegen.lower(self.problem, self.config, self.target)
+
+    @property
+    def rt_module(self) -> "Operation":
+        return self
+
+    def emit(self) -> str:
+        """The generated C++."""
+        return self.program.source
+
+    def procedural_name(self) -> str:
+        problem, config, tile = self.problem, self.config, self.tile_description
+        types = [problem.a.dtype, problem.b.dtype, problem.outputs[0].dtype, problem.precision]
+        shapes = ["x".join(map(str, shape or ())) for shape in (tile.threadblock_shape, tile.cluster_shape)]
+        # As in BLAS, t is row-major and n is column-major.
+        orders = "".join("nt"[x.has_contiguous_rows] for x in (problem.a, problem.b, problem.outputs[0]))
+        parts = ["falchion", config.family, *types, *shapes, config.stages, orders]
+        parts += [config.family == "sm90" and config.schedule, config.stream_k and "stream_k"]
+        return "_".join(str(part) for part in parts if part)
+
+    def __repr__(self) -> str:
+        return f"<operation {self.procedural_name()}>"
+
+
+class Result:
+    """A run. `D` is its output; of a visitor's outputs, the one named D, or else the first."""
+
+    __slots__ = ("D", "_wait")
+
+    def __init__(self, D: Any, wait: Callable[[], None] | None) -> None:
+        self.D, self._wait = D, wait
+
+    def sync(self) -> None:
+        """Waits until the outputs are written."""
+        if self._wait is not None:
+            self._wait()
+            self._wait = None  # The stream may be destroyed from now on.
+
+
+def wait_for(gpu: int, stream: int) -> None:
+    context = get_context(gpu)
+    # Nothing runs while a graph is captured, and waiting would end the capture.
+    if not context.is_capturing(stream):
+        context.synchronize(stream)

@@ -1,0 +1,154 @@
+"""Turns what was set on a plan into a precision and a `Config`."""
+
+from dataclasses import dataclass, field, replace
+from enum import Enum, auto
+from typing import Any
+
+from falchion import tuning
+from falchion.codegen.families import why_unavailable
+from falchion.core.config import FAMILIES, Config
+from falchion.core.dtypes import F32, FP8, HALF, INT8, DType
+from falchion.core.errors import ConfigError
+from falchion.core.problem import Problem
+from falchion.core.target import Target
+from falchion.plans.enums import KernelScheduleType, MathOperation, OpcodeClass, TileSchedulerType
+from falchion.plans.tiles import TileDescription, oriented
+
+
+class Swizzle(Enum):
+    IdentitySwizzle1 = auto()
+    IdentitySwizzle2 = auto()
+    IdentitySwizzle4 = auto()
+    IdentitySwizzle8 = auto()
+    HorizontalSwizzle = auto()
+    ThreadblockSwizzleStreamK = auto()
+    StridedDgradIdentitySwizzle1 = auto()
+    StridedDgradIdentitySwizzle4 = auto()
+    StridedDgradHorizontalSwizzle = auto()
+
+
+_BANDS = {Swizzle[f"IdentitySwizzle{rows}"]: rows for rows in (1, 2, 4, 8)} | {Swizzle.HorizontalSwizzle: 1}
+_CLASS_FAMILIES = {OpcodeClass.Simt: ("simt",), OpcodeClass.TensorOp: ("sm90", "sm80")}
+
+
+@dataclass(frozen=True)
+class Options:
+    """None is "not set". Making one refuses whatever is wrong on every GPU."""
+
+    a: DType
+    b: DType
+    tf32: bool = False  # Whether A and B were declared as DataType.tf32.
+    cc: int | None = None
+    kernel_cc: int | None = None
+    opclass: OpcodeClass | None = None
+    math_operation: MathOperation | None = None
+    swizzle: Swizzle | None = None
+    tile: TileDescription = field(default_factory=TileDescription)
+
+    def __post_init__(self) -> None:
+        a, b = self.a, self.b
+        needs = {
+            MathOperation.multiply_add_fast_f32: (a is F32, "float32"),
+            MathOperation.multiply_add_saturate: (a in INT8 and b in INT8, "8-bit integer"),
+            MathOperation.multiply_add_mixed_input_upcast: (self._is_mixed, "one 8-bit and one 16-bit"),
+        }
+        operands = f"A is {a.numpy} and B is {b.numpy}"
+        if self.math_operation in needs and not needs[self.math_operation][0]:
+            raise ConfigError(
+                f"{self.math_operation} is for {needs[self.math_operation][1]} operands; {operands}"
+            )
+        if self.precision == "fast_fp8" and not (a in FP8 and b in FP8):
+            raise ConfigError(f"{self.tile.kernel_schedule} is for fp8 operands; {operands}")
+        self.configs(column_major=False)
+
+    @property
+    def _is_mixed(self) -> bool:
+        return (self.a in HALF) != (self.b in HALF)
+
+    @property
+    def operation(self) -> MathOperation:
+        mixed = MathOperation.multiply_add_mixed_input_upcast
+        return self.math_operation or (mixed if self._is_mixed else MathOperation.multiply_add)
+
+    @property
+    def _schedule(self) -> str:
+        return (self.tile.kernel_schedule or KernelScheduleType.ScheduleAuto).name
+
+    @property
+    def precision(self) -> str | None:
+        if self._schedule.endswith("FP8FastAccum"):
+            return "fast_fp8"
+        if self.math_operation is MathOperation.multiply_add_fast_f32:
+            return "3xtf32"
+        on_tensor_cores = self.opclass is OpcodeClass.TensorOp or (self.tf32 and self.opclass is None)
+        return "tf32" if self.a is F32 and on_tensor_cores else None
+
+    def _families(self) -> list[str]:
+        """Those that every option allows, fastest first."""
+        allowed: dict[str, tuple[str, ...]] = {}
+        if (capability := self.kernel_cc or self.cc) and capability < 90:
+            name = "kernel_cc" if self.kernel_cc else "cc"
+            allowed[f"{name}={capability}"] = ("sm80", "simt") if capability >= 80 else ("simt",)
+        if self.opclass:
+            allowed[str(self.opclass)] = _CLASS_FAMILIES[self.opclass]
+        if self.precision == "3xtf32":
+            allowed[str(self.math_operation)] = ("sm80",)
+        if instruction := self.tile.math_instruction:
+            allowed[f"a tile for {instruction.opcode_class}"] = _CLASS_FAMILIES[instruction.opcode_class]
+        if self._schedule != "ScheduleAuto":
+            multistage = self._schedule == "Multistage"
+            allowed[str(self.tile.kernel_schedule)] = ("sm80", "simt") if multistage else ("sm90",)
+        if self.tile.tile_scheduler is TileSchedulerType.Persistent:
+            allowed[str(self.tile.tile_scheduler)] = ("sm90",)
+        families = [family for family in FAMILIES if all(family in some for some in allowed.values())]
+        if not families:
+            reasons = "; ".join(f"{option} needs {' or '.join(some)}" for option, some in allowed.items())
+            raise ConfigError(f"no kernel family has all that is set: {reasons}")
+        return families
+
+    def configs(self, column_major: bool) -> list[Config]:
+        """Each way to honour the options, best first. A kernel stores a column-major D fast only swapped."""
+        tile, families = self.tile, self._families()
+        stream_k = (
+            self.swizzle is Swizzle.ThreadblockSwizzleStreamK
+            or tile.tile_scheduler is TileSchedulerType.StreamK
+        )
+        # Whoever names a tile wants that very kernel at every size, so K is then cut only on request.
+        fixed = stream_k or tile.threadblock_shape or tile.tile_scheduler is TileSchedulerType.Persistent
+        common = Config(
+            stages=tile.stages or None,
+            schedule=next(
+                (kind.lower() for kind in ("Pingpong", "Cooperative") if kind in self._schedule), None
+            ),
+            split_k=1 if fixed else None,
+            stream_k=stream_k if fixed else None,
+            band=_BANDS.get(self.swizzle) if self.swizzle else None,
+        )
+        has_sides = tile.threadblock_shape or (tile.cluster_shape and len(set(tile.cluster_shape[:2])) > 1)
+        found = []
+        for swap in (column_major, not column_major) if has_sides else (None,):
+            shapes = {
+                "tile": tile.threadblock_shape,
+                "cluster": tile.cluster_shape and tile.cluster_shape[:2],
+            }
+            sides: dict[str, Any] = {name: oriented(shape, swap) for name, shape in shapes.items() if shape}
+            found.append(Config(**common.given() | sides, swap=swap))
+        if len(families) == len(FAMILIES) and not has_sides:
+            return found
+        # A family's speed counts for more than the way round.
+        return [replace(config, family=family) for family in families for config in found]
+
+    def choose(self, problem: Problem, target: Target, column_major: bool) -> tuple[Config, Config]:
+        """The first of `configs` that can run: as it is, and completed."""
+        capability = target.capability
+        if self.kernel_cc and (self.kernel_cc > capability or self.kernel_cc == 90 != capability):
+            raise ConfigError(f"kernel_cc is {self.kernel_cc}, and such kernels do not run on {target.arch}")
+        configs, refusals = self.configs(column_major), []
+        # The telling refusal is that of a family which the GPU has.
+        usable = [c for c in configs if not (c.family and why_unavailable(c.family, problem, target))]
+        for config in usable or configs:
+            try:
+                return config, tuning.choose(problem, target, config).config
+            except ConfigError as refusal:
+                refusals.append(refusal)
+        raise refusals[0]

@@ -1,0 +1,154 @@
+"""`run`: checks each new combination of arrays against the plan once, and calls `ops`."""
+
+import logging
+import os
+import re
+from functools import partial
+from typing import Any, NamedTuple
+
+from falchion import ops
+from falchion.arrays import READERS, Layout, reader_for, stream_handle
+from falchion.core.config import Config
+from falchion.core.errors import ArgumentError, ArgumentTypeError
+from falchion.ops.dispatch import dispatch
+from falchion.plans.calls import Call, Settings
+from falchion.plans.linear import Linear
+from falchion.plans.operation import Operation, Result, wait_for
+from falchion.plans.tensors import NOT_ARRAYS, Declared, layout_of, order_of
+
+MAX_CALLS = 1024
+_log = logging.getLogger("falchion")
+
+
+class _Checked(NamedTuple):
+    call: Call
+    config: Config | None
+    gpu: int | None  # None if all arrays are on the host, so that the call itself waits.
+    current_stream: Any  # Of a framework that has an array in the call, if one has streams.
+    warnings: dict[str, str]  # Those that have not been given yet, by the array's name.
+
+
+class Runner:
+    """A plan makes a new one whenever a setting changes, so nothing here can go stale."""
+
+    def __init__(self, settings: Settings, warned: set[str]) -> None:
+        self.settings, self._warned = settings, warned
+        self.latest: Call | Operation | None = None
+        self._checked: dict[object, _Checked] = {}
+        # Which of several configs is taken depends on the device.
+        self._asks_device = len(settings.options.configs(column_major=False)) > 1
+        outputs = settings.epilogue.outputs
+        self._main_output = outputs.index("D") if "D" in outputs else 0
+
+    def run(
+        self, A: Any, B: Any, C: Any, D: Any, alpha: Any, beta: Any, visitor_args: Any, stream: Any
+    ) -> Result:
+        """Written flat, as each function call here is a few percent of a run's host time."""
+        settings = self.settings
+        epilogue = settings.epilogue
+        if stream is not None:
+            stream = stream_handle(stream)
+        variant, args, out = epilogue.bind(C, D, alpha, beta, visitor_args)
+        key = [variant, self._asks_device and os.environ.get("FALCHION_DEVICE")]
+        try:
+            for x in (A, B, *args.values(), *out):
+                kind = type(x)
+                key.append(
+                    kind if kind in NOT_ARRAYS else (READERS.get(kind) or reader_for(kind))(x, stream)[1]
+                )
+            checked = self._checked.get(tuple(key))
+        except (TypeError, ValueError, RuntimeError, BufferError, KeyError):
+            checked = None  # Checking says which array cannot be read.
+        try:
+            if checked is None:
+                checked = self._check((A, B), variant, args, out, stream)
+                if len(self._checked) >= MAX_CALLS:
+                    self._checked.clear()
+                self._checked[tuple(key)] = checked
+            call, config, gpu, current_stream, warnings = checked
+            results = dispatch(
+                settings.rules,
+                [A, B],
+                out,
+                call.out_dtype,
+                call.epilogue,
+                args,
+                call.precision,
+                config,
+                None,
+                stream,
+            )
+        except (ArgumentError, ArgumentTypeError) as error:
+            # Nothing was launched, and the fault may be that of a C which counts for nothing.
+            if isinstance(epilogue, Linear) and "C" in args and not beta:
+                return self.run(A, B, None, D, alpha, beta, visitor_args, stream)
+            error.args = (_renamed(str(error), epilogue.outputs),)
+            raise
+
+        self.latest = call
+        if warnings:
+            self._warn(warnings, reads_c=bool(beta))
+        wait: Any = None
+        if gpu is not None and (stream is not None or current_stream):
+            # If the kernels went to another framework's stream, this one has been made to wait for them.
+            wait = partial(wait_for, gpu, current_stream(gpu) if stream is None else stream)
+        elif gpu is not None:
+            keywords = {
+                name: getattr(call, name) for name in ("out_dtype", "epilogue", "precision", "config")
+            }
+            wait = ops.waiter(settings.function, A, B, out=out, args=args, **keywords)
+        return Result(results[self._main_output] if type(results) is tuple else results, wait)
+
+    def _check(
+        self,
+        operands: tuple[Any, Any],
+        variant: Any,
+        args: dict[str, Any],
+        out: tuple[Any, ...],
+        stream: int | None,
+    ) -> _Checked:
+        epilogue, on_gpu, warnings = self.settings.epilogue, [], {}
+
+        def read(name: str, array: Any, declared: Declared | None) -> Layout:
+            if array is None:
+                where = "to run or to the plan" if name in "AB" and name not in args else "in visitor_args"
+                raise ArgumentError(f"{name} is missing; expected it to be given {where}")
+            kind, layout = layout_of(array, name, stream)
+            if layout.gpu is not None:
+                on_gpu.append((max(layout.gpu, 0), kind.current_stream, layout.is_empty))
+            if declared and layout.dtype is not declared.dtype:
+                raise ArgumentTypeError(
+                    f"{name} has type {layout.dtype.numpy}; expected {declared.dtype.numpy}, as declared"
+                )
+            order = order_of(layout)
+            if order and declared and declared.order and order is not declared.order:
+                warnings[name] = f"{name} is {order.name}, but the plan declares it {declared.order.name}."
+            return layout
+
+        a, b = (read(*entry) for entry in zip("AB", operands, self.settings.operands, strict=True))
+        inputs = {
+            name: x if x is not None and type(x) in NOT_ARRAYS else read(name, x, epilogue.declared.get(name))
+            for name, x in args.items()
+        }
+        outputs = tuple(
+            None if x is None and name == "D" else read(name, x, epilogue.declared[name])
+            for name, x in zip(epilogue.outputs, out, strict=True)
+        )
+        call = Call(self.settings, (a, b), variant, inputs, outputs)
+        # An empty array has no memory, so where it claims to be counts only if nothing else does.
+        gpu = min(on_gpu, key=lambda entry: entry[2])[0] if on_gpu else None
+        current_stream = next((entry[1] for entry in on_gpu if entry[1]), None)
+        return _Checked(call, call.config, gpu, current_stream, warnings)
+
+    def _warn(self, warnings: dict[str, str], reads_c: bool) -> None:
+        for name in [name for name in list(warnings) if reads_c or name != "C"]:
+            message = warnings.pop(name, None)
+            if message and name not in self._warned:
+                self._warned.add(name)
+                _log.warning("%s Its strides decide: it is not reinterpreted.", message)
+
+
+def _renamed(message: str, outputs: tuple[str, ...]) -> str:
+    """A message of `ops`, with the names that the plan's user knows."""
+    message = re.sub(r"args\['(\w+)'\]", r"\1", message)
+    return re.sub(r"^out\b(?!\[)|\bout\[(\d+)\]", lambda match: outputs[int(match[1] or 0)], message)

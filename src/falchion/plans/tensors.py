@@ -1,0 +1,122 @@
+"""What a plan knows of an array before it has one, and how a real one is held against that."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from falchion.arrays import READERS, Kind, Layout, reader_for
+from falchion.core import dtypes
+from falchion.core.dtypes import DType, as_dtype
+from falchion.core.errors import ArgumentError, ArgumentTypeError, DeviceError
+from falchion.core.tensor import VECTOR_BYTES, round_up
+from falchion.fusion.shaping import integers
+from falchion.plans.enums import DataType, LayoutType, member
+
+_DATA_TYPES = {
+    dtypes.F16: DataType.f16,
+    dtypes.BF16: DataType.bf16,
+    dtypes.F32: DataType.f32,
+    dtypes.F64: DataType.f64,
+    dtypes.I8: DataType.s8,
+    dtypes.U8: DataType.u8,
+    dtypes.I32: DataType.s32,
+    dtypes.E4M3: DataType.e4m3,
+    dtypes.E5M2: DataType.e5m2,
+}
+_DTYPES = {public: dtype for dtype, public in _DATA_TYPES.items()} | {DataType.tf32: dtypes.F32}
+# What `args` may hold besides arrays.
+NOT_ARRAYS = frozenset({type(None), bool, int, float})
+
+
+def element_type(element: Any, argument: str) -> DType:
+    if element is DataType.void:
+        raise ArgumentTypeError(f"{argument} is DataType.void; expected a type, as only C can be left out")
+    return _DTYPES[element] if isinstance(element, DataType) else as_dtype(element, argument)
+
+
+def data_type(dtype: DType) -> DataType:
+    return _DATA_TYPES[dtype]
+
+
+def layout_of(array: Any, name: str, stream: int | None = None) -> tuple[Kind, Layout]:
+    try:
+        form = (READERS.get(type(array)) or reader_for(type(array)))(array, stream)[1]
+    except DeviceError:
+        raise
+    except (TypeError, ValueError, RuntimeError, BufferError, KeyError) as error:
+        raise ArgumentTypeError(
+            f"{name}, of type {type(array).__name__}, cannot be read: {error}; expected an array"
+        ) from error
+    return form[0], form[0].layout(form, name)
+
+
+def order_of(layout: Layout) -> LayoutType | None:
+    """None where the strides favour neither order, as those of a vector or a broadcast do."""
+    if len(layout.shape) < 2 or min(layout.shape[-2:]) < 2 or 0 in layout.strides[-2:]:
+        return None
+    down, across = map(abs, layout.strides[-2:])
+    return LayoutType.ColumnMajor if down < across else LayoutType.RowMajor
+
+
+class Declared(NamedTuple):
+    dtype: DType
+    order: LayoutType | None = None  # None if either will do.
+
+    def stand_in(self, shape: Sequence[int], alignment: Any = None, argument: str = "") -> Layout:
+        """An array whose rows, or columns, start on multiples of `alignment` elements and no more."""
+        dense = Layout.dense(self.dtype, shape)
+        if len(shape) >= 2 and self.order is LayoutType.ColumnMajor:
+            turned = Declared(self.dtype).stand_in((*shape[:-2], shape[-1], shape[-2]), alignment, argument)
+            return dense._replace(strides=(*turned.strides[:-2], turned.strides[-1], turned.strides[-2]))
+        if alignment is None:
+            return dense
+        widest = VECTOR_BYTES // self.dtype.size
+        if alignment not in [2**power for power in range(widest.bit_length())]:
+            raise ArgumentError(
+                f"{argument} is {alignment!r}; expected a power of two up to {widest} for {self.dtype.numpy}"
+            )
+        padded = (*shape[:-1], round_up(shape[-1], widest) + int(alignment) % widest)
+        return Layout.dense(self.dtype, padded)._replace(shape=dense.shape)
+
+
+class Tensor:
+    """Describes an array that need not exist: `tensor`'s type, shape and layout, or those given.
+
+    `is_constant` is recorded and changes nothing: every number is a run-time value.
+    """
+
+    element: Any
+    shape: tuple[int, ...]
+    layout: LayoutType
+
+    def __init__(
+        self,
+        tensor: Any = None,
+        element: Any = None,
+        shape: Sequence[int] | None = None,
+        layout_tag: Any = None,
+        is_constant: bool = False,
+    ) -> None:
+        if tensor is not None:
+            if any(given is not None for given in (element, shape, layout_tag)):
+                raise ArgumentError("Tensor was given a tensor and a description; expected one or the other")
+            if isinstance(tensor, Tensor):
+                element, shape, layout_tag = tensor.element, tensor.shape, tensor.layout
+            elif isinstance(tensor, float):
+                element, shape = dtypes.F32, ()
+            else:
+                layout = layout_of(tensor, "tensor")[1]
+                element, shape, layout_tag = layout.dtype, layout.shape, order_of(layout)
+        if element is None or shape is None:
+            raise ArgumentError("Tensor was given too little; expected a tensor, or an element and a shape")
+        dtype = element_type(element, "element")
+        self.element = _DATA_TYPES.get(dtype, dtype.numpy)
+        self.shape = integers(shape, "shape")
+        if min(self.shape, default=0) < 0:
+            raise ArgumentError(f"shape is {shape!r}; expected no negative extent")
+        self.layout = (
+            LayoutType.RowMajor if layout_tag is None else member(LayoutType, layout_tag, "layout_tag")
+        )
+        self.is_constant = is_constant
+
+    def __repr__(self) -> str:
+        return f"Tensor(element={self.element}, shape={self.shape}, layout_tag={self.layout})"

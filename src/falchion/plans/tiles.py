@@ -1,0 +1,144 @@
+"""A kernel's shape, in the CUTLASS interface's terms."""
+
+import operator
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, fields, replace
+from typing import Any
+
+from falchion.codegen.axes import simplified, swapped
+from falchion.codegen.blueprint import Blueprint
+from falchion.core.config import Config
+from falchion.core.dtypes import F64
+from falchion.core.errors import ArgumentTypeError, ConfigError
+from falchion.core.problem import Problem
+from falchion.core.target import Target
+from falchion.plans.enums import (
+    DataType,
+    EpilogueScheduleType,
+    KernelScheduleType,
+    MathOperation,
+    OpcodeClass,
+    TileSchedulerType,
+    member,
+)
+from falchion.plans.tensors import data_type
+
+_ENUMS: dict[str, Any] = {
+    "kernel_schedule": KernelScheduleType,
+    "epilogue_schedule": EpilogueScheduleType,
+    "tile_scheduler": TileSchedulerType,
+}
+
+
+@dataclass
+class MathInstruction:
+    instruction_shape: list[int]
+    element_a: DataType
+    element_b: DataType
+    element_accumulator: DataType
+    opcode_class: OpcodeClass
+    math_operation: MathOperation
+
+
+@dataclass
+class TileDescription:
+    """Shapes are (M, N, K). A field left as None is chosen, and so are zero `stages`.
+
+    `warp_count`, `instruction_shape` and `epilogue_schedule` are hints: they are checked for form, and the
+    kernel's own follow from its tile. Of `math_instruction`, only `opcode_class` is read.
+    """
+
+    threadblock_shape: Sequence[int] | None = None
+    stages: int | None = None
+    warp_count: Sequence[int] | None = None
+    math_instruction: MathInstruction | None = None
+    cluster_shape: Sequence[int] | None = None
+    kernel_schedule: KernelScheduleType | None = None
+    epilogue_schedule: EpilogueScheduleType | None = None
+    tile_scheduler: TileSchedulerType | None = None
+    instruction_shape: Sequence[int] | None = None
+
+    def __str__(self) -> str:
+        values = vars(self) | {
+            "math_instruction": self.math_instruction and self.math_instruction.opcode_class
+        }
+        lines = [f"  {name}: {value}" for name, value in values.items() if value is not None]
+        return "\n".join(["{", *lines, "}"])
+
+
+def read_tile(given: Any, current: TileDescription | None) -> TileDescription | None:
+    """The object itself, or `current` with a dict's changes. Its fields are checked and put in plain form."""
+    names = [field.name for field in fields(TileDescription)]
+    if isinstance(given, Mapping):
+        if unknown := [key for key in given if key not in names]:
+            raise ConfigError(f"tile_description has {unknown}; expected keys among {names}")
+        given = replace(current or TileDescription(), **given)
+    if given is None:
+        return None
+    if not isinstance(given, TileDescription):
+        raise ArgumentTypeError(f"tile_description is {given!r}; expected a TileDescription or a dict")
+    for name in names:
+        if (value := getattr(given, name)) is not None:
+            setattr(given, name, _read_field(name, value))
+    return given
+
+
+def _read_field(name: str, value: Any) -> Any:
+    if name in _ENUMS:
+        return member(_ENUMS[name], value, name)
+    if name == "math_instruction":
+        if not isinstance(value, MathInstruction) or not isinstance(value.opcode_class, OpcodeClass):
+            raise ConfigError(f"math_instruction is {value!r}; expected one from tile_descriptions()")
+        return value
+    if name == "stages":
+        if not _is_count(value, 0):
+            raise ConfigError(f"stages is {value!r}; expected a count, or 0 to have it chosen")
+        return operator.index(value)
+    if not isinstance(value, list | tuple) or len(value) != 3 or not all(_is_count(x, 1) for x in value):
+        raise ConfigError(f"{name} is {value!r}; expected three positive integers")
+    if name == "cluster_shape" and value[2] != 1:
+        raise ConfigError(f"cluster_shape is {value!r}; expected 1 along K")
+    return [operator.index(side) for side in value]
+
+
+def _is_count(value: Any, least: int) -> bool:
+    return hasattr(value, "__index__") and not isinstance(value, bool) and operator.index(value) >= least
+
+
+def oriented(shape: Sequence[int], swap: bool | None) -> list[int]:
+    """Between the product's (M, N, ...) and that of a kernel which may compute its transpose."""
+    return [shape[1], shape[0], *shape[2:]] if swap else list(shape)
+
+
+def describe(config: Config, problem: Problem, target: Target, operation: MathOperation) -> TileDescription:
+    """The description that selects a complete config again."""
+    plain = simplified(problem)
+    blueprint = Blueprint(swapped(plain) if config.swap else plain, config, target)
+    (m, n, _), threads, depth = blueprint.tile, blueprint.threads, 32 // blueprint.a.dtype.size
+    instruction = {
+        "sm90": [64, n, depth],
+        "sm80": [8, 8, 4] if blueprint.a.dtype is F64 else [16, 8, depth],
+        "simt": [1, 1, 1 if blueprint.a.dtype.is_float else 4],
+    }[blueprint.family]
+    schedule = KernelScheduleType.Multistage
+    if blueprint.is_sm90:
+        kind = "Pingpong" if blueprint.pingpong else "Cooperative"
+        fast = "FP8FastAccum" if problem.precision == "fast_fp8" else ""
+        schedule = KernelScheduleType[f"TmaWarpSpecialized{kind}{fast}"]
+    a, b, accumulator = map(data_type, (problem.a.dtype, problem.b.dtype, problem.accumulator))
+    if problem.precision == "tf32":
+        a = b = DataType.tf32
+    opclass = OpcodeClass.Simt if blueprint.family == "simt" else OpcodeClass.TensorOp
+    return TileDescription(
+        threadblock_shape=oriented(blueprint.tile, config.swap),
+        stages=blueprint.stages,
+        warp_count=oriented([m // threads.warp_rows, n // threads.warp_columns, 1], config.swap),
+        math_instruction=MathInstruction(
+            oriented(instruction, config.swap), a, b, accumulator, opclass, operation
+        ),
+        cluster_shape=oriented([*blueprint.cluster, 1], config.swap),
+        kernel_schedule=schedule,
+        epilogue_schedule=EpilogueScheduleType.ScheduleAuto,
+        tile_scheduler=TileSchedulerType.StreamK if config.stream_k else TileSchedulerType.Default,
+        instruction_shape=oriented(instruction, config.swap),
+    )

@@ -1,0 +1,213 @@
+"""`epilogue.trace`: an epilogue whose inputs and outputs all have names."""
+
+import inspect
+import operator
+import sys
+from collections.abc import Mapping
+from functools import partial
+from types import FrameType
+from typing import Any
+
+import numpy as np
+
+from falchion import fusion
+from falchion.arrays import Layout
+from falchion.core.dtypes import F32, F64, I32
+from falchion.core.errors import ArgumentError, ArgumentTypeError
+from falchion.fusion.value import Value, as_number
+from falchion.fusion.views import Shape
+from falchion.plans.linear import Function, with_rank
+from falchion.plans.tensors import Declared, Tensor, element_type
+
+_OTHER_NUMBERS = (int, np.generic)
+
+
+def reduction(reduce: Function, x: Any, dim: Any) -> Any:
+    """A traced one is left pending, for the shape of its output to settle the axes."""
+    return partial(reduce, x) if isinstance(x, Value) else reduce(x, dim)
+
+
+def _fitted(fn: Function, shapes: tuple[Shape | None, ...]) -> Function:
+    """`fn`, with each result made to fit an output of that shape. It has a fingerprint if `fn` has."""
+
+    def fitted(accum: Any, /, **inputs: Any) -> Any:
+        return _fit(fn(accum, **inputs), shapes)
+
+    return fitted
+
+
+def _fit(returned: Any, shapes: tuple[Shape | None, ...]) -> tuple[Any, ...]:
+    results = []
+    for value, shape in zip(
+        returned if isinstance(returned, (tuple, list)) else [returned], shapes, strict=True
+    ):
+        if isinstance(value, partial):
+            rank = value.args[0].ndim
+            padded = (1,) * rank + (shape or ())
+            value = value([axis for axis in range(-rank, 0) if padded[axis] == 1], keepdims=True)
+        results.append(
+            with_rank(value, len(shape)) if shape is not None and isinstance(value, Value) else value
+        )
+    return tuple(results)
+
+
+class Visitor:
+    """What `trace` returns. Calling it calls the function, so that it is its own reference."""
+
+    def __init__(self, fn: Function, example_tensors: Mapping[str, Any]) -> None:
+        if not callable(fn) or not isinstance(example_tensors, Mapping):
+            raise ArgumentTypeError("trace takes a function, and a dict from names to example tensors")
+        self._fn = fn
+        parameters = inspect.signature(fn).parameters
+        if next(iter(parameters), None) != "accum":
+            raise ArgumentError(f"the epilogue's parameters are {list(parameters)}; expected accum first")
+        required = [name for name, p in parameters.items() if p.default is p.empty]
+        if missing := [name for name in required if name not in example_tensors]:
+            raise ArgumentError(f"example_tensors lacks {missing}; expected every parameter of the epilogue")
+        examples = {name: _read_example(name, example) for name, example in example_tensors.items()}
+        accum = examples.pop("accum")
+        if not isinstance(accum, Tensor) or len(accum.shape) not in (2, 3):
+            raise ArgumentError(f"the example of accum is {accum!r}; expected a shape (m, n) or (l, m, n)")
+        self.shape = accum.shape
+        self._accumulator = element_type(accum.element, "accum")
+        self._inputs = tuple(name for name in examples if name in parameters)
+        self._floats = {name for name in self._inputs if isinstance(examples[name], float)}
+        tensors = {name: x for name, x in examples.items() if isinstance(x, Tensor)}
+        self.declared = {name: Declared(element_type(x.element, name)) for name, x in tensors.items()}
+        self.examples: dict[str, Any] = examples | {
+            name: self.declared[name]._replace(order=x.layout).stand_in(x.shape)
+            for name, x in tensors.items()
+        }
+
+        self.outputs: tuple[str, ...]  # Tracing finds them.
+        results = self._trace(self._naming).results
+        for name, result in zip(self.return_names, results, strict=True):
+            if result.shape != tensors[name].shape:
+                raise ArgumentError(
+                    f"the example of {name} has shape {tensors[name].shape}; expected {result.shape}"
+                )
+
+    @property
+    def return_names(self) -> tuple[str, ...]:
+        return self.outputs
+
+    def __call__(self, *args: Any, **keywords: Any) -> Any:
+        return self._fn(*args, **keywords)
+
+    def _trace(self, fn: Function) -> fusion.Trace:
+        args: dict[str, Any] = {}
+        for position, name in enumerate(self._inputs):
+            example = self.examples[name]
+            is_array = isinstance(example, Layout)
+            args[name] = (
+                example.tensor(position) if is_array else fusion.ScalarArgument(position, type(example))
+            )
+        accumulator = F64 if self._accumulator is F64 else F32 if self._accumulator.is_float else I32
+        return fusion.trace(fn, accumulator, accumulator, self.shape, self.shape, args)
+
+    def _naming(self, accum: Any, /, **inputs: Any) -> Any:
+        try:
+            returned, variables = _call_keeping_locals(self._fn, accum, inputs)
+        except (TypeError, AttributeError) as error:
+            if "partial" not in str(error):  # Which is what a pending reduction is.
+                raise
+            raise ArgumentError(
+                "the epilogue computes with the result of sum or max, which is complete only when the kernel "
+                "ends; return it as it is, and do the arithmetic before it or after the run"
+            ) from error
+        values = returned if isinstance(returned, tuple | list) else [returned]
+        self.outputs = tuple(self._name_of(value, variables, len(values)) for value in values)
+        if len(set(self.outputs)) < len(values):
+            raise ArgumentError(f"the epilogue returns {self.outputs}; expected each variable once")
+        results = _fit(returned, tuple(self.examples[name].shape for name in self.outputs))
+        self._fits_as_it_is = all(map(operator.is_, results, values))
+        return results
+
+    def _name_of(self, value: Any, variables: Mapping[str, Any], count: int) -> str:
+        if value is None:
+            raise ArgumentTypeError("the epilogue returned None; expected its outputs, as in `return D, F`")
+        holders = [name for name, held in variables.items() if held is value]
+        spare = [name for name in self.declared if name not in self._inputs]
+        names = [name for name in holders if name in spare] or [
+            name for name in holders if name in self.declared
+        ]
+        if (
+            not holders and count == 1
+        ):  # A lambda's result has no name, but one spare example leaves no doubt.
+            names = spare
+        if len(names) > 1:
+            raise ArgumentError(
+                f"a result of the epilogue could be any of {names}; expected one name for each"
+            )
+        if not names:
+            what = f"has no example tensor under {holders}" if holders else "is not a variable"
+            raise ArgumentError(
+                f"a result of the epilogue {what}; expected it to return variables that example_tensors names"
+            )
+        return names[0]
+
+    def bind(
+        self, C: Any, D: Any, alpha: Any, beta: Any, visitor_args: Any
+    ) -> tuple[Any, dict[str, Any], Any]:
+        """As `Linear.bind`. `run`'s C and D stand in for missing entries of those names."""
+        if type(visitor_args) is not dict and not isinstance(visitor_args, Mapping | None):
+            raise ArgumentTypeError(f"visitor_args is of type {type(visitor_args).__name__}; expected a dict")
+        given = {"C": C, "D": D, **(visitor_args or {})}
+        for name in given:
+            if name not in self.examples and name not in ("C", "D", "accum"):
+                raise ArgumentError(f"visitor_args has {name!r}; expected names among {list(self.examples)}")
+        args = {}
+        for name in self._inputs:
+            value = given.get(name)
+            if isinstance(value, _OTHER_NUMBERS):
+                value = float(value) if name in self._floats else as_number(value)
+            args[name] = value
+        out = tuple([given.get(name) for name in self.outputs])
+        return None, args, out
+
+    def function(
+        self, variant: None, shape: Shape, args: Mapping[str, Any], out: tuple[Layout | None, ...]
+    ) -> Function:
+        given = [*args.items(), *zip(self.outputs, out, strict=True)]
+        ranks = [(_rank(x), _rank(self.examples[name])) for name, x in given if x is not None]
+        # The bare function's fingerprint is quicker to take.
+        if self._fits_as_it_is and len(shape) == len(self.shape) and all(own == its for own, its in ranks):
+            return self._fn
+        return _fitted(self._fn, tuple(layout.shape if layout else None for layout in out))
+
+
+def _rank(value: Any) -> int:
+    return len(value.shape) if isinstance(value, Layout) else 0
+
+
+def _read_example(name: str, example: Any) -> Any:
+    number = as_number(example)
+    if number is not None:
+        return number
+    try:
+        return Tensor(example)
+    except (ArgumentError, ArgumentTypeError) as error:
+        raise ArgumentTypeError(
+            f"the example of {name} is a {type(example).__name__}; expected an array, a Tensor or a float"
+        ) from error
+
+
+def _call_keeping_locals(fn: Function, accum: Any, inputs: Mapping[str, Any]) -> tuple[Any, dict[str, Any]]:
+    """A frame that something refers to keeps its variables after it has returned."""
+    code = getattr(inspect.unwrap(fn), "__code__", None)
+    frames: list[FrameType] = []
+    debugger = sys.gettrace()
+
+    def catch(frame: FrameType, event: Any, argument: Any) -> Any:
+        if code is None or frame.f_code is code:
+            frames.append(frame)
+            sys.settrace(debugger)
+        return debugger(frame, event, argument) if debugger else None
+
+    sys.settrace(catch)
+    try:
+        returned = fn(accum, **inputs)
+    finally:
+        if sys.gettrace() is catch:
+            sys.settrace(debugger)
+    return returned, dict(frames[0].f_locals) if frames else {}
