@@ -108,7 +108,7 @@ class Blueprint:
             free = self.family == "sm80" and dtype.size == 2
             allowed = (
                 free or (dtype.size > 1 and other_extent <= 64)
-            ) and row_bytes <= 16 * self.threads.count
+            ) and row_bytes <= 16 * self.threads.total
         operand = place_operand(tensor, dtype, allowed)
         rows, sharers = depth if operand.mn_major else extent, self.cluster[1 - side]
         if sharers > 1 and rows % (8 * sharers):

@@ -29,16 +29,16 @@ def why_unavailable(family: str, problem: Problem, target: Target) -> str | None
 def multiplied_types(family: str, problem: Problem) -> tuple[DType, DType]:
     """The types that the mainloop reads. An operand of another type is widened first, which is exact."""
     types = problem.a.dtype, problem.b.dtype
-    half = next((dtype for dtype in types if dtype in HALF), None)
+    half: DType | None = types[0] if types[0] in HALF else types[1] if types[1] in HALF else None
     if half is None and family != "sm90" and types[0] in FP8:
-        half = F16
+        return F16, F16
     return (half, half) if half else types
 
 
 class Threads(NamedTuple):
     """A block's threads."""
 
-    count: int
+    total: int
     multiplying_warps: int
     warp_rows: int  # The part of a tile that such a warp holds,
     warp_columns: int

@@ -71,7 +71,7 @@ def product_launches(
 
     launches = []
     if problem.k:
-        name, threads = f"falchion_{blueprint.family}", blueprint.threads.count
+        name, threads = f"falchion_{blueprint.family}", blueprint.threads.total
         launches.append(
             Launch(
                 name, source, params, schedule.blocks, threads, blueprint.shared_bytes, blueprint.cluster_size
@@ -116,7 +116,7 @@ def _config_struct(blueprint: Blueprint, tma_outputs: int) -> str:
         "stages": blueprint.stages,
         "cluster_m": blueprint.cluster[0],
         "cluster_n": blueprint.cluster[1],
-        "threads": threads.count,
+        "threads": threads.total,
         "shared_bytes": blueprint.shared_bytes,
         "has_whole_tiles": blueprint.has_whole_tiles,
         "has_cut_tiles": blueprint.has_cut_tiles,

@@ -1,8 +1,9 @@
 """How a problem is run."""
 
-import operator
-from dataclasses import dataclass, fields
+from dataclasses import dataclass
 from typing import Any
+
+import numpy as np
 
 from falchion.core.errors import ConfigError
 
@@ -56,14 +57,13 @@ class Config:
 
     def given(self) -> dict[str, Any]:
         """The fields that are not None."""
-        values = {field.name: getattr(self, field.name) for field in fields(self)}
-        return {name: value for name, value in values.items() if value is not None}
+        return {name: value for name, value in vars(self).items() if value is not None}
 
     def __repr__(self) -> str:
         return f"Config({', '.join(f'{name}={value!r}' for name, value in self.given().items())})"
 
 
 def _positive(name: str, value: Any) -> int:
-    if isinstance(value, bool) or not hasattr(value, "__index__") or not 0 < operator.index(value) < 2**16:
+    if isinstance(value, bool) or not isinstance(value, int | np.integer) or not 0 < value < 2**16:
         raise ConfigError(f"{name} is {value!r}; expected an integer from 1 to 65535")
-    return operator.index(value)
+    return int(value)

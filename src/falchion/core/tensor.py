@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 from falchion.core.dtypes import DType
 
@@ -39,7 +40,12 @@ class Tensor:
     def elements(self) -> int:
         return math.prod(self.shape)
 
-    @property
+    @cached_property
+    def distinct_elements(self) -> int:
+        """Without the repeats of broadcast axes."""
+        return math.prod(extent for extent, stride in self.axes if stride or not extent)
+
+    @cached_property
     def span(self) -> tuple[int, int]:
         """The lowest byte and one past the highest, counted from the slot's pointer."""
         if not self.elements:
@@ -57,7 +63,7 @@ class Tensor:
     def has_contiguous_rows(self) -> bool:
         return self.strides[-1] == 1 or self.shape[-1] == 1
 
-    @property
+    @cached_property
     def has_aligned_rows(self) -> bool:
         """Whether TMA and vector accesses can take it: rows are contiguous and start on 16 bytes."""
         steps = [stride * self.dtype.size for extent, stride in self.axes[:-1] if extent > 1]
@@ -76,6 +82,10 @@ class Tensor:
 
     def transposed(self) -> "Tensor":
         """With the last two axes exchanged."""
+        return self._transposed
+
+    @cached_property
+    def _transposed(self) -> "Tensor":
         return self.permuted([*range(len(self.shape) - 2), -1, -2])
 
     def broadcast_to(self, shape: Sequence[int]) -> "Tensor":

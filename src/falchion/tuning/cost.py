@@ -1,28 +1,149 @@
-"""Predicts a config's time."""
+"""Predicts a config's time from what binds each step: arithmetic, shared memory, L2, latency or DRAM.
 
+The constants are in clocks of one multiprocessor, and were fitted to measurements on Hopper. Only the order
+of the predictions matters.
+"""
+
+import math
 from typing import NamedTuple
 
 from falchion.codegen.blueprint import Blueprint
 from falchion.codegen.schedule import Schedule
-from falchion.core.tensor import ceil_div
+from falchion.core.dtypes import F64
+
+# Multiply-adds in a clock, for 16-bit operands on tensor cores and for f32 without.
+MULTIPLY_ADDS = {"sm90": 4096.0, "sm80": 2400.0, "simt": 128.0}
+SHARED_BYTES_PER_CLOCK = 128
+# How sharply the slowest of several overlapping activities hides the others.
+SHARPNESS = 4.0
+
+FEED_COST = 0.25  # Reading shared memory takes power and issue slots even when it does not bind.
+INFLOW_BYTES_PER_CLOCK = 60.0  # Into one multiprocessor.
+L2_BYTES_PER_CLOCK = 26.0  # For each multiprocessor, when all of them read.
+BOX_CLOCKS = 40.0  # For TMA to start on a box.
+LOAD_LATENCY = 1200.0
+STEP_CLOCKS = 30.0
+DRAM_EFFICIENCY = 0.9
+START_CLOCKS = 4000.0
+CLUSTER_CLOCKS = 600.0
+TILE_CLOCKS = 200.0
+FINISH_CLOCKS = 3500.0
+FINISH_ROUND_CLOCKS = 800.0  # For each eight partial sums of a tile.
+PARTIAL_BYTES_PER_CLOCK = 16.0
+STORE_BYTES_PER_CLOCK = 40.0
+NODE_CLOCKS = 3.0  # For a warp to compute one node of the epilogue's graph.
+LONE_WARP_PENALTY = 1.5  # With one warp on each scheduler, nothing hides its latencies.
+# For a warp to move one value of each lane.
+PORT_CLOCKS = {
+    "PerRowInput": 0.2,
+    "PerColumnInput": 1.0,
+    "StagedInput": 3.0,
+    "DirectInput": 30.0,
+    "VectorOutput": 2.0,
+    "ElementOutput": 12.0,
+    "DirectOutput": 24.0,
+    "ReducedOutput": 3.0,
+}
+COPY_CLOCKS = 4000.0
 
 
 class Estimate(NamedTuple):
     seconds: float
+    bound: str
+
+    def __str__(self) -> str:
+        return f"about {self.seconds * 1e6:,.1f} µs, bound by {self.bound}"
 
 
-def estimate(blueprint: Blueprint) -> Estimate:
-    problem = blueprint.problem
-    if not problem.outputs[0].elements or not problem.m * problem.n or 0 in problem.batch:
-        return Estimate(0)
-    s = Schedule(blueprint)
-    m, n, k = blueprint.tile
-    size = blueprint.a.dtype.size
-    math = m * n * k * size / 8192 * {"sm90": 1, "sm80": 1.6, "simt": 16}[blueprint.family]
-    load = (m / blueprint.cluster[1] + n / blueprint.cluster[0]) * k * size / 32
-    step = (math**3 + load**3) ** (1 / 3) * blueprint.resident_blocks
-    direct = any(port.kind == "DirectOutput" for port in blueprint.ports)
-    epilogue = m * n / 16 * (4 if direct else 1)
-    cycles = ceil_div(s.whole_tiles, s.wave) * (s.steps * step + epilogue)
-    cycles += ceil_div(s.shares, s.wave) * (s.span * step + 5000 + m * n / 4)
-    return Estimate(cycles / blueprint.target.clock_hz)
+def _overlapped(*clocks: float) -> float:
+    return float(sum([value**SHARPNESS for value in clocks]) ** (1 / SHARPNESS))
+
+
+def estimate(blueprint: Blueprint, schedule: Schedule) -> Estimate:
+    problem, target = blueprint.problem, blueprint.target
+    if not schedule.tiles:
+        return Estimate(0, "nothing")
+    tile_m, tile_n, _ = blueprint.tile
+    rows, columns = min(tile_m, problem.m), min(tile_n, problem.n)
+    partial_bytes = rows * tile_n * problem.accumulator.size
+
+    clocks, limits = 0.0, {"the epilogue": 0.0}
+    rounds = [
+        (schedule.whole_tiles, schedule.steps, _epilogue_clocks(blueprint, rows * columns)),
+        (schedule.shares, schedule.span, partial_bytes / PARTIAL_BYTES_PER_CLOCK),
+    ]
+    for items, steps, tail in rounds:
+        if items:
+            blocks = items * blueprint.cluster_size
+            turns = math.ceil(items / schedule.wave)
+            limits = _step_limits(blueprint, blocks / turns / target.multiprocessors)
+            mainloop = steps * _overlapped(*limits.values()) + TILE_CLOCKS
+            # The other ping-pong consumer multiplies during an epilogue, and so does another resident block.
+            hidden = blueprint.pingpong or blueprint.resident_blocks > 1
+            period = _overlapped(mainloop, (mainloop + tail) / 2) if hidden else mainloop + tail
+            clocks += (turns - 1) * period + mainloop + tail
+
+    dram_rate = DRAM_EFFICIENCY * target.memory_bytes_per_second / target.clock_hz
+    operands = [x.tensor.distinct_elements * x.dtype.size for x in (blueprint.a, blueprint.b)]
+    others = sum(x.distinct_elements * x.dtype.size for x in problem.inputs + problem.outputs)
+    dram = (sum(operands) + others) / dram_rate
+    bound = "DRAM" if dram > clocks else max(limits, key=limits.__getitem__)
+
+    clocks = _overlapped(clocks, dram) + START_CLOCKS + CLUSTER_CLOCKS * (blueprint.cluster_size > 1)
+    if schedule.shares:
+        clocks += FINISH_CLOCKS + FINISH_ROUND_CLOCKS * schedule.shares / schedule.cut_tiles / 8
+        clocks += schedule.partial_buffers * partial_bytes / (L2_BYTES_PER_CLOCK * target.multiprocessors)
+    for operand, size in zip((blueprint.a, blueprint.b), operands, strict=True):
+        clocks += COPY_CLOCKS + 2 * size / dram_rate if operand.why_copied else 0
+    return Estimate(clocks / target.clock_hz, bound)
+
+
+def _step_limits(blueprint: Blueprint, occupancy: float) -> dict[str, float]:
+    """The clocks of one step, if each thing alone took time. `occupancy` is blocks to a multiprocessor."""
+    problem, threads, size = blueprint.problem, blueprint.threads, blueprint.a.dtype.size
+    (tile_m, tile_n, tile_k), (cluster_m, cluster_n) = blueprint.tile, blueprint.cluster
+    together, step_bytes = math.ceil(occupancy), tile_k * size
+
+    if blueprint.is_sm90:
+        feed = tile_m // 64 * (64 + tile_n) * step_bytes / SHARED_BYTES_PER_CLOCK
+    else:
+        feed = threads.total // 32 * (threads.warp_rows + threads.warp_columns) * step_bytes
+        feed *= (3 if blueprint.family == "simt" else 1) / SHARED_BYTES_PER_CLOCK
+    arithmetic = tile_m * tile_n * tile_k / _multiply_adds(blueprint) + FEED_COST * feed
+    if not blueprint.is_sm90 and threads.total * together < 256:
+        arithmetic *= LONE_WARP_PENALTY
+
+    rows, columns = min(tile_m, problem.m), min(tile_n, problem.n)
+    fetched = (rows / cluster_n + columns / cluster_m) * step_bytes
+    operands = zip((tile_m, tile_n), (blueprint.a, blueprint.b), strict=True)
+    boxes = sum(side // min(64, side & -side) if operand.mn_major else 1 for side, operand in operands)
+    return {
+        "arithmetic": together * arithmetic + STEP_CLOCKS,
+        "shared memory": together * feed,
+        "loads": together * (tile_m + tile_n) * step_bytes / INFLOW_BYTES_PER_CLOCK + BOX_CLOCKS * boxes,
+        "L2": occupancy * fetched / L2_BYTES_PER_CLOCK,
+        "latency": LOAD_LATENCY / (blueprint.stages - 1),
+    }
+
+
+def _multiply_adds(blueprint: Blueprint) -> float:
+    dtype, rate = blueprint.a.dtype, MULTIPLY_ADDS[blueprint.family]
+    if dtype is F64:
+        return 128 if blueprint.family == "sm80" else 64
+    if blueprint.family == "simt":
+        return rate if dtype.is_float else 2 * rate
+    if blueprint.promotes and (blueprint.pingpong or blueprint.threads.multiplying_warps == 4):
+        rate /= LONE_WARP_PENALTY
+    return rate * 2 / dtype.size / (3 if blueprint.problem.precision == "3xtf32" else 1)
+
+
+def _epilogue_clocks(blueprint: Blueprint, elements: int) -> float:
+    """For one tile, of which `elements` are inside the product."""
+    problem, threads = blueprint.problem, blueprint.threads
+    per_value = NODE_CLOCKS * (len(problem.epilogue.nodes) - 1)
+    per_value += sum(PORT_CLOCKS[port.kind] for port in blueprint.ports)
+    warps_per_scheduler = 1 if blueprint.pingpong else math.ceil(threads.multiplying_warps / 4)
+    issue = per_value * threads.warp_rows * threads.warp_columns / 32
+    issue *= max(warps_per_scheduler, LONE_WARP_PENALTY)
+    stored = sum(port.dtype.size for port in blueprint.ports if port.kind.endswith("Output"))
+    return _overlapped(issue, elements * stored / STORE_BYTES_PER_CLOCK)

@@ -1,6 +1,5 @@
 """Lists the configs worth considering, and picks the one that the cost model likes best."""
 
-import itertools
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import NamedTuple, TypeVar
@@ -13,6 +12,7 @@ from falchion.core.config import FAMILIES, Config
 from falchion.core.errors import ConfigError
 from falchion.core.problem import Problem
 from falchion.core.target import Target
+from falchion.core.tensor import round_up
 from falchion.tuning.cost import Estimate, estimate
 
 # (m, n) of the tiles of each family and schedule. A short list means few compiles as sizes vary.
@@ -32,6 +32,8 @@ STEP_BYTES = {"sm90": 128, "sm80": 128, "simt": 64}
 BAND_ROWS = 2048
 # Cutting K finer than this many steps costs more than it gains.
 FEWEST_STEPS = 4
+# Nor does stream-K pay unless the last wave leaves more than this share of the GPU's time unused.
+FEWEST_IDLE = 0.08
 
 T = TypeVar("T")
 
@@ -41,101 +43,106 @@ class Choice(NamedTuple):
     reason: str
 
 
+class _Candidate(NamedTuple):
+    estimate: Estimate
+    blueprint: Blueprint
+
+    @property
+    def config(self) -> Config:
+        return replace(self.blueprint.config, stages=self.blueprint.stages)
+
+
 def choose(problem: Problem, target: Target, wanted: Config | None = None) -> Choice:
-    """The best config that agrees with `wanted`."""
+    """The best config that agrees with `wanted`, from the first family that has any."""
     problem, wanted = simplified(problem), wanted or Config()
-    # The families are in order of speed wherever they can run at all.
-    refusals = []
-    for family in _families(problem, target, wanted):
-        try:
-            ranked = _ranked(problem, target, replace(wanted, family=family))
-        except ConfigError as refusal:
-            refusals.append(refusal)
-            continue
-        config, prediction = ranked[0]
-        passed = [] if wanted.family else FAMILIES[: FAMILIES.index(family)]
-        lines = [
-            f"Not {f}: {why_unavailable(f, problem, target) or 'it lacks the config asked for'}."
-            for f in passed
-        ]
-        lines.append(f"The fastest of {len(ranked)} {family} configs by the cost model: {prediction}.")
-        return Choice(config, " ".join(lines))
-    raise refusals[0]
+    ranked = next(_ranked_by_family(problem, target, wanted))
+    family = ranked[0].blueprint.family
+    reasons = [
+        f"Not {better}: {why_unavailable(better, problem, target) or 'it lacks the config asked for'}."
+        for better in ([] if wanted.family else FAMILIES[: FAMILIES.index(family)])
+    ]
+    reasons.append(f"The cost model's best of {len(ranked)} in {family}: {ranked[0].estimate}.")
+    return Choice(ranked[0].config, " ".join(reasons))
 
 
 def candidates(problem: Problem, target: Target, wanted: Config | None = None) -> list[Config]:
     """The configs of every family that agree with `wanted`, best first."""
-    problem, wanted = simplified(problem), wanted or Config()
-    found, refusals = [], []
-    for family in _families(problem, target, wanted):
-        try:
-            found += [config for config, _ in _ranked(problem, target, replace(wanted, family=family))]
-        except ConfigError as refusal:
-            refusals.append(refusal)
-    if not found:
-        raise refusals[0]
-    return found
-
-
-def _families(problem: Problem, target: Target, wanted: Config) -> list[str]:
-    return _or(wanted.family, [family for family in FAMILIES if not why_unavailable(family, problem, target)])
+    families = _ranked_by_family(simplified(problem), target, wanted or Config())
+    return [candidate.config for ranked in families for candidate in ranked]
 
 
 def _or(given: T | None, choices: Sequence[T]) -> list[T]:
     return list(choices) if given is None else [given]
 
 
-def _ranked(problem: Problem, target: Target, wanted: Config) -> list[tuple[Config, Estimate]]:
-    """Raises the first refusal if nothing can run."""
-    found, refusals = [], []
-    for swap in _or(wanted.swap, [False, True]):
-        try:
+def _ranked_by_family(problem: Problem, target: Target, wanted: Config) -> Iterator[list[_Candidate]]:
+    """The families are in order of speed. Raises the first refusal if nothing at all can run."""
+    refusals: list[ConfigError] = []
+    any_found = False
+    for family in _or(wanted.family, [f for f in FAMILIES if not why_unavailable(f, problem, target)]):
+        found: list[_Candidate] = []
+        for swap in _or(wanted.swap, [False, True][: 1 + _may_gain_from_swap(problem)]):
             oriented = swapped(problem) if swap else problem
-        except ConfigError as refusal:
-            refusals.append(refusal)
-            continue
-        for config in _shapes(oriented, replace(wanted, swap=swap)):
-            try:
-                for blueprint in _cuts(oriented, config, target, wanted):
-                    found.append((replace(blueprint.config, stages=blueprint.stages), estimate(blueprint)))
-            except ConfigError as refusal:
-                refusals.append(refusal)
-    if not found:
+            for config in _shapes(oriented, family, swap, wanted):
+                try:
+                    found += _cuts(Blueprint(oriented, config, target), wanted)
+                except ConfigError as refusal:
+                    refusals.append(refusal)
+        if found:
+            any_found = True
+            yield sorted(found, key=lambda candidate: candidate.estimate.seconds)
+    if not any_found:
         raise refusals[0]
-    return sorted(found, key=lambda entry: entry[1].seconds)
 
 
-def _shapes(problem: Problem, wanted: Config) -> Iterator[Config]:
-    assert wanted.family
-    is_sm90 = wanted.family == "sm90"
-    depth = STEP_BYTES[wanted.family] // multiplied_types(wanted.family, problem)[0].size
-    schedules = _or(wanted.schedule, ["cooperative", "pingpong"][: 1 + is_sm90])
-    for schedule, cluster in itertools.product(
-        schedules, _or(wanted.cluster, CLUSTERS if is_sm90 else [(1, 1)])
-    ):
-        sides = TILES.get((wanted.family, schedule), TILES[wanted.family, "cooperative"])
+def _may_gain_from_swap(problem: Problem) -> bool:
+    """A tile can be narrow but not short, and the epilogue is fastest along rows."""
+    if any(node.halved for node in problem.epilogue.nodes):
+        return False
+    by_columns = any(
+        x.strides[-2] == 1 and not x.has_contiguous_rows for x in problem.inputs + problem.outputs
+    )
+    return by_columns or problem.m < min(128, problem.n)
+
+
+def _shapes(problem: Problem, family: str, swap: bool, wanted: Config) -> Iterator[Config]:
+    is_sm90 = family == "sm90"
+    depth = STEP_BYTES[family] // multiplied_types(family, problem)[0].size
+    for schedule in _or(wanted.schedule, ["cooperative", "pingpong"][: 1 + is_sm90]):
+        sides = TILES.get((family, schedule), TILES[family, "cooperative"])
         for tile in _or(wanted.tile, [(m, n, depth) for m, n in sides]):
-            yield replace(
-                wanted,
-                tile=tile,
-                cluster=cluster,
-                schedule=schedule,
-                split_k=wanted.split_k or 1,
-                stream_k=bool(wanted.stream_k),
-                band=wanted.band or max(1, BAND_ROWS // (tile[0] * cluster[0])),
-            )
+            # A cluster's second block needs a tile to work on.
+            useful = [
+                (m, n) for m, n in CLUSTERS if (m - 1) * tile[0] < problem.m and (n - 1) * tile[1] < problem.n
+            ]
+            for cluster in _or(wanted.cluster, useful if is_sm90 and useful else [(1, 1)]):
+                yield Config(
+                    family=family,
+                    tile=tile,
+                    stages=wanted.stages,
+                    cluster=cluster,
+                    schedule=schedule,
+                    split_k=wanted.split_k or 1,
+                    stream_k=bool(wanted.stream_k),
+                    swap=swap,
+                    band=wanted.band or max(1, BAND_ROWS // (tile[0] * cluster[0])),
+                )
 
 
-def _cuts(problem: Problem, config: Config, target: Target, wanted: Config) -> Iterator[Blueprint]:
-    """The config as it is, and with K cut if that would put idle multiprocessors to work."""
-    whole = Blueprint(problem, config, target)
-    yield whole
-    if whole.has_cut_tiles:
-        return
+def _cuts(whole: Blueprint, wanted: Config) -> Iterator[_Candidate]:
+    """The blueprint as it is, and with K cut if that would put idle multiprocessors to work."""
     schedule = Schedule(whole)
-    parts = min(schedule.wave // max(1, schedule.tiles), schedule.steps // FEWEST_STEPS)
+    yield _Candidate(estimate(whole, schedule), whole)
+    if whole.has_cut_tiles or not schedule.tiles:
+        return
+    configs = []
+    parts = min(schedule.wave // schedule.tiles, schedule.steps // FEWEST_STEPS)
     if wanted.split_k is None and parts > 1:
-        yield Blueprint(problem, replace(config, split_k=parts), target)
-    tail = schedule.tiles % schedule.wave
-    if wanted.stream_k is None and tail * schedule.steps >= FEWEST_STEPS * schedule.wave:
-        yield Blueprint(problem, replace(config, stream_k=True), target)
+        configs.append(replace(whole.config, split_k=parts))
+    idle = -schedule.tiles % schedule.wave / round_up(schedule.tiles, schedule.wave)
+    shared_steps = schedule.tiles % schedule.wave * schedule.steps
+    if wanted.stream_k is None and idle > FEWEST_IDLE and shared_steps >= FEWEST_STEPS * schedule.wave:
+        configs.append(replace(whole.config, stream_k=True))
+    for config in configs:
+        cut = Blueprint(whole.problem, config, whole.target)
+        yield _Candidate(estimate(cut, Schedule(cut)), cut)
