@@ -2,6 +2,7 @@
 
 import functools
 import math
+import operator
 
 import numpy as np
 import pytest
@@ -37,6 +38,10 @@ REFUSED = [
     (lambda accum, on: accum if on else -accum, {"on": True}, TypeError, "fl.where"),
     (lambda accum: sum(accum), {}, TypeError, "fl.sum"),
     (lambda accum: math.exp(accum), {}, TypeError, "fl.exp"),
+    (lambda accum: round(accum), {}, TypeError, "Python number"),
+    (lambda accum: accum.sum(-1), {}, AttributeError, "fl.sum(x, axis)"),
+    (lambda accum: accum.to(torch.float16), {}, TypeError, ".astype"),
+    (lambda accum: operator.setitem(accum, accum < 0, 0), {}, TypeError, "assigns to a part"),
     (lambda accum: torch.sigmoid(accum), {}, TypeError, "PyTorch's sigmoid"),
     (lambda accum: np.sin(accum), {}, TypeError, "NumPy's sin"),
     (lambda accum: np.where(accum > 0, accum, 0), {}, TypeError, "fl.where"),

@@ -18,6 +18,10 @@ MAX_MULTIPLIED_POWER = 8
 _SCALAR_TYPES = {dtype.numpy.type: float if dtype.is_float else int for dtype in DTYPES} | {np.bool_: bool}
 
 
+class _MissingAttribute(ArgumentTypeError, AttributeError):
+    """An AttributeError too, for the sake of `hasattr`."""
+
+
 class Value(NDArrayOperatorsMixin):
     """Stands for a whole array. It is immutable: `x += 1` rebinds `x`."""
 
@@ -60,6 +64,17 @@ class Value(NDArrayOperatorsMixin):
     def __getitem__(self, key: Any) -> "Value":
         return Value(self.builder, shaping.subscript(self.builder, self.term, key))
 
+    def __setitem__(self, *_: Any) -> NoReturn:
+        raise ArgumentTypeError(
+            "the epilogue assigns to a part of a traced value; use fl.where(mask, new, x)"
+        )
+
+    def __getattr__(self, name: str) -> NoReturn:
+        raise _MissingAttribute(
+            f"the epilogue uses .{name} of a traced value, which has only .shape, .ndim, .dtype, .astype and "
+            ".bitcast; expected Falchion's functions, such as fl.sum(x, axis), fl.clip and fl.permute"
+        )
+
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **options: Any) -> Any:
         """Python's operators arrive here too."""
         name = ufunc.__name__
@@ -86,10 +101,10 @@ class Value(NDArrayOperatorsMixin):
             "content while the function is traced; use fl.where(condition, x, y), &, |, ~ or fl.maximum"
         )
 
-    def __float__(self) -> NoReturn:
+    def __float__(self, *_: Any) -> NoReturn:
         _refuse_foreign("a function that needs a Python number")
 
-    __int__ = __index__ = __float__
+    __int__ = __index__ = __round__ = __trunc__ = __float__
 
     def __iter__(self) -> NoReturn:
         raise ArgumentTypeError(
@@ -118,7 +133,7 @@ def as_number(x: Any) -> Number | None:
 
 
 def as_operand(x: Any) -> Term | Number:
-    if isinstance(x, Value) and x.builder:
+    if isinstance(x, Value) and x.builder:  # Reading it refuses a value of another trace.
         return x.term
     number = as_number(x)
     if number is not None:
