@@ -239,3 +239,6 @@ def test_shape_functions_take_real_arrays():
     assert torch.equal(fl.bitcast(x, torch.int32), x.view(torch.int32))
     np.testing.assert_array_equal(fl.min(x.numpy(), axis=1), x.numpy().min(1), strict=True)
     assert fl.sqrt(2) == 2**0.5
+    assert fl.bitcast(np.array([1], ">f4"), "i32").tolist() == [0x3F800000]
+    with pytest.raises(fl.ArgumentError, match=r"\(2,3,4\) \(5,\)"):
+        fl.maximum(x, np.ones(5))

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from falchion.core.dtypes import F32, F64, DType, as_dtype
+from falchion.core.errors import ArgumentError
 from falchion.fusion import evaluation, shaping
 from falchion.fusion.operations import Array, check_bitcast, types_of
 from falchion.fusion.value import as_number
@@ -16,7 +17,11 @@ def on_host(function: Callable[..., Array], *given: Any) -> Any:
     """Calls `function` with NumPy arrays and Python numbers. The result is of the given arrays' kind."""
     torch = sys.modules.get("torch")
     tensors = [x for x in given if torch and isinstance(x, torch.Tensor)]
-    result = function(*(_to_numpy(x, any(x is tensor for tensor in tensors)) for x in given))
+    operands = [_to_numpy(x, any(x is tensor for tensor in tensors)) for x in given]
+    try:
+        result = function(*operands)
+    except ValueError as error:  # NumPy's own words on shapes and axes.
+        raise ArgumentError(str(error)) from None
     if not torch or not tensors:
         return result[()]
     # PyTorch and NumPy exchange bf16 and fp8 only as integers.
@@ -32,7 +37,8 @@ def _to_numpy(x: Any, is_tensor: bool) -> Any:
     number = as_number(x)
     if number is not None:
         return number
-    return np.asarray(x.get() if type(x).__module__.startswith("cupy") else x)
+    array = np.asarray(x.get() if type(x).__module__.startswith("cupy") else x)
+    return array if array.dtype.isnative else array.astype(array.dtype.newbyteorder("="))
 
 
 def apply(op: str, given: Sequence[Any]) -> Any:
