@@ -77,6 +77,12 @@ def test_equal_numbers_of_different_kinds_differ():
     assert len({fingerprint(eval(f"lambda x: x * {literal}")) for literal in literals}) == len(literals)
 
 
+def test_the_types_of_jax_have_fingerprints():
+    jnp = pytest.importorskip("jax.numpy")
+    prints = [fingerprint(lambda x, t=t: x.astype(t)) for t in (jnp.bfloat16, jnp.bfloat16, jnp.float16)]
+    assert None not in prints and prints[0] == prints[1] != prints[2]
+
+
 def test_an_inline_lambda_is_traced_once(monkeypatch):
     traces, trace = [], fusion.trace
     monkeypatch.setattr(fusion, "trace", lambda *args: traces.append(args) or trace(*args))

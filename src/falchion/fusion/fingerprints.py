@@ -36,6 +36,7 @@ _PURE = [
 _PURE_IDS = frozenset(map(id, _PURE))  # The list keeps them alive, so their ids are theirs alone.
 _PLAIN_TYPES = frozenset({int, bool, str, type(None), DType})
 _NUMPY_SCALARS = frozenset(dtype.numpy.type for dtype in DTYPES)
+_FOREIGN_DTYPES = frozenset({("torch", "dtype"), ("jax", "_ScalarMeta")})
 # These reach or change state that no name leads to.
 _OPAQUE_INSTRUCTIONS = frozenset(
     {"IMPORT_NAME", "LOAD_BUILD_CLASS", "LOAD_NAME", "STORE_GLOBAL", "DELETE_GLOBAL", "STORE_ATTR"}
@@ -80,7 +81,7 @@ def _token(value: Any, callers: tuple[FunctionType, ...]) -> Hashable:
     if kind is partial:
         parts = value.func, value.args, tuple(value.keywords.items()), tuple(vars(value).items())
         return kind, _token(parts, callers)
-    if kind.__name__ == "dtype" and kind.__module__ == "torch":
+    if (kind.__module__.partition(".")[0], kind.__name__) in _FOREIGN_DTYPES:
         return kind, value
     raise _Opaque
 
