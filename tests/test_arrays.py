@@ -175,6 +175,21 @@ def test_torch_jit_trace_is_refused_since_it_would_record_only_the_allocation(to
         torch.jit.trace(lambda x: fl.matmul(x, b, device="cpu"), (a,))
 
 
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+@pytest.mark.parametrize("where", PLACES)
+def test_torch_compile_steps_around_a_call(torch, where):
+    b = tensor(torch, B, where)
+
+    def layer(x, scale):
+        keywords = {"epilogue": lambda accum, s: (accum + 3) * s, "args": {"s": scale}, "device": where}
+        return fl.matmul(x * 2, b, **keywords) + 1
+
+    compiled = torch.compile(layer, backend="aot_eager")
+    for rows, scale in [(24, 0.5), (24, 2.0), (7, 2.0)]:
+        x = tensor(torch, random_array(RNG, (rows, 64), np.float16), where)
+        assert torch.equal(compiled(x, scale), layer(x, scale))
+
+
 def test_what_jax_cannot_do(jax):
     a, b = jax.numpy.asarray(A), jax.numpy.asarray(B)
     with pytest.raises(fl.ArgumentError, match="out is read-only"):

@@ -3,6 +3,7 @@
 import contextlib
 import os
 import threading
+from sys import modules
 from typing import Any
 
 from falchion import devices
@@ -85,6 +86,10 @@ def dispatch(
     stream: Any,
 ) -> Any:
     """Each function call here is a few percent of the host time of a product, hence the length."""
+    if "torch._dynamo" in modules and modules["torch"].compiler.is_dynamo_compiling():
+        # torch.compile would otherwise trace all that follows, and turn its NumPy into PyTorch.
+        untraced = modules["torch"].compiler.disable(dispatch)
+        return untraced(operation, arrays, out, out_dtype, epilogue, args, precision, config, device, stream)
     if stream is not None:
         stream = stream_handle(stream)
     signature, pointers, scalars, loans = read_call(
