@@ -17,7 +17,6 @@ _GetPointerAttribute = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_void_p, ctypes.c_
 class Context:
     def __init__(self, ordinal: int) -> None:
         self.cuda = driver.start()
-        self.ordinal = ordinal
         doing = f"opening GPU {ordinal}"
         gpu = check(self.cuda.cuDeviceGet(ordinal), doing)
         self.handle = check(self.cuda.cuDevicePrimaryCtxRetain(gpu), doing)
