@@ -4,12 +4,18 @@ from collections.abc import Iterable, Sequence
 
 from falchion.codegen.blueprint import Blueprint
 from falchion.codegen.params import Member, Scalar, TensorMap, strided
-from falchion.codegen.ports import CHUNK_ROWS, Port
+from falchion.codegen.ports import CHUNK_ROWS, Port, Way
 from falchion.core.graph import Graph, Result
 from falchion.core.tensor import Tensor
 from falchion.fusion import cpp_expression
 
 REDUCERS = {"sum": "SumOf", "max": "MaxOf", "min": "MinOf"}
+_INPUT_CLASSES = {
+    Way.READ_PER_ROW: "PerRowInput",
+    Way.READ_PER_COLUMN: "PerColumnInput",
+    Way.READ_STAGED: "StagedInput",
+    Way.READ_DIRECT: "DirectInput",
+}
 
 
 def _layout(halved: bool) -> str:
@@ -46,27 +52,29 @@ class EpilogueWriter:
         self.members |= {f"scalar{n.detail}": Scalar(n.dtype, n.detail) for n in nodes if n.op == "scalar"}
 
     def _add_input(self, name: str, tensor: Tensor, port: Port, offset: int) -> None:
-        place = f", {offset}" if port.kind == "StagedInput" else ""
-        self._declarations.append(f"{port.kind}<{port.dtype}, {_layout(port.halved)}{place}> {name};")
+        place = f", {offset}" if port.way is Way.READ_STAGED else ""
+        self._declarations.append(
+            f"{_INPUT_CLASSES[port.way]}<{port.dtype}, {_layout(port.halved)}{place}> {name};"
+        )
         self.members[name] = strided(tensor)
 
     def _add_output(self, name: str, tensor: Tensor, result: Result, port: Port, offset: int) -> None:
         self.members[name] = strided(tensor, writable=True)
         common = f"{port.dtype}, {_layout(port.halved)}"
-        if port.kind == "ReducedOutput":
+        if port.way is Way.WRITE_REDUCED:
             assert result.reduction
             over = ", ".join(str(axis in result.axes).lower() for axis in (-2, -1))
             cpp_type = (
                 f"ReducedOutput<{REDUCERS[result.reduction]}<{port.dtype}>, {_layout(port.halved)}, {over}>"
             )
-        elif port.kind == "DirectOutput":
+        elif port.way is Way.WRITE_DIRECT:
             cpp_type = f"DirectOutput<{common}>"
-        elif port.kind == "VectorOutput" and self._blueprint.stores_with_tma:
+        elif port.way is Way.WRITE_VECTORS and self._blueprint.stores_with_tma:
             cpp_type = f"TmaOutput<{common}, {offset}>"
             self.members[name] = TensorMap(tensor, (CHUNK_ROWS, port.columns(self._blueprint.chunk_columns)))
             self.tma_outputs += 1
         else:
-            piece = "Bytes16" if port.kind == "VectorOutput" else port.dtype
+            piece = "Bytes16" if port.way is Way.WRITE_VECTORS else port.dtype
             cpp_type = f"CoalescedOutput<{common}, {offset}, {piece}>"
         self._declarations.append(f"{cpp_type} {name};")
 

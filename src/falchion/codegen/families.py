@@ -9,6 +9,8 @@ from falchion.core.target import Target
 
 MAX_TMA_BATCH_AXES = 3
 REGISTER_FILE = 65536
+# What a thread needs beside its sums, for addresses and counters.
+WORKING_REGISTERS = 32
 
 
 def why_unavailable(family: str, problem: Problem, target: Target) -> str | None:
@@ -64,7 +66,10 @@ def sm90_threads(tile: tuple[int, int, int], dtype: DType, pingpong: bool, promo
     sums = (rows // 64 + promotes) * n // 2
     # What setmaxnreg can give, once the producer has kept its own.
     registers = {1: 255, 2: 240, 3: 160}[consumers]
-    _require(sums <= registers - 32, tile, f"its sums need {sums} registers, and {registers - 32} are free")
+    free = registers - WORKING_REGISTERS
+    _require(sums <= free, tile, f"its sums need {sums} registers, and {free} are free")
+    # ptxas also wants one wgmma to fit in the registers that a thread starts with.
+    _require(consumers < 3 or n <= 200, tile, "with a cooperative M of 192, N can be at most 200")
     return Threads(128 * (consumers + 1), 4 * consumers, rows // 4, n, sums, registers, 1)
 
 

@@ -1,5 +1,6 @@
-"""Decides how an epilogue reads and writes each of its arrays: the classes in kernels/epilogue/."""
+"""Decides how an epilogue reads and writes each of its arrays."""
 
+from enum import Enum, auto
 from typing import NamedTuple
 
 from falchion.core.dtypes import DType
@@ -8,12 +9,29 @@ from falchion.core.problem import Problem
 from falchion.core.tensor import VECTOR_BYTES, Tensor
 
 CHUNK_ROWS = 16
-# The kinds that pass through a warp's staging area.
-STAGED = ("StagedInput", "VectorOutput", "ElementOutput")
+# A chunk's row is one swizzled box at most, and all arrays' rows together should leave room for the stages.
+MAX_ROW_BYTES, MAX_STAGED_ROW_BYTES = 128, 384
+
+
+class Way(Enum):
+    """docs/architecture.md describes each; kernels/epilogue/ has their classes."""
+
+    READ_PER_ROW = auto()
+    READ_PER_COLUMN = auto()
+    READ_STAGED = auto()
+    READ_DIRECT = auto()
+    WRITE_VECTORS = auto()
+    WRITE_ELEMENTS = auto()
+    WRITE_DIRECT = auto()
+    WRITE_REDUCED = auto()
+
+
+# The ways that pass through a warp's staging area.
+STAGED = (Way.READ_STAGED, Way.WRITE_VECTORS, Way.WRITE_ELEMENTS)
 
 
 class Port(NamedTuple):
-    kind: str
+    way: Way
     dtype: DType
     halved: bool
 
@@ -22,29 +40,29 @@ class Port(NamedTuple):
 
     def row_bytes(self, chunk_columns: int) -> int:
         """Of a chunk in the staging area."""
-        return self.columns(chunk_columns) * self.dtype.size if self.kind in STAGED else 0
+        return self.columns(chunk_columns) * self.dtype.size if self.way in STAGED else 0
 
     def fitted(self, chunk_columns: int) -> "Port":
         """Rows narrower than a vector are not worth staging."""
         if 0 < self.row_bytes(chunk_columns) < VECTOR_BYTES:
-            return self._replace(kind="DirectInput" if self.kind == "StagedInput" else "DirectOutput")
+            return self._replace(way=Way.READ_DIRECT if self.way is Way.READ_STAGED else Way.WRITE_DIRECT)
         return self
 
 
-def _input_kind(tensor: Tensor) -> str:
+def _input_way(tensor: Tensor) -> Way:
     if tensor.strides[-1] == 0:
-        return "PerRowInput"
+        return Way.READ_PER_ROW
     if tensor.strides[-2] == 0:
-        return "PerColumnInput"
-    return "StagedInput" if tensor.has_aligned_rows else "DirectInput"
+        return Way.READ_PER_COLUMN
+    return Way.READ_STAGED if tensor.has_aligned_rows else Way.READ_DIRECT
 
 
-def _output_kind(tensor: Tensor, result: Result) -> str:
+def _output_way(tensor: Tensor, result: Result) -> Way:
     if result.reduction:
-        return "ReducedOutput" if {-1, -2} & set(result.axes) else "DirectOutput"
+        return Way.WRITE_REDUCED if {-1, -2} & set(result.axes) else Way.WRITE_DIRECT
     if tensor.has_aligned_rows and tensor.shape[-1] * tensor.dtype.size % VECTOR_BYTES == 0:
-        return "VectorOutput"
-    return "ElementOutput" if tensor.has_contiguous_rows else "DirectOutput"
+        return Way.WRITE_VECTORS
+    return Way.WRITE_ELEMENTS if tensor.has_contiguous_rows and tensor.shape[-1] > 1 else Way.WRITE_DIRECT
 
 
 def find_ports(problem: Problem) -> tuple[Port, ...]:
@@ -53,11 +71,9 @@ def find_ports(problem: Problem) -> tuple[Port, ...]:
     inputs = [(problem.inputs[node.detail], node) for node in graph.nodes if node.op == "input"]
     outputs = zip(problem.outputs, graph.results, strict=True)
     return (
-        *(Port(_input_kind(tensor), tensor.dtype, node.halved) for tensor, node in inputs),
+        *(Port(_input_way(tensor), tensor.dtype, node.halved) for tensor, node in inputs),
         *(
-            Port(
-                _output_kind(tensor, r), graph.nodes[r.node].dtype if r.reduction else tensor.dtype, r.halved
-            )
+            Port(_output_way(tensor, r), graph.nodes[r.node].dtype if r.reduction else tensor.dtype, r.halved)
             for tensor, r in outputs
         ),
     )
@@ -67,10 +83,10 @@ def choose_chunk_columns(ports: tuple[Port, ...], warp_columns: int, spare_regis
     """The widest chunk that divides the warp's columns, fits its registers and stages in a single box."""
     columns = min(64, warp_columns & -warp_columns)
     # The first output takes over the registers of the sums.
-    live = [port for port in ports if port.kind != "PerRowInput"][:-1]
+    live = [port for port in ports if port.way is not Way.READ_PER_ROW][:-1]
     while columns > 16 and (
-        any(port.row_bytes(columns) > 128 for port in ports)
-        or sum(port.row_bytes(columns) for port in ports) > 384
+        any(port.row_bytes(columns) > MAX_ROW_BYTES for port in ports)
+        or sum(port.row_bytes(columns) for port in ports) > MAX_STAGED_ROW_BYTES
         or sum(port.columns(columns) // 2 * max(4, port.dtype.size) // 4 for port in live) > spare_registers
     ):
         columns //= 2
@@ -90,5 +106,5 @@ def lay_out_staging(ports: tuple[Port, ...], chunk_columns: int, store_buffers: 
     # The sizes are powers of two, so with the largest first each starts on its swizzle's period.
     for i in sorted(range(len(ports)), key=lambda i: -sizes[i]):
         offsets[i] = used
-        used += sizes[i] * (store_buffers if ports[i].kind == "VectorOutput" else 1)
+        used += sizes[i] * (store_buffers if ports[i].way is Way.WRITE_VECTORS else 1)
     return Staging(tuple(offsets), used + -used % 1024)

@@ -8,6 +8,7 @@ import math
 from typing import NamedTuple
 
 from falchion.codegen.blueprint import Blueprint
+from falchion.codegen.ports import Way
 from falchion.codegen.schedule import Schedule
 from falchion.core.dtypes import F64
 
@@ -35,14 +36,14 @@ NODE_CLOCKS = 3.0  # For a warp to compute one node of the epilogue's graph.
 LONE_WARP_PENALTY = 1.5  # With one warp on each scheduler, nothing hides its latencies.
 # For a warp to move one value of each lane.
 PORT_CLOCKS = {
-    "PerRowInput": 0.2,
-    "PerColumnInput": 1.0,
-    "StagedInput": 3.0,
-    "DirectInput": 30.0,
-    "VectorOutput": 2.0,
-    "ElementOutput": 12.0,
-    "DirectOutput": 24.0,
-    "ReducedOutput": 3.0,
+    Way.READ_PER_ROW: 0.2,
+    Way.READ_PER_COLUMN: 1.0,
+    Way.READ_STAGED: 3.0,
+    Way.READ_DIRECT: 30.0,
+    Way.WRITE_VECTORS: 2.0,
+    Way.WRITE_ELEMENTS: 12.0,
+    Way.WRITE_DIRECT: 24.0,
+    Way.WRITE_REDUCED: 3.0,
 }
 COPY_CLOCKS = 4000.0
 
@@ -141,9 +142,9 @@ def _epilogue_clocks(blueprint: Blueprint, elements: int) -> float:
     """For one tile, of which `elements` are inside the product."""
     problem, threads = blueprint.problem, blueprint.threads
     per_value = NODE_CLOCKS * (len(problem.epilogue.nodes) - 1)
-    per_value += sum(PORT_CLOCKS[port.kind] for port in blueprint.ports)
+    per_value += sum(PORT_CLOCKS[port.way] for port in blueprint.ports)
     warps_per_scheduler = 1 if blueprint.pingpong else math.ceil(threads.multiplying_warps / 4)
     issue = per_value * threads.warp_rows * threads.warp_columns / 32
     issue *= max(warps_per_scheduler, LONE_WARP_PENALTY)
-    stored = sum(port.dtype.size for port in blueprint.ports if port.kind.endswith("Output"))
+    stored = sum(port.dtype.size for port in blueprint.ports[-len(problem.outputs) :])
     return _overlapped(issue, elements * stored / STORE_BYTES_PER_CLOCK)

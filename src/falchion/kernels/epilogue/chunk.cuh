@@ -47,3 +47,9 @@ struct Fragment {
 // A chunk of an array on its way through shared memory, where fragments become whole rows.
 template <class T, class L>
 using StagedChunk = SharedTile<T, 16, L::columns>;
+
+// Of a thread's value number `i`, were the chunk at the start of the staging area.
+template <class T, class L>
+FL_DEVICE u32 staged_address(const Chunk& chunk, int i) {
+  return StagedChunk<T, L>::address(chunk.staging, L::row(0), L::column(i), i / L::run % 2 * 8);
+}

@@ -3,8 +3,9 @@
 #include "convert.cuh"
 #include "epilogue/chunk.cuh"
 
+// Into the buffer that lies `offset` bytes into the warp's staging area.
 template <class T, class L, class Value>
-FL_DEVICE void stage(u32 buffer, const Fragment<Value, L>& values) {
+FL_DEVICE void stage(const Chunk& chunk, u32 offset, const Fragment<Value, L>& values) {
   using Staged = StagedChunk<T, L>;
   if constexpr (FL_ARCH >= 900 && size_of<T> == 2 && L::run == 2 && L::columns >= 16) {
     const u32 lane = hw::lane_index();
@@ -13,12 +14,12 @@ FL_DEVICE void stage(u32 buffer, const Fragment<Value, L>& values) {
       Bytes16 words;
       FL_UNROLL
       for (int w = 0; w < 4; ++w) words[w] = bit_cast<u32>(convert_run<T, 2>(&values[i + 2 * w]));
-      hw::store_matrices(buffer + Staged::offset(lane % 16, 2 * i + lane / 16 * 8), words);
+      hw::store_matrices(Staged::address(chunk.staging, lane % 16, 2 * i + lane / 16 * 8) + offset, words);
     }
   } else {
     FL_UNROLL
     for (int i = 0; i < L::count; i += L::run)
-      hw::store_shared(buffer + Staged::offset(L::row(i), L::column(i)), convert_run<T, L::run>(&values[i]));
+      hw::store_shared(staged_address<T, L>(chunk, i) + offset, convert_run<T, L::run>(&values[i]));
   }
 }
 
@@ -34,7 +35,7 @@ struct CoalescedOutput {
   FL_DEVICE void write(const Array& array, const Chunk& chunk, const Fragment<Value, L>& values) const {
     const Chunk view = L::view(chunk);
     hw::sync_warp();  // The last chunk has been read.
-    stage<T>(chunk.staging + Offset, values);
+    stage<T>(chunk, Offset, values);
     hw::sync_warp();
     const int first_row = u32(hw::lane_index()) / lanes_per_row;
     const int first_column = u32(hw::lane_index()) % lanes_per_row * piece;
@@ -81,16 +82,15 @@ struct TmaOutput {
 
   template <class Value>
   FL_DEVICE void write(const TensorMap& map, const Chunk& chunk, const Fragment<Value, L>& values) {
-    const u32 buffer =
-        chunk.staging + Offset + chunks_written++ % Config::store_buffers * StagedChunk<T, L>::bytes;
+    const u32 buffer = Offset + chunks_written++ % Config::store_buffers * StagedChunk<T, L>::bytes;
     // Every output commits one group for each chunk, so this frees the buffer that is to be reused.
     hw::wait_for_tma_stores<Config::store_buffers * Config::tma_outputs - 1>();
     hw::sync_warp();
-    stage<T>(buffer, values);
+    stage<T>(chunk, buffer, values);
     hw::fence_async_proxy();
     hw::sync_warp();
     if (hw::elect_one()) {
-      hw::tma_store(map, TmaCoordinates(L::view(chunk).corner).at, buffer);
+      hw::tma_store(map, TmaCoordinates(L::view(chunk).corner).at, chunk.staging + buffer);
       hw::commit_tma_stores();
     }
   }

@@ -3,12 +3,18 @@
 #pragma once
 #include "types.cuh"
 
-// Expands `INSTRUCTION(rank, coordinates)` for the rank of `at`, which are operands %0 to %4.
-#define FL_TMA_BY_RANK(INSTRUCTION)                               \
-  if constexpr (Rank == 3) INSTRUCTION("3d", "{%0, %1, %2}");     \
-  if constexpr (Rank == 4) INSTRUCTION("4d", "{%0, %1, %2, %3}"); \
-  if constexpr (Rank == 5) INSTRUCTION("5d", "{%0, %1, %2, %3, %4}");
-#define FL_TMA_COORDINATES "r"(at[0]), "r"(at[1]), "r"(at[2]), "r"(at[3 % Rank]), "r"(at[4 % Rank])
+// One instruction for each rank. The coordinates are operands %0 to %4, and the caller's follow.
+// clang-format off
+#define FL_TMA_RANK(rank, coordinates, before, after, ...)                                            \
+  if constexpr (Rank == rank)                                                                         \
+    asm volatile("cp.async.bulk.tensor." #rank "d" before coordinates after                           \
+                 :: "r"(at[0]), "r"(at[1]), "r"(at[2]), "r"(at[3 % Rank]), "r"(at[4 % Rank]), __VA_ARGS__ \
+                 : "memory")
+#define FL_TMA(...)                                  \
+  FL_TMA_RANK(3, "{%0, %1, %2}", __VA_ARGS__);       \
+  FL_TMA_RANK(4, "{%0, %1, %2, %3}", __VA_ARGS__);   \
+  FL_TMA_RANK(5, "{%0, %1, %2, %3, %4}", __VA_ARGS__)
+// clang-format on
 
 namespace hw {
 
@@ -19,42 +25,25 @@ FL_DEVICE void prefetch_tensor_map(const TensorMap& map) {
 // Counts the whole box's bytes on `barrier` when they have landed.
 template <int Rank>
 FL_DEVICE void tma_load(u32 to, const TensorMap& map, const int (&at)[Rank], u32 barrier) {
-#define FL_LOAD(rank, coordinates)                                         \
-  asm volatile("cp.async.bulk.tensor." rank                                \
-               ".shared::cluster.global.mbarrier::complete_tx::bytes"      \
-               " [%5], [%6, " coordinates "], [%7];" ::FL_TMA_COORDINATES, \
-               "r"(to), "l"(&map), "r"(barrier)                            \
-               : "memory")
-  FL_TMA_BY_RANK(FL_LOAD)
+  FL_TMA(".shared::cluster.global.mbarrier::complete_tx::bytes [%5], [%6, ", "], [%7];", "r"(to), "l"(&map),
+         "r"(barrier));
 }
 
 // The same, to the same address and barrier in each block of the cluster whose bit is set in `ranks`.
 template <int Rank>
-FL_DEVICE void tma_multicast(u32 to, const TensorMap& map, const int (&at)[Rank], u32 barrier, u16 ranks){
-#define FL_MULTICAST(rank, coordinates)                                                           \
-  asm volatile("cp.async.bulk.tensor." rank                                                       \
-               ".shared::cluster.global.mbarrier::complete_tx::bytes"                             \
-               ".multicast::cluster [%5], [%6, " coordinates "], [%7], %8;" ::FL_TMA_COORDINATES, \
-               "r"(to), "l"(&map), "r"(barrier), "h"(ranks)                                       \
-               : "memory")
-    FL_TMA_BY_RANK(FL_MULTICAST)}
+FL_DEVICE void tma_multicast(u32 to, const TensorMap& map, const int (&at)[Rank], u32 barrier, u16 ranks) {
+  FL_TMA(".shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster [%5], [%6, ",
+         "], [%7], %8;", "r"(to), "l"(&map), "r"(barrier), "h"(ranks));
+}
 
 // Shows this thread's writes to shared memory to TMA and wgmma. A sync with the issuing thread must follow.
-FL_DEVICE void fence_async_proxy() {
-  asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
-}
+FL_DEVICE void fence_async_proxy() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 
 template <int Rank>
-FL_DEVICE void tma_store(const TensorMap& map, const int (&at)[Rank], u32 from){
-#define FL_STORE(rank, coordinates)                                  \
-  asm volatile("cp.async.bulk.tensor." rank                          \
-               ".global.shared::cta.bulk_group"                      \
-               " [%5, " coordinates "], [%6];" ::FL_TMA_COORDINATES, \
-               "l"(&map), "r"(from)                                  \
-               : "memory")
-    FL_TMA_BY_RANK(FL_STORE)} FL_DEVICE void commit_tma_stores() {
-  asm volatile("cp.async.bulk.commit_group;" ::: "memory");
+FL_DEVICE void tma_store(const TensorMap& map, const int (&at)[Rank], u32 from) {
+  FL_TMA(".global.shared::cta.bulk_group [%5, ", "], [%6];", "l"(&map), "r"(from));
 }
+FL_DEVICE void commit_tma_stores() { asm volatile("cp.async.bulk.commit_group;" ::: "memory"); }
 
 // Waits until at most `Pending` of this thread's committed groups may still read shared memory.
 template <int Pending>

@@ -61,6 +61,8 @@ struct TensorCoreMath {
     FL_UNROLL
     for (int i = 0; i < size_of<Words> / 4; ++i) {
       high[i] = hw::round_to_tf32(bit_cast<f32>(words[i]));
+      // The largest numbers would round up to infinity.
+      if (Config::triple_tf32 && fabsf(bit_cast<f32>(high[i])) > 0x1.FFCp127f) high[i] = words[i] & ~0x1FFFu;
       low[i] = hw::round_to_tf32(bit_cast<f32>(words[i]) - bit_cast<f32>(high[i]));
     }
   }

@@ -1,4 +1,5 @@
-// Deals the tiles of a batch of products to clusters, round robin.
+// Deals the tiles of a batch of products to clusters, round robin. The schedule counts a cluster's tiles as
+// one.
 //
 // The first `whole_tiles` go out whole. The steps of the others are laid end to end, `pitch` to a tile, and
 // cut into `shares` of `span` steps. That is stream-K; with a pitch that is a multiple of the span, so that
@@ -7,8 +8,8 @@
 #include "schedule/work.cuh"
 
 struct TileScheduler {
-  int item = u32(hw::block_index()) / cluster_size;
-  int steps_dealt = 0;  // Of the current share.
+  u32 item = u32(hw::block_index()) / cluster_size;  // Unsigned: the step past the end may exceed 2^31.
+  int steps_dealt = 0;                               // Of the current share.
 
   // Tiles that run at the same time should share rows of A and columns of B in L2. So the order goes down a
   // band of a few rows, column by column, and comes back along the next band.
@@ -37,14 +38,14 @@ struct TileScheduler {
   template <class Schedule>
   FL_DEVICE bool next(const Schedule& s, Work& work) {
     const int clusters = u32(hw::block_count()) / cluster_size;
-    if (Config::has_whole_tiles && item < s.whole_tiles) {
+    if (Config::has_whole_tiles && item < u32(s.whole_tiles)) {
       work = {locate(s, item, cluster_rank()), 0, s.steps, false, 0};
       item += clusters;
       return true;
     }
-    const int share = item - s.whole_tiles;
-    if (!Config::has_cut_tiles || share >= s.shares) return false;
+    if (!Config::has_cut_tiles || item - s.whole_tiles >= u32(s.shares)) return false;
 
+    const int share = item - s.whole_tiles;
     const auto [cut_tile, first_step] = divide(share * s.span.value + steps_dealt, s.pitch);
     const int steps = lesser(s.span.value - steps_dealt, s.steps - first_step);
     work = {locate(s, s.whole_tiles + cut_tile, cluster_rank()), first_step, steps, true,

@@ -1,4 +1,7 @@
 // What a scheduler hands to loaders, mainloop and epilogue.
+//
+// Here and in the other headers, `Config` and `Params` are the structs that the generated source defines
+// before it includes them. `fl.explain(...).source` shows both.
 #pragma once
 #include "divide.cuh"
 #include "hw/thread.cuh"
@@ -25,7 +28,7 @@ struct Position {
 struct Work {
   Position tile;
   int first_step, steps;
-  bool is_partial;  // Whether that is less than all of K,
+  bool is_partial;  // Whether the tile is one of those cut along K,
   int buffer;       // and then which buffer the partial sums go to.
 };
 

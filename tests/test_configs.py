@@ -1,0 +1,131 @@
+"""A config is honoured or refused with the reason, and the choice of one is sound on every GPU."""
+
+import numpy as np
+import pytest
+from helpers import assert_product, random_array
+from test_compile import dense, problem
+
+import falchion as fl
+from falchion import codegen, tuning
+from falchion.codegen.params import divisor
+from falchion.core.dtypes import BF16, E4M3, F16, F32, F64, I8, I32
+from falchion.core.target import TYPICAL
+
+HOPPER = TYPICAL[90]
+
+
+@pytest.mark.parametrize(
+    ("fields", "message"),
+    [
+        ({"family": "sm70"}, "family is 'sm70'"),
+        ({"tile": (128, 128)}, "3 positive integers"),
+        ({"tile": (128, 0, 64)}, "a side of tile is 0"),
+        ({"stages": 2.0}, "stages is 2.0"),
+        ({"stages": np.array(2.5)}, "stages is"),
+        ({"split_k": True}, "split_k is True"),
+        ({"swap": 1}, "swap is 1"),
+    ],
+)
+def test_malformed_fields(fields, message):
+    with pytest.raises(fl.ConfigError, match=message):
+        fl.Config(**fields)
+
+
+@pytest.mark.parametrize(
+    ("capability", "dtype", "fields", "message"),
+    [
+        (100, F16, {"family": "sm90"}, "needs a Hopper GPU"),
+        (75, F16, {"family": "sm80"}, "needs sm_80"),
+        (90, F32, {"family": "sm90"}, "would round f32"),
+        (90, F64, {"family": "sm90"}, "no f64 mode"),
+        (80, F16, {"cluster": (2, 1)}, "only sm90 has clusters"),
+        (90, F16, {"cluster": (4, 4)}, "at most 8 blocks"),
+        (90, F16, {"tile": (64, 8, 64), "cluster": (2, 1)}, "multiple of 8"),
+        (90, F16, {"tile": (128, 256, 64), "schedule": "pingpong"}, "need 256 registers"),
+        (90, F16, {"tile": (192, 256, 64), "schedule": "cooperative"}, "at most 200"),
+        (90, I8, {"tile": (64, 40, 128)}, "multiples of 16"),
+        (90, E4M3, {"tile": (64, 64, 256)}, "every 128 of K"),
+        (90, F16, {"split_k": 2, "stream_k": True}, "choose one"),
+        (90, F16, {"stages": 1}, "expected 2 to 32"),
+    ],
+)
+def test_refusals_say_why(capability, dtype, fields, message):
+    with pytest.raises(fl.ConfigError, match=message):
+        tuning.choose(problem(dtype), TYPICAL[capability], fl.Config(**fields))
+
+
+@pytest.mark.parametrize(
+    ("capability", "dtype", "precision", "family"),
+    [
+        (70, F16, None, "simt"),
+        (75, I8, None, "simt"),
+        (86, BF16, None, "sm80"),
+        (90, BF16, None, "sm90"),
+        (90, F32, None, "simt"),
+        (90, F32, "tf32", "sm90"),
+        (90, F32, "3xtf32", "sm80"),
+        (90, F64, None, "sm80"),
+        (100, E4M3, None, "sm80"),
+        (120, F16, None, "sm80"),
+    ],
+)
+def test_the_best_family_is_chosen_and_fits(capability, dtype, precision, family):
+    target, posed = TYPICAL[capability], problem(dtype, out=I32, precision=precision)
+    config = tuning.choose(posed, target).config
+    assert config.family == family
+    assert None not in vars(config).values()
+    launches = codegen.lower(posed, config, target).launches
+    assert max(launch.shared_bytes for launch in launches) <= target.shared_bytes
+
+
+def test_a_tile_is_found_in_whichever_family_has_it():
+    choice = tuning.choose(problem(), HOPPER, fl.Config(tile=(32, 64, 32), stages=3))
+    assert (choice.config.family, choice.config.tile, choice.config.stages) == ("sm80", (32, 64, 32), 3)
+    assert choice.reason.startswith("Not sm90")
+
+
+@pytest.mark.parametrize("sizes", [(1, 4096, 4096), (48, 2048, 16384), (200, 200, 50000)])
+def test_few_tiles_still_fill_the_gpu(sizes):
+    posed = problem(sizes=sizes)
+    launch = codegen.lower(posed, tuning.choose(posed, HOPPER).config, HOPPER).launches[0]
+    assert launch.blocks >= 64
+
+
+@pytest.mark.parametrize("swap", [False, True])
+@pytest.mark.parametrize("cut", [{"split_k": 1}, {"split_k": 4}, {"stream_k": True}], ids=str)
+def test_a_new_m_needs_no_new_kernel(swap, cut):
+    config = tuning.choose(problem(), HOPPER, fl.Config(swap=swap, **{"stream_k": False} | cut)).config
+    fused = {"epilogue": lambda accum, bias: accum + bias, "args": [("bias", (512,))]}
+    posed = [problem(sizes=(m, 512, 256), **fused) for m in (1, 2, 7, 64, 129, 4096)]
+    assert len({codegen.lower(each, config, HOPPER).source for each in posed}) == 1
+
+
+def test_division_by_multiplying_is_exact():
+    rng = np.random.default_rng(0)
+    for value in [1, 2, 3, 7, 641, 2**16 + 1, 2**30 + 1, 2**31 - 1, *map(int, rng.integers(1, 2**31, 50))]:
+        by = {name: member.value for name, member in divisor(value).items()}
+        last_multiple = (2**31 - 1) // value * value
+        assert by["multiplier"] < 2**32
+        for n in (0, value - 1, value, last_multiple - 1, last_multiple, 2**31 - 1):
+            assert n * by["multiplier"] >> by["shift"] == n // value
+
+
+def test_reshaping_agrees_with_numpy():
+    whole = np.arange(2 * 6 * 4 * 3, dtype=np.int32).reshape(2, 6, 4, 3)
+    for order in [(0, 1, 2, 3), (1, 0, 2, 3), (0, 1, 3, 2), (2, 3, 0, 1)]:
+        view, tensor = whole.transpose(order), dense(0, I32, whole.shape).permuted(order)
+        for shape in [(144,), (12, 12), (2, 3, 24), (6, 1, 2, 12), (4, 3, 12), (12, 3, 4)]:
+            expected, got = view.reshape(shape), tensor.reshaped(shape)
+            assert (got is not None) == np.shares_memory(expected, whole)
+            if got:
+                strided = np.lib.stride_tricks.as_strided(whole, shape, [4 * s for s in got.strides])
+                assert np.array_equal(strided, expected)
+
+
+def test_3xtf32_keeps_the_largest_numbers_and_infinities(kernel_device):
+    rng = np.random.default_rng(0)
+    a, b = random_array(rng, (24, 40), np.float32), random_array(rng, (40, 56), np.float32) / 16
+    a[3, 5], a[7, 9] = np.finfo(np.float32).min, np.inf
+    got = fl.matmul(a, b, precision="3xtf32", device=kernel_device)
+    assert np.array_equal(got[7], np.inf * np.sign(b[9]))
+    assert_product(got[:7], a[:7], b, "3xtf32")
