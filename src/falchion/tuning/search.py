@@ -23,7 +23,7 @@ TILES = {
     ],
     ("sm90", "pingpong"): [(128, 192), (128, 128), (64, 256), (128, 64), (64, 128)],
     ("sm80", "cooperative"): [(128, 256), (128, 128), (128, 64), (64, 128), (64, 64), (32, 64), (16, 64)],
-    ("simt", "cooperative"): [(256, 128), (128, 128), (128, 64), (64, 64), (32, 64), (16, 64)],
+    ("simt", "cooperative"): [(128, 128), (128, 64), (64, 64), (32, 64), (16, 64)],
 }  # fmt: skip
 CLUSTERS = [(1, 1), (2, 1), (1, 2)]
 # A step along K is one swizzled row. simt unrolls a step, so a shorter one spares the instruction cache.

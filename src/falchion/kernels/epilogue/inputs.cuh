@@ -85,8 +85,8 @@ struct StagedInput {
     for (int down = 0; down < 16; down += 32 / per_row) {
       const int row = first_row + down;
       if (per_row > 1 || row < 16)
-        hw::copy_async(chunk.staging + Offset + Staged::offset(row, column), from + down * array.row_stride,
-                       row < view.rows_left ? bytes : 0);
+        hw::copy_async(Staged::address(chunk.staging, first_row, column, down) + Offset,
+                       from + down * array.row_stride, row < view.rows_left ? bytes : 0);
     }
     hw::commit_copies();
   }
@@ -97,8 +97,7 @@ struct StagedInput {
     Fragment<Wide<T>, L> values;
     FL_UNROLL
     for (int i = 0; i < L::count; i += L::run) {
-      const auto run = hw::load_shared<Vector<T, L::run>>(chunk.staging + Offset +
-                                                          Staged::offset(L::row(i), L::column(i)));
+      const auto run = hw::load_shared<Vector<T, L::run>>(staged_address<T, L>(chunk, i) + Offset);
       FL_UNROLL
       for (int e = 0; e < L::run; ++e) values[i + e] = widen(run[e]);
     }
