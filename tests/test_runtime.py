@@ -86,9 +86,11 @@ def test_a_prepared_call_follows_addresses_and_alignment(device):
 
 
 def test_new_sizes_and_values_compile_nothing(kernel_device):
+    config = fl.explain(fl.matmul, A, B, config=WHOLE, device=kernel_device).config
+
     def run(m, alpha):
         keywords = {"epilogue": lambda accum, alpha: alpha * accum, "args": {"alpha": alpha}}
-        assert_product(fl.matmul(A[:m], B, config=WHOLE, device=kernel_device, **keywords), A[:m] * alpha, B)
+        assert_product(fl.matmul(A[:m], B, config=config, device=kernel_device, **keywords), A[:m] * alpha, B)
 
     run(72, 1.0)
     before = fl.stats().compiles

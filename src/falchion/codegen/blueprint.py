@@ -41,8 +41,10 @@ class Blueprint:
         self.stage_bytes = sum(round_up(side * self.tile[2] * type_a.size, 1024) for side in self.tile[:2])
 
         ports = find_ports(problem)
-        spare_registers = self.threads.registers - self.threads.sum_registers - families.WORKING_REGISTERS
-        self.chunk_columns = choose_chunk_columns(ports, self.threads.warp_columns, spare_registers)
+        self.spare_registers = (
+            self.threads.registers - self.threads.sum_registers - families.WORKING_REGISTERS
+        )
+        self.chunk_columns = choose_chunk_columns(ports, self.threads.warp_columns, self.spare_registers)
         self.ports: tuple[Port, ...] = tuple(port.fitted(self.chunk_columns) for port in ports)
         # Under split-K only the finishing kernel stores, and nothing there would hide TMA's latency.
         self.stores_with_tma = self.is_sm90 and self.has_whole_tiles

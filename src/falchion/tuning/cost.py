@@ -1,7 +1,7 @@
 """Predicts a config's time from what binds each step: arithmetic, shared memory, L2, latency or DRAM.
 
-The constants are in clocks of one multiprocessor, and were fitted to measurements on Hopper. Only the order
-of the predictions matters.
+The constants are in clocks of one multiprocessor. They are estimates for Hopper, not yet fitted to
+measurements. Only the order of the predictions matters.
 """
 
 import math
@@ -13,14 +13,14 @@ from falchion.codegen.schedule import Schedule
 from falchion.core.dtypes import F64
 
 # Multiply-adds in a clock, for 16-bit operands on tensor cores and for f32 without.
-MULTIPLY_ADDS = {"sm90": 4096.0, "sm80": 2400.0, "simt": 128.0}
+MULTIPLY_ADDS = {"sm90": 1800.0, "sm80": 1200.0, "simt": 115.0}
 SHARED_BYTES_PER_CLOCK = 128
 # How sharply the slowest of several overlapping activities hides the others.
 SHARPNESS = 4.0
 
-FEED_COST = 0.25  # Reading shared memory takes power and issue slots even when it does not bind.
-INFLOW_BYTES_PER_CLOCK = 60.0  # Into one multiprocessor.
-L2_BYTES_PER_CLOCK = 26.0  # For each multiprocessor, when all of them read.
+FEED_COST = 0.2  # Reading shared memory takes power and issue slots even when it does not bind.
+INFLOW_BYTES_PER_CLOCK = 62.0  # Into one multiprocessor.
+L2_BYTES_PER_CLOCK = 36.0  # For each multiprocessor, when all of them read.
 BOX_CLOCKS = 40.0  # For TMA to start on a box.
 LOAD_LATENCY = 1200.0
 STEP_CLOCKS = 30.0
@@ -32,7 +32,11 @@ FINISH_CLOCKS = 3500.0
 FINISH_ROUND_CLOCKS = 800.0  # For each eight partial sums of a tile.
 PARTIAL_BYTES_PER_CLOCK = 16.0
 STORE_BYTES_PER_CLOCK = 40.0
-NODE_CLOCKS = 3.0  # For a warp to compute one node of the epilogue's graph.
+# For a warp to compute one node of the epilogue's graph.
+NODE_CLOCKS = 1.2
+FUNCTION_CLOCKS = 16.0
+FUNCTIONS = {"divide", "floor_divide", "remainder", "power", "exp", "log", "sqrt", "rsqrt", "erf"}
+FUNCTIONS |= {"one_plus_erf", "tanh", "sigmoid", "silu", "gelu", "gelu_tanh"}
 LONE_WARP_PENALTY = 1.5  # With one warp on each scheduler, nothing hides its latencies.
 # For a warp to move one value of each lane.
 PORT_CLOCKS = {
@@ -45,6 +49,11 @@ PORT_CLOCKS = {
     Way.WRITE_DIRECT: 24.0,
     Way.WRITE_REDUCED: 3.0,
 }
+CHUNK_CLOCKS = 60.0  # For each array: fences, syncs and addresses.
+# These need many registers, as do several outputs. With too few to spare they spill, and the epilogue crawls.
+WIDE_WAYS = {Way.READ_STAGED, Way.READ_DIRECT, Way.WRITE_REDUCED}
+ROOMY_REGISTERS = 48
+SPILL_PENALTY = 4
 COPY_CLOCKS = 4000.0
 
 
@@ -141,8 +150,17 @@ def _multiply_adds(blueprint: Blueprint) -> float:
 def _epilogue_clocks(blueprint: Blueprint, elements: int) -> float:
     """For one tile, of which `elements` are inside the product."""
     problem, threads = blueprint.problem, blueprint.threads
-    per_value = NODE_CLOCKS * (len(problem.epilogue.nodes) - 1)
-    per_value += sum(PORT_CLOCKS[port.way] for port in blueprint.ports)
+    per_value = sum(
+        (FUNCTION_CLOCKS if node.op in FUNCTIONS else NODE_CLOCKS) / (1 + node.halved)
+        for node in problem.epilogue.nodes
+        if node.args and node.op != "pick"
+    )
+    per_value += sum(
+        PORT_CLOCKS[port.way] + CHUNK_CLOCKS * 2 / blueprint.chunk_columns for port in blueprint.ports
+    )
+    is_wide = len(problem.outputs) > 1 or any(port.way in WIDE_WAYS for port in blueprint.ports)
+    if is_wide and blueprint.spare_registers < ROOMY_REGISTERS:
+        per_value *= SPILL_PENALTY
     warps_per_scheduler = 1 if blueprint.pingpong else math.ceil(threads.multiplying_warps / 4)
     issue = per_value * threads.warp_rows * threads.warp_columns / 32
     issue *= max(warps_per_scheduler, LONE_WARP_PENALTY)

@@ -2,6 +2,7 @@
 
 import functools
 import threading
+from dataclasses import replace
 from typing import Any
 
 from falchion import codegen
@@ -9,6 +10,7 @@ from falchion.codegen.program import Launch
 from falchion.core.config import Config
 from falchion.core.problem import Problem
 from falchion.core.target import Target
+from falchion.core.tensor import ceil_div
 from falchion.devices.cuda import driver, nvrtc
 from falchion.devices.cuda.context import Context, get_context
 from falchion.devices.cuda.driver import check
@@ -31,7 +33,10 @@ class CudaDevice:
         context = get_context(self.ordinal)
         with self._loading, context.current():
             functions = [self._load(context, launch) for launch in program.launches]
-        return PreparedProgram(context, program, functions, starts_early=self._target.capability >= 90)
+        starts_early = self._target.capability >= 90
+        if starts_early:
+            program = replace(program, launches=tuple(_spread(x, self._target) for x in program.launches))
+        return PreparedProgram(context, program, functions, starts_early)
 
     def _load(self, context: Context, launch: Launch) -> Any:
         if launch.source not in self._binaries:
@@ -47,6 +52,17 @@ class CudaDevice:
         limit = attributes.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
         check(cuda.cuFuncSetAttribute(function, limit, self._target.shared_bytes - fixed), doing)
         return function
+
+
+def _spread(launch: Launch, target: Target) -> Launch:
+    """A kernel that starts early would crowd onto the few multiprocessors that the last one left idle.
+
+    So a small grid asks for just enough shared memory that none can hold more than its share of the blocks.
+    """
+    share = ceil_div(launch.blocks, target.multiprocessors)
+    if share > 8:
+        return launch
+    return replace(launch, shared_bytes=max(launch.shared_bytes, target.shared_bytes // (share + 1)))
 
 
 @functools.cache
