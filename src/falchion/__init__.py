@@ -1,4 +1,4 @@
-"""Matrix products on NVIDIA GPUs, with your own arithmetic fused in. Importing starts nothing."""
+"""Matrix products and convolutions on NVIDIA GPUs, with your arithmetic fused in. Import starts nothing."""
 
 from falchion import epilogue, op, swizzle
 from falchion.core.config import Config
@@ -43,7 +43,7 @@ from falchion.fusion.functions import (
     trunc,
     where,
 )
-from falchion.ops import explain, matmul, reload
+from falchion.ops import conv2d, conv2d_dgrad, conv2d_wgrad, explain, matmul, reload
 from falchion.plans.base import OperationBase
 from falchion.plans.enums import (
     DataType,
@@ -84,6 +84,9 @@ __all__ = [
     "bitcast",
     "ceil",
     "clip",
+    "conv2d",
+    "conv2d_dgrad",
+    "conv2d_wgrad",
     "epilogue",
     "erf",
     "exp",

@@ -14,7 +14,7 @@ from falchion.devices.cuda.memory import get_pool
 # with the array's Kind and holds everything but the address that a prepared call depends on.
 Form: TypeAlias = tuple[Any, ...]
 Reading: TypeAlias = "tuple[int, Form, Loan | None]"
-# Given the stream, returns a new C-ordered array and its address.
+# Given the stream, returns a new array and its address.
 Allocator: TypeAlias = Callable[[int], tuple[Any, int]]
 
 LOW_BITS = VECTOR_BYTES - 1
@@ -119,6 +119,8 @@ class Kind:
     current_stream: Callable[[int], int] | None = None
     # Turns what an allocator made into the array that is returned, once the call has been queued.
     export: Callable[[Any], Any] | None = None
+    # Whether its allocator follows the strides of any dense layout, and not only C order.
+    allocates_any_order = False
     # Is shown each array that is about to be written.
     before_write: Callable[[Any], None] | None = None
 

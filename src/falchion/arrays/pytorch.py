@@ -10,6 +10,8 @@ from falchion.devices.cuda.context import LEGACY_STREAM
 
 
 class TorchKind(Kind):
+    allocates_any_order = True
+
     def __init__(self) -> None:
         torch = self._torch = sys.modules["torch"]
         self._increment_versions = torch._C._increment_version
@@ -56,15 +58,16 @@ class TorchKind(Kind):
         torch, gpu, shape = self._torch, layout.gpu, layout.shape
         device = torch.device("cpu") if gpu is None else torch.device("cuda", gpu)
         dtype = getattr(torch, layout.dtype.numpy.name)
+        strides = tuple(stride // layout.dtype.size for stride in layout.strides)
 
         def allocate(stream: int) -> tuple[Any, int]:
             if gpu is None or stream == self.current_stream(gpu):
-                array = torch.empty(shape, dtype=dtype, device=device)
+                array = torch.empty_strided(shape, strides, dtype=dtype, device=device)
             else:
                 # Memory is reused in the order of the stream that was current when it was allocated.
                 cuda, legacy = torch.cuda, stream == LEGACY_STREAM
                 with cuda.stream(cuda.default_stream(gpu) if legacy else cuda.ExternalStream(stream, gpu)):
-                    array = torch.empty(shape, dtype=dtype, device=device)
+                    array = torch.empty_strided(shape, strides, dtype=dtype, device=device)
             return array, array.data_ptr()
 
         return allocate

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
+from falchion.core.convolution import PixelRows
 from falchion.core.errors import ConfigError
 from falchion.core.graph import Graph
 from falchion.core.problem import MAX_EXTENT, Problem
@@ -59,8 +60,11 @@ def swapped(problem: Problem) -> Problem:
     graph = problem.epilogue
     if any(node.halved for node in graph.nodes):
         raise ConfigError("swap=True cannot run an epilogue that pairs neighbouring columns")
+    if any(isinstance(array, PixelRows) for array in problem.inputs + problem.outputs):
+        raise ConfigError("swap=True needs epilogue arrays whose pixels are evenly spaced")
     other = {-1: -2, -2: -1}
     nodes = [replace(n, detail=other.get(n.detail, n.detail)) if n.op == "index" else n for n in graph.nodes]
     results = [replace(r, axes=tuple(other.get(axis, axis) for axis in r.axes)) for r in graph.results]
     turned = _mapped(problem, Tensor.transposed)
-    return replace(turned, a=turned.b, b=turned.a, epilogue=Graph(tuple(nodes), tuple(results)))
+    graph, views = Graph(tuple(nodes), tuple(results)), (problem.views[1], problem.views[0])
+    return replace(turned, a=turned.b, b=turned.a, epilogue=graph, views=views)

@@ -3,9 +3,10 @@
 from functools import cached_property
 
 from falchion.codegen import families
-from falchion.codegen.operands import Operand, place_operand
+from falchion.codegen.operands import Operand, place_image, place_operand
 from falchion.codegen.ports import Port, Staging, choose_chunk_columns, find_ports, lay_out_staging
 from falchion.core.config import Config
+from falchion.core.convolution import Patches
 from falchion.core.dtypes import FP8, DType
 from falchion.core.errors import ConfigError
 from falchion.core.problem import Problem
@@ -111,7 +112,12 @@ class Blueprint:
             allowed = (
                 free or (dtype.size > 1 and other_extent <= 64)
             ) and row_bytes <= 16 * self.threads.total
-        operand = place_operand(tensor, dtype, allowed)
+        view = self.problem.views[side]
+        if isinstance(view, Patches):
+            families.check_patch_tile(self.family, self.tile, view, row_bytes, self.threads)
+            operand = place_image(view.image, dtype, mn_major=bool(view.pitch))
+        else:
+            operand = place_operand(view.tensor if view else tensor, dtype, allowed)
         rows, sharers = depth if operand.mn_major else extent, self.cluster[1 - side]
         if sharers > 1 and rows % (8 * sharers):
             raise ConfigError(

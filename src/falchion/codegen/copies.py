@@ -7,6 +7,7 @@ from falchion.codegen.axes import merge_axes, with_leading_axis
 from falchion.codegen.operands import Operand
 from falchion.codegen.params import Member, Pointer, divisor, int32, int64
 from falchion.codegen.program import Launch, helper_launch
+from falchion.core.errors import ArgumentError
 from falchion.core.problem import MAX_EXTENT
 from falchion.core.tensor import VECTOR_BYTES, Tensor, Workspace, ceil_div, round_up
 
@@ -30,6 +31,30 @@ def repack(operand: Operand, workspace: Workspace) -> tuple[Tensor, Launch]:
     if realigns and padded.elements * dtype.size // VECTOR_BYTES < MAX_EXTENT:
         return twin.broadcast_to(stored.shape), _realign(source, padded)
     return twin.broadcast_to(stored.shape), copy_launch(source, twin)
+
+
+def pad_rows(
+    source: Tensor, left: int, width: int, channels: int, workspace: Workspace
+) -> tuple[Tensor, Launch]:
+    """An NHWC image's twin: (N, H, a row of `width` pixels of `channels`), starting `left` pixels early."""
+    vector = VECTOR_BYTES // source.dtype.size
+    extents = (*source.shape[:2], ceil_div(width * channels, vector))
+    twin = workspace.allocate(source.dtype, (*extents[:2], extents[2] * vector))
+    if max(math.prod(extents), twin.shape[-1]) > MAX_EXTENT:
+        raise ArgumentError(f"an image is padded to {twin.shape}; expected at most {MAX_EXTENT} vectors")
+    members: dict[str, Member] = {
+        "from": Pointer(source),
+        "to": Pointer(twin, writable=True),
+        "from_strides": int64(source.strides),
+        "extents": [divisor(extent) for extent in extents],
+        "padded_channels": divisor(channels),
+        "vectors": int32(math.prod(extents)),
+        "left": int32(left),
+        "width": int32(source.shape[2]),
+        "channels": int32(source.shape[3]),
+    }
+    call, blocks = f"pad_rows<{source.dtype}, {THREADS}>", ceil_div(math.prod(extents), THREADS)
+    return twin, helper_launch("copy.cuh", call, members, blocks, THREADS)
 
 
 def _members(source: Tensor, destination: Tensor, extents: Sequence[int], step: int = 1) -> dict[str, Member]:

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Sequence
 from falchion.codegen.blueprint import Blueprint
 from falchion.codegen.params import Member, Scalar, TensorMap, strided
 from falchion.codegen.ports import CHUNK_ROWS, Port, Way
+from falchion.core.convolution import PixelRows
 from falchion.core.graph import Graph, Result
 from falchion.core.tensor import Tensor
 from falchion.fusion import cpp_expression
@@ -69,7 +70,11 @@ class EpilogueWriter:
             )
         elif port.way is Way.WRITE_DIRECT:
             cpp_type = f"DirectOutput<{common}>"
-        elif port.way is Way.WRITE_VECTORS and self._blueprint.stores_with_tma:
+        elif (
+            port.way is Way.WRITE_VECTORS
+            and self._blueprint.stores_with_tma
+            and not isinstance(tensor, PixelRows)
+        ):
             cpp_type = f"TmaOutput<{common}, {offset}>"
             self.members[name] = TensorMap(tensor, (CHUNK_ROWS, port.columns(self._blueprint.chunk_columns)))
             self.tma_outputs += 1

@@ -2,7 +2,9 @@
 
 from typing import NamedTuple
 
-from falchion.core.dtypes import F16, F32, F64, FP8, HALF, INT8, DType
+from falchion.codegen.params import upper_corner
+from falchion.core.convolution import Patches
+from falchion.core.dtypes import F16, F32, F64, FP8, HALF, I16, INT8, DType
 from falchion.core.errors import ConfigError
 from falchion.core.problem import Problem
 from falchion.core.target import Target
@@ -25,15 +27,47 @@ def why_unavailable(family: str, problem: Problem, target: Target) -> str | None
         return f"it has no {problem.precision or dtype} mode"
     if family == "sm90" and len(problem.batch) > MAX_TMA_BATCH_AXES:
         return f"TMA takes {MAX_TMA_BATCH_AXES} batch axes, and these {len(problem.batch)} cannot be merged"
+    multiplied = multiplied_types(family, problem)[0]
+    if family != "simt" and multiplied is I16:
+        return "tensor cores cannot sum 8-bit integers over an image's pixels"
+    faults = (_beyond_im2col(patches, multiplied) for patches in problem.patches if family == "sm90")
+    return next(filter(None, faults), None)
+
+
+def _beyond_im2col(patches: Patches, dtype: DType) -> str | None:
+    if patches.pitch and dtype.size != 2:
+        return "it sums over an image's pixels only in 16-bit types"
+    if not patches.pitch and patches.image.shape[3] > 1 and patches.channels * dtype.size % 32:
+        return "a group's channels are no multiple of 32 bytes, so TMA would read into the next group"
+    for window, extent in zip(patches.windows, patches.image.shape[1:3], strict=True):
+        corners = window.lowest, upper_corner(window, extent)
+        reach = (window.taps - 1) * abs(window.dilation)
+        if window.stride > 8 or reach > 255 or not all(-128 <= corner <= 127 for corner in corners):
+            return "TMA takes strides up to 8, and filters that reach 127 pixels past either edge at most"
     return None
+
+
+def step_depth(family: str, problem: Problem, step_bytes: int) -> int:
+    """A step holds one tap's channels at most, so few of them call for a shorter one."""
+    size, patches = multiplied_types(family, problem)[0].size, problem.patches
+    depth = step_bytes // size
+    if patches and not patches[0].pitch:
+        channels, exact = patches[0].channels, family == "sm90" and patches[0].image.shape[3] > 1
+        while depth * size > 32 and (2 * channels <= depth or (exact and channels % depth)):
+            depth //= 2
+    return depth
 
 
 def multiplied_types(family: str, problem: Problem) -> tuple[DType, DType]:
     """The types that the mainloop reads. An operand of another type is widened first, which is exact."""
     types = problem.a.dtype, problem.b.dtype
     half: DType | None = types[0] if types[0] in HALF else types[1] if types[1] in HALF else None
-    if half is None and family != "sm90" and types[0] in FP8:
+    # No instruction reads 8-bit operands whose K is not contiguous, and an image cannot be transposed.
+    over_pixels = any(patches.pitch for patches in problem.patches)
+    if half is None and (family != "sm90" or over_pixels) and types[0] in FP8:
         return F16, F16
+    if half is None and over_pixels and types[0] in INT8:
+        return I16, I16
     return (half, half) if half else types
 
 
@@ -52,6 +86,20 @@ class Threads(NamedTuple):
 def _require(condition: bool, tile: tuple[int, int, int], rule: str) -> None:
     if not condition:
         raise ConfigError(f"tile {tile} is not possible: {rule}")
+
+
+def check_patch_tile(
+    family: str, tile: tuple[int, int, int], patches: Patches, side_bytes: int, threads: Threads
+) -> None:
+    """`side_bytes` is the tile's extent along the patches' M or N."""
+    if family == "sm90" and patches.pitch:
+        _require(side_bytes % 32 == 0, tile, "a weight gradient takes multiples of 16 for M and N")
+    elif patches.pitch:
+        _require(side_bytes <= 16 * threads.total, tile, "it is too wide for its threads to gather")
+    elif family == "sm90" and patches.image.shape[3] > 1:
+        _require(
+            patches.channels % tile[2] == 0, tile, f"K must divide a group's {patches.channels} channels"
+        )
 
 
 def sm90_threads(tile: tuple[int, int, int], dtype: DType, pingpong: bool, promotes: bool) -> Threads:

@@ -1,48 +1,97 @@
-"""Puts a call's launches in order: copies in, the product, reductions, copies out."""
+"""Puts a call's launches in order: copies in, each product and its reductions, copies out."""
 
 import math
+from collections.abc import Sequence
+from dataclasses import replace
 
 from falchion.codegen.axes import simplified, swapped
 from falchion.codegen.blueprint import Blueprint
+from falchion.codegen.convolution import Rewriting
 from falchion.codegen.copies import copy_launch, repack
+from falchion.codegen.families import step_depth
+from falchion.codegen.operands import Operand
 from falchion.codegen.product import product_launches
-from falchion.codegen.program import Program
+from falchion.codegen.program import Launch, Program
 from falchion.codegen.reductions import reduction
 from falchion.core.config import Config
+from falchion.core.convolution import OPERAND_NAMES
+from falchion.core.errors import ConfigError
 from falchion.core.problem import Problem
 from falchion.core.target import Target
-from falchion.core.tensor import Workspace
+from falchion.core.tensor import Tensor, Workspace
 
 
 def lower(problem: Problem, config: Config, target: Target) -> Program:
-    problem = swapped(simplified(problem)) if config.swap else simplified(problem)
-    blueprint = Blueprint(problem, config, target)
-    workspace = Workspace(problem.scratch_bytes)
-    launches = [copy_launch(*copy) for copy in problem.copies_before if copy.source.elements]
-    notes = [
+    if problem.convolution:
+        rewriting = Rewriting(problem, target)
+        products, main, names = rewriting.products, rewriting.main, OPERAND_NAMES[problem.convolution.kind]
+        queue = _Queue(rewriting.workspace, names, rewriting.launches, rewriting.notes)
+    else:
+        main = simplified(problem)
+        products, queue = [main], _Queue(Workspace(problem.scratch_bytes), "ab", [], [])
+
+    queue.launches += [copy_launch(*copy) for copy in problem.copies_before if copy.source.elements]
+    queue.notes += [
         f"an epilogue array of shape {copy.source.shape} is copied: its strides cannot follow a reshape"
         for copy in problem.copies_before + problem.copies_after
     ]
-
-    outputs, reductions = list(problem.outputs), []
-    for i, (out, result) in enumerate(zip(problem.outputs, problem.epilogue.results, strict=True)):
-        if result.reduction and out.elements:
-            outputs[i], launch = reduction(problem, result, out, blueprint.chunk_columns, workspace)
-            reductions.append(launch)
-
     source = ""
-    if math.prod(problem.batch) * problem.m * problem.n:
-        stored = [blueprint.a.stored, blueprint.b.stored]
-        for i, (operand, name) in enumerate(
-            zip((blueprint.a, blueprint.b), "ba" if config.swap else "ab", strict=True)
-        ):
-            if operand.why_copied and problem.k:
-                stored[i], launch = repack(operand, workspace)
-                launches.append(launch)
-                notes.append(f"{name} is copied: {operand.why_copied}")
-        launches += product_launches(blueprint, stored[0], stored[1], outputs, workspace)
-        source = launches[-1].source
+    for product in products:
+        if product is main:
+            source = queue.add(_blueprint(product, config, target))
+        else:
+            queue.add(_lesser_blueprint(product, config, target))
+    queue.launches += [copy_launch(*copy) for copy in problem.copies_after if copy.source.elements]
+    return Program(tuple(queue.launches), queue.workspace.used, source, tuple(dict.fromkeys(queue.notes)))
 
-    launches += reductions
-    launches += [copy_launch(*copy) for copy in problem.copies_after if copy.source.elements]
-    return Program(tuple(launches), workspace.used, source, tuple(notes))
+
+def _blueprint(product: Problem, config: Config, target: Target) -> Blueprint:
+    return Blueprint(swapped(product) if config.swap else product, config, target)
+
+
+def _lesser_blueprint(product: Problem, config: Config, target: Target) -> Blueprint:
+    """For a convolution's other products: a plain config if they sum nothing, or `config` cannot serve."""
+    if product.k:
+        try:
+            return _blueprint(product, config, target)
+        except ConfigError:
+            pass
+    tile = (64 if product.k else 16, 64, step_depth("simt", product, 32))
+    plain = Config(family="simt", tile=tile, cluster=(1, 1), split_k=1)
+    return Blueprint(product, replace(plain, split_k=config.split_k) if product.k else plain, target)
+
+
+class _Queue:
+    def __init__(
+        self, workspace: Workspace, names: Sequence[str], launches: list[Launch], notes: list[str]
+    ) -> None:
+        self.workspace, self._names, self.launches, self.notes = workspace, names, launches, notes
+        self._twins: dict[object, Tensor] = {}
+
+    def add(self, blueprint: Blueprint) -> str:
+        """Returns the source of the product's kernel."""
+        problem, source = blueprint.problem, ""
+        outputs, reductions = list(problem.outputs), []
+        for i, (out, result) in enumerate(zip(problem.outputs, problem.epilogue.results, strict=True)):
+            if result.reduction and out.elements:
+                outputs[i], launch = reduction(problem, result, out, blueprint.chunk_columns, self.workspace)
+                reductions.append(launch)
+        if math.prod(problem.batch) * problem.m * problem.n:
+            operands = zip(
+                (blueprint.a, blueprint.b), self._names[:: -1 if blueprint.config.swap else 1], strict=True
+            )
+            a, b = (self._readable(x, name) if problem.k else x.stored for x, name in operands)
+            self.launches += product_launches(blueprint, a, b, outputs, self.workspace)
+            source = self.launches[-1].source
+        self.launches += reductions
+        return source
+
+    def _readable(self, operand: Operand, name: str) -> Tensor:
+        """An operand that several products share is copied once."""
+        if not operand.why_copied:
+            return operand.stored
+        if operand not in self._twins:
+            self._twins[operand], launch = repack(operand, self.workspace)
+            self.launches.append(launch)
+            self.notes.append(f"{name} is copied: {operand.why_copied}")
+        return self._twins[operand]

@@ -24,6 +24,18 @@ def _is_readable(tensor: Tensor) -> bool:
     return tensor.has_aligned_rows and tensor.span[1] - tensor.span[0] < MAX_TMA_STRIDE_BYTES
 
 
+def place_image(image: Tensor, dtype: DType, mn_major: bool) -> Operand:
+    """Its channels must be contiguous, whether they lie along K or not."""
+    why = None
+    if image.dtype is not dtype:
+        why = f"it is {image.dtype} and is multiplied as {dtype}"
+    elif not image.has_contiguous_rows:
+        why = "its channels are not its contiguous axis"
+    elif not _is_readable(image):
+        why = "its pixels' channels do not all start on a multiple of 16 bytes, in rising order"
+    return Operand(image.transposed() if mn_major else image, dtype, mn_major, why)
+
+
 def place_operand(tensor: Tensor, dtype: DType, mn_major_allowed: bool) -> Operand:
     turned = tensor.transposed()
     if tensor.dtype is dtype and _is_readable(tensor):

@@ -7,6 +7,7 @@ from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
+from falchion.core.convolution import PixelRows, Window
 from falchion.core.dtypes import I32, I64, U32, DType
 from falchion.core.tensor import Tensor, ceil_div, round_up
 
@@ -63,6 +64,31 @@ class TensorMap:
         return self.box[1] * self.tensor.dtype.size
 
 
+@dataclass(frozen=True)
+class Im2colMap(TensorMap):
+    """Of an NHWC image. A box's rows are successive positions of the windows, all at one tap."""
+
+    windows: tuple[Window, ...] = ()
+
+    # As the driver takes them: width, then height.
+    @property
+    def lower_corner(self) -> tuple[int, ...]:
+        return tuple(window.lowest for window in reversed(self.windows))
+
+    @property
+    def upper_corner(self) -> tuple[int, ...]:
+        return tuple(map(upper_corner, reversed(self.windows), self.extents[1:3]))
+
+    @property
+    def traversal_strides(self) -> tuple[int, ...]:
+        return (1, *(window.stride for window in reversed(self.windows)), 1)
+
+
+def upper_corner(window: Window, extent: int) -> int:
+    """Where the last patch starts, counted from the image's last element."""
+    return window.lowest + (window.positions - 1) * window.stride - (extent - 1)
+
+
 Member: TypeAlias = (
     "Constant | Scalar | Pointer | TensorMap | Mapping[str, Member] | list[Mapping[str, Member]]"
 )
@@ -89,10 +115,14 @@ def divisor(value: int) -> Mapping[str, Member]:
 def strided(tensor: Tensor, writable: bool = False) -> dict[str, Member]:
     """What `address_of` in schedule/work.cuh needs. The stride of a size-1 axis could be anything."""
     *batch, row, column = (stride if extent > 1 else 0 for extent, stride in tensor.axes)
+    rows: dict[str, Member] = {"row_stride": int64(row)}
+    if isinstance(tensor, PixelRows):
+        extents, strides = zip(*tensor.pixel_axes, strict=True)
+        rows = {"pixel_strides": int64(strides), "pixels": [divisor(extent) for extent in extents]}
     return {
         "data": Pointer(tensor, writable),
         "batch_strides": int64(tuple(batch)),
-        "row_stride": int64(row),
+        **rows,
         "column_stride": int64(column),
     }
 

@@ -4,33 +4,33 @@ from collections.abc import Sequence
 
 from falchion.codegen.blueprint import Blueprint
 from falchion.codegen.epilogue import EpilogueWriter
-from falchion.codegen.params import Member, ParameterBlock, Pointer, TensorMap, int32, strided
+from falchion.codegen.loaders import loader_header, loader_member, loader_type
+from falchion.codegen.params import Member, ParameterBlock, Pointer, int32
 from falchion.codegen.program import Launch
 from falchion.codegen.schedule import Schedule
 from falchion.codegen.wgmma import wgmma_variant
-from falchion.core.dtypes import F32
 from falchion.core.tensor import VECTOR_BYTES, Tensor, Workspace
 
 _SM90 = """\
-#include "load/matrix_tma.cuh"
+#include "{header}"
 #include "hw/wgmma.cuh"
 {variant}
 #include "mainloop/sm90.cuh"
 
 FL_KERNEL(falchion_sm90, Config::threads, 1) {{
   using Epilogue = WarpEpilogue<Fusion, sm90::strips, 64, Config::tile_n>;
-  sm90::run<TileScheduler, TmaMatrixLoader<OperandA>, TmaMatrixLoader<OperandB>, Epilogue>(p);
+  sm90::run<TileScheduler, {loaders}, Epilogue>(p);
 }}
 """
 
 _MULTISTAGE = """\
-#include "load/matrix_async.cuh"
+#include "{header}"
 #include "mainloop/{family}.cuh"
 
 FL_KERNEL(falchion_{family}, Config::threads, 1) {{
   using Math = multistage::{math}<Config::A, Config::B>;
   using Epilogue = WarpEpilogue<Fusion, multistage::strips, 16, multistage::warp_columns>;
-  multistage::run<Math, TileScheduler, AsyncMatrixLoader<OperandA>, AsyncMatrixLoader<OperandB>, Epilogue>(p);
+  multistage::run<Math, TileScheduler, {loaders}, Epilogue>(p);
 }}
 """
 
@@ -55,7 +55,7 @@ def product_launches(
         **epilogue.members,
     }
     if problem.k:
-        members = {"a": _operand(blueprint, a, 0), "b": _operand(blueprint, b, 1), **members}
+        members = {"a": loader_member(blueprint, a, 0), "b": loader_member(blueprint, b, 1), **members}
     params = ParameterBlock(members)
 
     parts = [
@@ -84,22 +84,12 @@ def product_launches(
     return launches
 
 
-def _operand(blueprint: Blueprint, tensor: Tensor, side: int) -> Member:
-    if not blueprint.is_sm90:
-        return {**strided(tensor), "rows": int32(tensor.shape[-2]), "columns": int32(tensor.shape[-1])}
-    rows, columns = blueprint.tile[side], blueprint.tile[2]
-    if (blueprint.a, blueprint.b)[side].mn_major:
-        rows, columns = columns, rows
-    # One of SharedTile's boxes, less the rows that the cluster's other blocks fetch.
-    box = (rows // blueprint.cluster[1 - side], min(128 // tensor.dtype.size, columns & -columns))
-    return TensorMap(tensor, box, round_to_tf32=tensor.dtype is F32)
-
-
 def _mainloop(blueprint: Blueprint) -> str:
+    header, loaders = loader_header(blueprint), f"{loader_type(blueprint, 0)}, {loader_type(blueprint, 1)}"
     if blueprint.is_sm90:
-        return _SM90.format(variant=wgmma_variant(blueprint))
+        return _SM90.format(header=header, loaders=loaders, variant=wgmma_variant(blueprint))
     math = "TensorCoreMath" if blueprint.family == "sm80" else "ScalarMath"
-    return _MULTISTAGE.format(family=blueprint.family, math=math)
+    return _MULTISTAGE.format(header=header, loaders=loaders, family=blueprint.family, math=math)
 
 
 def _config_struct(blueprint: Blueprint, tma_outputs: int) -> str:

@@ -19,7 +19,7 @@ class Schedule:
         self.rows = ceil_div(problem.m, tile_m * blueprint.cluster[0])
         self.columns = ceil_div(problem.n, tile_n * blueprint.cluster[1])
         self.band_rows = min(blueprint.config.band or 1, self.rows)
-        self.steps = ceil_div(problem.k, tile_k)
+        self.steps = problem.steps(tile_k)
         self.tiles = math.prod(self.batch) * self.rows * self.columns
         # How many clusters the GPU runs at once.
         self.wave = max(

@@ -3,10 +3,11 @@
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from falchion.core.convolution import Convolution, Filters, Patches
 from falchion.core.dtypes import F32, F64, FP8, HALF, I32, INT8, DType
 from falchion.core.errors import ArgumentError, ArgumentTypeError
 from falchion.core.graph import Graph
-from falchion.core.tensor import Tensor
+from falchion.core.tensor import Tensor, ceil_div
 
 # The operand types that each value of `precision` applies to.
 PRECISIONS = {"tf32": (F32,), "3xtf32": (F32,), "fast_fp8": FP8}
@@ -36,6 +37,10 @@ class Problem:
     copies_before: tuple[Copy, ...] = ()
     copies_after: tuple[Copy, ...] = ()
     scratch_bytes: int = 0
+    # What is summed, if not `a @ b`. Those are then stand-ins, and (*batch, m, n) is the result's shape.
+    convolution: Convolution | None = None
+    # In the products that a convolution is rewritten as: what `a` and `b` stand in for, where they do.
+    views: tuple[Patches | Filters | None, Patches | Filters | None] = (None, None)
 
     @property
     def batch(self) -> tuple[int, ...]:
@@ -56,6 +61,24 @@ class Problem:
     @property
     def accumulator(self) -> DType:
         return accumulator_type(self.a.dtype, self.b.dtype)
+
+    @property
+    def patches(self) -> list[Patches]:
+        return [view for view in self.views if isinstance(view, Patches)]
+
+    @property
+    def taps(self) -> int:
+        """How many equal runs K is made of."""
+        return next((patches.taps for patches in self.patches if not patches.pitch), 1)
+
+    def steps(self, depth: int) -> int:
+        """Along K. No step crosses from one run into the next."""
+        return self.taps * ceil_div(self.k // self.taps, depth)
+
+
+def stand_in(tensor: Tensor, shape: tuple[int, ...]) -> Tensor:
+    """An operand that has a slot, a type and a shape, but is not read through its strides."""
+    return Tensor(tensor.slot, tensor.dtype, shape, (0,) * len(shape))
 
 
 def accumulator_type(a: DType, b: DType) -> DType:

@@ -80,6 +80,12 @@ class Tensor:
     def permuted(self, order: Sequence[int]) -> "Tensor":
         return self.with_axes([self.axes[axis] for axis in order])
 
+    def sliced(self, axis: int, start: int, step: int) -> "Tensor":
+        """With `start::step` of that axis."""
+        axes, (extent, stride) = self.axes, self.axes[axis]
+        axes[axis] = ceil_div(extent - start, step), stride * step
+        return replace(self, offset=self.offset + start * stride * self.dtype.size).with_axes(axes)
+
     def transposed(self) -> "Tensor":
         """With the last two axes exchanged."""
         return self._transposed

@@ -1,6 +1,7 @@
 """Evaluates a problem with NumPy, so that programs run on any machine and need no compiler."""
 
 import ctypes
+import itertools
 from collections.abc import Sequence
 from typing import Any
 
@@ -8,6 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from falchion.core.config import Config
+from falchion.core.convolution import CHANNELS_FIRST, Convolution, Window
 from falchion.core.problem import Problem
 from falchion.core.target import Target
 from falchion.core.tensor import Tensor
@@ -40,7 +42,11 @@ class CpuCall:
 
         for source, twin in problem.copies_before:
             write(twin, read(source))
-        accum = _product(problem, read(problem.a), read(problem.b))
+        if problem.convolution:
+            sums = _convolve(problem.convolution, *(_view(x, pointers) for x in problem.convolution.operands))
+        else:
+            sums = _product(problem, read(problem.a), read(problem.b))
+        accum = _rounded(problem, sums)
         results = evaluate(problem.epilogue, accum, [read(tensor) for tensor in problem.inputs], scalars)
         # A result may be a view of an input that an earlier output overwrites.
         results[1:] = [result.copy() for result in results[1:]]
@@ -60,9 +66,48 @@ def _view(tensor: Tensor, pointers: Sequence[int]) -> NDArray[Any]:
 
 
 def _product(problem: Problem, a: NDArray[Any], b: NDArray[Any]) -> NDArray[Any]:
-    """Sums in f64, which is exact for 8-bit integers too, and rounds once. Integer sums then wrap."""
     with np.errstate(all="ignore"):
         a = np.broadcast_to(a.astype(np.float64), (*a.shape[:-1], problem.k))
         b = np.broadcast_to(b.astype(np.float64), (*b.shape[:-2], problem.k, b.shape[-1]))
-        sums = a @ b if problem.accumulator.is_float else (a @ b).astype(np.int64)
+        return a @ b
+
+
+def _meeting(window: Window, tap: int, extent: int) -> tuple[slice, slice]:
+    """The positions at which a tap lies inside the image, and the image's elements there."""
+    start = window.first + tap * window.dilation
+    first = max(0, -(start // window.stride))
+    end = max(first, min(window.positions, -((start - extent) // window.stride)))
+    return slice(first, end), slice(
+        start + first * window.stride, max(0, start + end * window.stride), window.stride
+    )
+
+
+def _convolve(conv: Convolution, first: NDArray[Any], second: NDArray[Any]) -> NDArray[Any]:
+    """One product for each tap, over the pixels at which it lies inside the image."""
+    result, groups = np.zeros(conv.shape), conv.groups
+    a, b = first.astype(np.float64), second.astype(np.float64)
+    x, w, y = {"fprop": (a, b, result), "dgrad": (result, b, a), "wgrad": (b, result, a)}[conv.kind]
+    filters, channels = w.shape[0] // groups, w.shape[3]
+    x, y = x.reshape(*x.shape[:3], groups, channels), y.reshape(*y.shape[:3], groups, filters)
+    w = w.reshape(groups, filters, *w.shape[1:])
+    with np.errstate(all="ignore"):
+        for r, s in itertools.product(range(w.shape[2]), range(w.shape[3])):
+            (p, rows), (q, columns) = (
+                _meeting(conv.windows[0], r, x.shape[1]),
+                _meeting(conv.windows[1], s, x.shape[2]),
+            )
+            image, tap, output = x[:, rows, columns], w[:, :, r, s], y[:, p, q]
+            if conv.kind == "fprop":
+                output += np.einsum("npqgc,gkc->npqgk", image, tap, optimize=True)
+            elif conv.kind == "dgrad":
+                image += np.einsum("npqgk,gkc->npqgc", output, tap, optimize=True)
+            else:
+                tap += np.einsum("npqgk,npqgc->gkc", output, image, optimize=True)
+    return result.transpose(CHANNELS_FIRST) if conv.channels_first else result
+
+
+def _rounded(problem: Problem, sums: NDArray[Any]) -> NDArray[Any]:
+    """Sums are taken in f64, which is exact for 8-bit integers too, and rounded once. Integer sums wrap."""
+    with np.errstate(all="ignore"):
+        sums = sums if problem.accumulator.is_float else sums.astype(np.int64)
         return np.broadcast_to(sums.astype(problem.accumulator.numpy), (*problem.batch, problem.m, problem.n))

@@ -62,8 +62,8 @@ FL_DEVICE void realign(const P& p) {
 
 // Any strides and types. The last two axes count square tiles. Neighbouring threads write along the last
 // axis and, if `Transposes`, read along the one before, so that both sides are coalesced.
-template <class From, class To, int Threads, int Side, bool Transposes>
-FL_DEVICE void copy_tiles(const Params& p) {
+template <class From, class To, int Threads, int Side, bool Transposes, class P>
+FL_DEVICE void copy_tiles(const P& p) {
   constexpr int passes = Side * Side / Threads;
   constexpr int pitch = Side * size_of<To> + greater(4, size_of<To>);  // Padded against bank conflicts.
   int at[copy_rank];
@@ -98,4 +98,26 @@ FL_DEVICE void copy_tiles(const Params& p) {
     if (row < rows && along < columns)
       hw::store_global(to + row * p.to_strides[copy_rank - 2] + along * p.to_strides[copy_rank - 1], value);
   }
+}
+
+// Rows of pixels with few channels become aligned rows, with zeros after each pixel's channels and on both
+// sides. The last of `extents` counts vectors.
+template <class T, int Threads, class P>
+FL_DEVICE void pad_rows(const P& p) {
+  constexpr int vector = 16 / size_of<T>;
+  const int index = hw::block_index() * Threads + hw::thread_index();
+  hw::await_earlier_kernels();
+  if (index >= p.vectors) return;
+  int at[3];
+  unravel(index, p.extents, at);
+  const T* row = p.from + at[0] * p.from_strides[0] + at[1] * p.from_strides[1];
+  Vector<T, vector> elements;
+  FL_UNROLL
+  for (int e = 0; e < vector; ++e) {
+    const Division place = divide(at[2] * vector + e, p.padded_channels);
+    const int x = place.quotient - p.left, channel = place.remainder;
+    const bool inside = u32(x) < u32(p.width) && channel < p.channels;
+    elements[e] = inside ? hw::load_global(row + x * p.from_strides[2] + channel * p.from_strides[3]) : T{};
+  }
+  hw::store_global(reinterpret_cast<Bytes16*>(p.to) + index, bit_cast<Bytes16>(elements));
 }

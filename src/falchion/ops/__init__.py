@@ -1,7 +1,18 @@
 """The operations: each checks its arguments, describes a Problem and dispatches it."""
 
+from falchion.ops.conv import conv2d, conv2d_dgrad, conv2d_wgrad
 from falchion.ops.dispatch import reload
 from falchion.ops.gemm import matmul
 from falchion.ops.inspection import Explanation, explain, prepare, waiter
 
-__all__ = ["Explanation", "explain", "matmul", "prepare", "reload", "waiter"]
+__all__ = [
+    "Explanation",
+    "conv2d",
+    "conv2d_dgrad",
+    "conv2d_wgrad",
+    "explain",
+    "matmul",
+    "prepare",
+    "reload",
+    "waiter",
+]

@@ -9,15 +9,22 @@ from falchion.arrays import READERS, Layout, stream_handle
 from falchion.arrays.foreign import ForeignKind
 from falchion.codegen.program import Program
 from falchion.core.config import Config
+from falchion.core.convolution import CHANNELS_FIRST
 from falchion.core.errors import ArgumentError, ArgumentTypeError
 from falchion.core.problem import Problem
 from falchion.devices.cuda.context import get_context
+from falchion.ops import conv
 from falchion.ops.dispatch import choose_stream, prepared_call
 from falchion.ops.gemm import MATMUL, matmul
 from falchion.ops.request import Request
 from falchion.ops.signature import Operation, Signature, read_call
 
-_OPERATIONS: dict[object, Operation] = {matmul: MATMUL}
+_CONVOLUTIONS: dict[object, str] = {
+    conv.conv2d: "fprop",
+    conv.conv2d_dgrad: "dgrad",
+    conv.conv2d_wgrad: "wgrad",
+}
+_GEOMETRY = {"stride": 1, "padding": 0, "dilation": 1, "groups": 1, "layout": None}
 _KEYWORDS = ("out", "out_dtype", "epilogue", "args", "precision", "config", "device", "stream")
 
 
@@ -37,7 +44,12 @@ class Explanation:
 
     def __repr__(self) -> str:
         a, b = self.problem.a, self.problem.b
-        rows = [("product", f"{a.dtype} {a.shape} x {b.dtype} {b.shape}"), ("device", self.device)]
+        label = "product"
+        if convolution := self.problem.convolution:
+            label, (a, b) = convolution.kind, convolution.operands
+            if convolution.channels_first:
+                a, b = a.permuted(CHANNELS_FIRST), b.permuted(CHANNELS_FIRST)
+        rows = [(label, f"{a.dtype} {a.shape} x {b.dtype} {b.shape}"), ("device", self.device)]
         rows += [("config", repr(self.config)), ("reason", self.reason)]
         if self.program:
             rows += [("kernels", ", ".join(launch.name for launch in self.program.launches) or "none")]
@@ -67,9 +79,23 @@ def _with_placeholders(value: Any) -> Any:
 
 
 def _read(function: object, operands: tuple[Any, ...], keywords: dict[str, Any]) -> tuple[Any, ...]:
-    operation = _OPERATIONS.get(function) if callable(function) else None
-    if operation is None:
-        raise ArgumentError(f"the function is a {type(function).__name__}; expected falchion.matmul itself")
+    """`function` may also be its shape rules, as a plan has them."""
+    operation: Operation
+    if function is matmul or function is MATMUL:
+        operation = MATMUL
+    elif isinstance(function, conv.Conv2dRules):
+        operation = function
+    elif callable(function) and function in _CONVOLUTIONS:
+        kind, keywords = _CONVOLUTIONS[function], dict(keywords)
+        geometry = [keywords.pop(name, default) for name, default in _GEOMETRY.items()]
+        shape = keywords.pop({"dgrad": "x_shape", "wgrad": "w_shape"}.get(kind, ""), None)
+        if kind != "fprop" and len(operands) == 3:
+            operands, shape = operands[:2], operands[2]
+        operation = conv.rules(kind, operands, shape, *geometry)
+    else:
+        raise ArgumentError(
+            f"the function is a {type(function).__name__}; expected falchion.matmul itself, or a convolution"
+        )
     if len(operands) != len(operation.operands) or not keywords.keys() <= set(_KEYWORDS):
         raise ArgumentTypeError(
             f"got {len(operands)} operands and the keywords {list(keywords)}; "
@@ -81,7 +107,7 @@ def _read(function: object, operands: tuple[Any, ...], keywords: dict[str, Any])
     return *read_call(operation, list(_with_placeholders(operands)), **values), values["stream"]
 
 
-def explain(function: Callable[..., Any], *operands: Any, **keywords: Any) -> Explanation:
+def explain(function: Callable[..., Any] | Operation, *operands: Any, **keywords: Any) -> Explanation:
     """What `function(*operands, **keywords)` would run, and why. Nothing is compiled or launched."""
     request = Request(Signature(*_read(function, operands, keywords)[0]), keywords.get("epilogue"))
     config, reason = request.choose()
@@ -101,7 +127,7 @@ def prepare(function: Callable[..., Any], *operands: Any, **keywords: Any) -> No
     prepared_call(_read(function, operands, keywords)[0], keywords.get("epilogue"))
 
 
-def waiter(function: Callable[..., Any], *operands: Any, **keywords: Any) -> Callable[[], None]:
+def waiter(function: Callable[..., Any] | Operation, *operands: Any, **keywords: Any) -> Callable[[], None]:
     """A function that waits for the stream on which this call would be queued now."""
     signature, _, _, loans, stream = _read(function, operands, keywords)
     call = prepared_call(signature, keywords.get("epilogue"))

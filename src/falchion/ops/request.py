@@ -4,11 +4,13 @@ import functools
 import itertools
 import os
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 from falchion import devices, fusion, tuning
 from falchion.arrays import Kind, Layout
 from falchion.core.config import Config
+from falchion.core.convolution import CHANNELS_FIRST, CHANNELS_LAST
 from falchion.core.dtypes import BF16, FP8, HALF, I32, INT8, DType, as_dtype
 from falchion.core.errors import ArgumentError, ArgumentTypeError
 from falchion.core.problem import Problem, accumulator_type, check_precision
@@ -52,7 +54,8 @@ class Request:
     @functools.cached_property
     def problem(self) -> Problem:
         outputs = [self.tensors[slot] for slot in self.output_slots]
-        return self.trace.problem(self._product.a, self._product.b, outputs, self.signature.precision)
+        problem = self.trace.problem(self._product.a, self._product.b, outputs, self.signature.precision)
+        return replace(problem, convolution=self._product.convolution)
 
     def choose(self) -> tuple[Config | None, str]:
         """The complete config, and the reason for it."""
@@ -101,14 +104,24 @@ class Request:
     def _trace(self, epilogue: Any) -> fusion.Trace:
         operation = self.signature.operation
         count = len(operation.operands)
-        a, b, shape = self._product = operation.product(*self.tensors[:count])
+        a, b, shape, convolution = self._product = operation.product(*self.tensors[:count])
         accumulator = accumulator_type(a.dtype, b.dtype)
         check_precision(self.signature.precision, a.dtype, b.dtype)
         arrays, positions = iter(self.tensors[count:]), itertools.count()
         args: dict[str, Any] = {}
         for name, scalar_type in self.signature.args:
             if scalar_type is None:
-                args[name] = next(arrays)
+                array = args[name] = next(arrays)
+                if (
+                    convolution
+                    and convolution.channels_first
+                    and len(array.shape) == 1
+                    and array.shape != (1,)
+                ):
+                    raise ArgumentError(
+                        f"args[{name!r}] has shape {array.shape}, which would lie along the width of the "
+                        f"NCHW result {shape}; expected ({array.shape[0]}, 1, 1) for a value per channel"
+                    )
             else:
                 args[name] = fusion.ScalarArgument(next(positions), scalar_type)
         product_shape = (*a.shape[:-1], b.shape[-1])
@@ -136,16 +149,32 @@ class Request:
                 slots.append(len(self.layouts))
                 self.names.append(out_name(index, count))
                 self.kinds.append(self.kinds[home])
-                self.layouts.append(Layout.dense(dtype or result.dtype, result.shape, gpu))
+                self.layouts.append(
+                    self._new_layout(self.kinds[home], dtype or result.dtype, result.shape, gpu)
+                )
                 self.tensors.append(self._tensor(slots[-1]))
         return slots
+
+    def _new_layout(self, kind: Kind, dtype: DType, shape: tuple[int, ...], gpu: int | None) -> Layout:
+        """C order, except that a convolution's NCHW result is channels-last if one of its operands is."""
+        conv = self._product.convolution
+        if conv and conv.channels_first and len(shape) == 4 and kind.allocates_any_order:
+            telling = [x for x in conv.operands if x.shape[3] > 1 and x.shape[1] * x.shape[2] > 1]
+            if any(x.strides[3] == 1 for x in telling):
+                dense = Layout.dense(dtype, [shape[axis] for axis in CHANNELS_LAST], gpu)
+                return dense._replace(
+                    shape=shape, strides=tuple(dense.strides[axis] for axis in CHANNELS_FIRST)
+                )
+        return Layout.dense(dtype, shape, gpu)
 
     def _check_output(self, slot: int, shape: tuple[int, ...], dtype: DType | None) -> None:
         name, layout = self.names[slot], self.layouts[slot]
         if not layout.writable:
             raise ArgumentError(f"{name} is read-only; expected an array that can be written in place")
         if layout.shape != shape:
-            raise ArgumentError(f"{name} has shape {layout.shape}; expected {shape}")
+            conv = self._product.convolution
+            order = f", read as {'NCHW' if conv.channels_first else 'NHWC'}" if conv else ""
+            raise ArgumentError(f"{name} has shape {layout.shape}; expected {shape}{order}")
         if dtype not in (None, layout.dtype):
             raise ArgumentTypeError(f"{name} has type {layout.dtype}; expected {dtype}, as out_dtype says")
         if overlaps_itself(layout):

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple, Protocol
 import numpy as np
 
 from falchion.arrays import READERS, Form, Loan, reader_for
+from falchion.core.convolution import Convolution
 from falchion.core.errors import ArgumentError, ArgumentTypeError, DeviceError
 from falchion.core.tensor import Tensor
 from falchion.fusion import fingerprint
@@ -22,6 +23,7 @@ class Product(NamedTuple):
     a: Tensor  # (*batch, m, k)
     b: Tensor  # (*batch, k, n)
     shape: tuple[int, ...]  # Of the accumulator, as the user sees it.
+    convolution: Convolution | None = None  # What `a` and `b` stand in for, if they do.
 
 
 class Operation(Protocol):

@@ -5,8 +5,9 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, fields, replace
 from typing import Any
 
-from falchion.codegen.axes import simplified, swapped
+from falchion.codegen.axes import swapped
 from falchion.codegen.blueprint import Blueprint
+from falchion.codegen.convolution import main_product
 from falchion.core.config import Config
 from falchion.core.dtypes import F64
 from falchion.core.errors import ArgumentTypeError, ConfigError
@@ -112,7 +113,7 @@ def oriented(shape: Sequence[int], swap: bool | None) -> list[int]:
 
 def describe(config: Config, problem: Problem, target: Target, operation: MathOperation) -> TileDescription:
     """The description that selects a complete config again."""
-    plain = simplified(problem)
+    plain = main_product(problem, target)
     blueprint = Blueprint(swapped(plain) if config.swap else plain, config, target)
     (m, n, _), threads, depth = blueprint.tile, blueprint.threads, 32 // blueprint.a.dtype.size
     instruction = {

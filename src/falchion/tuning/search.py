@@ -4,9 +4,10 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import NamedTuple, TypeVar
 
-from falchion.codegen.axes import simplified, swapped
+from falchion.codegen.axes import swapped
 from falchion.codegen.blueprint import Blueprint
-from falchion.codegen.families import multiplied_types, why_unavailable
+from falchion.codegen.convolution import main_product
+from falchion.codegen.families import step_depth, why_unavailable
 from falchion.codegen.schedule import Schedule
 from falchion.core.config import FAMILIES, Config
 from falchion.core.errors import ConfigError
@@ -25,6 +26,8 @@ TILES = {
     ("sm80", "cooperative"): [(128, 256), (128, 128), (128, 64), (64, 128), (64, 64), (32, 64), (16, 64)],
     ("simt", "cooperative"): [(128, 128), (128, 64), (64, 64), (32, 64), (16, 64)],
 }  # fmt: skip
+# Layers with 64 channels are common, and long along their other axis.
+CONVOLUTION_TILES = [(256, 64), (64, 192)]
 CLUSTERS = [(1, 1), (2, 1), (1, 2)]
 # A step along K is one swizzled row. simt unrolls a step, so a shorter one spares the instruction cache.
 STEP_BYTES = {"sm90": 128, "sm80": 128, "simt": 64}
@@ -54,7 +57,7 @@ class _Candidate(NamedTuple):
 
 def choose(problem: Problem, target: Target, wanted: Config | None = None) -> Choice:
     """The best config that agrees with `wanted`, from the first family that has any."""
-    problem, wanted = simplified(problem), wanted or Config()
+    problem, wanted = main_product(problem, target), wanted or Config()
     ranked = next(_ranked_by_family(problem, target, wanted))
     family = ranked[0].blueprint.family
     reasons = [
@@ -67,7 +70,7 @@ def choose(problem: Problem, target: Target, wanted: Config | None = None) -> Ch
 
 def candidates(problem: Problem, target: Target, wanted: Config | None = None) -> list[Config]:
     """The configs of every family that agree with `wanted`, best first."""
-    families = _ranked_by_family(simplified(problem), target, wanted or Config())
+    families = _ranked_by_family(main_product(problem, target), target, wanted or Config())
     return [candidate.config for ranked in families for candidate in ranked]
 
 
@@ -107,9 +110,10 @@ def _may_gain_from_swap(problem: Problem) -> bool:
 
 def _shapes(problem: Problem, family: str, swap: bool, wanted: Config) -> Iterator[Config]:
     is_sm90 = family == "sm90"
-    depth = STEP_BYTES[family] // multiplied_types(family, problem)[0].size
+    depth = step_depth(family, problem, STEP_BYTES[family])
     for schedule in _or(wanted.schedule, ["cooperative", "pingpong"][: 1 + is_sm90]):
         sides = TILES.get((family, schedule), TILES[family, "cooperative"])
+        sides = sides + CONVOLUTION_TILES if is_sm90 and problem.patches else sides
         for tile in _or(wanted.tile, [(m, n, depth) for m, n in sides]):
             # A cluster's second block needs a tile to work on.
             useful = [

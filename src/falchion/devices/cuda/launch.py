@@ -5,7 +5,7 @@ import threading
 from collections.abc import Sequence
 from typing import Any
 
-from falchion.codegen.params import TENSOR_MAP_BYTES, TensorMap
+from falchion.codegen.params import TENSOR_MAP_BYTES, Im2colMap, TensorMap
 from falchion.codegen.program import Launch, Program
 from falchion.core.dtypes import BOOL, F32, F64, I64
 from falchion.core.stats import COUNTERS
@@ -53,14 +53,21 @@ class _MapField:
         cuda, declared = self._cuda, self._declared
         element = "TFLOAT32" if declared.round_to_tf32 else _MAP_TYPES[declared.tensor.dtype.size]
         swizzle = "NONE" if declared.swizzle_bytes == 16 else f"{declared.swizzle_bytes}B"
-        result = cuda.cuTensorMapEncodeTiled(
+        box: list[Any]
+        if isinstance(declared, Im2colMap):
+            encode, steps = cuda.cuTensorMapEncodeIm2col, declared.traversal_strides
+            box = [list(declared.lower_corner), list(declared.upper_corner), declared.box[1], declared.box[0]]
+        else:
+            encode, steps = cuda.cuTensorMapEncodeTiled, (1,) * len(declared.extents)
+            box = [[cuda.cuuint32_t(extent) for extent in declared.box_extents]]
+        result = encode(
             getattr(cuda.CUtensorMapDataType, f"CU_TENSOR_MAP_DATA_TYPE_{element}"),
             len(declared.extents),
             address,
             [cuda.cuuint64_t(extent) for extent in declared.extents],
             [cuda.cuuint64_t(stride) for stride in declared.byte_strides],
-            [cuda.cuuint32_t(extent) for extent in declared.box_extents],
-            [cuda.cuuint32_t(1) for _ in declared.extents],
+            *box,
+            [cuda.cuuint32_t(step) for step in steps],
             cuda.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE,
             getattr(cuda.CUtensorMapSwizzle, f"CU_TENSOR_MAP_SWIZZLE_{swizzle}"),
             getattr(cuda.CUtensorMapL2promotion, f"CU_TENSOR_MAP_L2_PROMOTION_L2_{L2_PROMOTION_BYTES}B"),

@@ -2,14 +2,14 @@
 
 import struct
 
-from falchion.codegen.params import TensorMap
+from falchion.codegen.params import Im2colMap, TensorMap
 from falchion.core.dtypes import F32
 from falchion.core.tensor import VECTOR_BYTES
 
 _MOST_AXES = 5
 _SIGNATURE = 0x70616D54
 # `TensorMap` in runtime/tma.cpp.
-_ENCODING = struct.Struct(f"Q{_MOST_AXES}Q{_MOST_AXES}Q6i")
+_ENCODING = struct.Struct(f"Q{_MOST_AXES}Q{_MOST_AXES}Q6i6b")
 
 
 def broken_limit(tensor_map: TensorMap, address: int) -> str | None:
@@ -30,12 +30,22 @@ def broken_limit(tensor_map: TensorMap, address: int) -> str | None:
         or not tensor_map.round_to_tf32,
         f"starts at {address:#x}; expected a multiple of 16": address % VECTOR_BYTES == 0,
     }
+    if isinstance(tensor_map, Im2colMap):
+        corners, steps = tensor_map.lower_corner + tensor_map.upper_corner, tensor_map.traversal_strides
+        limits |= {
+            f"has rank {len(extents)}; expected 4 in im2col mode": len(extents) == 4,
+            f"has corners {corners}; expected -128 to 127": all(-128 <= corner <= 127 for corner in corners),
+            f"has traversal strides {steps}; expected 1 to 8": all(1 <= step <= 8 for step in steps),
+        }
     return next((fault for fault, kept in limits.items() if not kept), None)
 
 
 def encode(tensor_map: TensorMap, address: int, array: int) -> bytes:
     """`array` is the position of the map's tensor among the launch's arrays."""
     unused = [0] * (_MOST_AXES - len(tensor_map.extents))
+    im2col: tuple[int, ...] = (0,) * 6
+    if isinstance(tensor_map, Im2colMap):
+        im2col = tensor_map.lower_corner + tensor_map.upper_corner + tensor_map.traversal_strides[1:3]
     return _ENCODING.pack(
         address,
         *tensor_map.extents,
@@ -49,4 +59,5 @@ def encode(tensor_map: TensorMap, address: int, array: int) -> bytes:
         tensor_map.box[0],
         tensor_map.swizzle_bytes,
         tensor_map.round_to_tf32,
+        *im2col,
     )

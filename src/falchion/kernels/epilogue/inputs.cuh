@@ -86,7 +86,8 @@ struct StagedInput {
       const int row = first_row + down;
       if (per_row > 1 || row < 16)
         hw::copy_async(Staged::address(chunk.staging, first_row, column, down) + Offset,
-                       from + down * array.row_stride, row < view.rows_left ? bytes : 0);
+                       from + row_distance(array, view.corner.row + first_row, down),
+                       row < view.rows_left ? bytes : 0);
     }
     hw::commit_copies();
   }

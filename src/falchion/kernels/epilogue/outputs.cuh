@@ -45,7 +45,7 @@ struct CoalescedOutput {
     for (int top = first_row; top < lesser(16, view.rows_left); top += greater(8, rows_per_pass)) {
       const u32 from = chunk.staging + Offset + (top - first_row) * Staged::box_width;
       FL_UNROLL
-      for (int down = 0; down < 8; down += rows_per_pass, to += rows_per_pass * array.row_stride) {
+      for (int down = 0; down < 8; down += rows_per_pass) {
         FL_UNROLL
         for (int right = 0; right < L::columns; right += lanes_per_row * piece) {
           const auto value =
@@ -53,6 +53,7 @@ struct CoalescedOutput {
           if (top + down < view.rows_left && first_column + right < view.columns_left)
             hw::store_global(reinterpret_cast<Piece*>(to + right), value);
         }
+        to += row_distance(array, view.corner.row + top + down, rows_per_pass);
       }
     }
   }

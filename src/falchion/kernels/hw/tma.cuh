@@ -36,6 +36,26 @@ FL_DEVICE void tma_multicast(u32 to, const TensorMap& map, const int (&at)[Rank]
          "], [%7], %8;", "r"(to), "l"(&map), "r"(barrier), "h"(ranks));
 }
 
+// Im2col mode, on an NHWC image. The box's rows are the patches from the one whose corner is `at` on, each
+// read `across` and `down` from its corner.
+FL_DEVICE void tma_load_im2col(u32 to, const TensorMap& map, const int (&at)[4], u16 across, u16 down,
+                               u32 barrier) {
+  asm volatile(
+      "cp.async.bulk.tensor.4d.shared::cluster.global.im2col.mbarrier::complete_tx::bytes"
+      " [%0], [%1, {%3, %4, %5, %6}], [%2], {%7, %8};" ::"r"(to),
+      "l"(&map), "r"(barrier), "r"(at[0]), "r"(at[1]), "r"(at[2]), "r"(at[3]), "h"(across), "h"(down)
+      : "memory");
+}
+FL_DEVICE void tma_multicast_im2col(u32 to, const TensorMap& map, const int (&at)[4], u16 across, u16 down,
+                                    u32 barrier, u16 ranks) {
+  asm volatile(
+      "cp.async.bulk.tensor.4d.shared::cluster.global.im2col.mbarrier::complete_tx::bytes.multicast::cluster"
+      " [%0], [%1, {%3, %4, %5, %6}], [%2], {%7, %8}, %9;" ::"r"(to),
+      "l"(&map), "r"(barrier), "r"(at[0]), "r"(at[1]), "r"(at[2]), "r"(at[3]), "h"(across), "h"(down),
+      "h"(ranks)
+      : "memory");
+}
+
 // Shows this thread's writes to shared memory to TMA and wgmma. A sync with the issuing thread must follow.
 FL_DEVICE void fence_async_proxy() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 

@@ -64,7 +64,7 @@ struct ScalarMath {
         FL_UNROLL
         for (int j = 0; j < columns; ++j) {
           auto& sum = sums[i / 2][j / 2 * 4 + i % 2 * 2 + j % 2];
-          if constexpr (is_float<A>)
+          if constexpr (same<Term, A>)
             sum += widen(operands.a[i][k]) * widen(operands.b[j][k]);
           else
             sum = hw::dot4<A, B>(operands.a[i][k], operands.b[j][k], sum);

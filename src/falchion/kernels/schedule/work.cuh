@@ -32,10 +32,34 @@ struct Work {
   int buffer;       // and then which buffer the partial sums go to.
 };
 
+// Whether an array's rows are pixels that no one stride steps through.
+template <class Array, class = void>
+constexpr bool has_pixel_rows = false;
+template <class Array>
+constexpr bool has_pixel_rows<Array, decltype(void(&Array::pixels))> = true;
+
+template <class Array>
+FL_DEVICE i64 row_offset(const Array& array, int row) {
+  if constexpr (has_pixel_rows<Array>) {
+    int pixel[3];
+    unravel(row, array.pixels, pixel);
+    return dot(pixel, array.pixel_strides);
+  } else {
+    return row * array.row_stride;
+  }
+}
+
+// From `row` to the one that is `down` below it.
+template <class Array>
+FL_DEVICE i64 row_distance(const Array& array, int row, int down) {
+  return has_pixel_rows<Array> ? row_offset(array, row + down) - row_offset(array, row)
+                               : row_offset(array, down);
+}
+
 // The address of an element of an array in the parameter block.
 template <class Array>
 FL_DEVICE auto* address_of(const Array& array, const Position& at) {
-  return array.data + dot(at.batch, array.batch_strides) + at.row * array.row_stride +
+  return array.data + dot(at.batch, array.batch_strides) + row_offset(array, at.row) +
          at.column * array.column_stride;
 }
 

@@ -17,6 +17,15 @@ void tma_multicast(u32 to, const TensorMap& map, const int (&at)[Rank], u32 barr
   fl_emulator::tma_multicast(to, &map, at, Rank, barrier, ranks, site);
 }
 
+inline void tma_load_im2col(u32 to, const TensorMap& map, const int (&at)[4], u16 across, u16 down,
+                            u32 barrier, FL_SITE) {
+  fl_emulator::tma_load_im2col(to, &map, at, across, down, barrier, site);
+}
+inline void tma_multicast_im2col(u32 to, const TensorMap& map, const int (&at)[4], u16 across, u16 down,
+                                 u32 barrier, u16 ranks, FL_SITE) {
+  fl_emulator::tma_multicast_im2col(to, &map, at, across, down, barrier, ranks, site);
+}
+
 inline void fence_async_proxy(FL_SITE) { fl_emulator::fence_async_proxy(site); }
 
 template <int Rank>

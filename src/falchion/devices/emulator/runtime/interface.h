@@ -75,6 +75,9 @@ void barrier_wait(u32 barrier, int parity, Site);
 void prefetch_tensor_map(const void* map, Site);
 void tma_load(u32 to, const void* map, const int* at, int rank, u32 barrier, Site);
 void tma_multicast(u32 to, const void* map, const int* at, int rank, u32 barrier, u32 ranks, Site);
+void tma_load_im2col(u32 to, const void* map, const int* at, int across, int down, u32 barrier, Site);
+void tma_multicast_im2col(u32 to, const void* map, const int* at, int across, int down, u32 barrier,
+                          u32 ranks, Site);
 void tma_store(const void* map, const int* at, int rank, u32 from, Site);
 void commit_tma_stores(Site);
 void wait_for_tma_stores(int pending, Site);

@@ -73,6 +73,7 @@ struct Box {
   const TensorMap* map;
   int at[5];
   u32 shared;
+  int tap[2];  // In im2col mode: across and down.
 };
 
 struct Product {

@@ -1,4 +1,4 @@
-// Tiled TMA. A box's shared memory is claimed when the copy is issued, and its data moves when it is awaited.
+// TMA. A box's shared memory is claimed when the copy is issued, and its data moves when it is awaited.
 #include "runtime/machine.h"
 
 namespace fl_emulator {
@@ -8,7 +8,9 @@ struct TensorMap {
   u8* base;
   u64 extents[5], strides[5];  // Innermost first; strides in bytes.
   int signature, array, rank, box_rows, row_bytes, round_to_tf32;
+  signed char lower[2], upper[2], traversal[2];  // Im2col mode's, across and down; zero in tiled mode.
 };
+static_assert(sizeof(TensorMap) <= 128);
 
 constexpr int map_signature = 0x70616D54;
 
@@ -23,9 +25,11 @@ static const TensorMap& find_map(const void* address) {
 static int bytes_of(const Box& box) { return box.map->box_rows * box.map->row_bytes; }
 static const char* name_of(const Box& box) { return launch.arrays[box.map->array].name; }
 
-static Box find_box(const void* map, const int* at, int rank, u32 address) {
+static Box find_box(const void* map, const int* at, int rank, u32 address, bool im2col = false) {
   check_may_touch_global();
-  Box box = {&find_map(map), {}, 0};
+  Box box = {&find_map(map), {}, 0, {}};
+  if (im2col != (box.map->traversal[0] > 0))
+    fail("uses %s in a mode that it was not encoded for", name_of(box));
   if (rank != box.map->rank)
     fail("gives %d coordinates for %s, which has rank %d", rank, name_of(box), box.map->rank);
   if (at[0] * box.map->strides[0] % cell_bytes)
@@ -35,16 +39,43 @@ static Box find_box(const void* map, const int* at, int rank, u32 address) {
   return box;
 }
 
+static long long last_corner(const TensorMap& map, int axis) {
+  return static_cast<long long>(map.extents[1 + axis]) - 1 + map.upper[axis];
+}
+
+static Box find_patches(const void* map, const int* at, int across, int down, u32 address) {
+  Box box = find_box(map, at, 4, address, true);
+  box.tap[0] = across, box.tap[1] = down;
+  for (int axis = 0; axis < 2; ++axis) {
+    if (box.tap[axis] > 255)
+      fail("reads %s at the tap offset %d; expected 0 to 255", name_of(box), box.tap[axis]);
+    if (at[1 + axis] < box.map->lower[axis] || at[1 + axis] > last_corner(*box.map, axis))
+      fail("starts at %d, outside the corners of %s", at[1 + axis], name_of(box));
+  }
+  return box;
+}
+
+// Im2col mode goes across, then down, then to the next image.
+static void next_row(const TensorMap& map, long long (&at)[5]) {
+  int axis = 0;
+  for (; axis < 2 && map.traversal[axis]; ++axis) {
+    if ((at[1 + axis] += map.traversal[axis]) <= last_corner(map, axis)) return;
+    at[1 + axis] = map.lower[axis];
+  }
+  ++at[1 + axis];
+}
+
 // Calls `visit(shared offset, global address, bytes inside the tensor)` for each cell of the box.
 template <class Visit>
 static void for_each_cell(const Box& box, Visit visit) {
   const TensorMap& map = *box.map;
   const long long width = map.extents[0] * map.strides[0];
-  for (int row = 0; row < map.box_rows; ++row) {
+  long long at[5] = {box.at[0], box.at[1], box.at[2], box.at[3], box.at[4]};
+  for (int row = 0; row < map.box_rows; ++row, next_row(map, at)) {
     bool row_inside = true;
     u64 row_start = 0;
     for (int axis = 1; axis < map.rank; ++axis) {
-      const long long index = box.at[axis] + (axis == 1 ? row : 0ll);
+      const long long index = at[axis] + (axis < 3 ? box.tap[axis - 1] : 0);
       row_inside &= u64(index) < map.extents[axis];
       row_start += index * map.strides[axis];
     }
@@ -80,6 +111,11 @@ static void start_load(const Box& box, u32 barrier_address, int rank) {
       {Event::tma_load, self, self->step, barrier, [box, barrier] { land_load(box, *barrier); }});
 }
 
+static void start_multicast(const Box& box, u32 barrier, u32 ranks) {
+  if (!ranks) fail("multicasts to no block");
+  for (; ranks; ranks &= ranks - 1) start_load(box, barrier, __builtin_ctz(ranks));
+}
+
 void prefetch_tensor_map(const void* map, Site site) {
   require("prefetch_tensor_map", 90, site);
   find_map(map);
@@ -92,9 +128,18 @@ void tma_load(u32 to, const void* map, const int* at, int rank, u32 barrier, Sit
 
 void tma_multicast(u32 to, const void* map, const int* at, int rank, u32 barrier, u32 ranks, Site site) {
   require("tma_multicast", 90, site);
-  const Box box = find_box(map, at, rank, to);
-  if (!ranks) fail("multicasts to no block");
-  for (; ranks; ranks &= ranks - 1) start_load(box, barrier, __builtin_ctz(ranks));
+  start_multicast(find_box(map, at, rank, to), barrier, ranks);
+}
+
+void tma_load_im2col(u32 to, const void* map, const int* at, int across, int down, u32 barrier, Site site) {
+  require("tma_load_im2col", 90, site);
+  start_load(find_patches(map, at, across, down, to), barrier, self->block->rank);
+}
+
+void tma_multicast_im2col(u32 to, const void* map, const int* at, int across, int down, u32 barrier,
+                          u32 ranks, Site site) {
+  require("tma_multicast_im2col", 90, site);
+  start_multicast(find_patches(map, at, across, down, to), barrier, ranks);
 }
 
 void tma_store(const void* map, const int* at, int rank, u32 from, Site site) {

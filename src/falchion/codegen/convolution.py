@@ -1,0 +1,208 @@
+"""Rewrites a convolution as matrix products, whose operands may be im2col views. Groups are the batch."""
+
+import itertools
+import math
+from collections.abc import Callable
+from dataclasses import replace
+
+from falchion.codegen.axes import simplified
+from falchion.codegen.copies import pad_rows
+from falchion.codegen.program import Launch
+from falchion.core.convolution import CHANNELS_FIRST, CHANNELS_LAST, Filters, Patches, PixelRows, Window
+from falchion.core.dtypes import INT8
+from falchion.core.graph import Graph, Node, Result
+from falchion.core.problem import Problem, stand_in
+from falchion.core.target import Target
+from falchion.core.tensor import VECTOR_BYTES, Tensor, Workspace, round_up
+
+# A TMA box holds one tap, and is this wide at most.
+BOX_BYTES = 128
+
+
+def main_product(problem: Problem, target: Target) -> Problem:
+    """The product that a config is chosen for, as its kernel sees it."""
+    return Rewriting(problem, target).main if problem.convolution else simplified(problem)
+
+
+class Rewriting:
+    """First come `launches`, then `products` in order. One with K = 0 is only an epilogue."""
+
+    def __init__(self, problem: Problem, target: Target) -> None:
+        assert problem.convolution
+        self.workspace = Workspace(problem.scratch_bytes)
+        self.launches: list[Launch] = []
+        self.notes: list[str] = []
+        self._conv, self._target = problem.convolution, target
+        self._problem = replace(problem, convolution=None, copies_before=(), copies_after=())
+        self._afterwards: list[Problem] = []
+        if not problem.k or not math.prod(self._conv.shape):
+            self.products = [simplified(self._problem)]
+        else:
+            rewrite = {"fprop": self._fprop, "dgrad": self._dgrad, "wgrad": self._wgrad}[self._conv.kind]
+            self.products = rewrite(*self._conv.operands) + self._afterwards
+        self.main = max(self.products, key=lambda product: product.k)
+
+    def _fprop(self, x: Tensor, w: Tensor) -> list[Problem]:
+        patches = self._patches(x, "x")
+        if patches.channels != w.shape[-1]:
+            w = self._padded(w, "w", 0, w.shape[2], patches.channels // w.shape[2])
+            w = w.with_axes([*w.axes[:2], (1, 0), (patches.channels, 1)])
+        filters = _split(w, 0, self._conv.groups).permuted((0, 2, 3, 1, 4))
+        return [self._over_taps(self._pixel_epilogue(whole=True), patches, filters, lambda array: array)]
+
+    def _dgrad(self, dy: Tensor, w: Tensor) -> list[Problem]:
+        """Pixels whose coordinates agree modulo the stride are reached by the same taps."""
+        conv = self._conv
+        image = _split(dy, 3, conv.groups)
+        filters = _split(w, 0, conv.groups).permuted((0, 2, 3, 4, 1))
+        (down, across), (_, height, width, _) = conv.windows, conv.shape
+        residues = list(itertools.product(range(min(down.stride, height)), range(min(across.stride, width))))
+        epilogue, products = self._pixel_epilogue(whole=len(residues) == 1), []
+        for row, column in residues:
+            (vertical, *rows), (horizontal, *columns) = (
+                down.reversed(row, height),
+                across.reversed(column, width),
+            )
+
+            def pixels(array: Tensor, row: int = row, column: int = column) -> Tensor:
+                return array.sliced(1, row, down.stride).sliced(2, column, across.stride)
+
+            taps = filters.sliced(1, *rows).sliced(2, *columns)
+            products.append(self._over_taps(epilogue, Patches(image, (vertical, horizontal)), taps, pixels))
+        return products
+
+    def _wgrad(self, dy: Tensor, x: Tensor) -> list[Problem]:
+        conv, patches = self._conv, self._patches(x, "x")
+        filters, rows, columns, channels = conv.shape
+        by_tma = self._target.capability == 90 and max(dy.dtype.size, x.dtype.size) <= 2
+        by_tma &= not (dy.dtype in INT8 and x.dtype in INT8)
+        granule = BOX_BYTES // 2 if by_tma else max(VECTOR_BYTES // max(x.dtype.size, 2), 1)
+        pitch = round_up(patches.channels, granule)
+        m, n = filters // conv.groups, (patches.taps - 1) * pitch + patches.channels
+
+        epilogue = self._channels_last(self._problem)
+        graph, arrays = epilogue.epilogue, epilogue.inputs + epilogue.outputs
+        is_simple = not any(node.halved or node.op == "index" for node in graph.nodes)
+        is_simple &= not any(result.reduction for result in graph.results)
+        matrices = [
+            a.reshaped((conv.groups, m, n)) for a in arrays if is_simple and a.elements == filters * n
+        ]
+        if is_simple and n == rows * columns * channels and all(matrices):
+            views = [matrix for matrix in matrices if matrix]
+            inputs, outputs = tuple(views[: len(epilogue.inputs)]), tuple(views[len(epilogue.inputs) :])
+            epilogue = replace(epilogue, inputs=inputs, outputs=outputs)
+        else:
+            sums = self.workspace.allocate(epilogue.accumulator, (conv.groups, m, patches.taps * pitch))
+            packed = patches.taps < rows * columns
+            steps = (pitch, patches.channels // columns) if packed else (columns * pitch, pitch)
+            epilogue = self._deferred(replace(sums, shape=conv.shape, strides=(sums.strides[1], *steps, 1)))
+            epilogue = replace(epilogue, outputs=(replace(sums, shape=(conv.groups, m, n)),))
+
+        pointwise = Window(dy.shape[1], 1, 0), Window(dy.shape[2], 1, 0)
+        gradient = Patches(_split(dy, 3, conv.groups), pointwise, round_up(m, granule))
+        (a, view_a), (b, view_b) = _matrix(gradient, m), _matrix(replace(patches, pitch=pitch), n)
+        return [replace(epilogue, a=a.transposed(), b=b, views=(view_a, view_b))]
+
+    def _patches(self, x: Tensor, name: str) -> Patches:
+        """Channels too few to fill a vector are padded, and a whole row of the filter becomes one tap."""
+        conv = self._conv
+        (down, across), size = conv.windows, x.dtype.size
+        if x.shape[-1] * size >= VECTOR_BYTES or conv.groups > 1 or across.taps == 1 or across.dilation > 1:
+            return Patches(_split(x, 3, conv.groups), conv.windows)
+        channels = round_up(x.shape[-1], VECTOR_BYTES // math.gcd(VECTOR_BYTES, across.stride * size))
+        width = (across.positions - 1) * across.stride + across.taps
+        padded = self._padded(x, name, -across.first, width, channels)
+        runs = [(across.positions, across.stride * channels), (1, 0), (across.taps * channels, 1)]
+        return Patches(padded.with_axes(padded.axes[:2] + runs), (down, Window(across.positions, 1, 0)))
+
+    def _padded(self, tensor: Tensor, name: str, left: int, width: int, channels: int) -> Tensor:
+        twin, launch = pad_rows(tensor, left, width, channels, self.workspace)
+        self.launches.append(launch)
+        self.notes.append(
+            f"{name} is copied: its {tensor.shape[-1]} channels are laid out as rows of {channels}"
+        )
+        return twin
+
+    def _over_taps(
+        self, epilogue: Problem, patches: Patches, filters: Tensor, pixels: Callable[[Tensor], Tensor]
+    ) -> Problem:
+        """The product whose rows are the `pixels` of the epilogue's arrays."""
+        groups, *_, n, channels = filters.shape
+
+        def matrix(array: Tensor) -> Tensor:
+            grouped = _split(pixels(array), 3, min(groups, array.shape[3]))
+            return PixelRows.of(grouped.permuted((3, 0, 1, 2, 4)))
+
+        k = patches.taps * channels
+        a, view = _matrix(patches, k)
+        b = filters.reshaped((groups, n, k)) if patches.taps == 1 else None
+        return replace(
+            epilogue,
+            a=a,
+            b=(b or stand_in(filters, (groups, n, k))).transposed(),
+            views=(view, None if b or not k else Filters(filters)),
+            inputs=tuple(map(matrix, epilogue.inputs)),
+            outputs=tuple(map(matrix, epilogue.outputs)),
+        )
+
+    def _pixel_epilogue(self, whole: bool) -> Problem:
+        """The epilogue, with channels last, for products over pixels: one of them if `whole`."""
+        conv, graph = self._conv, self._problem.epilogue
+        order = CHANNELS_LAST if conv.channels_first else range(4)
+        can_pair = not conv.channels_first and conv.shape[3] // conv.groups % 2 == 0
+        fits = not any(node.op == "index" or (node.halved and not can_pair) for node in graph.nodes)
+        results = []
+        for result in graph.results:
+            reduced = [axis - 4 in result.axes for axis in order]
+            if result.reduction:
+                fits &= whole and all(reduced[axis] or conv.shape[axis] == 1 for axis in range(3))
+                result = replace(result, axes=(-3, -2, -1) if reduced[3] else (-2,))
+            results.append(result)
+        if fits:
+            return replace(self._channels_last(self._problem), epilogue=Graph(graph.nodes, tuple(results)))
+        return self._deferred(self.workspace.allocate(self._problem.accumulator, conv.shape))
+
+    def _channels_last(self, problem: Problem) -> Problem:
+        if not self._conv.channels_first:
+            return problem
+        inputs = tuple(array.permuted(CHANNELS_LAST) for array in problem.inputs)
+        return replace(
+            problem, inputs=inputs, outputs=tuple(x.permuted(CHANNELS_LAST) for x in problem.outputs)
+        )
+
+    def _deferred(self, sums: Tensor) -> Problem:
+        """An epilogue that only stores `sums`. The user's follows in a pass of its own, on its own axes."""
+        problem = self._problem
+        nodes = [
+            Node("input", node.dtype, detail=len(problem.inputs)) if node.op == "accum" else node
+            for node in problem.epilogue.nodes
+        ]
+        afterwards = replace(
+            problem,
+            a=stand_in(problem.a, (*problem.batch, problem.m, 0)),
+            b=stand_in(problem.b, (*problem.batch, 0, problem.n)),
+            epilogue=Graph(tuple(nodes), problem.epilogue.results),
+            inputs=(*problem.inputs, sums.permuted(CHANNELS_FIRST) if self._conv.channels_first else sums),
+        )
+        self._afterwards.append(simplified(afterwards))
+        self.notes.append("the sums are copied: the epilogue or its arrays do not follow the product's axes")
+        store = Graph((Node("accum", sums.dtype),), (Result(0),))
+        return replace(problem, epilogue=store, inputs=(), outputs=(sums,))
+
+
+def _split(tensor: Tensor, axis: int, groups: int) -> Tensor:
+    extent, stride = tensor.axes[axis]
+    split = [(groups, extent // groups * stride), (extent // groups, stride)]
+    return tensor.with_axes([*tensor.axes[:axis], *split, *tensor.axes[axis + 1 :]])
+
+
+def _matrix(patches: Patches, columns: int) -> tuple[Tensor, Patches | None]:
+    """(groups, positions, columns): the image itself if every pixel is one patch, or else a stand-in."""
+    image = patches.image
+    shape = (image.shape[3], patches.positions, columns)
+    is_pointwise = all(
+        (window.positions, window.taps, window.first) == (extent, 1, 0) and 1 in (window.stride, extent)
+        for window, extent in zip(patches.windows, image.shape[1:3], strict=True)
+    )
+    plain = image.permuted((3, 0, 1, 2, 4)).reshaped(shape) if is_pointwise else None
+    return (plain, None) if plain else (stand_in(image, shape), patches if columns else None)

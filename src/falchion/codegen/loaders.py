@@ -1,0 +1,76 @@
+"""The loader of each operand, from kernels/load/, and its parameters."""
+
+from collections.abc import Mapping
+
+from falchion.codegen.blueprint import Blueprint
+from falchion.codegen.params import Im2colMap, Member, Pointer, TensorMap, divisor, int32, int64, strided
+from falchion.core.convolution import Filters, Patches, Window
+from falchion.core.dtypes import F32
+from falchion.core.tensor import Tensor, round_up
+
+
+def loader_header(blueprint: Blueprint) -> str:
+    kind = "convolution" if any(blueprint.problem.views) else "matrix"
+    return f"load/{kind}_{'tma' if blueprint.is_sm90 else 'async'}.cuh"
+
+
+def loader_type(blueprint: Blueprint, side: int) -> str:
+    way, view, name = "Tma" if blueprint.is_sm90 else "Async", blueprint.problem.views[side], "ab"[side]
+    if view is None:
+        return f"{way}MatrixLoader<Operand{name.upper()}>"
+    kind = "Patch" if isinstance(view, Patches) else "Filter"
+    return f"{way}{kind}Loader<Operand{name.upper()}, decltype(Params::{name})>"
+
+
+def loader_member(blueprint: Blueprint, tensor: Tensor, side: int) -> Member:
+    """`tensor` is as the mainloop reads it, with aligned rows."""
+    view = blueprint.problem.views[side]
+    if isinstance(view, Patches):
+        return _patches(blueprint, tensor, view, side)
+    matrix: TensorMap | Mapping[str, Member]
+    if blueprint.is_sm90:
+        matrix = TensorMap(tensor, _box(blueprint, tensor, side), round_to_tf32=tensor.dtype is F32)
+    else:
+        matrix = {**strided(tensor), "rows": int32(tensor.shape[-2]), "columns": int32(tensor.shape[-1])}
+    if not isinstance(view, Filters):
+        return matrix
+    _, down, across, _, channels = view.tensor.shape
+    taps = [divisor(extent) for extent in (down, across, round_up(channels, blueprint.tile[2]))]
+    return {**({"map": matrix} if isinstance(matrix, TensorMap) else matrix), "taps": taps}
+
+
+def _box(blueprint: Blueprint, tensor: Tensor, side: int) -> tuple[int, int]:
+    """One of SharedTile's boxes, less the rows that the cluster's other blocks fetch."""
+    rows, columns = blueprint.tile[side], blueprint.tile[2]
+    if (blueprint.a, blueprint.b)[side].mn_major:
+        rows, columns = columns, rows
+    return rows // blueprint.cluster[1 - side], min(128 // tensor.dtype.size, columns & -columns)
+
+
+def _window(window: Window) -> Mapping[str, Member]:
+    values = {"lowest": window.lowest, "stride": window.stride, "dilation": window.dilation}
+    return {
+        name: int32(value) for name, value in {**values, "first_tap": window.first - window.lowest}.items()
+    }
+
+
+def _patches(blueprint: Blueprint, image: Tensor, patches: Patches, side: int) -> Member:
+    down, across = patches.windows
+    pitch = patches.pitch or round_up(patches.channels, blueprint.tile[2])
+    members: dict[str, Member] = {
+        "positions": [divisor(extent) for extent in (image.shape[0], down.positions, across.positions)],
+        "taps": [divisor(extent) for extent in (down.taps, across.taps, pitch)],
+        "windows": [_window(down), _window(across)],
+    }
+    if not blueprint.is_sm90:
+        return {
+            "data": Pointer(image),
+            "strides": int64(image.strides),
+            "extents": int32(image.shape),
+            **members,
+        }
+    # Im2col has no axis to spare for groups, so they lie side by side among the channels.
+    groups, group_step = image.shape[3], image.strides[3] * (image.shape[3] > 1)
+    flat = image.with_axes([*image.axes[:3], ((groups - 1) * group_step + patches.channels, 1)])
+    tensor_map = Im2colMap(flat, _box(blueprint, image, side), image.dtype is F32, patches.windows)
+    return {"map": tensor_map, "group_step": int32(group_step), **members}

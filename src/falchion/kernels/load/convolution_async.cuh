@@ -1,0 +1,81 @@
+// Gathers a convolution's operands with cp.async. Threads divide a tile as in load/matrix_async.cuh.
+#pragma once
+#include "load/matrix_async.cuh"
+#include "load/patches.cuh"
+
+template <class Tile>
+struct AsyncGather {
+  using T = typename Tile::Element;
+  static constexpr int vector = 16 / size_of<T>;
+  static constexpr int threads_per_row = Tile::row_bytes / 16;
+  static constexpr int rows_per_pass = Config::threads / threads_per_row;
+  static_assert(Config::threads % threads_per_row == 0);
+
+  const int row = u32(hw::thread_index()) / threads_per_row;
+  const int column = u32(hw::thread_index()) % threads_per_row * vector;
+
+  // The vector for the row `down` below this thread's first: zeros unless `inside`, and past the row's end.
+  FL_DEVICE void copy(u32 tile, int down, const T* from, bool inside, int columns_left) const {
+    const int bytes = Config::ragged_rows ? lesser(vector, columns_left) * size_of<T> : 16;
+    if (rows_per_pass <= Tile::rows || row < Tile::rows)
+      hw::copy_async(Tile::address(tile, row, column, down), from, inside && columns_left > 0 ? bytes : 0);
+  }
+};
+
+// K runs over the taps and their channels or, if the tile is MN-major, over the positions.
+template <class Operand, class Source>
+struct AsyncPatchLoader : AsyncGather<typename Operand::Tile> {
+  using Tile = typename Operand::Tile;
+  const Source& source;
+  Position next;
+  Tap tap;
+
+  FL_DEVICE AsyncPatchLoader(const Source& source, const Work& work)
+      : source(source),
+        next(stored_position<Operand>(work).moved(this->row, this->column)),
+        tap(source, next.column) {}
+
+  FL_DEVICE void load_step(u32 tile, bool wanted) {
+    const auto* channel = source.data + next.batch[0] * source.strides[3] + tap.channel;
+    wanted &= tap.at[0] < source.taps[0].value;
+    FL_UNROLL
+    for (int down = 0; down < Tile::rows; down += this->rows_per_pass) {
+      const Corner corner(source, next.row + down);
+      const int y = corner.at[0] + tap.offset(source, 0), x = corner.at[1] + tap.offset(source, 1);
+      const bool inside = (corner.image < source.extents[0]) & (u32(y) < u32(source.extents[1])) &
+                          (u32(x) < u32(source.extents[2]));
+      const i64 pixel = corner.image * source.strides[0] + y * source.strides[1] + x * source.strides[2];
+      this->copy(tile, down, channel + pixel, wanted & inside, source.extents[4] - tap.channel);
+    }
+    if constexpr (Tile::mn_major)
+      next.row += Tile::depth;
+    else
+      tap.advance(source);
+  }
+};
+
+template <class Operand, class Source>
+struct AsyncFilterLoader : AsyncGather<typename Operand::Tile> {
+  using Tile = typename Operand::Tile;
+  const Source& source;
+  const int group, start;
+  Tap tap;
+
+  FL_DEVICE AsyncFilterLoader(const Source& source, const Work& work)
+      : source(source),
+        group(work.tile.batch[0]),
+        start(Operand::start(work.tile)),
+        tap(source, work.first_step * Config::tile_k) {}
+
+  FL_DEVICE void load_step(u32 tile, bool wanted) {
+    const int row = this->row + (Tile::mn_major ? tap.channel : start);
+    const int column = this->column + (Tile::mn_major ? start : tap.channel);
+    const int matrix[3] = {group, tap.at[0], tap.at[1]};
+    const auto* from = source.data + dot(matrix, source.batch_strides) + row * source.row_stride + column;
+    FL_UNROLL
+    for (int down = 0; down < Tile::rows; down += this->rows_per_pass)
+      this->copy(tile, down, from + down * source.row_stride, wanted & (row + down < source.rows),
+                 source.columns - column);
+    tap.advance(source);
+  }
+};

@@ -1,0 +1,48 @@
+// Coordinates in an image's im2col matrix, which is never formed. It has a row for each position of the
+// filter, and for each tap a run of channels that is padded to whole tiles or boxes.
+#pragma once
+#include "load/operands.cuh"
+
+// A column of that matrix.
+struct Tap {
+  int at[2], channel;  // Down, then across.
+
+  template <class Source>
+  FL_DEVICE Tap(const Source& source, int column) {
+    int all[3];
+    unravel(column, source.taps, all);
+    at[0] = all[0], at[1] = all[1], channel = all[2];
+  }
+
+  // By one step along K, with no division.
+  template <class Source>
+  FL_DEVICE void advance(const Source& source) {
+    channel += Config::tile_k;
+    const bool next_tap = channel >= source.taps[2].value;
+    const bool next_row = next_tap && at[1] + 1 == source.taps[1].value;
+    channel -= next_tap ? source.taps[2].value : 0;
+    at[1] = next_row ? 0 : at[1] + next_tap;
+    at[0] += next_row;
+  }
+
+  // From a patch's corner, in pixels.
+  template <class Source>
+  FL_DEVICE int offset(const Source& source, int axis) const {
+    return source.windows[axis].first_tap + at[axis] * source.windows[axis].dilation;
+  }
+};
+
+// A row of that matrix: the pixel at the patch's top left, which may lie in the padding.
+struct Corner {
+  int image, at[2];
+
+  template <class Source>
+  FL_DEVICE Corner(const Source& source, int row) {
+    int all[3];
+    unravel(row, source.positions, all);
+    image = all[0];
+    FL_UNROLL
+    for (int axis = 0; axis < 2; ++axis)
+      at[axis] = source.windows[axis].lowest + all[1 + axis] * source.windows[axis].stride;
+  }
+};
