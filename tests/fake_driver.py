@@ -55,6 +55,7 @@ class FakeDriver:
         self.thread = _Thread()
         self.memory = {}  # Address: (buffer, GPU)
         self.capturing = set()
+        self.im2col_maps = []
         self.launches, self.waits, self.uploads, self.synchronized = [], [], [], []
         self.modules = 0
         self.idle = threading.Event()  # Events complete only while this is set.
@@ -178,6 +179,14 @@ class FakeDriver:
     def cuTensorMapEncodeTiled(self, to, element, rank, address, extents, strides, box, *_):
         self._require(address % 16 == 0 and not any(s % 16 for s in _get(strides, f"{rank - 1}Q")))
         self._require(all(_get(extents, f"{rank}Q")) and all(0 < s <= 256 for s in _get(box, f"{rank}I")))
+        _put(to, "QQ", address, 2**64 - 1)
+
+    @_entry("qiiqqqqqiiqiiii")
+    def cuTensorMapEncodeIm2col(self, to, element, rank, address, extents, strides, lower, upper, *rest):
+        channels, pixels, steps = rest[:3]
+        self._require(rank == 4 and address % 16 == 0 and not any(s % 16 for s in _get(strides, "3Q")))
+        corners = _get(lower, "2i"), _get(upper, "2i")
+        self.im2col_maps.append((_get(extents, "4Q"), *corners, channels, pixels, _get(steps, "4I")))
         _put(to, "QQ", address, 2**64 - 1)
 
     @_entry("qq")

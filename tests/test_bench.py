@@ -111,6 +111,9 @@ def test_layouts_give_the_order_in_memory(make_case):
 
 
 ROWS = [Row(SHAPE, type=name) for name in TYPES] + [Row(SHAPE, epilogue=name) for name in EPILOGUES]
+LAYER = (2, 9, 8, 16, 3, 2, 1)
+ROWS += [Row(LAYER, "nhwc", "f16", conv=kind) for kind in ("fprop", "dgrad", "wgrad")]
+ROWS += [Row(LAYER, "nhwc", "f16", "bias_residual_relu", conv="fprop")]
 
 
 @pytest.mark.parametrize("row", [*ROWS, Row((3, *SHAPE), "cr")], ids=str)
@@ -118,14 +121,15 @@ def test_both_sides_pass_the_check_and_one_wrong_element_fails_it(row, make_case
     case = make_case(row)
     case.check()
     for name, peer in case.peers.items():
-        if name != "cuBLASLt" or row.epilogue:  # A CPU build cannot be told to prefer that library.
+        # A CPU build cannot be told to prefer cuBLASLt, and has no cuDNN.
+        if name != "cuDNN fused" and (name != "cuBLASLt" or row.epilogue):
             peer()
             case.verify(peer, is_peer=True)
     ours = case.ours()
     for output in case.outputs[0]:
         ours.index = -1
         ours()
-        output.view(-1)[-1] += 1 if row.type == "int8" else 0.05 * output.abs().max()
+        output[(-1,) * output.ndim] += 1 if row.type == "int8" else 0.05 * output.abs().max()
         with pytest.raises(cases.WrongResult, match=f"wrong in 1 of {output.numel()} elements"):
             case.verify(ours)
 
@@ -149,7 +153,7 @@ def test_tf32_does_not_pass_for_f32(make_case):
 
 def test_suites_and_shapes_are_selected():
     sizes = {name: len(rows) for name, rows in suites().items()}
-    assert list(sizes.values()) == [24, 10, 6, 3, 15, 10]
+    assert list(sizes.values()) == [24, 10, 6, 3, 15, 10, 12, 12, 12, 12]
     assert {row.epilogue for row in select(["fused"])} == set(EPILOGUES)
     assert len(select(["gemm", "gemm.small"])) == 58
     assert [row.shape for row in select(["gemm.large"], "cr", "f16")] == [(4096,) * 3, (14336, 4096, 8192)]

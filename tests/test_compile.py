@@ -7,6 +7,7 @@ import pytest
 
 import falchion as fl
 from falchion import codegen, fusion, tuning
+from falchion.arrays import Layout
 from falchion.codegen.headers import read_headers
 from falchion.core.dtypes import BF16, E4M3, E5M2, F16, F32, F64, I8, I32, U8
 from falchion.core.problem import accumulator_type
@@ -95,3 +96,41 @@ def test_hopper_tiles(family, schedule, tile):
 @pytest.mark.parametrize("name", ["f16", "f32", "f64", "int8", "fp8", "residual-sumsq"])
 def test_other_gpus(name, capability):
     assert_compiles_cleanly(PROBLEMS[name], capability)
+
+
+def convolution(kind, side, channels, filters, taps, stride=1, groups=1, dtype=F16, fused=False):
+    out = (side - 1) // stride + 1
+    shapes = (128, side, side, channels), (filters, taps, taps, channels // groups), (128, out, out, filters)
+    x, w, y = (Layout.dense(dtype, shape) for shape in shapes)
+    call = {
+        "fprop": (fl.conv2d, x, w),
+        "dgrad": (fl.conv2d_dgrad, y, w, x.shape),
+        "wgrad": (fl.conv2d_wgrad, y, x, w.shape),
+    }[kind]
+    keywords = {"stride": stride, "padding": taps // 2, "groups": groups, "device": "cpu"}
+    if fused:
+        keywords["args"] = {"bias": Layout.dense(dtype, (filters,)), "residual": y}
+        keywords["epilogue"] = lambda accum, bias, residual: fl.relu(accum + bias + residual)
+    return fl.explain(*call, **keywords).problem
+
+
+LAYERS = {
+    "stem": {"side": 224, "channels": 3, "filters": 64, "taps": 7, "stride": 2},
+    "narrow": {"side": 56, "channels": 64, "filters": 64, "taps": 3},
+    "strided": {"side": 14, "channels": 512, "filters": 512, "taps": 3, "stride": 2},
+    "depthwise": {"side": 56, "channels": 128, "filters": 128, "taps": 3, "groups": 128},
+}
+
+
+@pytest.mark.parametrize("kind", ["fprop", "dgrad", "wgrad"])
+@pytest.mark.parametrize("name", LAYERS)
+def test_hopper_convolutions(name, kind):
+    assert_compiles_cleanly(convolution(kind, **LAYERS[name], fused=kind == "fprop"), 90)
+
+
+@pytest.mark.parametrize("kind", ["fprop", "dgrad", "wgrad"])
+@pytest.mark.parametrize(
+    ("capability", "dtype"), [(70, F16), (80, F16), (86, F32), (89, I8), (80, F64)], ids=str
+)
+def test_convolutions_on_other_gpus(capability, dtype, kind):
+    assert_compiles_cleanly(convolution(kind, **LAYERS["strided"], dtype=dtype), capability)

@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from helpers import BF16, E4M3, Strided, assert_close, is_integer, place, random_array
+from helpers import BF16, E4M3, Strided, assert_close, is_integer, place, random_array, to_numpy
 
 import falchion as fl
 
@@ -163,3 +163,142 @@ def test_special_shapes(device, x_shape, w_shape, geometry):
     layer = Layer(x_shape, w_shape, **geometry)
     for kind in KINDS:
         layer.check(kind, device)
+
+
+def bias_residual_relu(accum, bias, residual):
+    return fl.relu(accum + bias + residual)
+
+
+@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("memory", [{}, NCHW_MEMORY], ids=["nhwc", "nchw"])
+def test_bias_residual_and_relu(device, kind, memory):
+    layer = Layer((2, 9, 7, 64), (72, 3, 3, 64), stride=2, padding=1)
+    exact = layer.exact[kind]
+    bias, residual = (random_array(layer.rng, shape, np.float16) for shape in (exact.shape[-1:], exact.shape))
+    # The residual is updated in place.
+    out = Strided(device, exact.shape, np.float16, residual, **memory)
+    args = {"bias": place(bias, device), "residual": out.array}
+    layer.call(kind, device, out=out.array, epilogue=bias_residual_relu, args=args, config=SM90)
+    assert_close(out.read(), np.maximum(exact + bias + residual, 0), layer.error[kind] + 1e-5)
+
+
+# Each with the axis of channels, as NumPy and as Falchion would have it.
+EPILOGUES = {
+    "per-image": lambda xp, accum, z, axis: (accum * z,),
+    "channel-sums": lambda xp, accum, z, axis: (accum, xp.sum(accum * z, tuple({0, 1, 2, 3} - {axis}))),
+    "largest": lambda xp, accum, z, axis: (xp.max(accum + z),),
+    "pooled": lambda xp, accum, z, axis: (xp.sum(accum + z, (1, 2)),),
+    "pairs": lambda xp, accum, z, axis: ((accum * z)[..., 0::2] - accum[..., 1::2],),
+    "index": lambda xp, accum, z, axis: (
+        accum + z * (fl.index(2) if xp is fl else np.indices(accum.shape)[2]),
+    ),
+}
+
+
+@pytest.mark.parametrize(
+    ("kind", "layout"), [("fprop", "NHWC"), ("fprop", "NCHW"), ("dgrad", "NHWC"), ("wgrad", "NCHW")]
+)
+@pytest.mark.parametrize("name", EPILOGUES)
+def test_epilogues_see_the_results_own_axes(device, name, kind, layout):
+    layer = Layer((3, 5, 8, 8), (12, 3, 2, 4), np.float64, stride=(1, 2), padding=((1, 1), (0, 0)), groups=2)
+    order = (0, 3, 1, 2) if layout == "NCHW" else (0, 1, 2, 3)
+    exact, axis, function = layer.exact[kind].transpose(order), order.index(3), EPILOGUES[name]
+    z = layer.rng.standard_normal([n if at in (0, axis) else 1 for at, n in enumerate(exact.shape)])
+    operands = [a.transpose(order) for a in layer.operands[kind]] + [exact.shape] * (kind != "fprop")
+    keywords = {"layout": layout, "device": device, "args": {"z": z}, **layer.geometry}
+    results = FUNCTIONS[kind](*operands, epilogue=lambda accum, z: function(fl, accum, z, axis), **keywords)
+    for got, expected in zip(results, function(np, exact, z, axis), strict=True):
+        assert_close(got, np.asarray(expected), 1e-11)
+
+
+def test_int8_results_saturate(device):
+    layer = Layer((2, 6, 5, 16), (16, 3, 3, 16), np.int8, padding=1)
+    got = layer.call("fprop", device, epilogue=lambda accum: accum / 256, out_dtype=np.int8)
+    assert_close(to_numpy(got), layer.exact["fprop"] / 256, 0)
+    assert {-128, 127} < set(to_numpy(got).flat)
+
+
+@pytest.mark.parametrize(("channels", "groups"), [(3, 1), (32, 2), (48, 2)])
+def test_a_nan_reaches_only_the_results_that_read_it(device, channels, groups):
+    x, w = np.ones((1, 9, 9, channels), np.float16), np.ones((16, 3, 3, channels // groups), np.float16)
+    x[0, 4, 5, -1] = x[0, 7, 2, channels // 2] = np.nan
+    got = fl.conv2d(x, w, stride=2, padding=1, groups=groups, device=device)
+    np.testing.assert_array_equal(got, reference(x, w, None, 2, 1, 1, groups)["fprop"])
+
+
+@pytest.mark.parametrize("x_last", [False, True])
+@pytest.mark.parametrize("w_last", [False, True])
+def test_torch_tensors_are_nchw_in_any_memory_order(device, x_last, w_last):
+    generator = torch.Generator().manual_seed(0)
+    x, w = torch.randn(2, 4, 5, 7, generator=generator), torch.randn(6, 4, 3, 3, generator=generator)
+    expected = torch.nn.functional.conv2d(x.double(), w.double(), padding="same")
+    x, w = (
+        a.contiguous(memory_format=torch.channels_last) if last else a
+        for a, last in ((x, x_last), (w, w_last))
+    )
+    y = fl.conv2d(x, w, padding="same", device=device)
+    torch.testing.assert_close(y.double(), expected, rtol=0, atol=2e-5)
+    assert y.is_contiguous(memory_format=torch.channels_last if x_last or w_last else torch.contiguous_format)
+
+
+def test_named_paddings():
+    x, w = (np.random.default_rng(0).standard_normal(shape) for shape in ((1, 8, 7, 2), (3, 3, 4, 2)))
+    for padding, sides in (("same", ((0, 1), (1, 2))), ("valid", 0), ([2, [0, 1]], ((2, 2), (0, 1)))):
+        got = fl.conv2d(x, w, stride=[2, 2], padding=padding, device="cpu")
+        assert_close(got, reference(x, w, None, 2, sides)["fprop"], 1e-13)
+
+
+def test_no_images_and_no_channels(device):
+    x, w = np.ones((0, 4, 4, 8), np.float16), np.ones((8, 3, 3, 8), np.float16)
+    y = fl.conv2d(x, w, device=device)
+    assert y.shape == (0, 2, 2, 8)
+    np.testing.assert_array_equal(fl.conv2d_wgrad(y, x, w.shape, device=device), np.zeros(w.shape))
+    y = fl.conv2d(w[..., :0], w[..., :0], epilogue=lambda accum: accum + 1, device=device)
+    np.testing.assert_array_equal(y, np.ones((8, 1, 1, 8)))
+
+
+X, W = np.ones((2, 5, 7, 4), np.float32), np.ones((6, 3, 3, 4), np.float32)
+
+
+@pytest.mark.parametrize(
+    ("operands", "keywords", "message"),
+    [
+        (
+            (X, W[..., :3]),
+            {},
+            r"\(2, 5, 7, 4\).*\(6, 3, 3, 3\), read as NHWC and KRSC; expected 3 channels in x",
+        ),
+        ((X, W), {"layout": "NCHW"}, "read as NCHW and KCRS"),
+        ((X, W[..., :1]), {"groups": 4}, "multiple of groups=4"),
+        ((X, W), {"dilation": 3}, "not empty, but the filter spans 7 of a padded height of 5"),
+        ((X[0], W), {}, "four axes"),
+        ((X, W), {"out": np.ones((2, 5, 7, 6), np.float32)}, r"expected \(2, 3, 5, 6\), read as NHWC"),
+        ((X, W), {"stride": 0}, "stride is 0"),
+        ((X, W), {"stride": 1.5}, "stride is 1.5"),
+        ((X, W), {"padding": (1, 1, 1, 1)}, "padding is"),
+        ((X, W), {"padding": -1}, "padding is -1"),
+        ((X, W), {"layout": "nhwc"}, "layout is 'nhwc'"),
+        ((torch.ones(2, 4, 5, 7), W), {}, "settle it"),
+        (
+            (torch.ones(2, 4, 5, 8), torch.ones(6, 4, 3, 3)),
+            {"epilogue": lambda accum, b: accum + b, "args": {"b": torch.ones(6)}},
+            r"\(6, 1, 1\)",
+        ),
+        ((X, W, (2, 5, 7, 4)), {}, r"expected dy to have shape \(2, 3, 5, 6\)"),
+    ],
+)
+def test_bad_input_is_refused(operands, keywords, message):
+    with pytest.raises(fl.Error, match=message):
+        (fl.conv2d if len(operands) == 2 else fl.conv2d_dgrad)(*operands, device="cpu", **keywords)
+
+
+def test_explain_shows_copies_and_the_family():
+    layer = Layer((2, 9, 9, 64), (64, 3, 3, 64), stride=2, padding=1)
+    for kind in KINDS:
+        plan = layer.call(kind, "emulator", function=fl.explain, config=fl.Config(split_k=1, stream_k=False))
+        assert (plan.config.family, plan.copies, plan.program.workspace_bytes) == ("sm90", (), 0)
+        assert "TmaPatchLoader" in plan.source and repr(plan).startswith(kind)
+    plan = layer.call("dgrad", "emulator", (NCHW_MEMORY, {}), function=fl.explain)
+    assert plan.copies == ("dy is copied: its channels are not its contiguous axis",)
+    plan = Layer((1, 20, 20, 8), (8, 2, 2, 8), stride=9).call("fprop", "emulator", function=fl.explain)
+    assert plan.config.family == "sm80" and "strides up to 8" in plan.reason

@@ -55,6 +55,13 @@ def launches_follow_their_arrays_and_streams(driver):
     assert driver.modules == 1
 
 
+def im2col_maps_are_encoded_width_first(driver):
+    x, w = (place(np.ones(shape, np.float16), "cuda") for shape in ((2, 9, 12, 24), (8, 3, 2, 24)))
+    fl.conv2d(x, w, stride=(1, 2), padding=((1, 1), (3, 0)), config=CONFIG)
+    # Across, the 7 patches start at -3 to 9, and the last pixel is 11.
+    assert driver.im2col_maps == [((24, 12, 9, 2), (-3, -1), (-2, -1), 64, 64, (1, 2, 1, 1))]
+
+
 def arrays_run_on_their_own_gpu_and_the_context_is_restored(driver):
     a, b, _ = arrays("cuda:1")
     for contexts in [[], [CONTEXT], [CONTEXT + 1]]:

@@ -45,6 +45,7 @@ from falchion.fusion.functions import (
 )
 from falchion.ops import conv2d, conv2d_dgrad, conv2d_wgrad, explain, matmul, reload
 from falchion.plans.base import OperationBase
+from falchion.plans.conv import Conv2d, Conv2dDgrad, Conv2dFprop, Conv2dWgrad
 from falchion.plans.enums import (
     DataType,
     EpilogueScheduleType,
@@ -65,6 +66,10 @@ __all__ = [
     "CompileError",
     "Config",
     "ConfigError",
+    "Conv2d",
+    "Conv2dDgrad",
+    "Conv2dFprop",
+    "Conv2dWgrad",
     "DataType",
     "DeviceError",
     "EpilogueScheduleType",

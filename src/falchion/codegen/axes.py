@@ -36,9 +36,15 @@ def with_leading_axis(tensor: Tensor) -> Tensor:
     return tensor.broadcast_to((1, *tensor.shape))
 
 
+def with_arrays(problem: Problem, change: Callable[[Tensor], Tensor]) -> Problem:
+    """With each array of the epilogue changed."""
+    return replace(
+        problem, inputs=tuple(map(change, problem.inputs)), outputs=tuple(map(change, problem.outputs))
+    )
+
+
 def _mapped(problem: Problem, change: Callable[[Tensor], Tensor]) -> Problem:
-    inputs, outputs = tuple(map(change, problem.inputs)), tuple(map(change, problem.outputs))
-    return replace(problem, a=change(problem.a), b=change(problem.b), inputs=inputs, outputs=outputs)
+    return replace(with_arrays(problem, change), a=change(problem.a), b=change(problem.b))
 
 
 def simplified(problem: Problem) -> Problem:
@@ -55,13 +61,19 @@ def simplified(problem: Problem) -> Problem:
     return problem if problem.batch else _mapped(problem, with_leading_axis)
 
 
+def why_not_swapped(problem: Problem) -> str | None:
+    if any(node.halved for node in problem.epilogue.nodes):
+        return "an epilogue that pairs neighbouring columns"
+    if any(isinstance(array, PixelRows) for array in problem.inputs + problem.outputs):
+        return "an epilogue on pixels that are not evenly spaced"
+    return "a depthwise convolution" if problem.is_depthwise else None
+
+
 def swapped(problem: Problem) -> Problem:
     """The same problem as the product of B's transpose and A's."""
     graph = problem.epilogue
-    if any(node.halved for node in graph.nodes):
-        raise ConfigError("swap=True cannot run an epilogue that pairs neighbouring columns")
-    if any(isinstance(array, PixelRows) for array in problem.inputs + problem.outputs):
-        raise ConfigError("swap=True needs epilogue arrays whose pixels are evenly spaced")
+    if why := why_not_swapped(problem):
+        raise ConfigError(f"swap=True cannot run {why}")
     other = {-1: -2, -2: -1}
     nodes = [replace(n, detail=other.get(n.detail, n.detail)) if n.op == "index" else n for n in graph.nodes]
     results = [replace(r, axes=tuple(other.get(axis, axis) for axis in r.axes)) for r in graph.results]

@@ -87,12 +87,15 @@ class Blueprint:
         staging = lay_out_staging(self.ports, self.chunk_columns, store_buffers).bytes
         staging *= self.threads.multiplying_warps
         if not self.is_sm90:
-            return max(stages * self.stage_bytes, staging)
+            sums = self.tile[0] * self.tile[1] * self.problem.accumulator.size * self.problem.is_depthwise
+            return max(stages * self.stage_bytes, staging, sums)
         barriers = 16 * stages + 16
         return stages * self.stage_bytes + staging * self.has_whole_tiles + barriers
 
     def _most_useful_stages(self) -> int:
         limit = self.target.shared_bytes
+        if self.problem.is_depthwise:
+            return 2  # It uses none.
         if not self.is_sm90:
             # A second resident block hides the first one's start and epilogue, which deeper loads cannot.
             blocks = 2 if self.threads.resident > 1 and 6 * self.stage_bytes <= limit else 1

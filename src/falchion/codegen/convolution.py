@@ -5,11 +5,10 @@ import math
 from collections.abc import Callable
 from dataclasses import replace
 
-from falchion.codegen.axes import simplified
+from falchion.codegen.axes import simplified, with_arrays
 from falchion.codegen.copies import pad_rows
 from falchion.codegen.program import Launch
 from falchion.core.convolution import CHANNELS_FIRST, CHANNELS_LAST, Filters, Patches, PixelRows, Window
-from falchion.core.dtypes import INT8
 from falchion.core.graph import Graph, Node, Result
 from falchion.core.problem import Problem, stand_in
 from falchion.core.target import Target
@@ -34,6 +33,7 @@ class Rewriting:
         self.notes: list[str] = []
         self._conv, self._target = problem.convolution, target
         self._problem = replace(problem, convolution=None, copies_before=(), copies_after=())
+        self._batch = 1 if self._conv.is_depthwise else self._conv.groups
         self._afterwards: list[Problem] = []
         if not problem.k or not math.prod(self._conv.shape):
             self.products = [simplified(self._problem)]
@@ -44,7 +44,7 @@ class Rewriting:
 
     def _fprop(self, x: Tensor, w: Tensor) -> list[Problem]:
         patches = self._patches(x, "x")
-        if patches.channels != w.shape[-1]:
+        if patches.windows[1].taps < w.shape[2]:
             w = self._padded(w, "w", 0, w.shape[2], patches.channels // w.shape[2])
             w = w.with_axes([*w.axes[:2], (1, 0), (patches.channels, 1)])
         filters = _split(w, 0, self._conv.groups).permuted((0, 2, 3, 1, 4))
@@ -53,7 +53,7 @@ class Rewriting:
     def _dgrad(self, dy: Tensor, w: Tensor) -> list[Problem]:
         """Pixels whose coordinates agree modulo the stride are reached by the same taps."""
         conv = self._conv
-        image = _split(dy, 3, conv.groups)
+        image = _split(dy, 3, self._batch)
         filters = _split(w, 0, conv.groups).permuted((0, 2, 3, 4, 1))
         (down, across), (_, height, width, _) = conv.windows, conv.shape
         residues = list(itertools.product(range(min(down.stride, height)), range(min(across.stride, width))))
@@ -72,43 +72,47 @@ class Rewriting:
         return products
 
     def _wgrad(self, dy: Tensor, x: Tensor) -> list[Problem]:
+        """A tile may span taps, each of which starts on a TMA box or at least on a vector."""
         conv, patches = self._conv, self._patches(x, "x")
-        filters, rows, columns, channels = conv.shape
-        by_tma = self._target.capability == 90 and max(dy.dtype.size, x.dtype.size) <= 2
-        by_tma &= not (dy.dtype in INT8 and x.dtype in INT8)
-        granule = BOX_BYTES // 2 if by_tma else max(VECTOR_BYTES // max(x.dtype.size, 2), 1)
+        (filters, _, columns, _), m = conv.shape, conv.shape[0] // conv.groups
+        if conv.is_depthwise:
+            epilogue = self._filter_epilogue((1, filters, patches.taps), (columns, 1), patches.taps)
+            return [_depthwise(with_arrays(epilogue, Tensor.transposed), replace(patches, pitch=1), dy)]
+        size = max(x.dtype.size, 2)  # 8-bit operands are widened.
+        by_tma = self._target.capability == 90 and size == 2 and self._problem.accumulator.is_float
+        granule = (BOX_BYTES if by_tma else VECTOR_BYTES) // size
         pitch = round_up(patches.channels, granule)
-        m, n = filters // conv.groups, (patches.taps - 1) * pitch + patches.channels
-
-        epilogue = self._channels_last(self._problem)
-        graph, arrays = epilogue.epilogue, epilogue.inputs + epilogue.outputs
-        is_simple = not any(node.halved or node.op == "index" for node in graph.nodes)
-        is_simple &= not any(result.reduction for result in graph.results)
-        matrices = [
-            a.reshaped((conv.groups, m, n)) for a in arrays if is_simple and a.elements == filters * n
-        ]
-        if is_simple and n == rows * columns * channels and all(matrices):
-            views = [matrix for matrix in matrices if matrix]
-            inputs, outputs = tuple(views[: len(epilogue.inputs)]), tuple(views[len(epilogue.inputs) :])
-            epilogue = replace(epilogue, inputs=inputs, outputs=outputs)
-        else:
-            sums = self.workspace.allocate(epilogue.accumulator, (conv.groups, m, patches.taps * pitch))
-            packed = patches.taps < rows * columns
-            steps = (pitch, patches.channels // columns) if packed else (columns * pitch, pitch)
-            epilogue = self._deferred(replace(sums, shape=conv.shape, strides=(sums.strides[1], *steps, 1)))
-            epilogue = replace(epilogue, outputs=(replace(sums, shape=(conv.groups, m, n)),))
-
-        pointwise = Window(dy.shape[1], 1, 0), Window(dy.shape[2], 1, 0)
-        gradient = Patches(_split(dy, 3, conv.groups), pointwise, round_up(m, granule))
+        n = (patches.taps - 1) * pitch + patches.channels
+        has_joined_taps = patches.windows[1].taps < columns
+        steps = (pitch, patches.channels // columns) if has_joined_taps else (columns * pitch, pitch)
+        epilogue = self._filter_epilogue((conv.groups, m, n), steps, patches.taps * pitch)
+        gradient = Patches(_split(dy, 3, conv.groups), _pointwise(dy), round_up(m, granule))
         (a, view_a), (b, view_b) = _matrix(gradient, m), _matrix(replace(patches, pitch=pitch), n)
         return [replace(epilogue, a=a.transposed(), b=b, views=(view_a, view_b))]
+
+    def _filter_epilogue(
+        self, shape: tuple[int, int, int], tap_strides: tuple[int, int], pitch: int
+    ) -> Problem:
+        """The epilogue for matrices of this shape, with a filter in each row. Taps may have gaps between."""
+        epilogue = self._channels_last(self._problem)
+        graph = epilogue.epilogue
+        if (
+            math.prod(shape) == math.prod(self._conv.shape)
+            and not any(node.halved or node.op == "index" for node in graph.nodes)
+            and not any(result.reduction for result in graph.results)
+            and all(array.reshaped(shape) for array in epilogue.inputs + epilogue.outputs)
+        ):
+            return with_arrays(epilogue, lambda array: array.reshaped(shape) or array)
+        sums = self.workspace.allocate(epilogue.accumulator, (*shape[:2], pitch))
+        epilogue = self._deferred(replace(sums, shape=self._conv.shape, strides=(pitch, *tap_strides, 1)))
+        return replace(epilogue, outputs=(replace(sums, shape=shape),))
 
     def _patches(self, x: Tensor, name: str) -> Patches:
         """Channels too few to fill a vector are padded, and a whole row of the filter becomes one tap."""
         conv = self._conv
         (down, across), size = conv.windows, x.dtype.size
         if x.shape[-1] * size >= VECTOR_BYTES or conv.groups > 1 or across.taps == 1 or across.dilation > 1:
-            return Patches(_split(x, 3, conv.groups), conv.windows)
+            return Patches(_split(x, 3, self._batch), conv.windows)
         channels = round_up(x.shape[-1], VECTOR_BYTES // math.gcd(VECTOR_BYTES, across.stride * size))
         width = (across.positions - 1) * across.stride + across.taps
         padded = self._padded(x, name, -across.first, width, channels)
@@ -127,29 +131,27 @@ class Rewriting:
         self, epilogue: Problem, patches: Patches, filters: Tensor, pixels: Callable[[Tensor], Tensor]
     ) -> Problem:
         """The product whose rows are the `pixels` of the epilogue's arrays."""
-        groups, *_, n, channels = filters.shape
 
         def matrix(array: Tensor) -> Tensor:
-            grouped = _split(pixels(array), 3, min(groups, array.shape[3]))
+            grouped = _split(pixels(array), 3, min(self._batch, array.shape[3]))
             return PixelRows.of(grouped.permuted((3, 0, 1, 2, 4)))
 
+        epilogue, (groups, *_, n, channels) = with_arrays(epilogue, matrix), filters.shape
+        if self._conv.is_depthwise:
+            return _depthwise(
+                epilogue, patches, filters.with_axes([(1, 0), *filters.axes[1:3], filters.axes[0]])
+            )
         k = patches.taps * channels
         a, view = _matrix(patches, k)
         b = filters.reshaped((groups, n, k)) if patches.taps == 1 else None
-        return replace(
-            epilogue,
-            a=a,
-            b=(b or stand_in(filters, (groups, n, k))).transposed(),
-            views=(view, None if b or not k else Filters(filters)),
-            inputs=tuple(map(matrix, epilogue.inputs)),
-            outputs=tuple(map(matrix, epilogue.outputs)),
-        )
+        views = view, None if b or not k else Filters(filters)
+        return replace(epilogue, a=a, b=(b or stand_in(filters, (groups, n, k))).transposed(), views=views)
 
     def _pixel_epilogue(self, whole: bool) -> Problem:
         """The epilogue, with channels last, for products over pixels: one of them if `whole`."""
         conv, graph = self._conv, self._problem.epilogue
         order = CHANNELS_LAST if conv.channels_first else range(4)
-        can_pair = not conv.channels_first and conv.shape[3] // conv.groups % 2 == 0
+        can_pair = not conv.channels_first and conv.shape[3] // self._batch % 2 == 0
         fits = not any(node.op == "index" or (node.halved and not can_pair) for node in graph.nodes)
         results = []
         for result in graph.results:
@@ -163,12 +165,8 @@ class Rewriting:
         return self._deferred(self.workspace.allocate(self._problem.accumulator, conv.shape))
 
     def _channels_last(self, problem: Problem) -> Problem:
-        if not self._conv.channels_first:
-            return problem
-        inputs = tuple(array.permuted(CHANNELS_LAST) for array in problem.inputs)
-        return replace(
-            problem, inputs=inputs, outputs=tuple(x.permuted(CHANNELS_LAST) for x in problem.outputs)
-        )
+        order = CHANNELS_LAST if self._conv.channels_first else range(4)
+        return with_arrays(problem, lambda array: array.permuted(order))
 
     def _deferred(self, sums: Tensor) -> Problem:
         """An epilogue that only stores `sums`. The user's follows in a pass of its own, on its own axes."""
@@ -206,3 +204,15 @@ def _matrix(patches: Patches, columns: int) -> tuple[Tensor, Patches | None]:
     )
     plain = image.permuted((3, 0, 1, 2, 4)).reshaped(shape) if is_pointwise else None
     return (plain, None) if plain else (stand_in(image, shape), patches if columns else None)
+
+
+def _pointwise(image: Tensor) -> tuple[Window, Window]:
+    return Window(image.shape[1], 1, 0), Window(image.shape[2], 1, 0)
+
+
+def _depthwise(epilogue: Problem, patches: Patches, factors: Tensor) -> Problem:
+    """`factors` is an NHWC image with a pixel for each term of the sums."""
+    m, k = (patches.taps, patches.positions) if patches.pitch else (patches.positions, patches.taps)
+    views = replace(patches, depthwise=True), Patches(_split(factors, 3, 1), _pointwise(factors), 1, True)
+    a, b = stand_in(patches.image, (1, m, k)), stand_in(factors, (1, k, patches.channels))
+    return replace(epilogue, a=a, b=b, views=views if k else (None, None))

@@ -27,6 +27,8 @@ def why_unavailable(family: str, problem: Problem, target: Target) -> str | None
         return f"it has no {problem.precision or dtype} mode"
     if family == "sm90" and len(problem.batch) > MAX_TMA_BATCH_AXES:
         return f"TMA takes {MAX_TMA_BATCH_AXES} batch axes, and these {len(problem.batch)} cannot be merged"
+    if family != "simt" and problem.is_depthwise:
+        return "a depthwise convolution has no matrices for tensor cores to multiply"
     multiplied = multiplied_types(family, problem)[0]
     if family != "simt" and multiplied is I16:
         return "tensor cores cannot sum 8-bit integers over an image's pixels"
@@ -51,7 +53,7 @@ def step_depth(family: str, problem: Problem, step_bytes: int) -> int:
     """A step holds one tap's channels at most, so few of them call for a shorter one."""
     size, patches = multiplied_types(family, problem)[0].size, problem.patches
     depth = step_bytes // size
-    if patches and not patches[0].pitch:
+    if patches and not patches[0].pitch and not problem.is_depthwise:
         channels, exact = patches[0].channels, family == "sm90" and patches[0].image.shape[3] > 1
         while depth * size > 32 and (2 * channels <= depth or (exact and channels % depth)):
             depth //= 2
@@ -63,7 +65,7 @@ def multiplied_types(family: str, problem: Problem) -> tuple[DType, DType]:
     types = problem.a.dtype, problem.b.dtype
     half: DType | None = types[0] if types[0] in HALF else types[1] if types[1] in HALF else None
     # No instruction reads 8-bit operands whose K is not contiguous, and an image cannot be transposed.
-    over_pixels = any(patches.pitch for patches in problem.patches)
+    over_pixels = any(patches.pitch for patches in problem.patches) and not problem.is_depthwise
     if half is None and (family != "sm90" or over_pixels) and types[0] in FP8:
         return F16, F16
     if half is None and over_pixels and types[0] in INT8:

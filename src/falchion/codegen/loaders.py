@@ -56,7 +56,7 @@ def _window(window: Window) -> Mapping[str, Member]:
 
 def _patches(blueprint: Blueprint, image: Tensor, patches: Patches, side: int) -> Member:
     down, across = patches.windows
-    pitch = patches.pitch or round_up(patches.channels, blueprint.tile[2])
+    pitch = 1 if patches.depthwise else patches.pitch or round_up(patches.channels, blueprint.tile[2])
     members: dict[str, Member] = {
         "positions": [divisor(extent) for extent in (image.shape[0], down.positions, across.positions)],
         "taps": [divisor(extent) for extent in (down.taps, across.taps, pitch)],

@@ -34,6 +34,15 @@ FL_KERNEL(falchion_{family}, Config::threads, 1) {{
 }}
 """
 
+_DEPTHWISE = """\
+#include "mainloop/depthwise.cuh"
+
+FL_KERNEL(falchion_simt, Config::threads, 1) {{
+  using Epilogue = WarpEpilogue<Fusion, multistage::strips, 16, multistage::warp_columns>;
+  depthwise::run<{over_pixels}, TileScheduler, Epilogue>(p);
+}}
+"""
+
 _FINISH = """\
 #include "epilogue/finish.cuh"
 
@@ -56,6 +65,8 @@ def product_launches(
     }
     if problem.k:
         members = {"a": loader_member(blueprint, a, 0), "b": loader_member(blueprint, b, 1), **members}
+    if problem.is_depthwise:
+        members["k"] = int32(problem.k)
     params = ParameterBlock(members)
 
     parts = [
@@ -85,6 +96,8 @@ def product_launches(
 
 
 def _mainloop(blueprint: Blueprint) -> str:
+    if blueprint.problem.is_depthwise:
+        return _DEPTHWISE.format(over_pixels=str(bool(blueprint.problem.patches[0].pitch)).lower())
     header, loaders = loader_header(blueprint), f"{loader_type(blueprint, 0)}, {loader_type(blueprint, 1)}"
     if blueprint.is_sm90:
         return _SM90.format(header=header, loaders=loaders, variant=wgmma_variant(blueprint))

@@ -55,6 +55,11 @@ class Convolution:
     shape: tuple[int, ...]  # The result's, with channels last.
     channels_first: bool  # Whether the epilogue sees the result as NCHW.
 
+    @property
+    def is_depthwise(self) -> bool:
+        filters = self.shape if self.kind == "wgrad" else self.operands[1].shape
+        return self.groups > 1 and (filters[0], filters[3]) == (self.groups, 1)
+
 
 @dataclass(frozen=True)
 class Patches:
@@ -64,6 +69,8 @@ class Patches:
     windows: tuple[Window, Window]
     # In a weight gradient K runs over the positions, and the other axis has this many columns for each tap.
     pitch: int | None = None
+    # Whether each channel goes to a column of the product by itself. A tap is then one column of the matrix.
+    depthwise: bool = False
 
     @property
     def positions(self) -> int:

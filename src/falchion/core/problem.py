@@ -67,9 +67,13 @@ class Problem:
         return [view for view in self.views if isinstance(view, Patches)]
 
     @property
+    def is_depthwise(self) -> bool:
+        return any(patches.depthwise for patches in self.patches)
+
+    @property
     def taps(self) -> int:
         """How many equal runs K is made of."""
-        return next((patches.taps for patches in self.patches if not patches.pitch), 1)
+        return next((patches.taps for patches in self.patches if not (patches.pitch or patches.depthwise)), 1)
 
     def steps(self, depth: int) -> int:
         """Along K. No step crosses from one run into the next."""

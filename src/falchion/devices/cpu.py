@@ -69,7 +69,7 @@ def _product(problem: Problem, a: NDArray[Any], b: NDArray[Any]) -> NDArray[Any]
     with np.errstate(all="ignore"):
         a = np.broadcast_to(a.astype(np.float64), (*a.shape[:-1], problem.k))
         b = np.broadcast_to(b.astype(np.float64), (*b.shape[:-2], problem.k, b.shape[-1]))
-        return a @ b
+        return np.asarray(a @ b)
 
 
 def _meeting(window: Window, tap: int, extent: int) -> tuple[slice, slice]:

@@ -90,7 +90,7 @@ def _read(function: object, operands: tuple[Any, ...], keywords: dict[str, Any])
         geometry = [keywords.pop(name, default) for name, default in _GEOMETRY.items()]
         shape = keywords.pop({"dgrad": "x_shape", "wgrad": "w_shape"}.get(kind, ""), None)
         if kind != "fprop" and len(operands) == 3:
-            operands, shape = operands[:2], operands[2]
+            shape, operands = operands[-1], operands[:-1]
         operation = conv.rules(kind, operands, shape, *geometry)
     else:
         raise ArgumentError(

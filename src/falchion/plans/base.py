@@ -32,7 +32,7 @@ NATURAL: Alignments = (None, None, None)
 
 
 class OperationBase:
-    """The base of the plans. A subclass names its function of `ops`, and supplies `_stand_ins`.
+    """The base of the plans. A subclass names its shape rules, and supplies `_stand_ins`.
 
     A setting that cannot be honoured is refused when it is made, and the plan stays as it was.
     """
@@ -41,7 +41,6 @@ class OperationBase:
 
     def __init__(
         self,
-        function: Function,
         rules: ShapeRules,
         declared: Mapping[str, Declared],
         arrays: tuple[Any, Any, Any, Any],
@@ -68,9 +67,7 @@ class OperationBase:
         self._tile: TileDescription | None = None  # The user's own object, which they may go on changing.
         self._warned: set[str] = set()
         options = Options(a, b, tf32, cc, kernel_cc)
-        self._adopt(
-            Settings(function, rules, (declared["A"], declared["B"]), options, self._linear("identity"))
-        )
+        self._adopt(Settings(rules, (declared["A"], declared["B"]), options, self._linear("identity")))
 
     def _stand_ins(self, alignments: Alignments, shape: tuple[int, ...] | None) -> dict[str, Layout]:
         """Each declared array, for building a kernel with none at hand. `shape` is D's, if that is known."""
@@ -152,6 +149,7 @@ class OperationBase:
 
     def _run(
         self,
+        runner: Runner,
         A: Any,
         B: Any,
         C: Any,
@@ -163,7 +161,7 @@ class OperationBase:
         visitor_args: Any,
         stream: Any,
     ) -> Result:
-        result = self._current().run(
+        result = runner.run(
             self.A if A is None else A,
             self.B if B is None else B,
             self.C if C is None else C,
@@ -173,6 +171,7 @@ class OperationBase:
             visitor_args,
             stream,
         )
+        self._runner.latest = runner.latest
         if print_module and (operation := self.operation):
             print(operation.emit())
         if sync:

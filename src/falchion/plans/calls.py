@@ -13,7 +13,7 @@ from falchion.core.problem import Problem
 from falchion.core.target import Target
 from falchion.ops.signature import Operation as ShapeRules
 from falchion.plans.enums import LayoutType, MathOperation
-from falchion.plans.linear import Function, Linear
+from falchion.plans.linear import Linear
 from falchion.plans.operation import Operation
 from falchion.plans.options import Options
 from falchion.plans.tensors import Declared, order_of
@@ -22,8 +22,7 @@ from falchion.plans.visitor import Visitor
 
 @dataclass(frozen=True)
 class Settings:
-    function: Function  # Of `ops`.
-    rules: ShapeRules  # That function's.
+    rules: ShapeRules  # Of a function of `ops`.
     operands: tuple[Declared, Declared]
     options: Options
     epilogue: Linear | Visitor
@@ -49,10 +48,10 @@ class Call:
         self.precision = self._options.precision
         self.out_dtype = tuple(epilogue.declared[name].dtype for name in epilogue.outputs)
         orders = [order for layout in out if layout and (order := order_of(layout))]
-        self._column_major = orders[:1] == [LayoutType.ColumnMajor]
+        self._column_major = orders[:1] == [LayoutType.ColumnMajor] and not product.convolution
         keywords = {"out": out, "out_dtype": self.out_dtype, "epilogue": self.epilogue, "args": args}
         self._explain = partial(
-            ops.explain, settings.function, *operands, **keywords, precision=self.precision, device=device
+            ops.explain, settings.rules, *operands, **keywords, precision=self.precision, device=device
         )
 
     @cached_property

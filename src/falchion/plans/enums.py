@@ -66,6 +66,29 @@ class TileSchedulerType(Enum):
     StreamK = auto()
 
 
+class ConvKind(Enum):
+    Fprop = auto()
+    Dgrad = auto()
+    Wgrad = auto()
+
+
+class SplitKMode(Enum):
+    Serial = auto()
+    Parallel = auto()
+
+
+class IteratorAlgorithm(Enum):
+    Analytic = auto()
+    Optimized = auto()
+    FixedChannels = auto()
+    FewChannels = auto()
+
+
+class StrideSupport(Enum):
+    Strided = auto()
+    Unity = auto()
+
+
 E = TypeVar("E", bound=Enum)
 
 

@@ -2,16 +2,14 @@
 
 from typing import Any
 
-from falchion import ops
 from falchion.arrays import Layout
-from falchion.core.errors import ArgumentError, ArgumentTypeError
+from falchion.core.errors import ArgumentError
 from falchion.ops.gemm import MATMUL
-from falchion.ops.request import default_output_type
 from falchion.plans.base import NATURAL, Alignments, OperationBase
 from falchion.plans.enums import DataType, LayoutType, member
 from falchion.plans.operation import Operation, Result
 from falchion.plans.options import Swizzle
-from falchion.plans.tensors import Declared, element_type, layout_of, order_of
+from falchion.plans.tensors import Declared, declare, layout_of
 
 # With no arrays to go by, a kernel is chosen for a product that fills any GPU.
 TYPICAL_EXTENT = 4096
@@ -53,30 +51,11 @@ class Gemm(OperationBase):
         orders = {name: _read_layout(order, f"layout_{name}") for name, order in orders.items()}
         orders["D"] = orders["C"]
         elements = {"A": element_A, "B": element_B, "C": element_C, "D": element_D}
-        declared: dict[str, Declared] = {}
-        for name, array in {"A": A, "B": B, "D": D, "C": C}.items():
-            if name == "C" and element_C is DataType.void:
-                continue
-            real = None if array is None else layout_of(array, name)[1]
-            if elements[name] is not None:
-                dtype = element_type(elements[name], f"element_{name}")
-                if real and real.dtype is not dtype:
-                    raise ArgumentTypeError(
-                        f"{name} has type {real.dtype.numpy}; expected {dtype.numpy}, as element_{name} says"
-                    )
-            elif real or element is not None:
-                dtype = real.dtype if real else element_type(element, "element")
-            elif name in "AB":
-                raise ArgumentError(
-                    f"the type of {name} is not known; expected {name}, element_{name} or element"
-                )
-            elif name == "D":
-                dtype = default_output_type(declared["A"].dtype, declared["B"].dtype)
-            else:
-                dtype = declared["D"].dtype
-            declared[name] = Declared(dtype, orders[name] or (real and order_of(real)) or common)
+        declared = {
+            name: Declared(dtype, orders[name] or order or common)
+            for name, (dtype, order) in declare({"A": A, "B": B, "C": C, "D": D}, elements, element).items()
+        }
         super().__init__(
-            ops.matmul,
             MATMUL,
             declared,
             (A, B, C, D),
@@ -145,7 +124,7 @@ class Gemm(OperationBase):
 
         With `sync=False` a run on GPU arrays returns once it is queued, and the result's `sync()` waits.
         """
-        return self._run(A, B, C, D, alpha, beta, sync, print_module, visitor_args, stream)
+        return self._run(self._current(), A, B, C, D, alpha, beta, sync, print_module, visitor_args, stream)
 
 
 def _read_layout(value: Any, argument: str) -> LayoutType | None:

@@ -27,7 +27,11 @@ class Swizzle(Enum):
     StridedDgradHorizontalSwizzle = auto()
 
 
-_BANDS = {Swizzle[f"IdentitySwizzle{rows}"]: rows for rows in (1, 2, 4, 8)} | {Swizzle.HorizontalSwizzle: 1}
+BANDS: dict[Swizzle, int] = {
+    swizzle: 1 if "Horizontal" in swizzle.name else int(swizzle.name[-1])
+    for swizzle in Swizzle
+    if swizzle is not Swizzle.ThreadblockSwizzleStreamK
+}
 _CLASS_FAMILIES = {OpcodeClass.Simt: ("simt",), OpcodeClass.TensorOp: ("sm90", "sm80")}
 
 
@@ -43,6 +47,7 @@ class Options:
     opclass: OpcodeClass | None = None
     math_operation: MathOperation | None = None
     swizzle: Swizzle | None = None
+    split_k: int | None = None
     tile: TileDescription = field(default_factory=TileDescription)
 
     def __post_init__(self) -> None:
@@ -120,9 +125,9 @@ class Options:
             schedule=next(
                 (kind.lower() for kind in ("Pingpong", "Cooperative") if kind in self._schedule), None
             ),
-            split_k=1 if fixed else None,
+            split_k=self.split_k or (1 if fixed else None),
             stream_k=stream_k if fixed else None,
-            band=_BANDS.get(self.swizzle) if self.swizzle else None,
+            band=BANDS.get(self.swizzle) if self.swizzle else None,
         )
         has_sides = tile.threadblock_shape or (tile.cluster_shape and len(set(tile.cluster_shape[:2])) > 1)
         found = []

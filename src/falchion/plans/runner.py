@@ -96,7 +96,7 @@ class Runner:
             keywords = {
                 name: getattr(call, name) for name in ("out_dtype", "epilogue", "precision", "config")
             }
-            wait = ops.waiter(settings.function, A, B, out=out, args=args, **keywords)
+            wait = ops.waiter(settings.rules, A, B, out=out, args=args, **keywords)
         return Result(results[self._main_output] if type(results) is tuple else results, wait)
 
     def _check(

@@ -1,6 +1,6 @@
 """What a plan knows of an array before it has one, and how a real one is held against that."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from falchion.arrays import READERS, Kind, Layout, reader_for
@@ -9,6 +9,7 @@ from falchion.core.dtypes import DType, as_dtype
 from falchion.core.errors import ArgumentError, ArgumentTypeError, DeviceError
 from falchion.core.tensor import VECTOR_BYTES, round_up
 from falchion.fusion.shaping import integers
+from falchion.ops.request import default_output_type
 from falchion.plans.enums import DataType, LayoutType, member
 
 _DATA_TYPES = {
@@ -76,6 +77,33 @@ class Declared(NamedTuple):
             )
         padded = (*shape[:-1], round_up(shape[-1], widest) + int(alignment) % widest)
         return Layout.dense(self.dtype, padded)._replace(shape=dense.shape)
+
+
+def declare(arrays: Mapping[str, Any], elements: Mapping[str, Any], element: Any) -> dict[str, Declared]:
+    """A, B, D and, unless it is void, C: from their own element types, the arrays, or the common type."""
+    declared: dict[str, Declared] = {}
+    for name in "ABDC":
+        if name == "C" and elements[name] is DataType.void:
+            continue
+        real = None if arrays[name] is None else layout_of(arrays[name], name)[1]
+        if elements[name] is not None:
+            dtype = element_type(elements[name], f"element_{name}")
+            if real and real.dtype is not dtype:
+                raise ArgumentTypeError(
+                    f"{name} has type {real.dtype.numpy}; expected {dtype.numpy}, as element_{name} says"
+                )
+        elif real or element is not None:
+            dtype = real.dtype if real else element_type(element, "element")
+        elif name in "AB":
+            raise ArgumentError(
+                f"the type of {name} is not known; expected {name}, element_{name} or element"
+            )
+        elif name == "D":
+            dtype = default_output_type(declared["A"].dtype, declared["B"].dtype)
+        else:
+            dtype = declared["D"].dtype
+        declared[name] = Declared(dtype, order_of(real) if real else None)
+    return declared
 
 
 class Tensor:

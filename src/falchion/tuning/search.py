@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import NamedTuple, TypeVar
 
-from falchion.codegen.axes import swapped
+from falchion.codegen.axes import swapped, why_not_swapped
 from falchion.codegen.blueprint import Blueprint
 from falchion.codegen.convolution import main_product
 from falchion.codegen.families import step_depth, why_unavailable
@@ -100,7 +100,7 @@ def _ranked_by_family(problem: Problem, target: Target, wanted: Config) -> Itera
 
 def _may_gain_from_swap(problem: Problem) -> bool:
     """A tile can be narrow but not short, and the epilogue is fastest along rows."""
-    if any(node.halved for node in problem.epilogue.nodes):
+    if why_not_swapped(problem):
         return False
     by_columns = any(
         x.strides[-2] == 1 and not x.has_contiguous_rows for x in problem.inputs + problem.outputs
@@ -114,6 +114,7 @@ def _shapes(problem: Problem, family: str, swap: bool, wanted: Config) -> Iterat
     for schedule in _or(wanted.schedule, ["cooperative", "pingpong"][: 1 + is_sm90]):
         sides = TILES.get((family, schedule), TILES[family, "cooperative"])
         sides = sides + CONVOLUTION_TILES if is_sm90 and problem.patches else sides
+        sides = [(16 if problem.patches[0].pitch else 64, 64)] if problem.is_depthwise else sides
         for tile in _or(wanted.tile, [(m, n, depth) for m, n in sides]):
             # A cluster's second block needs a tile to work on.
             useful = [

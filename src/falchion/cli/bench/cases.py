@@ -47,10 +47,10 @@ class Case:
     """Holds enough sets of random arrays that none is still in L2 when its turn comes again."""
 
     def __init__(self, row: Row, device: str, sets: int | None) -> None:
-        if row.epilogue and row.epilogue not in EPILOGUES:
+        if row.epilogue and not row.conv and row.epilogue not in EPILOGUES:
             raise ArgumentError(f"the epilogue is {row.epilogue!r}; expected one of {list(EPILOGUES)}")
         self.row, self.device, self._type = row, device, _TYPES[row.type]
-        self._epilogue = EPILOGUES[row.epilogue] if row.epilogue else None
+        self._epilogue = EPILOGUES.get(row.epilogue or "")
         self._generator = torch.Generator(device).manual_seed(0)
         self.inputs = [self._new_inputs()]  # Each is a, b and the epilogue's arguments.
         input_bytes = sum(array.nbytes for array in self.inputs[0])
@@ -64,10 +64,10 @@ class Case:
 
     def ours(self, config: fl.Config | None = None) -> Rotating:
         """Every config writes to `outputs`."""
-        return self._rotating(lambda index: self._call(fl.matmul, index, config))
+        return self._rotating(lambda index: self._call(self._function, index, config))
 
     def explain(self, config: fl.Config | None = None) -> Any:
-        return self._call(functools.partial(fl.explain, fl.matmul), 0, config)
+        return self._call(functools.partial(fl.explain, self._function), 0, config)
 
     def plain(self) -> Rotating:
         """Our product of the same operands with no epilogue, in its default config."""
@@ -113,14 +113,26 @@ class Case:
     def verify(self, side: Rotating, is_peer: bool = False) -> None:
         """Raises WrongResult unless the side's latest results are right."""
         inputs = [array.double() for array in self.inputs[side.index]]
-        expected = (self._epilogue.eager if self._epilogue else torch.matmul)(*inputs)
+        expected = self._reference(exact=True)(*inputs)
         roundoff = _ACTIVATION_ROUNDOFF if self._epilogue else self._type.product_roundoff
         if is_peer and self._type.result.itemsize == 2:
             roundoff = _PEER_ROUNDOFF
         # Tensor cores truncate as they add, so the error grows with K and not with its root.
-        sum_error = (self.row.shape[-1] + 256) * self._type.sum_roundoff
+        sum_error = (self._terms + 256) * self._type.sum_roundoff
         for position, pair in enumerate(zip(as_tuple(side.result), as_tuple(expected), strict=True)):
             _compare(f"result {position}", *pair, relative=roundoff, of_typical=sum_error + 2 * roundoff)
+
+    @property
+    def _function(self) -> Callable[..., Any]:
+        return fl.matmul
+
+    @property
+    def _terms(self) -> int:
+        return self.row.shape[-1]
+
+    def _reference(self, exact: bool = False) -> Callable[..., Any]:
+        """What the row computes, in PyTorch. `exact` says that it will be given f64 arrays."""
+        return self._epilogue.eager if self._epilogue else torch.matmul
 
     def _call(self, function: Callable[..., Any], index: int, config: fl.Config | None) -> Any:
         a, b, *arguments = self.inputs[index]
@@ -168,7 +180,9 @@ class Case:
 
 
 def make_case(row: Row, device: str = "cuda", sets: int | None = None) -> Case:
-    return Case(row, device, sets)
+    from falchion.cli.bench.conv_cases import ConvCase
+
+    return (ConvCase if row.conv else Case)(row, device, sets)
 
 
 def as_tuple(results: Any) -> tuple[Tensor, ...]:

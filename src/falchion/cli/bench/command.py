@@ -23,7 +23,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         nargs="*",
         default=["gemm"],
         metavar="SUITE|SHAPE",
-        help=f"gemm (the default: every gemm.*), {', '.join(known)}, host, MxNxK or BxMxNxK",
+        help=f"gemm (the default: every gemm.*), conv, {', '.join(known)}, host, MxNxK or BxMxNxK",
     )
     parser.add_argument("--compile", action="store_true", help="add torch.compile to the fused peers (slow)")
     parser.add_argument("--json", action="store_true", help="write JSON to stdout, and the tables to stderr")

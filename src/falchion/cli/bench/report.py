@@ -57,6 +57,9 @@ def summarise(results: Sequence[Result]) -> list[Summary]:
         types = dict.fromkeys(result.row.type for result in groups[suite])
         if len(types) > 1:
             groups |= {f"{suite} {t}": [r for r in groups[suite] if r.row.type == t] for t in types}
+        wide = [result for result in groups[suite] if result.row.conv and result.row.shape[2] > 3]
+        if 0 < len(wide) < len(groups[suite]):
+            groups[f"{suite} without 3 channels"] = wide
         for name, group in groups.items():
             if compared := [(result.speedup, str(result.row)) for result in group if result.speedup]:
                 mean = statistics.geometric_mean(speedup for speedup, _ in compared)

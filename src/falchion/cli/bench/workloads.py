@@ -33,24 +33,36 @@ _OPERATIONS_PER_CLOCK = {
 
 @dataclass(frozen=True)
 class Row:
-    shape: tuple[int, ...]  # (m, n, k) or (batch, m, n, k)
+    shape: tuple[int, ...]  # (m, n, k), (batch, m, n, k), or a convolution's as in workloads.toml
     layout: str = "rc"
     type: str = "bf16"
     epilogue: str | None = None
     suite: str = "shapes"
+    conv: str | None = None  # "fprop", "dgrad" or "wgrad"
+
+    @property
+    def output_side(self) -> int:
+        _, side, _, _, taps, stride, padding = self.shape
+        return (side + 2 * padding - taps) // stride + 1
 
     @property
     def operations(self) -> int:
+        if self.conv:
+            batch, _, channels, filters, taps = self.shape[:5]
+            return 2 * batch * channels * filters * (self.output_side * taps) ** 2
         return 2 * math.prod(self.shape)
 
     def __str__(self) -> str:
+        if self.conv:
+            return "{} h{} c{} k{} r{} s{}".format("fused" if self.epilogue else self.conv, *self.shape[1:6])
         words = ["x".join(map(str, self.shape)), self.layout, self.type, self.epilogue]
         return " ".join(filter(None, words))
 
 
 def suites() -> dict[str, list[Row]]:
     tables = tomllib.loads(Path(__file__).with_name("workloads.toml").read_text(encoding="utf-8"))
-    return {
+    layers = tables.pop("conv")
+    products = {
         suite: [
             Row(tuple(shape), layout, element, epilogue, suite)
             for element in table["types"]
@@ -58,6 +70,17 @@ def suites() -> dict[str, list[Row]]:
             for epilogue in table.get("epilogues", [None])
         ]
         for suite, table in tables.items()
+    }
+    kinds = {kind: (kind, None) for kind in ("fprop", "dgrad", "wgrad")} | {
+        "fused": ("fprop", "bias_residual_relu")
+    }
+    return products | {
+        f"conv.{name}": [
+            Row(tuple(shape), "nhwc", element, epilogue, f"conv.{name}", kind)
+            for element in layers["types"]
+            for shape in layers["rows"]
+        ]
+        for name, (kind, epilogue) in kinds.items()
     }
 
 
@@ -78,7 +101,8 @@ def select(
         members = [row for suite in known if name in (suite, suite.split(".")[0]) for row in known[suite]]
         if not members:
             raise ArgumentError(
-                f"{name!r} is no suite or shape; expected gemm, {', '.join(known)}, host, MxNxK or BxMxNxK"
+                f"{name!r} is no suite or shape; expected gemm, conv, {', '.join(known)}, "
+                "host, MxNxK or BxMxNxK"
             )
         wanted = [
             row

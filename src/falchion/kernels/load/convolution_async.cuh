@@ -37,15 +37,10 @@ struct AsyncPatchLoader : AsyncGather<typename Operand::Tile> {
 
   FL_DEVICE void load_step(u32 tile, bool wanted) {
     const auto* channel = source.data + next.batch[0] * source.strides[3] + tap.channel;
-    wanted &= tap.at[0] < source.taps[0].value;
     FL_UNROLL
     for (int down = 0; down < Tile::rows; down += this->rows_per_pass) {
-      const Corner corner(source, next.row + down);
-      const int y = corner.at[0] + tap.offset(source, 0), x = corner.at[1] + tap.offset(source, 1);
-      const bool inside = (corner.image < source.extents[0]) & (u32(y) < u32(source.extents[1])) &
-                          (u32(x) < u32(source.extents[2]));
-      const i64 pixel = corner.image * source.strides[0] + y * source.strides[1] + x * source.strides[2];
-      this->copy(tile, down, channel + pixel, wanted & inside, source.extents[4] - tap.channel);
+      const Pixel pixel(source, Corner(source, next.row + down), tap);
+      this->copy(tile, down, channel + pixel.offset, wanted & pixel.inside, source.extents[4] - tap.channel);
     }
     if constexpr (Tile::mn_major)
       next.row += Tile::depth;

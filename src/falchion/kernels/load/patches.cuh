@@ -46,3 +46,17 @@ struct Corner {
       at[axis] = source.windows[axis].lowest + all[1 + axis] * source.windows[axis].stride;
   }
 };
+
+// Where a row and a tap meet in an image that threads read for themselves.
+struct Pixel {
+  i64 offset;
+  bool inside;
+
+  template <class Source>
+  FL_DEVICE Pixel(const Source& source, const Corner& corner, const Tap& tap) {
+    const int y = corner.at[0] + tap.offset(source, 0), x = corner.at[1] + tap.offset(source, 1);
+    offset = corner.image * source.strides[0] + y * source.strides[1] + x * source.strides[2];
+    inside = (tap.at[0] < source.taps[0].value) & (corner.image < source.extents[0]) &
+             (u32(y) < u32(source.extents[1])) & (u32(x) < u32(source.extents[2]));
+  }
+};
