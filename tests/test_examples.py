@@ -16,8 +16,9 @@ def test_example(path, device, monkeypatch, capsys):
     assert capsys.readouterr().out
 
 
-def test_the_epilogue_manual_runs(monkeypatch):
+@pytest.mark.parametrize("name", ["epilogues.md", "convolution.md"])
+def test_the_manual_runs(name, monkeypatch):
     monkeypatch.setenv("FALCHION_DEVICE", "cpu")
-    blocks = re.findall(r"```python\n(.*?)```", (ROOT / "docs/epilogues.md").read_text("utf-8"), re.DOTALL)
+    blocks = re.findall(r"```python\n(.*?)```", (ROOT / "docs" / name).read_text("utf-8"), re.DOTALL)
     assert blocks
     exec("\n".join(blocks), {})

@@ -128,6 +128,7 @@ def a_child_of_a_process_that_has_called_is_told_to_spawn(driver):
 
 SCENARIOS = [
     launches_follow_their_arrays_and_streams,
+    im2col_maps_are_encoded_width_first,
     arrays_run_on_their_own_gpu_and_the_context_is_restored,
     a_first_call_can_be_captured,
     borrowed_arrays_are_waited_for_and_outlive_the_kernel,

@@ -112,7 +112,12 @@ class Rewriting:
         conv = self._conv
         (down, across), size = conv.windows, x.dtype.size
         if x.shape[-1] * size >= VECTOR_BYTES or conv.groups > 1 or across.taps == 1 or across.dilation > 1:
-            return Patches(_split(x, 3, self._batch), conv.windows)
+            # With one tap, a stride only picks pixels. The others are then neither copied nor counted.
+            if down.taps == 1 and not down.first:
+                x, down = x.sliced(1, 0, down.stride), down._replace(stride=1)
+            if across.taps == 1 and not across.first:
+                x, across = x.sliced(2, 0, across.stride), across._replace(stride=1)
+            return Patches(_split(x, 3, self._batch), (down, across))
         channels = round_up(x.shape[-1], VECTOR_BYTES // math.gcd(VECTOR_BYTES, across.stride * size))
         width = (across.positions - 1) * across.stride + across.taps
         padded = self._padded(x, name, -across.first, width, channels)

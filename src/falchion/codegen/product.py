@@ -9,7 +9,7 @@ from falchion.codegen.params import Member, ParameterBlock, Pointer, int32
 from falchion.codegen.program import Launch
 from falchion.codegen.schedule import Schedule
 from falchion.codegen.wgmma import wgmma_variant
-from falchion.core.tensor import VECTOR_BYTES, Tensor, Workspace
+from falchion.core.tensor import VECTOR_BYTES, Tensor, Workspace, ceil_div
 
 _SM90 = """\
 #include "{header}"
@@ -49,6 +49,12 @@ _FINISH = """\
 FL_KERNEL(falchion_finish, finish_threads, 1) { finish_cut_tiles<TileScheduler, Fusion>(p); }
 """
 
+_ALONE = """\
+#include "epilogue/alone.cuh"
+
+FL_KERNEL(falchion_epilogue, 32 * {warps}, 1) {{ epilogue_alone<TileScheduler, Fusion, {warps}>(p); }}
+"""
+
 
 def product_launches(
     blueprint: Blueprint, a: Tensor, b: Tensor, outputs: Sequence[Tensor], workspace: Workspace
@@ -69,25 +75,25 @@ def product_launches(
         members["k"] = int32(problem.k)
     params = ParameterBlock(members)
 
+    warps = min(8, blueprint.target.shared_bytes // max(1, blueprint.staging.bytes))
     parts = [
         '#include "types.cuh"',
         _config_struct(blueprint, epilogue.tma_outputs),
         params.declaration,
         '#include "epilogue/epilogue.cuh"\n#include "schedule/tiles.cuh"',
         epilogue.source(),
-        _mainloop(blueprint) if problem.k else "",
-        _FINISH if blueprint.has_cut_tiles else "",
+        _mainloop(blueprint) if problem.k else _ALONE.format(warps=warps),
+        _FINISH if problem.k and blueprint.has_cut_tiles else "",
     ]
     source = "\n\n".join(part.strip() for part in parts if part) + "\n"
 
-    launches = []
-    if problem.k:
-        name, threads = f"falchion_{blueprint.family}", blueprint.threads.total
-        launches.append(
-            Launch(
-                name, source, params, schedule.blocks, threads, blueprint.shared_bytes, blueprint.cluster_size
-            )
-        )
+    if not problem.k:
+        blocks, shared_bytes = ceil_div(schedule.cut_chunks, warps), warps * blueprint.staging.bytes
+        return [Launch("falchion_epilogue", source, params, blocks, 32 * warps, shared_bytes)]
+    name, threads = f"falchion_{blueprint.family}", blueprint.threads.total
+    launches = [
+        Launch(name, source, params, schedule.blocks, threads, blueprint.shared_bytes, blueprint.cluster_size)
+    ]
     if schedule.cut_chunks:
         threads = blueprint.chunk_columns // 8 * 32
         shared_bytes = blueprint.staging.bytes + threads * 4 * problem.accumulator.size

@@ -15,6 +15,7 @@ from falchion.plans.operation import Operation, Result
 from falchion.plans.options import BANDS, Swizzle
 from falchion.plans.runner import MAX_CALLS, Runner
 from falchion.plans.tensors import Declared, declare, layout_of
+from falchion.plans.visitor import Visitor
 
 # With no arrays to go by, a kernel is chosen for a layer that fills any GPU.
 _IMAGE, _FILTERS = (128, 28, 28, 256), (256, 3, 3, 256)
@@ -69,15 +70,15 @@ class Conv2d(OperationBase):
         )
 
     def _adopt(self, settings: Settings) -> None:
-        super()._adopt(settings)
-        self._runners: dict[object, Runner] = {}  # One for each geometry and split.
-
-    def _stand_ins(self, alignments: Alignments, shape: tuple[int, ...] | None) -> dict[str, Layout]:
-        if shape is not None:
+        if isinstance(settings.epilogue, Visitor):
             raise ArgumentError(
                 "a convolution plan takes no epilogue_visitor; expected an activation, "
                 "or a call to falchion.conv2d with an epilogue"
             )
+        super()._adopt(settings)
+        self._runners: dict[object, Runner] = {}  # One for each geometry and split.
+
+    def _stand_ins(self, alignments: Alignments, shape: tuple[int, ...] | None) -> dict[str, Layout]:
         shapes, given = _TYPICAL_SHAPES[self._kind], dict(zip("ABC", alignments, strict=True))
         layouts = {}
         for name, declared in self._declared.items():

@@ -7,9 +7,10 @@ from typing import NamedTuple, TypeVar
 from falchion.codegen.axes import swapped, why_not_swapped
 from falchion.codegen.blueprint import Blueprint
 from falchion.codegen.convolution import main_product
-from falchion.codegen.families import step_depth, why_unavailable
+from falchion.codegen.families import multiplied_types, step_depth, why_unavailable
 from falchion.codegen.schedule import Schedule
 from falchion.core.config import FAMILIES, Config
+from falchion.core.dtypes import I16
 from falchion.core.errors import ConfigError
 from falchion.core.problem import Problem
 from falchion.core.target import Target
@@ -108,14 +109,20 @@ def _may_gain_from_swap(problem: Problem) -> bool:
     return by_columns or problem.m < min(128, problem.n)
 
 
+def _sides(problem: Problem, family: str, schedule: str) -> list[tuple[int, int]]:
+    sides = TILES.get((family, schedule), TILES[family, "cooperative"])
+    if problem.is_depthwise:
+        return [(16 if problem.patches[0].pitch else 64, 64)]
+    if multiplied_types(family, problem)[0] is I16:  # Unpacking them takes registers from the sums.
+        return [(m, n) for m, n in sides if m <= 64]
+    return sides + CONVOLUTION_TILES if family == "sm90" and problem.patches else sides
+
+
 def _shapes(problem: Problem, family: str, swap: bool, wanted: Config) -> Iterator[Config]:
     is_sm90 = family == "sm90"
     depth = step_depth(family, problem, STEP_BYTES[family])
     for schedule in _or(wanted.schedule, ["cooperative", "pingpong"][: 1 + is_sm90]):
-        sides = TILES.get((family, schedule), TILES[family, "cooperative"])
-        sides = sides + CONVOLUTION_TILES if is_sm90 and problem.patches else sides
-        sides = [(16 if problem.patches[0].pitch else 64, 64)] if problem.is_depthwise else sides
-        for tile in _or(wanted.tile, [(m, n, depth) for m, n in sides]):
+        for tile in _or(wanted.tile, [(m, n, depth) for m, n in _sides(problem, family, schedule)]):
             # A cluster's second block needs a tile to work on.
             useful = [
                 (m, n) for m, n in CLUSTERS if (m - 1) * tile[0] < problem.m and (n - 1) * tile[1] < problem.n
