@@ -302,3 +302,21 @@ def test_explain_shows_copies_and_the_family():
     assert plan.copies == ("dy is copied: its channels are not its contiguous axis",)
     plan = Layer((1, 20, 20, 8), (8, 2, 2, 8), stride=9).call("fprop", "emulator", function=fl.explain)
     assert plan.config.family == "sm80" and "strides up to 8" in plan.reason
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_an_8_bit_operand_with_a_16_bit_one(device, kind):
+    layer = Layer((2, 6, 7, 3), (16, 3, 3, 3), np.int8, padding=1)
+    first, second = layer.operands[kind]
+    layer.operands[kind], layer.out_dtype = (first.astype(np.float16), second), np.float32
+    layer.check(kind, device)  # Sums of integers below 2**24 are exact.
+
+
+@pytest.mark.parametrize("device", ["emulator:sm75", "emulator:sm80"])
+@pytest.mark.parametrize("dtype", [np.float32, np.int8])
+def test_depthwise_on_older_gpus_and_cut_along_k(device, dtype):
+    layer = Layer((2, 8, 9, 21), (21, 5, 5, 1), dtype, groups=21, padding=2, dilation=(2, 1))
+    for kind in KINDS:
+        layer.check(
+            kind, device, config=fl.Config(tile=(32, 32, 32 // layer.operands[kind][0].itemsize), split_k=2)
+        )

@@ -37,6 +37,8 @@ class Blueprint:
             self.threads = families.sm90_threads(self.tile, type_a, self.pingpong, self.promotes)
         else:
             self.threads = families.multistage_threads(self.family, self.tile, type_a, problem.precision)
+        if problem.is_depthwise:  # Its threads keep no slices of operands, and so need half the registers.
+            self.threads = self.threads._replace(resident=2 * self.threads.resident)
         self.a = self._place(problem.a, type_a, 0)
         self.b = self._place(problem.b.transposed(), type_b, 1)
         self.stage_bytes = sum(round_up(side * self.tile[2] * type_a.size, 1024) for side in self.tile[:2])

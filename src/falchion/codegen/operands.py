@@ -3,6 +3,7 @@
 from typing import NamedTuple
 
 from falchion.core.dtypes import DType
+from falchion.core.problem import MAX_EXTENT
 from falchion.core.tensor import Tensor
 
 MAX_TMA_STRIDE_BYTES = 2**40
@@ -33,6 +34,8 @@ def place_image(image: Tensor, dtype: DType, mn_major: bool) -> Operand:
         why = "its channels are not its contiguous axis"
     elif not _is_readable(image):
         why = "its pixels' channels do not all start on a multiple of 16 bytes, in rising order"
+    elif image.shape[3] * image.strides[3] > MAX_EXTENT:
+        why = "its groups of channels are too far apart"
     return Operand(image.transposed() if mn_major else image, dtype, mn_major, why)
 
 
