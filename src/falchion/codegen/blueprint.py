@@ -15,6 +15,8 @@ from falchion.core.tensor import Tensor, round_up
 
 MAX_STAGES = 32
 MAX_CLUSTER_BLOCKS = 8
+# What a Hopper kernel with both whole and cut tiles keeps alive through its epilogue.
+STREAM_K_REGISTERS = 24
 
 
 class Blueprint:
@@ -47,7 +49,8 @@ class Blueprint:
         self.spare_registers = (
             self.threads.registers - self.threads.sum_registers - families.WORKING_REGISTERS
         )
-        self.chunk_columns = choose_chunk_columns(ports, self.threads.warp_columns, self.spare_registers)
+        for_chunks = self.spare_registers - STREAM_K_REGISTERS * bool(self.is_sm90 and config.stream_k)
+        self.chunk_columns = choose_chunk_columns(ports, self.threads.warp_columns, for_chunks)
         self.ports: tuple[Port, ...] = tuple(port.fitted(self.chunk_columns) for port in ports)
         # Under split-K only the finishing kernel stores, and nothing there would hide TMA's latency.
         self.stores_with_tma = self.is_sm90 and self.has_whole_tiles
