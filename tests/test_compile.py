@@ -6,7 +6,7 @@ import re
 import pytest
 
 import falchion as fl
-from falchion import codegen, fusion, tuning
+from falchion import codegen, fusion, tuner
 from falchion.arrays import Layout
 from falchion.codegen.headers import read_headers
 from falchion.core.dtypes import BF16, E4M3, E5M2, F16, F32, F64, I8, I32, U8
@@ -36,7 +36,7 @@ def assert_compiles_cleanly(problem, capability, config=None):
     if capability not in nvrtc.compiler().capabilities and not os.environ.get("FALCHION_TEST_REQUIRE_SM70"):
         pytest.skip(f"this NVRTC does not compile for sm_{capability}")
     target = typical_target(capability)
-    program = codegen.lower(problem, tuning.choose(problem, target, config).config, target)
+    program = codegen.lower(problem, tuner.choose(problem, target, config).config, target)
     for source in {launch.source for launch in program.launches}:
         cubin, log = nvrtc.build(source, read_headers(source), target)
         assert cubin.startswith(b"\x7fELF")
@@ -82,7 +82,7 @@ def test_hopper_defaults(name):
 
 @pytest.mark.parametrize(
     ("family", "schedule", "tile"),
-    [(*key, tile) for key, tiles in tuning.search.TILES.items() for tile in tiles if key[0] == "sm90"],
+    [(*key, tile) for key, tiles in tuner.search.TILES.items() for tile in tiles if key[0] == "sm90"],
     ids=str,
 )
 def test_hopper_tiles(family, schedule, tile):

@@ -6,7 +6,7 @@ from helpers import assert_product, random_array
 from test_compile import dense, problem
 
 import falchion as fl
-from falchion import codegen, tuning
+from falchion import codegen, tuner
 from falchion.codegen.params import divisor
 from falchion.core.dtypes import BF16, E4M3, F16, F32, F64, I8, I32
 from falchion.core.target import TYPICAL
@@ -51,7 +51,7 @@ def test_malformed_fields(fields, message):
 )
 def test_refusals_say_why(capability, dtype, fields, message):
     with pytest.raises(fl.ConfigError, match=message):
-        tuning.choose(problem(dtype), TYPICAL[capability], fl.Config(**fields))
+        tuner.choose(problem(dtype), TYPICAL[capability], fl.Config(**fields))
 
 
 @pytest.mark.parametrize(
@@ -71,7 +71,7 @@ def test_refusals_say_why(capability, dtype, fields, message):
 )
 def test_the_best_family_is_chosen_and_fits(capability, dtype, precision, family):
     target, posed = TYPICAL[capability], problem(dtype, out=I32, precision=precision)
-    config = tuning.choose(posed, target).config
+    config = tuner.choose(posed, target).config
     assert config.family == family
     assert None not in vars(config).values()
     launches = codegen.lower(posed, config, target).launches
@@ -79,7 +79,7 @@ def test_the_best_family_is_chosen_and_fits(capability, dtype, precision, family
 
 
 def test_a_tile_is_found_in_whichever_family_has_it():
-    choice = tuning.choose(problem(), HOPPER, fl.Config(tile=(32, 64, 32), stages=3))
+    choice = tuner.choose(problem(), HOPPER, fl.Config(tile=(32, 64, 32), stages=3))
     assert (choice.config.family, choice.config.tile, choice.config.stages) == ("sm80", (32, 64, 32), 3)
     assert choice.reason.startswith("Not sm90")
 
@@ -87,14 +87,14 @@ def test_a_tile_is_found_in_whichever_family_has_it():
 @pytest.mark.parametrize("sizes", [(1, 4096, 4096), (48, 2048, 16384), (200, 200, 50000)])
 def test_few_tiles_still_fill_the_gpu(sizes):
     posed = problem(sizes=sizes)
-    launch = codegen.lower(posed, tuning.choose(posed, HOPPER).config, HOPPER).launches[0]
+    launch = codegen.lower(posed, tuner.choose(posed, HOPPER).config, HOPPER).launches[0]
     assert launch.blocks >= 64
 
 
 @pytest.mark.parametrize("swap", [False, True])
 @pytest.mark.parametrize("cut", [{"split_k": 1}, {"split_k": 4}, {"stream_k": True}], ids=str)
 def test_a_new_m_needs_no_new_kernel(swap, cut):
-    config = tuning.choose(problem(), HOPPER, fl.Config(swap=swap, **{"stream_k": False} | cut)).config
+    config = tuner.choose(problem(), HOPPER, fl.Config(swap=swap, **{"stream_k": False} | cut)).config
     fused = {"epilogue": lambda accum, bias: accum + bias, "args": [("bias", (512,))]}
     posed = [problem(sizes=(m, 512, 256), **fused) for m in (1, 2, 7, 64, 129, 4096)]
     assert len({codegen.lower(each, config, HOPPER).source for each in posed}) == 1

@@ -6,7 +6,7 @@ import torch
 from helpers import BF16, Strided, assert_close, place, random_array, sum_error, to_numpy
 
 import falchion as fl
-from falchion import fusion, tuning
+from falchion import fusion, tuner
 from falchion.devices import get_device
 
 ROUNDING = 2.0**-23
@@ -32,7 +32,7 @@ def spread(device, a, b, **keywords):
     """A config for each kind of kernel. The GPU also tries each of sm90's tiles."""
     problem = fl.explain(fl.matmul, a, b, device=device, **keywords).problem
     target, kinds = get_device(device).target, {}
-    for config in tuning.candidates(problem, target, fl.Config(split_k=1)):
+    for config in tuner.candidates(problem, target, fl.Config(split_k=1)):
         kinds.setdefault((config.family, config.schedule, config.swap), config)
         if device == "cuda" and config.family == "sm90" and not config.swap:
             kinds.setdefault((config.schedule, config.tile), config)

@@ -9,7 +9,7 @@ import pytest
 from helpers import BF16, E4M3, E5M2, Strided, assert_close, is_integer, place
 
 import falchion as fl
-from falchion import tuning
+from falchion import tuner
 from falchion.devices import get_device
 
 EPSILON = 2.0**-24
@@ -204,7 +204,7 @@ class Generator:
         if target is None:
             return None
         problem = fl.explain(fl.matmul, *operands, **keywords).problem
-        configs = tuning.candidates(problem, target, fl.Config(split_k=self.pick([1, 1, 2])))
+        configs = tuner.candidates(problem, target, fl.Config(split_k=self.pick([1, 1, 2])))
         family = self.pick([*sorted({config.family for config in configs}), configs[0].family])
         return self.pick([config for config in configs if config.family == family])
 

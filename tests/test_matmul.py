@@ -22,7 +22,7 @@ from helpers import (
 )
 
 import falchion as fl
-from falchion import tuning
+from falchion import tuner
 from falchion.devices import get_target
 
 F16, F32, F64, I8, U8, I32 = np.float16, np.float32, np.float64, np.int8, np.uint8, np.int32
@@ -244,7 +244,7 @@ def test_random_shapes_strides_types_and_configs(device, seed):
         out = Strided(device, (a.astype(bool) @ b.astype(bool)).shape, out_dtype, **layouts[2]).array
         arrays = place(a, device, **layouts[0]), place(b, device, **layouts[1])
         problem = fl.explain(fl.matmul, *arrays, out=out, precision=precision, device=device).problem
-        configs = tuning.candidates(problem, target)
+        configs = tuner.candidates(problem, target)
         config = configs[rng.integers(len(configs))]
     print(a.dtype, a.shape, b.dtype, b.shape, out_dtype, precision, layouts, config)
     check_product(device, a, b, out_dtype, layouts, precision=precision, config=config)

@@ -11,7 +11,7 @@ import numpy as np
 from rich.text import Text
 
 import falchion as fl
-from falchion import codegen, tuning
+from falchion import codegen, tuner
 from falchion.cli.cache import describe as describe_cache
 from falchion.cli.console import make_console
 from falchion.codegen.headers import read_headers
@@ -95,7 +95,7 @@ def _compile(target: Target) -> str:
     shapes = [(M, K), (K, N), (M, N)]
     a, b, d = (Tensor(slot, F16, shape, dense_strides(shape)) for slot, shape in enumerate(shapes))
     problem = Problem(a, b, Graph((Node("accum", F32),), (Result(0),)), inputs=(), outputs=(d,))
-    source = codegen.lower(problem, tuning.choose(problem, target, None).config, target).source
+    source = codegen.lower(problem, tuner.choose(problem, target, None).config, target).source
     started = time.perf_counter()
     nvrtc.build(source, read_headers(source), target)
     return f"an f16 kernel for {target.arch} in {time.perf_counter() - started:.1f} s"

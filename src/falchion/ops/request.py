@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
-from falchion import devices, fusion, tuning
+from falchion import devices, fusion, tuner
 from falchion.arrays import Kind, Layout
 from falchion.core.config import Config
 from falchion.core.convolution import CHANNELS_FIRST, CHANNELS_LAST
@@ -62,7 +62,7 @@ class Request:
         target = devices.get_target(self.device)
         if target is None:
             return None, "the cpu device computes with NumPy and runs no kernel"
-        choice = tuning.choose(self.problem, target, self.signature.config)
+        choice = tuner.choose(self.problem, target, self.signature.config)
         return choice.config, choice.reason
 
     def _device_name(self) -> str:

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
-from falchion import devices, tuning
+from falchion import devices, tuner
 from falchion.arrays import Layout
 from falchion.core.config import Config
 from falchion.core.dtypes import DType
@@ -289,7 +289,7 @@ class OperationBase:
         call, target = self._rehearsal(settings), self._target(settings.options)
         best = call.operation(target).config
         wanted = Config(family=best.family, swap=best.swap, split_k=1, stream_k=False)
-        configs = tuning.candidates(call.problem, target, wanted)
+        configs = tuner.candidates(call.problem, target, wanted)
         return [describe(config, call.problem, target, settings.options.operation) for config in configs]
 
 

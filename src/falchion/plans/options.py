@@ -4,7 +4,7 @@ from dataclasses import dataclass, field, replace
 from enum import Enum, auto
 from typing import Any
 
-from falchion import tuning
+from falchion import tuner
 from falchion.codegen.families import why_unavailable
 from falchion.core.config import FAMILIES, Config
 from falchion.core.dtypes import F32, FP8, HALF, INT8, DType
@@ -153,7 +153,7 @@ class Options:
         usable = [c for c in configs if not (c.family and why_unavailable(c.family, problem, target))]
         for config in usable or configs:
             try:
-                return config, tuning.choose(problem, target, config).config
+                return config, tuner.choose(problem, target, config).config
             except ConfigError as refusal:
                 refusals.append(refusal)
         raise refusals[0]

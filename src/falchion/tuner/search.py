@@ -15,7 +15,7 @@ from falchion.core.errors import ConfigError
 from falchion.core.problem import Problem
 from falchion.core.target import Target
 from falchion.core.tensor import round_up
-from falchion.tuning.cost import Estimate, estimate
+from falchion.tuner.cost import Estimate, estimate
 
 # (m, n) of the tiles of each family and schedule. A short list means few compiles as sizes vary.
 TILES = {
