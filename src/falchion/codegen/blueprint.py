@@ -15,7 +15,7 @@ from falchion.core.tensor import Tensor, round_up
 
 MAX_STAGES = 32
 MAX_CLUSTER_BLOCKS = 8
-# What a Hopper kernel with both whole and cut tiles keeps alive through its epilogue.
+# What a Hopper convolution with both whole and cut tiles keeps alive through its epilogue.
 STREAM_K_REGISTERS = 24
 
 
@@ -49,7 +49,8 @@ class Blueprint:
         self.spare_registers = (
             self.threads.registers - self.threads.sum_registers - families.WORKING_REGISTERS
         )
-        for_chunks = self.spare_registers - STREAM_K_REGISTERS * bool(self.is_sm90 and config.stream_k)
+        crowded = bool(self.is_sm90 and config.stream_k and problem.patches)
+        for_chunks = self.spare_registers - STREAM_K_REGISTERS * crowded
         self.chunk_columns = choose_chunk_columns(ports, self.threads.warp_columns, for_chunks)
         self.ports: tuple[Port, ...] = tuple(port.fitted(self.chunk_columns) for port in ports)
         # Under split-K only the finishing kernel stores, and nothing there would hide TMA's latency.
