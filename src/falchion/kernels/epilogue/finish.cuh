@@ -15,7 +15,7 @@ FL_DEVICE void finish_cut_tiles(const Params& p) {
   const auto& s = p.schedule;
   const Work work = {Scheduler::locate(s, s.whole_tiles + cut_tile, rank), 0, s.steps, false, 0};
   const int first = divide(cut_tile * s.pitch.value, s.span).quotient;
-  const int end = s.steps ? divide(cut_tile * s.pitch.value + s.steps - 1, s.span).quotient + 1 : first;
+  const int end = divide(cut_tile * s.pitch.value + s.steps - 1, s.span).quotient + 1;
 
   hw::await_earlier_kernels();
   if (work.tile.row + row >= p.m || work.tile.column + column >= p.n) return;
