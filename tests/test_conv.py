@@ -273,6 +273,7 @@ X, W = np.ones((2, 5, 7, 4), np.float32), np.ones((6, 3, 3, 4), np.float32)
         ((X, W), {"dilation": 3}, "not empty, but the filter spans 7 of a padded height of 5"),
         ((X[0], W), {}, "four axes"),
         ((X, W), {"out": np.ones((2, 5, 7, 6), np.float32)}, r"expected \(2, 3, 5, 6\), read as NHWC"),
+        ((X, W.astype(np.float16)), {}, "x of type float32 by w of type float16"),
         ((X, W), {"stride": 0}, "stride is 0"),
         ((X, W), {"stride": 1.5}, "stride is 1.5"),
         ((X, W), {"padding": (1, 1, 1, 1)}, "padding is"),
@@ -320,3 +321,26 @@ def test_depthwise_on_older_gpus_and_cut_along_k(device, dtype):
         layer.check(
             kind, device, config=fl.Config(tile=(32, 32, 32 // layer.operands[kind][0].itemsize), split_k=2)
         )
+
+
+@pytest.mark.parametrize(
+    ("channels", "fields"),
+    [
+        (96, {}),
+        (48, {"tile": (128, 128, 64), "cluster": (2, 1)}),
+        (16, {"swap": True}),
+    ],
+)
+def test_wgrad_needs_no_workspace_for_multiples_of_16_channels(kernel_device, channels, fields):
+    layer = Layer((3, 9, 7, 2 * channels), (80, 3, 2, channels), stride=(2, 1), padding=1, groups=2)
+    config = fl.Config(**SM90.given() | fields)
+    assert layer.call("wgrad", kernel_device, function=fl.explain, config=config).program.workspace_bytes == 0
+    layer.check("wgrad", kernel_device, config=config)
+
+
+@pytest.mark.parametrize("scalar", [np.array, torch.tensor])
+def test_a_stride_in_a_0_d_array_is_read_on_every_call(scalar):
+    stride = scalar(1)
+    assert fl.conv2d(X, W, stride=stride, device="cpu").shape == (2, 3, 5, 6)
+    stride += 1
+    assert fl.conv2d(X, W, stride=stride, device="cpu").shape == (2, 2, 3, 6)

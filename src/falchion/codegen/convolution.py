@@ -14,8 +14,8 @@ from falchion.core.problem import Problem, stand_in
 from falchion.core.target import Target
 from falchion.core.tensor import VECTOR_BYTES, Tensor, Workspace, round_up
 
-# A TMA box holds one tap, and is this wide at most.
-BOX_BYTES = 128
+# A TMA box holds one tap, and is 16, 32 or this many 16-bit channels wide. Wide ones load fastest.
+BOX_CHANNELS = 64
 
 
 def main_product(problem: Problem, target: Target) -> Problem:
@@ -80,8 +80,10 @@ class Rewriting:
             return [_depthwise(with_arrays(epilogue, Tensor.transposed), replace(patches, pitch=1), dy)]
         size = max(x.dtype.size, 2)  # 8-bit operands are widened.
         by_tma = self._target.capability == 90 and size == 2 and self._problem.accumulator.is_float
-        granule = (BOX_BYTES if by_tma else VECTOR_BYTES) // size
+        granule = BOX_CHANNELS if by_tma else VECTOR_BYTES // size
         pitch = round_up(patches.channels, granule)
+        if by_tma and patches.taps > 1:  # The narrowest boxes pay only if they leave no gaps.
+            pitch = round_up(patches.channels, 32) if patches.channels % 16 else patches.channels
         n = (patches.taps - 1) * pitch + patches.channels
         has_joined_taps = patches.windows[1].taps < columns
         steps = (pitch, patches.channels // columns) if has_joined_taps else (columns * pitch, pitch)

@@ -1,5 +1,6 @@
 """The loader of each operand, from kernels/load/, and its parameters."""
 
+import math
 from collections.abc import Mapping
 
 from falchion.codegen.blueprint import Blueprint
@@ -39,12 +40,20 @@ def loader_member(blueprint: Blueprint, tensor: Tensor, side: int) -> Member:
     return {**({"map": matrix} if isinstance(matrix, TensorMap) else matrix), "taps": taps}
 
 
+def widest_box(blueprint: Blueprint, side: int) -> int:
+    """In bytes. TMA fills a box from one tap, so a weight gradient's must divide a tap's columns."""
+    view = blueprint.problem.views[side]
+    if blueprint.is_sm90 and isinstance(view, Patches) and view.pitch:
+        return math.gcd(128, view.pitch * (blueprint.a, blueprint.b)[side].dtype.size)
+    return 128
+
+
 def _box(blueprint: Blueprint, tensor: Tensor, side: int) -> tuple[int, int]:
     """One of SharedTile's boxes, less the rows that the cluster's other blocks fetch."""
-    rows, columns = blueprint.tile[side], blueprint.tile[2]
+    rows, columns, widest = blueprint.tile[side], blueprint.tile[2], widest_box(blueprint, side)
     if (blueprint.a, blueprint.b)[side].mn_major:
         rows, columns = columns, rows
-    return rows // blueprint.cluster[1 - side], min(128 // tensor.dtype.size, columns & -columns)
+    return rows // blueprint.cluster[1 - side], math.gcd(widest // tensor.dtype.size, columns)
 
 
 def _window(window: Window) -> Mapping[str, Member]:

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from falchion.codegen.blueprint import Blueprint
 from falchion.codegen.epilogue import EpilogueWriter
-from falchion.codegen.loaders import loader_header, loader_member, loader_type
+from falchion.codegen.loaders import loader_header, loader_member, loader_type, widest_box
 from falchion.codegen.params import Member, ParameterBlock, Pointer, int32
 from falchion.codegen.program import Launch
 from falchion.codegen.schedule import Schedule
@@ -118,6 +118,8 @@ def _config_struct(blueprint: Blueprint, tma_outputs: int) -> str:
     values: dict[str, int] = {
         "a_mn_major": blueprint.a.mn_major,
         "b_mn_major": blueprint.b.mn_major,
+        "a_widest_box": widest_box(blueprint, 0),
+        "b_widest_box": widest_box(blueprint, 1),
         "batch_rank": len(problem.batch),
         "tile_m": tile_m,
         "tile_n": tile_n,

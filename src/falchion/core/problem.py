@@ -85,7 +85,7 @@ def stand_in(tensor: Tensor, shape: tuple[int, ...]) -> Tensor:
     return Tensor(tensor.slot, tensor.dtype, shape, (0,) * len(shape))
 
 
-def accumulator_type(a: DType, b: DType) -> DType:
+def accumulator_type(a: DType, b: DType, names: tuple[str, ...] = ("a", "b")) -> DType:
     """The type that products of `a` and `b` are summed in. Refuses a pair that cannot be multiplied."""
     if a in INT8 and b in INT8:
         return I32
@@ -95,8 +95,8 @@ def accumulator_type(a: DType, b: DType) -> DType:
     if (a is b and a.is_float) or (a in FP8 and b in FP8) or (any(narrow) and (a in HALF or b in HALF)):
         return F32
     raise ArgumentTypeError(
-        f"cannot multiply a of type {a.numpy} by b of type {b.numpy}; expected the same float type twice, "
-        "two of int8 and uint8, two fp8 types, or an 8-bit type with float16 or bfloat16"
+        f"cannot multiply {names[0]} of type {a.numpy} by {names[1]} of type {b.numpy}; expected the same "
+        "float type twice, two of int8 and uint8, two fp8 types, or an 8-bit type with float16 or bfloat16"
     )
 
 

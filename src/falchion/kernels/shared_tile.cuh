@@ -2,14 +2,14 @@
 #pragma once
 #include "hw/memory.cuh"
 
-// The tile is cut into boxes, side by side, whose rows are at most 128 bytes wide. In a box, the 16-byte
+// The tile is cut into boxes, side by side, whose rows are at most `Widest` bytes. In a box, the 16-byte
 // pieces of each row are permuted (swizzled), so that a column of them falls into different banks.
-template <class T, int Rows, int Columns>
+template <class T, int Rows, int Columns, int Widest = 128>
 struct SharedTile {
   using Element = T;
   static constexpr int rows = Rows;
   static constexpr int row_bytes = Columns * size_of<T>;
-  static constexpr int box_width = row_bytes % 128 ? row_bytes & -row_bytes : 128;
+  static constexpr int box_width = row_bytes % Widest ? row_bytes & -row_bytes : Widest;
   static constexpr int boxes = row_bytes / box_width;
   static constexpr int box_columns = Columns / boxes;
   static constexpr int box_bytes = Rows * box_width;
@@ -29,8 +29,8 @@ struct SharedTile {
 
 // One step of A or B: `Extent` along M or N, and `Depth` along K. It keeps the order that it has in global
 // memory, where either K or (if `MnMajor`) the other axis is contiguous.
-template <class T, int Extent, int Depth, bool MnMajor>
-struct OperandTile : SharedTile<T, MnMajor ? Depth : Extent, MnMajor ? Extent : Depth> {
+template <class T, int Extent, int Depth, bool MnMajor, int Widest = 128>
+struct OperandTile : SharedTile<T, MnMajor ? Depth : Extent, MnMajor ? Extent : Depth, Widest> {
   static constexpr int depth = Depth;
   static constexpr bool mn_major = MnMajor;
 

@@ -2,7 +2,9 @@
 
 import functools
 import math
+import operator
 from collections.abc import Callable, Mapping, Sequence
+from numbers import Integral
 from sys import modules
 from typing import Any
 
@@ -127,11 +129,23 @@ def _read_padding(given: Any) -> tuple[Shape, ...] | None:
     return _pair(axes[0], "padding", 0), _pair(axes[-1], "padding", 0)
 
 
-_cached_rules = functools.lru_cache(maxsize=4096, typed=True)(Conv2dRules)
+@functools.lru_cache(maxsize=4096, typed=True)
+def _cached_rules(*arguments: Any) -> Conv2dRules:
+    if not _is_plain(arguments):
+        raise TypeError  # A torch tensor has a hash, but keeps it when its value changes.
+    return Conv2dRules(*arguments)
 
 
-def _hashable(value: Any) -> Any:
-    return tuple(map(_hashable, value)) if isinstance(value, tuple | list) else value
+def _is_plain(value: Any) -> bool:
+    return (
+        all(map(_is_plain, value)) if isinstance(value, tuple) else isinstance(value, Integral | str | None)
+    )
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, tuple | list):
+        return tuple(map(_plain, value))
+    return value if _is_plain(value) else operator.index(value)
 
 
 def default_layout(operands: Sequence[Any]) -> str:
@@ -151,8 +165,8 @@ def rules(kind: str, operands: Sequence[Any], *geometry: Any) -> Conv2dRules:
     try:
         return _cached_rules(*arguments)
     except TypeError:
-        Conv2dRules(*arguments)  # This says what is wrong, unless it is only that lists have no hash.
-        return _cached_rules(*_hashable(arguments))
+        Conv2dRules(*arguments)  # This says what is wrong, unless it is only a list or a 0-d array.
+        return _cached_rules(*_plain(arguments))
 
 
 def conv2d(

@@ -105,7 +105,7 @@ class Request:
         operation = self.signature.operation
         count = len(operation.operands)
         a, b, shape, convolution = self._product = operation.product(*self.tensors[:count])
-        accumulator = accumulator_type(a.dtype, b.dtype)
+        accumulator = accumulator_type(a.dtype, b.dtype, operation.operands)
         check_precision(self.signature.precision, a.dtype, b.dtype)
         arrays, positions = iter(self.tensors[count:]), itertools.count()
         args: dict[str, Any] = {}

@@ -8,6 +8,7 @@ import math
 from typing import NamedTuple
 
 from falchion.codegen.blueprint import Blueprint
+from falchion.codegen.loaders import widest_box
 from falchion.codegen.ports import Way
 from falchion.codegen.schedule import Schedule
 from falchion.core.dtypes import F64
@@ -125,8 +126,10 @@ def _step_limits(blueprint: Blueprint, occupancy: float) -> dict[str, float]:
 
     rows, columns = min(tile_m, problem.m), min(tile_n, problem.n)
     fetched = (rows / cluster_n + columns / cluster_m) * step_bytes
-    operands = zip((tile_m, tile_n), (blueprint.a, blueprint.b), strict=True)
-    boxes = sum(side // min(64, side & -side) if operand.mn_major else 1 for side, operand in operands)
+    boxes = sum(
+        side // math.gcd(widest_box(blueprint, i) // 2, side) if operand.mn_major else 1
+        for i, (side, operand) in enumerate(((tile_m, blueprint.a), (tile_n, blueprint.b)))
+    )
     return {
         "arithmetic": together * arithmetic + STEP_CLOCKS,
         "shared memory": together * feed,

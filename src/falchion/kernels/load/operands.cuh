@@ -3,8 +3,10 @@
 #include "schedule/work.cuh"
 #include "shared_tile.cuh"
 
-using TileA = OperandTile<Config::A, Config::tile_m, Config::tile_k, Config::a_mn_major>;
-using TileB = OperandTile<Config::B, Config::tile_n, Config::tile_k, Config::b_mn_major>;
+using TileA =
+    OperandTile<Config::A, Config::tile_m, Config::tile_k, Config::a_mn_major, Config::a_widest_box>;
+using TileB =
+    OperandTile<Config::B, Config::tile_n, Config::tile_k, Config::b_mn_major, Config::b_widest_box>;
 
 // Every tile starts on a multiple of the swizzle's period.
 constexpr int b_offset = (TileA::bytes + 1023) / 1024 * 1024;
