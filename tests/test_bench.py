@@ -114,6 +114,7 @@ ROWS = [Row(SHAPE, type=name) for name in TYPES] + [Row(SHAPE, epilogue=name) fo
 LAYER = (2, 9, 8, 16, 3, 2, 1)
 ROWS += [Row(LAYER, "nhwc", "f16", conv=kind) for kind in ("fprop", "dgrad", "wgrad")]
 ROWS += [Row(LAYER, "nhwc", "f16", "bias_residual_relu", conv="fprop")]
+ROWS += [Row((3, 72, 40, 48), suite="grouped")]
 
 
 @pytest.mark.parametrize("row", [*ROWS, Row((3, *SHAPE), "cr")], ids=str)

@@ -134,3 +134,42 @@ def test_hopper_convolutions(name, kind):
 )
 def test_convolutions_on_other_gpus(capability, dtype, kind):
     assert_compiles_cleanly(convolution(kind, **LAYERS["strided"], dtype=dtype), capability)
+
+
+def grouped(form, dtype=BF16, groups=64, m=32768, n=1408, k=2048, **keywords):
+    def matrix(*shape, turned=False):
+        order = [*range(len(shape) - 2), -1, -2] if turned else range(len(shape))
+        stored = Layout.dense(dtype, [shape[axis] for axis in order])
+        return stored._replace(shape=shape, strides=tuple(stored.strides[axis] for axis in order))
+
+    if form == "list":
+        sides = [(1024, 768, 896), (517, 1000, 333), (256, 136, 1024)] * 7
+        operands = [matrix(m, k) for m, _, k in sides], [matrix(k, n) for _, n, k in sides]
+    else:
+        keywords["offsets"] = Layout.dense(I32, (groups,))
+        weights = matrix(m, k), matrix(groups, k, n, turned=True)
+        operands = weights if form == "m" else (matrix(n, m, turned=form == "k"), matrix(m, k))
+    return fl.explain(fl.grouped_matmul, *operands, device="cpu", **keywords).problem
+
+
+@pytest.mark.parametrize(
+    "keywords",
+    [
+        {"form": "m"},
+        {"form": "m", "groups": 8, "m": 16384, "n": 14336, "k": 4096},
+        {"form": "m", "groups": 128, "m": 2048, "n": 1536},
+        {"form": "m", "epilogue": lambda accum: fl.silu(accum[..., 0::2]) * accum[..., 1::2]},
+        {"form": "m", "dtype": E4M3},
+        {"form": "k"},
+        {"form": "list"},
+    ],
+    ids=["experts", "few", "short", "swiglu", "fp8", "k", "list"],
+)
+def test_hopper_groups(keywords):
+    assert_compiles_cleanly(grouped(**keywords), 90)
+
+
+@pytest.mark.parametrize("form", ["m", "k", "k-contiguous", "list"])
+@pytest.mark.parametrize(("capability", "dtype"), [(80, BF16), (75, F32)], ids=str)
+def test_groups_on_other_gpus(capability, dtype, form):
+    assert_compiles_cleanly(grouped(form, dtype), capability)

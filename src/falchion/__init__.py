@@ -43,7 +43,7 @@ from falchion.fusion.functions import (
     trunc,
     where,
 )
-from falchion.ops import conv2d, conv2d_dgrad, conv2d_wgrad, explain, matmul, reload
+from falchion.ops import conv2d, conv2d_dgrad, conv2d_wgrad, explain, grouped_matmul, matmul, reload
 from falchion.plans.base import OperationBase
 from falchion.plans.conv import Conv2d, Conv2dDgrad, Conv2dFprop, Conv2dWgrad
 from falchion.plans.enums import (
@@ -56,6 +56,7 @@ from falchion.plans.enums import (
     TileSchedulerType,
 )
 from falchion.plans.gemm import Gemm
+from falchion.plans.grouped import GroupedGemm
 from falchion.plans.tensors import Tensor
 from falchion.plans.tiles import TileDescription
 
@@ -75,6 +76,7 @@ __all__ = [
     "EpilogueScheduleType",
     "Error",
     "Gemm",
+    "GroupedGemm",
     "KernelError",
     "KernelScheduleType",
     "LayoutType",
@@ -98,6 +100,7 @@ __all__ = [
     "explain",
     "floor",
     "gelu",
+    "grouped_matmul",
     "hardswish",
     "identity",
     "index",

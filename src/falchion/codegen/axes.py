@@ -50,6 +50,8 @@ def _mapped(problem: Problem, change: Callable[[Tensor], Tensor]) -> Problem:
 def simplified(problem: Problem) -> Problem:
     """The same problem with as few batch axes as can be, but at least one."""
     graph = problem.epilogue
+    if problem.groups:  # Its one batch axis is the group. Groups of no K at all are a plain batch.
+        return replace(problem, groups=None) if problem.groups_split("k") and not problem.k else problem
     # Coordinates and reductions mean the axes as the user gave them.
     if not any(node.op == "index" for node in graph.nodes) and not any(r.reduction for r in graph.results):
         b, *rest = merge_axes([problem.b, problem.a, *problem.inputs, *problem.outputs], len(problem.batch))
@@ -66,6 +68,8 @@ def why_not_swapped(problem: Problem) -> str | None:
         return "an epilogue that pairs neighbouring columns"
     if any(isinstance(array, PixelRows) for array in problem.inputs + problem.outputs):
         return "an epilogue on pixels that are not evenly spaced"
+    if problem.groups_split("m"):
+        return "groups that split M"
     return "a depthwise convolution" if problem.is_depthwise else None
 
 

@@ -3,7 +3,7 @@
 from functools import cached_property
 
 from falchion.codegen import families
-from falchion.codegen.operands import Operand, place_image, place_operand
+from falchion.codegen.operands import Operand, place_image, place_in_order, place_operand
 from falchion.codegen.ports import Port, Staging, choose_chunk_columns, find_ports, lay_out_staging
 from falchion.core.config import Config
 from falchion.core.convolution import Patches
@@ -125,6 +125,14 @@ class Blueprint:
         if isinstance(view, Patches):
             families.check_patch_tile(self.family, self.tile, view, row_bytes, self.threads)
             operand = place_image(view.image, dtype, mn_major=bool(view.pitch))
+        elif self.is_sm90 and self.problem.groups_split("k"):
+            if not allowed:
+                raise ConfigError(
+                    f"tile {self.tile} is not possible: groups that split K take multiples of 16"
+                )
+            operand = place_in_order(tensor, dtype, mn_major=True)
+        elif self.problem.forms:
+            operand = place_in_order(tensor, dtype, allowed and self.problem.forms.mn_major[side])
         else:
             operand = place_operand(view.tensor if view else tensor, dtype, allowed)
         rows, sharers = depth if operand.mn_major else extent, self.cluster[1 - side]
@@ -145,6 +153,8 @@ class Blueprint:
             )
         if self.cluster_size > MAX_CLUSTER_BLOCKS:
             raise ConfigError(f"cluster is {self.cluster}; expected at most {MAX_CLUSTER_BLOCKS} blocks")
+        if self.problem.groups and (self.split_k > 1 or self.config.stream_k):
+            raise ConfigError("split_k and stream_k need sizes that the host knows, and so take no offsets")
         if self.split_k > 1 and self.config.stream_k:
             raise ConfigError(f"split_k={self.split_k} and stream_k=True are two ways to cut K; choose one")
 

@@ -75,8 +75,10 @@ class EpilogueWriter:
             and self._blueprint.stores_with_tma
             and not isinstance(tensor, PixelRows)
         ):
-            cpp_type = f"TmaOutput<{common}, {offset}>"
-            self.members[name] = TensorMap(tensor, (CHUNK_ROWS, port.columns(self._blueprint.chunk_columns)))
+            ragged = self._blueprint.problem.groups_split("m")
+            cpp_type = f"{'Group' * ragged}TmaOutput<{common}, {offset}>"
+            tensor_map = TensorMap(tensor, (CHUNK_ROWS, port.columns(self._blueprint.chunk_columns)))
+            self.members[name] = {"map": tensor_map, **strided(tensor, True)} if ragged else tensor_map
             self.tma_outputs += 1
         else:
             piece = "Bytes16" if port.way is Way.WRITE_VECTORS else port.dtype
@@ -137,6 +139,8 @@ class EpilogueWriter:
                 values += [f"{name}[i] = v{at};" for name, at in fragments.items()]
                 lines += [self._fragment(name, at, halved) for name, at in fragments.items()]
                 lines += ["FL_UNROLL", *_block(f"for (int i = 0; i < {_layout(halved)}::count; ++i)", values)]
+        if self._blueprint.problem.groups_split("m"):
+            lines += [f"if (chunk.is_vacant) result{i} = {{}};" for i in range(len(results))]
         return lines + [f"out{i}.write(p.out{i}, chunk, result{i});" for i in range(len(results))]
 
     def _needed(self, roots: Iterable[int]) -> list[int]:

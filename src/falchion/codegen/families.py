@@ -32,6 +32,8 @@ def why_unavailable(family: str, problem: Problem, target: Target) -> str | None
     multiplied = multiplied_types(family, problem)[0]
     if family != "simt" and multiplied is I16:
         return "tensor cores cannot sum 8-bit integers over an image's pixels"
+    if family == "sm90" and problem.groups_split("k") and multiplied.size != 2:
+        return "TMA cannot start inside a vector, so it takes groups that split K only as 16-bit types"
     faults = (_beyond_im2col(patches, multiplied) for patches in problem.patches if family == "sm90")
     return next(filter(None, faults), None)
 
@@ -66,7 +68,7 @@ def multiplied_types(family: str, problem: Problem) -> tuple[DType, DType]:
     half: DType | None = types[0] if types[0] in HALF else types[1] if types[1] in HALF else None
     # No instruction reads 8-bit operands whose K is not contiguous, and an image cannot be transposed.
     over_pixels = any(patches.pitch for patches in problem.patches) and not problem.is_depthwise
-    if half is None and (family != "sm90" or over_pixels) and types[0] in FP8:
+    if half is None and (family != "sm90" or over_pixels or problem.groups_split("k")) and types[0] in FP8:
         return F16, F16
     if half is None and over_pixels and types[0] in INT8:
         return I16, I16

@@ -4,7 +4,17 @@ import math
 from collections.abc import Mapping
 
 from falchion.codegen.blueprint import Blueprint
-from falchion.codegen.params import Im2colMap, Member, Pointer, TensorMap, divisor, int32, int64, strided
+from falchion.codegen.params import (
+    GroupMap,
+    Im2colMap,
+    Member,
+    Pointer,
+    TensorMap,
+    divisor,
+    int32,
+    int64,
+    strided,
+)
 from falchion.core.convolution import Filters, Patches, Window
 from falchion.core.dtypes import F32
 from falchion.core.tensor import Tensor, round_up
@@ -12,13 +22,15 @@ from falchion.core.tensor import Tensor, round_up
 
 def loader_header(blueprint: Blueprint) -> str:
     kind = "convolution" if any(blueprint.problem.views) else "matrix"
+    kind = "groups" if blueprint.problem.groups_split("k") else kind
     return f"load/{kind}_{'tma' if blueprint.is_sm90 else 'async'}.cuh"
 
 
 def loader_type(blueprint: Blueprint, side: int) -> str:
     way, view, name = "Tma" if blueprint.is_sm90 else "Async", blueprint.problem.views[side], "ab"[side]
     if view is None:
-        return f"{way}MatrixLoader<Operand{name.upper()}>"
+        kind = "Group" if blueprint.problem.groups_split("k") else "Matrix"
+        return f"{way}{kind}Loader<Operand{name.upper()}>"
     kind = "Patch" if isinstance(view, Patches) else "Filter"
     return f"{way}{kind}Loader<Operand{name.upper()}, decltype(Params::{name})>"
 
@@ -30,7 +42,8 @@ def loader_member(blueprint: Blueprint, tensor: Tensor, side: int) -> Member:
         return _patches(blueprint, tensor, view, side)
     matrix: TensorMap | Mapping[str, Member]
     if blueprint.is_sm90:
-        matrix = TensorMap(tensor, _box(blueprint, tensor, side), round_to_tf32=tensor.dtype is F32)
+        kind = GroupMap if blueprint.problem.groups_split("k") else TensorMap
+        matrix = kind(tensor, _box(blueprint, tensor, side), round_to_tf32=tensor.dtype is F32)
     else:
         matrix = {**strided(tensor), "rows": int32(tensor.shape[-2]), "columns": int32(tensor.shape[-1])}
     if not isinstance(view, Filters):

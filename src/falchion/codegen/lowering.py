@@ -1,6 +1,7 @@
 """Puts a call's launches in order: copies in, each product and its reductions, copies out."""
 
 import math
+from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
 
@@ -9,6 +10,7 @@ from falchion.codegen.blueprint import Blueprint
 from falchion.codegen.convolution import Rewriting
 from falchion.codegen.copies import copy_launch, repack
 from falchion.codegen.families import step_depth
+from falchion.codegen.lists import common_forms, merged
 from falchion.codegen.operands import Operand
 from falchion.codegen.product import product_launches
 from falchion.codegen.program import Launch, Program
@@ -22,6 +24,8 @@ from falchion.core.tensor import Tensor, Workspace
 
 
 def lower(problem: Problem, config: Config, target: Target) -> Program:
+    if problem.members:
+        return _lower_list(problem, config, target)
     if problem.convolution:
         rewriting = Rewriting(problem, target)
         products, main, names = rewriting.products, rewriting.main, OPERAND_NAMES[problem.convolution.kind]
@@ -43,6 +47,18 @@ def lower(problem: Problem, config: Config, target: Target) -> Program:
             queue.add(_lesser_blueprint(product, config, target))
     queue.launches += [copy_launch(*copy) for copy in problem.copies_after if copy.source.elements]
     return Program(tuple(queue.launches), queue.workspace.used, source, tuple(dict.fromkeys(queue.notes)))
+
+
+def _lower_list(problem: Problem, config: Config, target: Target) -> Program:
+    # Blocks start in order, so the longest sums go first.
+    members = sorted(problem.members, key=lambda member: -member.problem.k)
+    products = [simplified(member.problem) for member in members]
+    alike = defaultdict(list)
+    for product in products:
+        alike[product.epilogue].append(swapped(product) if config.swap else product)
+    forms = {graph: common_forms(same) for graph, same in alike.items()}
+    programs = [lower(replace(x, forms=forms[x.epilogue]), config, target) for x in products]
+    return merged(programs, [member.scalars for member in members])
 
 
 def _blueprint(product: Problem, config: Config, target: Target) -> Blueprint:

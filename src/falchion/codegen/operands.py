@@ -39,6 +39,15 @@ def place_image(image: Tensor, dtype: DType, mn_major: bool) -> Operand:
     return Operand(image.transposed() if mn_major else image, dtype, mn_major, why)
 
 
+def place_in_order(tensor: Tensor, dtype: DType, mn_major: bool) -> Operand:
+    """For a kernel that can read it in one order only."""
+    stored = tensor.transposed() if mn_major else tensor
+    why = place_operand(stored, dtype, mn_major_allowed=False).why_copied
+    if mn_major and tensor.dtype is dtype and not stored.has_contiguous_rows:
+        why = "this kernel needs M or N to be its contiguous axis"
+    return Operand(tensor, dtype, mn_major, why)
+
+
 def place_operand(tensor: Tensor, dtype: DType, mn_major_allowed: bool) -> Operand:
     turned = tensor.transposed()
     if tensor.dtype is dtype and _is_readable(tensor):

@@ -84,6 +84,20 @@ class Im2colMap(TensorMap):
         return (1, *(window.stride for window in reversed(self.windows)), 1)
 
 
+@dataclass(frozen=True)
+class GroupMap(TensorMap):
+    """Of one matrix. Its outer axis is the row from which rows are counted: see load/groups_tma.cuh."""
+
+    @property
+    def extents(self) -> tuple[int, ...]:
+        rows, columns = self.tensor.shape[-2:]
+        return columns, rows, rows
+
+    @property
+    def byte_strides(self) -> tuple[int, ...]:
+        return super().byte_strides[:1] * 2
+
+
 def upper_corner(window: Window, extent: int) -> int:
     """Where the last patch starts, counted from the image's last element."""
     return window.lowest + (window.positions - 1) * window.stride - (extent - 1)
@@ -141,6 +155,7 @@ class ParameterBlock:
     """Lays out `members` as C++ does. A mapping is a nested struct, and a list is an array of them."""
 
     def __init__(self, members: Mapping[str, Member]) -> None:
+        self.members = members
         self.template = bytearray()  # The block's bytes, with the constants in place.
         # What a device fills in, each with its byte offset in the block.
         self.scalars: list[tuple[int, Scalar]] = []
@@ -159,12 +174,12 @@ class ParameterBlock:
             ]
         )
 
-    def _align(self, member: Member) -> int:
+    def align(self, member: Member) -> int:
         self.template += bytes(round_up(len(self.template), _alignment(member)) - len(self.template))
         return len(self.template)
 
     def _add_struct(self, members: Mapping[str, Member], prefix: str) -> list[str]:
-        self._align(members)
+        self.align(members)
         lines = []
         for name, member in members.items():
             if isinstance(member, Mapping):
@@ -173,9 +188,9 @@ class ParameterBlock:
                 bodies = [self._add_struct(item, f"{prefix}{name}[{i}].") for i, item in enumerate(member)]
                 lines += ["struct {", *bodies[0], f"}} {name}[{len(member)}];"]
             else:
-                self._offsets[prefix + name] = self._align(member)
+                self._offsets[prefix + name] = self.align(member)
                 lines.append(self._add_value(name, member))
-        self._align(members)
+        self.align(members)
         return [f"  {line}" for line in lines]
 
     def _add_value(self, name: str, member: Constant | Scalar | Pointer | TensorMap) -> str:

@@ -70,13 +70,16 @@ def find_ports(problem: Problem) -> tuple[Port, ...]:
     graph = problem.epilogue
     inputs = [(problem.inputs[node.detail], node) for node in graph.nodes if node.op == "input"]
     outputs = zip(problem.outputs, graph.results, strict=True)
-    return (
+    ports = (
         *(Port(_input_way(tensor), tensor.dtype, node.halved) for tensor, node in inputs),
         *(
             Port(_output_way(tensor, r), graph.nodes[r.node].dtype if r.reduction else tensor.dtype, r.halved)
             for tensor, r in outputs
         ),
     )
+    if problem.forms:
+        return tuple(port._replace(way=Way(way)) for port, way in zip(ports, problem.forms.ways, strict=True))
+    return ports
 
 
 def choose_chunk_columns(ports: tuple[Port, ...], warp_columns: int, spare_registers: int) -> int:

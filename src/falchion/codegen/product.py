@@ -7,7 +7,7 @@ from falchion.codegen.epilogue import EpilogueWriter
 from falchion.codegen.loaders import loader_header, loader_member, loader_type, widest_box
 from falchion.codegen.params import Member, ParameterBlock, Pointer, int32
 from falchion.codegen.program import Launch
-from falchion.codegen.schedule import Schedule
+from falchion.codegen.schedule import Schedule, make_schedule
 from falchion.codegen.wgmma import wgmma_variant
 from falchion.core.tensor import VECTOR_BYTES, Tensor, Workspace, ceil_div
 
@@ -19,7 +19,7 @@ _SM90 = """\
 
 FL_KERNEL(falchion_sm90, Config::threads, 1) {{
   using Epilogue = WarpEpilogue<Fusion, sm90::strips, 64, Config::tile_n>;
-  sm90::run<TileScheduler, {loaders}, Epilogue>(p);
+  sm90::run<{scheduler}, {loaders}, Epilogue>(p);
 }}
 """
 
@@ -30,7 +30,7 @@ _MULTISTAGE = """\
 FL_KERNEL(falchion_{family}, Config::threads, 1) {{
   using Math = multistage::{math}<Config::A, Config::B>;
   using Epilogue = WarpEpilogue<Fusion, multistage::strips, 16, multistage::warp_columns>;
-  multistage::run<Math, TileScheduler, {loaders}, Epilogue>(p);
+  multistage::run<Math, {scheduler}, {loaders}, Epilogue>(p);
 }}
 """
 
@@ -52,7 +52,7 @@ FL_KERNEL(falchion_finish, finish_threads, 1) { finish_cut_tiles<TileScheduler, 
 _ALONE = """\
 #include "epilogue/alone.cuh"
 
-FL_KERNEL(falchion_epilogue, 32 * {warps}, 1) {{ epilogue_alone<TileScheduler, Fusion, {warps}>(p); }}
+FL_KERNEL(falchion_epilogue, 32 * {warps}, 1) {{ epilogue_alone<{scheduler}, Fusion, {warps}>(p); }}
 """
 
 
@@ -60,7 +60,7 @@ def product_launches(
     blueprint: Blueprint, a: Tensor, b: Tensor, outputs: Sequence[Tensor], workspace: Workspace
 ) -> list[Launch]:
     """`a` and `b` are as the mainloop reads them, with aligned rows."""
-    problem, schedule = blueprint.problem, Schedule(blueprint)
+    problem, schedule = blueprint.problem, make_schedule(blueprint)
     epilogue = EpilogueWriter(blueprint, outputs)
     partials = workspace.allocate(problem.accumulator, (schedule.partial_buffers, *blueprint.tile[:2]))
     members: dict[str, Member] = {"m": int32(problem.m), "n": int32(problem.n)}
@@ -80,9 +80,11 @@ def product_launches(
         '#include "types.cuh"',
         _config_struct(blueprint, epilogue.tma_outputs),
         params.declaration,
-        '#include "epilogue/epilogue.cuh"\n#include "schedule/tiles.cuh"',
+        f'#include "epilogue/epilogue.cuh"\n#include "{schedule.header}"',
         epilogue.source(),
-        _mainloop(blueprint) if problem.k else _ALONE.format(warps=warps),
+        _mainloop(blueprint, schedule)
+        if problem.k
+        else _ALONE.format(warps=warps, scheduler=schedule.scheduler),
         _FINISH if problem.k and blueprint.has_cut_tiles else "",
     ]
     source = "\n\n".join(part.strip() for part in parts if part) + "\n"
@@ -101,14 +103,18 @@ def product_launches(
     return launches
 
 
-def _mainloop(blueprint: Blueprint) -> str:
+def _mainloop(blueprint: Blueprint, schedule: Schedule) -> str:
     if blueprint.problem.is_depthwise:
         return _DEPTHWISE.format(over_pixels=str(bool(blueprint.problem.patches[0].pitch)).lower())
     header, loaders = loader_header(blueprint), f"{loader_type(blueprint, 0)}, {loader_type(blueprint, 1)}"
     if blueprint.is_sm90:
-        return _SM90.format(header=header, loaders=loaders, variant=wgmma_variant(blueprint))
+        return _SM90.format(
+            header=header, scheduler=schedule.scheduler, loaders=loaders, variant=wgmma_variant(blueprint)
+        )
     math = "TensorCoreMath" if blueprint.family == "sm80" else "ScalarMath"
-    return _MULTISTAGE.format(header=header, loaders=loaders, family=blueprint.family, math=math)
+    return _MULTISTAGE.format(
+        header=header, scheduler=schedule.scheduler, loaders=loaders, family=blueprint.family, math=math
+    )
 
 
 def _config_struct(blueprint: Blueprint, tma_outputs: int) -> str:
@@ -135,7 +141,10 @@ def _config_struct(blueprint: Blueprint, tma_outputs: int) -> str:
         "staging_bytes": blueprint.staging.bytes,
         "store_buffers": blueprint.store_buffers,
         "tma_outputs": tma_outputs,
+        "groups_split_m": problem.groups_split("m"),
     }
+    if problem.groups:  # What a step's start along K must be a multiple of.
+        values["k_alignment"] = 1 if blueprint.is_sm90 else VECTOR_BYTES // blueprint.a.dtype.size
     if blueprint.is_sm90:
         values |= {
             "pingpong": blueprint.pingpong,
@@ -148,9 +157,9 @@ def _config_struct(blueprint: Blueprint, tma_outputs: int) -> str:
             "warps_m": tile_m // threads.warp_rows,
             "warps_n": tile_n // threads.warp_columns,
             "triple_tf32": problem.precision == "3xtf32",
-            "ragged_rows": any(
-                x.stored.shape[-1] * x.dtype.size % VECTOR_BYTES for x in (blueprint.a, blueprint.b)
-            ),
+            "ragged_rows": bool(problem.forms)
+            or problem.groups_split("k")
+            or any(x.stored.shape[-1] * x.dtype.size % VECTOR_BYTES for x in (blueprint.a, blueprint.b)),
         }
     lines = [f"using {name} = {dtype};" for name, dtype in types.items()]
     lines += [f"static constexpr {type(v).__name__} {name} = {str(v).lower()};" for name, v in values.items()]

@@ -2,8 +2,17 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from falchion.codegen.params import Member, ParameterBlock
+from falchion.core.tensor import Tensor
+
+
+class Table(NamedTuple):
+    """More parameters than a launch can carry. The device fills them in and copies them to `place` first."""
+
+    contents: ParameterBlock
+    place: Tensor  # In the workspace.
 
 
 @dataclass(frozen=True)
@@ -21,6 +30,7 @@ class Launch:
     threads: int
     shared_bytes: int = 0
     cluster: int = 1  # Blocks in a cluster.
+    table: Table | None = None
 
 
 @dataclass(frozen=True)

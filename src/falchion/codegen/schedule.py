@@ -4,7 +4,7 @@ import math
 from collections.abc import Mapping
 
 from falchion.codegen.blueprint import Blueprint
-from falchion.codegen.params import Member, divisor, int32
+from falchion.codegen.params import Member, Pointer, divisor, int32, int64
 from falchion.core.errors import ConfigError
 from falchion.core.problem import MAX_EXTENT
 from falchion.core.tensor import ceil_div, round_up
@@ -13,6 +13,8 @@ from falchion.core.tensor import ceil_div, round_up
 class Schedule:
     """A "tile" here is a whole cluster's."""
 
+    header, scheduler = "schedule/tiles.cuh", "TileScheduler"
+
     def __init__(self, blueprint: Blueprint) -> None:
         problem, (tile_m, tile_n, tile_k) = blueprint.problem, blueprint.tile
         self.batch = problem.batch
@@ -20,7 +22,7 @@ class Schedule:
         self.columns = ceil_div(problem.n, tile_n * blueprint.cluster[1])
         self.band_rows = min(blueprint.config.band or 1, self.rows)
         self.steps = problem.steps(tile_k)
-        self.tiles = math.prod(self.batch) * self.rows * self.columns
+        self.tiles = self._count_tiles(blueprint)
         # How many clusters the GPU runs at once.
         self.wave = max(
             1, blueprint.target.multiprocessors * blueprint.resident_blocks // blueprint.cluster_size
@@ -48,6 +50,9 @@ class Schedule:
         if max(counts) > MAX_EXTENT:
             raise ConfigError(f"tile {blueprint.tile} cuts this problem into more than {MAX_EXTENT} pieces")
 
+    def _count_tiles(self, blueprint: Blueprint) -> int:
+        return math.prod(self.batch) * self.rows * self.columns
+
     def members(self) -> Mapping[str, Member]:
         last_band = (self.rows - 1) // self.band_rows
         return {
@@ -65,3 +70,40 @@ class Schedule:
             "span": divisor(self.span),
             "pitch": divisor(self.pitch),
         }
+
+
+class GroupSchedule(Schedule):
+    """For schedule/groups.cuh. Launches allow for any offsets, and the cost model is told of likely ones."""
+
+    header, scheduler = "schedule/groups.cuh", "GroupScheduler"
+
+    def __init__(self, blueprint: Blueprint) -> None:
+        problem = self._problem = blueprint.problem
+        super().__init__(blueprint)
+        # In every family, so that a block walks through the offsets once for many tiles.
+        self.blocks = min(self.tiles, self.wave) * blueprint.cluster_size
+        (groups,) = self.batch
+        if problem.groups_split("k"):
+            self.steps = ceil_div(self.steps + groups // 2, max(1, groups))
+        elif blueprint.has_whole_tiles:  # A group leaves half of its last row of tiles unused.
+            self.whole_tiles = max(min(groups, problem.m), self.rows + groups // 2) * self.columns
+
+    def _count_tiles(self, blueprint: Blueprint) -> int:
+        if blueprint.problem.groups_split("k"):
+            return super()._count_tiles(blueprint)
+        return min(self.rows + self.batch[0], blueprint.problem.m) * self.columns
+
+    def members(self) -> Mapping[str, Member]:
+        problem = self._problem
+        assert problem.groups
+        return {
+            **super().members(),
+            "offsets": Pointer(problem.groups.offsets),
+            "offsets_stride": int64(problem.groups.offsets.strides[0]),
+            "groups": int32(self.batch[0]),
+            "total": int32(problem.m if problem.groups_split("m") else problem.k),
+        }
+
+
+def make_schedule(blueprint: Blueprint) -> Schedule:
+    return (GroupSchedule if blueprint.problem.groups else Schedule)(blueprint)

@@ -1,7 +1,8 @@
 """What a call computes, with nothing about how."""
 
 from dataclasses import dataclass
-from typing import NamedTuple
+from enum import Enum
+from typing import Literal, NamedTuple
 
 from falchion.core.convolution import Convolution, Filters, Patches
 from falchion.core.dtypes import F32, F64, FP8, HALF, I32, INT8, DType
@@ -20,6 +21,30 @@ class Copy(NamedTuple):
 
     source: Tensor
     destination: Tensor
+
+
+class Groups(NamedTuple):
+    """Batch number g of the product has only the range of one axis from `offsets[g - 1]` to `offsets[g]`.
+
+    Where that is M, the groups share their outputs, in which rows past the last offset are zero.
+    """
+
+    offsets: Tensor
+    axis: Literal["m", "k"]
+
+
+class Member(NamedTuple):
+    """One product of a list."""
+
+    problem: "Problem"
+    scalars: tuple[int, ...]  # The call's number for each scalar of its epilogue.
+
+
+class Forms(NamedTuple):
+    """How a kernel that several products share reads and writes their arrays."""
+
+    mn_major: tuple[bool, bool]  # Of `a` and `b`, where the mainloop has the choice.
+    ways: tuple[Enum, ...]  # Of the epilogue's ports.
 
 
 @dataclass(frozen=True)
@@ -41,6 +66,13 @@ class Problem:
     convolution: Convolution | None = None
     # In the products that a convolution is rewritten as: what `a` and `b` stand in for, where they do.
     views: tuple[Patches | Filters | None, Patches | Filters | None] = (None, None)
+    groups: Groups | None = None
+    # The products of a list. All else is then a stand-in: a batch of products like a typical one of them.
+    members: tuple[Member, ...] = ()
+    forms: Forms | None = None
+
+    def groups_split(self, axis: str) -> bool:
+        return self.groups is not None and self.groups.axis == axis
 
     @property
     def batch(self) -> tuple[int, ...]:

@@ -1,6 +1,6 @@
 """The one interface that cuda, emulator and cpu share."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Protocol
 
 from falchion.core.config import Config
@@ -15,6 +15,17 @@ class Prepared(Protocol):
 
     def __call__(self, pointers: Sequence[int], scalars: Sequence[float], stream: int) -> None:
         """`pointers` has one address for each slot; last is the workspace's, aligned to 256 bytes."""
+
+
+class Guarded:
+    """Shows the pointers to `check`, which may raise, before anything is launched."""
+
+    def __init__(self, prepared: Prepared, check: Callable[[Sequence[int]], None]) -> None:
+        self._prepared, self._check, self.workspace_bytes = prepared, check, prepared.workspace_bytes
+
+    def __call__(self, pointers: Sequence[int], scalars: Sequence[float], stream: int) -> None:
+        self._check(pointers)
+        self._prepared(pointers, scalars, stream)
 
 
 class Device(Protocol):

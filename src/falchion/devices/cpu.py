@@ -20,8 +20,18 @@ class CpuDevice:
     name = "cpu"
     target: Target | None = None
 
-    def prepare(self, problem: Problem, config: Config | None) -> "CpuCall":
-        return CpuCall(problem)
+    def prepare(self, problem: Problem, config: Config | None) -> "CpuCall | CpuList":
+        return CpuList(problem) if problem.members else CpuCall(problem)
+
+
+class CpuList:
+    def __init__(self, problem: Problem) -> None:
+        self._calls = [(CpuCall(member.problem), member.scalars) for member in problem.members]
+        self.workspace_bytes = max(call.workspace_bytes for call, _ in self._calls)
+
+    def __call__(self, pointers: Sequence[int], scalars: Sequence[float], stream: int) -> None:
+        for call, positions in self._calls:
+            call(pointers, [scalars[position] for position in positions], stream)
 
 
 class CpuCall:
@@ -38,16 +48,26 @@ class CpuCall:
             return _view(tensor.with_axes(axes), pointers)
 
         def write(tensor: Tensor, values: NDArray[Any]) -> None:
+            if problem.groups_split("m") and tensor in problem.outputs:  # The groups share one matrix.
+                tensor = tensor.with_axes([(1, 0), *tensor.axes[1:]])
             _view(tensor, pointers)[...] = convert(values, tensor.dtype)
 
         for source, twin in problem.copies_before:
             write(twin, read(source))
         if problem.convolution:
             sums = _convolve(problem.convolution, *(_view(x, pointers) for x in problem.convolution.operands))
+        elif problem.groups:
+            ends = _view(problem.groups.offsets, pointers)
+            sums = _grouped_product(problem, read(problem.a), read(problem.b), ends)
         else:
             sums = _product(problem, read(problem.a), read(problem.b))
-        accum = _rounded(problem, sums)
-        results = evaluate(problem.epilogue, accum, [read(tensor) for tensor in problem.inputs], scalars)
+        accum, inputs = _rounded(problem, sums), [read(tensor) for tensor in problem.inputs]
+        if problem.groups_split("m"):
+            owners = np.searchsorted(ends, np.arange(problem.m), side="right")
+            results = evaluate(problem.epilogue, accum[:1], [_own_rows(x, owners) for x in inputs], scalars)
+            results = [np.where((owners < len(ends))[:, None], x, np.zeros((), x.dtype)) for x in results]
+        else:
+            results = evaluate(problem.epilogue, accum, inputs, scalars)
         # A result may be a view of an input that an earlier output overwrites.
         results[1:] = [result.copy() for result in results[1:]]
         for tensor, result in zip(problem.outputs, results, strict=True):
@@ -70,6 +90,27 @@ def _product(problem: Problem, a: NDArray[Any], b: NDArray[Any]) -> NDArray[Any]
         a = np.broadcast_to(a.astype(np.float64), (*a.shape[:-1], problem.k))
         b = np.broadcast_to(b.astype(np.float64), (*b.shape[:-2], problem.k, b.shape[-1]))
         return np.asarray(a @ b)
+
+
+def _grouped_product(problem: Problem, a: NDArray[Any], b: NDArray[Any], ends: NDArray[Any]) -> NDArray[Any]:
+    (groups,), m, n, k = problem.batch, problem.m, problem.n, problem.k
+    a, b = np.broadcast_to(a, (groups, m, k)), np.broadcast_to(b, (groups, k, n))
+    sums = np.zeros((1 if problem.groups_split("m") else groups, m, n))
+    with np.errstate(all="ignore"):
+        for g, own in enumerate(itertools.starmap(slice, itertools.pairwise([0, *ends]))):
+            if problem.groups_split("m"):
+                sums[0, own] = a[g, own].astype(np.float64) @ b[g].astype(np.float64)
+            else:
+                sums[g] = a[g, :, own].astype(np.float64) @ b[g, own].astype(np.float64)
+    return sums
+
+
+def _own_rows(array: NDArray[Any], owners: NDArray[Any]) -> NDArray[Any]:
+    """A batch of one, in which each row comes from the matrix of the group that owns it."""
+    if len(array) <= 1:
+        return array
+    rows = np.broadcast_to(array, (len(array), len(owners), array.shape[2]))
+    return rows[np.minimum(owners, len(array) - 1), np.arange(len(owners))][None]
 
 
 def _meeting(window: Window, tap: int, extent: int) -> tuple[slice, slice]:

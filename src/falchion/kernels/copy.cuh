@@ -2,8 +2,8 @@
 #pragma once
 #include "convert.cuh"
 #include "divide.cuh"
+#include "grid.cuh"
 #include "hw/memory.cuh"
-#include "hw/thread.cuh"
 
 constexpr int copy_rank = sizeof(Params::from_strides) / sizeof(i64);
 
@@ -26,7 +26,7 @@ FL_DEVICE Bytes16 shifted(const Bytes16& low, const Bytes16& high, int skip) {
 template <class T, int Threads, int PerThread, class P>
 FL_DEVICE void realign(const P& p) {
   constexpr int vector = 16 / size_of<T>;
-  const int first = hw::block_index() * Threads * PerThread + hw::thread_index();
+  const int first = own_block_index(p) * Threads * PerThread + hw::thread_index();
   hw::await_earlier_kernels();
 
   Bytes16 low[PerThread], high[PerThread];
@@ -67,7 +67,7 @@ FL_DEVICE void copy_tiles(const P& p) {
   constexpr int passes = Side * Side / Threads;
   constexpr int pitch = Side * size_of<To> + greater(4, size_of<To>);  // Padded against bank conflicts.
   int at[copy_rank];
-  unravel(hw::block_index(), p.extents, at);
+  unravel(own_block_index(p), p.extents, at);
   const int rows = p.rows - (at[copy_rank - 2] *= Side), columns = p.columns - (at[copy_rank - 1] *= Side);
   const From* from = p.from + dot(at, p.from_strides);
   To* to = p.to + dot(at, p.to_strides);
@@ -105,7 +105,7 @@ FL_DEVICE void copy_tiles(const P& p) {
 template <class T, int Threads, class P>
 FL_DEVICE void pad_rows(const P& p) {
   constexpr int vector = 16 / size_of<T>;
-  const int index = hw::block_index() * Threads + hw::thread_index();
+  const int index = own_block_index(p) * Threads + hw::thread_index();
   hw::await_earlier_kernels();
   if (index >= p.vectors) return;
   int at[3];

@@ -2,15 +2,15 @@
 #pragma once
 #include "divide.cuh"
 #include "epilogue/reducers.cuh"
+#include "grid.cuh"
 #include "hw/memory.cuh"
-#include "hw/thread.cuh"
 
 // A block takes `width` results, a power of two. Its threads share out the terms, then meet in a tree.
 template <class Reducer, class Out, int Threads>
 FL_DEVICE void reduce(const Params& p) {
   using T = typename Reducer::Value;
   const int thread = hw::thread_index();
-  const int result = hw::block_index() * p.width + thread % p.width, helpers = Threads / p.width;
+  const int result = own_block_index(p) * p.width + thread % p.width, helpers = Threads / p.width;
   hw::await_earlier_kernels();
 
   constexpr int at_once = 8;

@@ -3,6 +3,7 @@
 from falchion.ops.conv import conv2d, conv2d_dgrad, conv2d_wgrad
 from falchion.ops.dispatch import reload
 from falchion.ops.gemm import matmul
+from falchion.ops.grouped import grouped_matmul
 from falchion.ops.inspection import Explanation, explain, prepare, waiter
 
 __all__ = [
@@ -11,6 +12,7 @@ __all__ = [
     "conv2d_dgrad",
     "conv2d_wgrad",
     "explain",
+    "grouped_matmul",
     "matmul",
     "prepare",
     "reload",

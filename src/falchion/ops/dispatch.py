@@ -12,8 +12,7 @@ from falchion.arrays.base import HostMemory, Memory
 from falchion.core.errors import ArgumentTypeError
 from falchion.devices.cuda.context import LEGACY_STREAM, get_context
 from falchion.devices.cuda.memory import get_pool
-from falchion.ops.overlap import pairs_to_check
-from falchion.ops.request import Request
+from falchion.ops.request import Request, make_request
 from falchion.ops.signature import RETRACE, Operation, Signature, read_call
 from falchion.ops.staging import Staged
 
@@ -31,7 +30,7 @@ class Call:
         problem, given, gpu = request.problem, request.given, request.gpu
         kinds, layouts = request.kinds, request.layouts
         device, self.gpu = devices.get_device(request.device), gpu
-        self.pairs = pairs_to_check(problem, request.names, layouts[:given], request.first_output)
+        self.pairs = request.pairs()
         hooks = [(slot, kinds[slot].before_write) for slot in range(request.first_output, given)]
         self.before_writes = [(slot, hook) for slot, hook in hooks if hook]
         self.allocators = [kinds[slot].allocator(layouts[slot]) for slot in range(given, len(layouts))]
@@ -49,7 +48,7 @@ class Call:
         prepared = device.prepare(problem, request.choose()[0])
         if request.twins:
             prepared = Staged(prepared, problem, request.twins, request.first_output, gpu)
-        self.run, self.workspace_bytes = prepared.__call__, prepared.workspace_bytes
+        self.run, self.workspace_bytes = request.guarded(prepared).__call__, prepared.workspace_bytes
         self.memory: Memory = HostMemory()
         if gpu is not None and self.workspace_bytes:
             self.memory = frameworks[0].workspace(gpu) if frameworks else get_pool(gpu)
@@ -58,7 +57,7 @@ class Call:
 def prepared_call(signature: tuple[Any, ...], epilogue: Any) -> Call:
     with contextlib.suppress(KeyError, TypeError):  # If something is unhashable, Request says what.
         return _calls[signature]
-    request = Request(Signature(*signature), epilogue)
+    request = make_request(Signature(*signature), epilogue)
     key = (signature, request.trace) if request.signature.epilogue is RETRACE else signature
     try:
         call = _calls.get(key)

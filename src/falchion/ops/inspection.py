@@ -13,10 +13,10 @@ from falchion.core.convolution import CHANNELS_FIRST
 from falchion.core.errors import ArgumentError, ArgumentTypeError
 from falchion.core.problem import Problem
 from falchion.devices.cuda.context import get_context
-from falchion.ops import conv
+from falchion.ops import conv, grouped, lists
 from falchion.ops.dispatch import choose_stream, prepared_call
 from falchion.ops.gemm import MATMUL, matmul
-from falchion.ops.request import Request
+from falchion.ops.request import make_request
 from falchion.ops.signature import Operation, Signature, read_call
 
 _CONVOLUTIONS: dict[object, str] = {
@@ -49,6 +49,8 @@ class Explanation:
             label, (a, b) = convolution.kind, convolution.operands
             if convolution.channels_first:
                 a, b = a.permuted(CHANNELS_FIRST), b.permuted(CHANNELS_FIRST)
+        if self.problem.members or self.problem.groups:
+            label = "typically" if self.problem.members else "groups"
         rows = [(label, f"{a.dtype} {a.shape} x {b.dtype} {b.shape}"), ("device", self.device)]
         rows += [("config", repr(self.config)), ("reason", self.reason)]
         if self.program:
@@ -83,8 +85,13 @@ def _read(function: object, operands: tuple[Any, ...], keywords: dict[str, Any])
     operation: Operation
     if function is matmul or function is MATMUL:
         operation = MATMUL
-    elif isinstance(function, conv.Conv2dRules):
+    elif isinstance(function, conv.Conv2dRules | lists.ListRules):
         operation = function
+    elif function is grouped.grouped_matmul and len(operands) == 2:
+        keywords = dict(keywords)
+        own = [keywords.pop(name, None) for name in ("offsets", "out", "args")]
+        operation, arrays, keywords["out"], keywords["args"] = grouped.flattened(*operands, *own)
+        operands = tuple(arrays)
     elif callable(function) and function in _CONVOLUTIONS:
         kind, keywords = _CONVOLUTIONS[function], dict(keywords)
         geometry = [keywords.pop(name, default) for name, default in _GEOMETRY.items()]
@@ -94,7 +101,8 @@ def _read(function: object, operands: tuple[Any, ...], keywords: dict[str, Any])
         operation = conv.rules(kind, operands, shape, *geometry)
     else:
         raise ArgumentError(
-            f"the function is a {type(function).__name__}; expected falchion.matmul itself, or a convolution"
+            f"the function is a {type(function).__name__}; expected falchion.matmul itself, "
+            "grouped_matmul, or a convolution"
         )
     if len(operands) != len(operation.operands) or not keywords.keys() <= set(_KEYWORDS):
         raise ArgumentTypeError(
@@ -109,7 +117,7 @@ def _read(function: object, operands: tuple[Any, ...], keywords: dict[str, Any])
 
 def explain(function: Callable[..., Any] | Operation, *operands: Any, **keywords: Any) -> Explanation:
     """What `function(*operands, **keywords)` would run, and why. Nothing is compiled or launched."""
-    request = Request(Signature(*_read(function, operands, keywords)[0]), keywords.get("epilogue"))
+    request = make_request(Signature(*_read(function, operands, keywords)[0]), keywords.get("epilogue"))
     config, reason = request.choose()
     target = devices.get_target(request.device)
     program = codegen.lower(request.problem, config, target) if config and target else None

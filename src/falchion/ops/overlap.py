@@ -1,6 +1,7 @@
 """Whether arrays share memory, decided exactly and from their addresses alone."""
 
 import functools
+from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -74,6 +75,46 @@ def pairs_to_check(
     return pairs
 
 
+class Sweep:
+    """For more arrays than can be checked in pairs: sorting finds those whose ranges meet."""
+
+    def __init__(
+        self, problems: Sequence[Problem], names: Sequence[str], layouts: Sequence[Layout], first_output: int
+    ) -> None:
+        self._names, self._layouts, self._first_output = names, layouts, first_output
+        self._spans = [(slot, *x.span) for slot, x in enumerate(layouts) if not x.is_empty]
+        self._users: dict[int, list[Problem]] = defaultdict(list)
+        for problem in problems:
+            tensors = [problem.a, problem.b, *problem.inputs, *problem.outputs]
+            tensors += [x for copy in problem.copies_before + problem.copies_after for x in copy]
+            for slot in {tensor.slot for tensor in tensors}:
+                self._users[slot].append(problem)
+        self._passed: Sequence[int] = ()
+
+    def __call__(self, pointers: Sequence[int]) -> None:
+        pointers = pointers[: len(self._layouts)]
+        if pointers == self._passed:
+            return
+        # The ranges that have begun and not ended: those of inputs, and those of outputs.
+        begun: tuple[list[tuple[int, int]], ...] = ([], [])
+        ranges = [(pointers[slot] + low, pointers[slot] + high, slot) for slot, low, high in self._spans]
+        for low, high, slot in sorted(ranges):
+            is_output = slot >= self._first_output
+            for others in begun[not is_output :]:
+                others[:] = [other for other in others if other[0] > low]
+                for _, other in others:
+                    self._check(max(slot, other), min(slot, other), pointers)
+            begun[is_output].append((high, slot))
+        self._passed = pointers
+
+    def _check(self, output: int, other: int, pointers: Sequence[int]) -> None:
+        first, second = self._layouts[output], self._layouts[other]
+        same = other < self._first_output and sorted(first.axes) == sorted(second.axes)
+        same = same and all(_in_step(problem, output, other) for problem in self._users[other])
+        pair = Pair((self._names[output], self._names[other]), (first, second), same)
+        pair.check(pointers[output] - pointers[other])
+
+
 def _in_step(problem: Problem, output: int, other: int) -> bool:
     """Whether the epilogue reads the slot `other` only at the place where it writes the slot `output`."""
 
@@ -84,5 +125,5 @@ def _in_step(problem: Problem, output: int, other: int) -> bool:
             if x.slot == slot
         }
 
-    is_operand = other in (problem.a.slot, problem.b.slot)
+    is_operand = other in (problem.a.slot, problem.b.slot, problem.groups and problem.groups.offsets.slot)
     return not is_operand and views(problem.inputs, other) <= views(problem.outputs, output)

@@ -15,7 +15,8 @@ from falchion.core.dtypes import BF16, FP8, HALF, I32, INT8, DType, as_dtype
 from falchion.core.errors import ArgumentError, ArgumentTypeError
 from falchion.core.problem import Problem, accumulator_type, check_precision
 from falchion.core.tensor import Tensor
-from falchion.ops.overlap import overlaps_itself
+from falchion.devices.base import Prepared
+from falchion.ops.overlap import Pair, overlaps_itself, pairs_to_check
 from falchion.ops.signature import Signature, array_names, out_name
 from falchion.ops.staging import Twin
 
@@ -56,6 +57,14 @@ class Request:
         outputs = [self.tensors[slot] for slot in self.output_slots]
         problem = self.trace.problem(self._product.a, self._product.b, outputs, self.signature.precision)
         return replace(problem, convolution=self._product.convolution)
+
+    def pairs(self) -> list[tuple[int, int, int, int, Pair]]:
+        """The arrays whose overlap is checked on every call."""
+        return pairs_to_check(self.problem, self.names, self.layouts[: self.given], self.first_output)
+
+    def guarded(self, prepared: Prepared) -> Prepared:
+        """With any further check that each call needs before it launches."""
+        return prepared
 
     def choose(self) -> tuple[Config | None, str]:
         """The complete config, and the reason for it."""
@@ -104,8 +113,8 @@ class Request:
     def _trace(self, epilogue: Any) -> fusion.Trace:
         operation = self.signature.operation
         count = len(operation.operands)
-        a, b, shape, convolution = self._product = operation.product(*self.tensors[:count])
-        accumulator = accumulator_type(a.dtype, b.dtype, operation.operands)
+        a, b, shape, convolution, _ = self._product = operation.product(*self.tensors[:count])
+        accumulator_type(a.dtype, b.dtype, operation.operands)  # Refuses a pair that cannot be multiplied.
         check_precision(self.signature.precision, a.dtype, b.dtype)
         arrays, positions = iter(self.tensors[count:]), itertools.count()
         args: dict[str, Any] = {}
@@ -124,9 +133,13 @@ class Request:
                     )
             else:
                 args[name] = fusion.ScalarArgument(next(positions), scalar_type)
-        product_shape = (*a.shape[:-1], b.shape[-1])
-        default = default_output_type(a.dtype, b.dtype)
-        return fusion.trace(epilogue, accumulator, default, shape, product_shape, args)
+        return self._trace_with(epilogue, args)
+
+    def _trace_with(self, epilogue: Any, args: dict[str, Any]) -> fusion.Trace:
+        """`args` has a Tensor or a ScalarArgument for each name."""
+        a, b, shape = self._product[:3]
+        accumulator, default = accumulator_type(a.dtype, b.dtype), default_output_type(a.dtype, b.dtype)
+        return fusion.trace(epilogue, accumulator, default, shape, (*a.shape[:-1], b.shape[-1]), args)
 
     def _place_results(self) -> list[int]:
         """The slot of each result."""
@@ -182,6 +195,12 @@ class Request:
                 f"{name}, of shape {layout.shape} and byte strides {layout.strides}, overlaps itself; "
                 "expected each element to have memory of its own"
             )
+
+
+def make_request(signature: Signature, epilogue: Any) -> Request:
+    """Of the class that the operation names, if it needs one of its own."""
+    kind: type[Request] = getattr(signature.operation, "request", Request)
+    return kind(signature, epilogue)
 
 
 def _one_each(keyword: str, values: Sequence[Any], count: int) -> Sequence[Any]:

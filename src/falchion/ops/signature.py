@@ -9,6 +9,7 @@ import numpy as np
 from falchion.arrays import READERS, Form, Loan, reader_for
 from falchion.core.convolution import Convolution
 from falchion.core.errors import ArgumentError, ArgumentTypeError, DeviceError
+from falchion.core.problem import Groups
 from falchion.core.tensor import Tensor
 from falchion.fusion import fingerprint
 
@@ -24,6 +25,7 @@ class Product(NamedTuple):
     b: Tensor  # (*batch, k, n)
     shape: tuple[int, ...]  # Of the accumulator, as the user sees it.
     convolution: Convolution | None = None  # What `a` and `b` stand in for, if they do.
+    groups: Groups | None = None
 
 
 class Operation(Protocol):
@@ -86,14 +88,14 @@ def read_call(
         arrays.append(out)
 
     pointers: list[int] = []
-    forms: tuple[Form, ...] = ()
+    forms: list[Form] = []
     loans = []
     try:
         for array in arrays:
             read = READERS.get(type(array)) or reader_for(type(array))
             pointer, form, loan = read(array, stream)
             pointers.append(pointer)
-            forms += (form,)
+            forms.append(form)
             if loan is not None:
                 loans.append(loan)
     except DeviceError:
@@ -110,7 +112,7 @@ def read_call(
         epilogue = fingerprint(epilogue)
         epilogue = RETRACE if epilogue is None else epilogue
     variable = _ENVIRONMENT.get(_DEVICE_VARIABLE)
-    signature = operation, out_dtype, precision, config, device, variable, epilogue, names, given, forms
+    signature = operation, out_dtype, precision, config, device, variable, epilogue, names, given, (*forms,)
     return signature, pointers, scalars, loans
 
 

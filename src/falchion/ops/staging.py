@@ -34,7 +34,7 @@ class Twin:
 
 def _gates(problem: Problem) -> dict[int, set[int]]:
     """The slots that are not read while all of some scalars are zero, and those scalars' positions."""
-    nodes = problem.epilogue.nodes
+    nodes = () if problem.members else problem.epilogue.nodes
     gates: dict[int, set[int]] = {}
     always_read = {copy.source.slot for copy in problem.copies_before}
     for node in nodes:

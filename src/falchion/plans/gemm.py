@@ -5,6 +5,7 @@ from typing import Any
 from falchion.arrays import Layout
 from falchion.core.errors import ArgumentError
 from falchion.ops.gemm import MATMUL
+from falchion.ops.signature import Operation as ShapeRules
 from falchion.plans.base import NATURAL, Alignments, OperationBase
 from falchion.plans.enums import DataType, LayoutType, member
 from falchion.plans.operation import Operation, Result
@@ -23,6 +24,7 @@ class Gemm(OperationBase):
     for, and `kernel_cc` the newest kernel family to use.
     """
 
+    _rules: ShapeRules = MATMUL
     _swizzles = tuple(swizzle for swizzle in Swizzle if "Dgrad" not in swizzle.name)
 
     def __init__(
@@ -56,7 +58,7 @@ class Gemm(OperationBase):
             for name, (dtype, order) in declare({"A": A, "B": B, "C": C, "D": D}, elements, element).items()
         }
         super().__init__(
-            MATMUL,
+            self._rules,
             declared,
             (A, B, C, D),
             alpha=alpha,

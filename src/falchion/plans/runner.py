@@ -61,7 +61,7 @@ class Runner:
             checked = None  # Checking says which array cannot be read.
         try:
             if checked is None:
-                checked = self._check((A, B), variant, args, out, stream)
+                checked = self.check((A, B), variant, args, out, stream)
                 if len(self._checked) >= MAX_CALLS:
                     self._checked.clear()
                 self._checked[tuple(key)] = checked
@@ -87,7 +87,7 @@ class Runner:
 
         self.latest = call
         if warnings:
-            self._warn(warnings, reads_c=bool(beta))
+            self.warn(warnings, reads_c=bool(beta))
         wait: Any = None
         if gpu is not None and (stream is not None or current_stream):
             # If the kernels went to another framework's stream, this one has been made to wait for them.
@@ -99,7 +99,7 @@ class Runner:
             wait = ops.waiter(settings.rules, A, B, out=out, args=args, **keywords)
         return Result(results[self._main_output] if type(results) is tuple else results, wait)
 
-    def _check(
+    def check(
         self,
         operands: tuple[Any, Any],
         variant: Any,
@@ -140,7 +140,7 @@ class Runner:
         current_stream = next((entry[1] for entry in on_gpu if entry[1]), None)
         return _Checked(call, call.config, gpu, current_stream, warnings)
 
-    def _warn(self, warnings: dict[str, str], reads_c: bool) -> None:
+    def warn(self, warnings: dict[str, str], reads_c: bool) -> None:
         for name in [name for name in list(warnings) if reads_c or name != "C"]:
             message = warnings.pop(name, None)
             if message and name not in self._warned:

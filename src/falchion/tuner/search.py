@@ -8,7 +8,7 @@ from falchion.codegen.axes import swapped, why_not_swapped
 from falchion.codegen.blueprint import Blueprint
 from falchion.codegen.convolution import main_product
 from falchion.codegen.families import multiplied_types, step_depth, why_unavailable
-from falchion.codegen.schedule import Schedule
+from falchion.codegen.schedule import make_schedule
 from falchion.core.config import FAMILIES, Config
 from falchion.core.dtypes import I16
 from falchion.core.errors import ConfigError
@@ -101,7 +101,7 @@ def _ranked_by_family(problem: Problem, target: Target, wanted: Config) -> Itera
 
 def _may_gain_from_swap(problem: Problem) -> bool:
     """A tile can be narrow but not short, and the epilogue is fastest along rows."""
-    if why_not_swapped(problem):
+    if why_not_swapped(problem) or problem.members:
         return False
     by_columns = any(
         x.strides[-2] == 1 and not x.has_contiguous_rows for x in problem.inputs + problem.outputs
@@ -127,7 +127,9 @@ def _shapes(problem: Problem, family: str, swap: bool, wanted: Config) -> Iterat
             useful = [
                 (m, n) for m, n in CLUSTERS if (m - 1) * tile[0] < problem.m and (n - 1) * tile[1] < problem.n
             ]
-            for cluster in _or(wanted.cluster, useful if is_sm90 and useful else [(1, 1)]):
+            for cluster in _or(
+                wanted.cluster, useful if is_sm90 and useful and not problem.members else [(1, 1)]
+            ):
                 yield Config(
                     family=family,
                     tile=tile,
@@ -143,9 +145,9 @@ def _shapes(problem: Problem, family: str, swap: bool, wanted: Config) -> Iterat
 
 def _cuts(whole: Blueprint, wanted: Config) -> Iterator[_Candidate]:
     """The blueprint as it is, and with K cut if that would put idle multiprocessors to work."""
-    schedule = Schedule(whole)
+    schedule = make_schedule(whole)
     yield _Candidate(estimate(whole, schedule), whole)
-    if whole.has_cut_tiles or not schedule.tiles:
+    if whole.has_cut_tiles or not schedule.tiles or whole.problem.groups or whole.problem.members:
         return
     configs = []
     parts = min(schedule.wave // schedule.tiles, schedule.steps // FEWEST_STEPS)
@@ -157,4 +159,4 @@ def _cuts(whole: Blueprint, wanted: Config) -> Iterator[_Candidate]:
         configs.append(replace(whole.config, stream_k=True))
     for config in configs:
         cut = Blueprint(whole.problem, config, whole.target)
-        yield _Candidate(estimate(cut, Schedule(cut)), cut)
+        yield _Candidate(estimate(cut, make_schedule(cut)), cut)

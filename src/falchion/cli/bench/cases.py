@@ -181,8 +181,9 @@ class Case:
 
 def make_case(row: Row, device: str = "cuda", sets: int | None = None) -> Case:
     from falchion.cli.bench.conv_cases import ConvCase
+    from falchion.cli.bench.grouped_cases import GroupedCase
 
-    return (ConvCase if row.conv else Case)(row, device, sets)
+    return (ConvCase if row.conv else GroupedCase if row.suite == "grouped" else Case)(row, device, sets)
 
 
 def as_tuple(results: Any) -> tuple[Tensor, ...]:

@@ -1,7 +1,7 @@
 """Results, as tables and as JSON."""
 
 import statistics
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, field
 from typing import Any, NamedTuple
 
@@ -47,6 +47,7 @@ class HostTimes(NamedTuple):
     torch_mm_microseconds: float
     first_call_cold_seconds: float
     first_call_warm_seconds: float
+    lists: Mapping[str, tuple[float, float]] = {}  # Our microseconds and a loop's, by the kind of sides.
 
 
 def summarise(results: Sequence[Result]) -> list[Summary]:
@@ -102,13 +103,16 @@ def print_suite(console: Console, results: Sequence[Result]) -> None:
 
 
 def print_host(console: Console, times: HostTimes) -> None:
-    ours, peer, cold, warm = times
+    ours, peer, cold, warm, lists = times
     console.print(
         f"\nhost: repeated matmul(a, b, out=d) {ours:.1f} µs, {ours / peer:.2f} of torch.mm's {peer:.1f} µs\n"
         f"host: first call of a process {cold:.3f} s with an empty cache, {warm:.3f} s with a warm one",
         style="bold",
         soft_wrap=True,
     )
+    for sides, (ours, peer) in lists.items():
+        line = f"host: a list of 20 (sides: {sides}) {ours:.0f} µs, {peer / ours:.2f} times a loop's speed"
+        console.print(line, style="bold", soft_wrap=True)
 
 
 def as_json(setup: dict[str, Any], results: Sequence[Result], host: HostTimes | None) -> dict[str, Any]:

@@ -50,7 +50,7 @@ class Row:
         if self.conv:
             batch, _, channels, filters, taps = self.shape[:5]
             return 2 * batch * channels * filters * (self.output_side * taps) ** 2
-        return 2 * math.prod(self.shape)
+        return 2 * math.prod(self.shape[self.suite == "grouped" :])
 
     def __str__(self) -> str:
         if self.conv:

@@ -5,11 +5,11 @@ import threading
 from collections.abc import Sequence
 from typing import Any
 
-from falchion.codegen.params import TENSOR_MAP_BYTES, Im2colMap, TensorMap
+from falchion.codegen.params import TENSOR_MAP_BYTES, Im2colMap, ParameterBlock, TensorMap
 from falchion.codegen.program import Launch, Program
 from falchion.core.dtypes import BOOL, F32, F64, I64
 from falchion.core.stats import COUNTERS
-from falchion.core.tensor import round_up
+from falchion.core.tensor import WORKSPACE, round_up
 from falchion.devices.cuda.context import LEGACY_STREAM, Context
 from falchion.devices.cuda.driver import check
 
@@ -109,25 +109,33 @@ class _Blocks:
         self.pointer_fields: list[tuple[ctypes.c_uint64, int, int]] = []
         self.scalar_fields: list[tuple[Any, int]] = []
         self.launches: list[tuple[Any, Any, int]] = []
+        self.tables: list[tuple[int, int, int]] = []  # Host address, offset in the workspace, bytes.
         self._memory: list[object] = []
         for launch, function in zip(program.launches, functions, strict=True):
-            params = launch.params
-            memory = ctypes.create_string_buffer(len(params.template) + TENSOR_MAP_BYTES)
-            block = round_up(ctypes.addressof(memory), TENSOR_MAP_BYTES)  # The driver wants maps aligned.
-            ctypes.memmove(block, bytes(params.template), len(params.template))
-            arguments = ctypes.c_void_p(block)
-            self._memory += memory, arguments
-            self.maps += [_MapField(cuda, declared, block + at) for at, declared in params.maps]
-            self.pointer_fields += [
-                (ctypes.c_uint64.from_address(block + at), pointer.tensor.slot, pointer.tensor.offset)
-                for at, pointer in params.pointers
-            ]
-            self.scalar_fields += [
-                (_SCALAR_TYPES[scalar.dtype].from_address(block + at), scalar.position)
-                for at, scalar in params.scalars
-            ]
+            arguments = ctypes.c_void_p(self._add(cuda, launch.params))
+            self._memory.append(arguments)
             config = _launch_config(cuda, launch, starts_early)
             self.launches.append((config, function, ctypes.addressof(arguments)))
+            if launch.table:
+                contents, place = launch.table
+                self.tables.append((self._add(cuda, contents), place.offset, place.elements))
+
+    def _add(self, cuda: Any, params: ParameterBlock) -> int:
+        """Returns the block's address."""
+        memory = ctypes.create_string_buffer(len(params.template) + TENSOR_MAP_BYTES)
+        block = round_up(ctypes.addressof(memory), TENSOR_MAP_BYTES)  # The driver wants maps aligned.
+        ctypes.memmove(block, bytes(params.template), len(params.template))
+        self._memory.append(memory)
+        self.maps += [_MapField(cuda, declared, block + at) for at, declared in params.maps]
+        self.pointer_fields += [
+            (ctypes.c_uint64.from_address(block + at), pointer.tensor.slot, pointer.tensor.offset)
+            for at, pointer in params.pointers
+        ]
+        self.scalar_fields += [
+            (_SCALAR_TYPES[scalar.dtype].from_address(block + at), scalar.position)
+            for at, scalar in params.scalars
+        ]
+        return block
 
     def point_at(self, pointers: Sequence[int]) -> None:
         self.pointers = ()  # In case this is interrupted.
@@ -166,6 +174,8 @@ class PreparedProgram:
                 blocks.stream = stream
             for field, position in blocks.scalar_fields:
                 field.value = scalars[position]
+            if blocks.tables:
+                self._upload(blocks.tables, pointers[WORKSPACE], stream)
             for config, function, arguments in blocks.launches:
                 result = cuda.cuLaunchKernelEx(config, function, arguments, 0)
                 if result[0]:
@@ -174,3 +184,14 @@ class PreparedProgram:
         finally:
             if switched:
                 cuda.cuCtxPopCurrent()
+
+    def _upload(self, tables: Sequence[tuple[int, int, int]], workspace: int, stream: int) -> None:
+        """The driver reads pageable memory at once. A graph reads at each replay, so it gets a copy."""
+        cuda, capturing = self._cuda, self._context.is_capturing(stream)
+        for source, offset, size in tables:
+            if capturing:
+                with self._context.current():  # Never freed: a graph may be replayed at any time.
+                    kept = int(check(cuda.cuMemHostAlloc(size, 0), "allocating a graph's table"))
+                ctypes.memmove(kept, source, size)
+                source = kept
+            check(cuda.cuMemcpyHtoDAsync(workspace + offset, source, size, stream), "copying a table")

@@ -8,6 +8,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from falchion.codegen.params import ParameterBlock
 from falchion.codegen.program import Launch
 from falchion.core.errors import ArgumentError, KernelError
 from falchion.core.stats import COUNTERS
@@ -85,7 +86,11 @@ class EmulatedLaunch:
 
     def __call__(self, pointers: Sequence[int], scalars: Sequence[float]) -> None:
         launch = self._launch
-        params, arrays = self._fill_in(pointers, scalars)
+        arrays: list[_Array] = []
+        params = self._fill_in(launch.params, pointers, scalars, arrays)
+        if launch.table:
+            table, place = self._fill_in(launch.table.contents, pointers, scalars, arrays), launch.table.place
+            ctypes.memmove(pointers[place.slot] + place.offset, table, len(table))
         request = _Launch(
             kernel=self._kernel,
             params=params,
@@ -105,10 +110,11 @@ class EmulatedLaunch:
         if fault:
             raise KernelError(f"kernel {launch.name}: {fault.decode(errors='replace')}")
 
-    def _fill_in(self, pointers: Sequence[int], scalars: Sequence[float]) -> tuple[bytes, list[_Array]]:
-        """The parameter block, and the memory that it lets the kernel touch."""
-        block = self._launch.params
-        params, arrays = bytearray(block.template), []
+    def _fill_in(
+        self, block: ParameterBlock, pointers: Sequence[int], scalars: Sequence[float], arrays: list[_Array]
+    ) -> bytes:
+        """The block's bytes. Appends the memory that it lets the kernel touch to `arrays`."""
+        params = bytearray(block.template)
 
         def put(at: int, value: bytes) -> None:
             params[at : at + len(value)] = value
@@ -129,7 +135,7 @@ class EmulatedLaunch:
             if fault := tensor_maps.broken_limit(tensor_map, address):
                 raise KernelError(f"kernel {self._launch.name}: the tensor map p.{block.paths[at]} {fault}")
             put(at, tensor_maps.encode(tensor_map, address, len(arrays) - 1))
-        return bytes(params), arrays
+        return bytes(params)
 
 
 def _check_limits(launch: Launch, target: Target) -> None:

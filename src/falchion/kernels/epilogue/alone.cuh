@@ -5,13 +5,14 @@
 template <class Scheduler, class Fusion, int Warps>
 FL_DEVICE void epilogue_alone(const Params& p) {
   constexpr u32 across = Config::tile_n / Config::chunk_columns, per_tile = Config::tile_m / 16 * across;
-  const u32 warp = hw::warp_index(), index = u32(hw::block_index()) * Warps + warp;
+  const u32 warp = hw::warp_index(), index = u32(own_block_index(p)) * Warps + warp;
   const int tile = index / per_tile / cluster_size, rank = index / per_tile % cluster_size;
   const int row = index % per_tile / across * 16, column = index % across * Config::chunk_columns;
-  const Work work = {Scheduler::locate(p.schedule, tile, rank), 0, 0, false, 0};
 
   hw::await_earlier_kernels();
-  if (tile >= p.schedule.cut_tiles || work.tile.row + row >= p.m || work.tile.column + column >= p.n) return;
+  Work work;
+  if (!Scheduler(p).find(p.schedule, tile, rank, work)) return;
+  if (work.tile.row + row >= row_end(p, work) || work.tile.column + column >= p.n) return;
   WarpEpilogue<Fusion, 1, 0, Config::chunk_columns> epilogue(hw::shared_base() + warp * Config::staging_bytes,
                                                              row, column);
   const Config::Sum sums[1][Full::count] = {};

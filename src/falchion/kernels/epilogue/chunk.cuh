@@ -8,6 +8,7 @@ struct Chunk {
   Position corner;
   int rows_left, columns_left;  // From the corner to the product's edges; zero or less past them.
   u32 staging;                  // The warp's own shared memory.
+  bool is_vacant;               // See Group.
 };
 
 // Which elements of a chunk a thread holds: those that tensor cores give it. Of each block of 8 columns it

@@ -27,7 +27,7 @@ struct WarpEpilogue {
   FL_DEVICE Chunk chunk(const Params& p, const Work& work, int i) const {
     const Position corner =
         work.tile.moved(row + i / per_strip * StripPitch, column + i % per_strip * Config::chunk_columns);
-    return {corner, p.m - corner.row, p.n - corner.column, staging};
+    return {corner, row_end(p, work) - corner.row, p.n - corner.column, staging, work.group.is_vacant};
   }
 
   // Starts on the inputs, so that they are near by the time the sums are ready.

@@ -9,7 +9,7 @@ constexpr int finish_threads = Config::chunk_columns / 8 * 32;
 template <class Scheduler, class Fusion>
 FL_DEVICE void finish_cut_tiles(const Params& p) {
   constexpr u32 across = Config::tile_n / Config::chunk_columns, per_tile = Config::tile_m / 16 * across;
-  const u32 index = hw::block_index(), warp = hw::warp_index();
+  const u32 index = own_block_index(p), warp = hw::warp_index();
   const int cut_tile = index / per_tile / cluster_size, rank = index / per_tile % cluster_size;
   const int row = index % per_tile / across * 16, column = index % across * Config::chunk_columns;
   const auto& s = p.schedule;

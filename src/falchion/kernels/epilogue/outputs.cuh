@@ -81,8 +81,9 @@ template <class T, class L, int Offset>
 struct TmaOutput {
   u32 chunks_written = 0;
 
+  // Returns the address of the buffer.
   template <class Value>
-  FL_DEVICE void write(const TensorMap& map, const Chunk& chunk, const Fragment<Value, L>& values) {
+  FL_DEVICE u32 fill_buffer(const Chunk& chunk, const Fragment<Value, L>& values) {
     const u32 buffer = Offset + chunks_written++ % Config::store_buffers * StagedChunk<T, L>::bytes;
     // Every output commits one group for each chunk, so this frees the buffer that is to be reused.
     hw::wait_for_tma_stores<Config::store_buffers * Config::tma_outputs - 1>();
@@ -90,10 +91,39 @@ struct TmaOutput {
     stage<T>(chunk, buffer, values);
     hw::fence_async_proxy();
     hw::sync_warp();
+    return chunk.staging + buffer;
+  }
+
+  template <class Value>
+  FL_DEVICE void write(const TensorMap& map, const Chunk& chunk, const Fragment<Value, L>& values) {
+    const u32 buffer = fill_buffer(chunk, values);
     if (hw::elect_one()) {
-      hw::tma_store(map, TmaCoordinates(L::view(chunk).corner).at, chunk.staging + buffer);
+      hw::tma_store(map, TmaCoordinates(L::view(chunk).corner).at, buffer);
       hw::commit_tma_stores();
     }
+  }
+};
+
+// TMA knows nothing of a group's last row, so the warp itself stores the chunk that crosses it.
+template <class T, class L, int Offset>
+struct GroupTmaOutput : TmaOutput<T, L, Offset> {
+  static constexpr u32 piece = 16 / size_of<T>, per_row = L::columns / piece;
+
+  template <class Array, class Value>
+  FL_DEVICE void write(const Array& array, const Chunk& chunk, const Fragment<Value, L>& values) {
+    const Chunk view = L::view(chunk);
+    const u32 buffer = this->fill_buffer(chunk, values);
+    if (hw::elect_one()) {
+      if (view.rows_left >= 16) hw::tma_store(array.map, TmaCoordinates(view.corner).at, buffer);
+      hw::commit_tma_stores();
+    }
+    if (view.rows_left >= 16) return;
+    const int column = hw::lane_index() % per_row * piece;
+    FL_NO_UNROLL
+    for (int row = hw::lane_index() / per_row; row < view.rows_left && column < view.columns_left;
+         row += 32 / per_row)
+      hw::store_global(reinterpret_cast<Bytes16*>(address_of(array, view.corner.moved(row, column))),
+                       hw::load_shared<Bytes16>(buffer + StagedChunk<T, L>::offset(row, column)));
   }
 };
 #endif

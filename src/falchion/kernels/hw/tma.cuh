@@ -22,6 +22,11 @@ FL_DEVICE void prefetch_tensor_map(const TensorMap& map) {
   asm volatile("prefetch.tensormap [%0];" ::"l"(&map) : "memory");
 }
 
+// Before a block uses a map that is in global memory, and not a parameter. A block sync must follow.
+FL_DEVICE void acquire_tensor_map(const void* map) {
+  asm volatile("fence.proxy.tensormap::generic.acquire.sys [%0], 128;" ::"l"(map) : "memory");
+}
+
 // Counts the whole box's bytes on `barrier` when they have landed.
 template <int Rank>
 FL_DEVICE void tma_load(u32 to, const TensorMap& map, const int (&at)[Rank], u32 barrier) {

@@ -29,7 +29,7 @@ struct OperandB {
 // Where the first tile of `work` starts in the operand as it is stored, with contiguous rows.
 template <class Operand>
 FL_DEVICE Position stored_position(const Work& work) {
-  const int mn = Operand::start(work.tile), k = work.first_step * Config::tile_k;
+  const int mn = Operand::start(work.tile), k = work.group.first_k + work.first_step * Config::tile_k;
   Position position = work.tile;
   position.row = Operand::Tile::mn_major ? k : mn;
   position.column = Operand::Tile::mn_major ? mn : k;

@@ -81,7 +81,7 @@ template <bool OverPixels, class Scheduler, class Epilogue>
 FL_DEVICE void run(const Params& p) {
   const u32 warp = hw::warp_index(), lane = hw::lane_index();
   const int row = warp % Config::warps_m * warp_rows, column = warp / Config::warps_m * warp_columns;
-  Scheduler scheduler;
+  Scheduler scheduler(p);
   Epilogue epilogue(hw::shared_base() + warp * Config::staging_bytes, row, column);
   hw::await_earlier_kernels();
   for (Work work; scheduler.next(p.schedule, work);) {

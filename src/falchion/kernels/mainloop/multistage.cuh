@@ -61,7 +61,7 @@ FL_DEVICE void run(const Params& p) {
   const int warp = hw::warp_index();
   const int row = u32(warp) % Config::warps_m * warp_rows,
             column = u32(warp) / Config::warps_m * warp_columns;
-  Scheduler scheduler;
+  Scheduler scheduler(p);
   Epilogue epilogue(hw::shared_base() + warp * Config::staging_bytes, row, column);
   hw::await_earlier_kernels();
   for (Work work; scheduler.next(p.schedule, work);) {

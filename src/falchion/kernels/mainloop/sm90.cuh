@@ -96,7 +96,7 @@ FL_DEVICE void produce(const Params& p) {
   hw::prefetch_tensor_map(p.a);
   hw::prefetch_tensor_map(p.b);
   Pipeline pipeline;
-  Scheduler scheduler;
+  Scheduler scheduler(p);
   hw::await_earlier_kernels();
   for (Work work; scheduler.next(p.schedule, work);) {
     LoaderA a(p.a, work);
@@ -120,7 +120,7 @@ FL_DEVICE void consume(const Params& p, int warp) {
   const int first_row = Config::pingpong ? 0 : consumer * consumer_rows;
   Pipeline pipeline;
   Turns turns(consumer);
-  Scheduler scheduler;
+  Scheduler scheduler(p);
   Epilogue epilogue(hw::shared_base() + staging_offset + warp * Config::staging_bytes,
                     first_row + warp % 4 * 16, 0);
   hw::await_earlier_kernels();

@@ -8,8 +8,12 @@
 #include "schedule/work.cuh"
 
 struct TileScheduler {
-  u32 item = u32(hw::block_index()) / cluster_size;  // Unsigned: the step past the end may exceed 2^31.
-  int steps_dealt = 0;                               // Of the current share.
+  u32 item;  // Unsigned: the step past the end may exceed 2^31.
+  const int clusters;
+  int steps_dealt = 0;  // Of the current share.
+
+  FL_DEVICE explicit TileScheduler(const Params& p)
+      : item(u32(own_block_index(p)) / cluster_size), clusters(u32(own_block_count(p)) / cluster_size) {}
 
   // Tiles that run at the same time should share rows of A and columns of B in L2. So the order goes down a
   // band of a few rows, column by column, and comes back along the next band.
@@ -30,6 +34,13 @@ struct TileScheduler {
     return position;
   }
 
+  // For K = 0, where every tile counts as cut.
+  template <class Schedule>
+  FL_DEVICE bool find(const Schedule& s, int tile, int rank, Work& work) const {
+    work = {locate(s, tile, rank), 0, 0, false, 0};
+    return tile < s.cut_tiles;
+  }
+
   // Both numbers only grow along the steps, so their sum is unique.
   static FL_DEVICE int partial_buffer(int share, int cut_tile, int rank) {
     return (share + cut_tile) * cluster_size + rank;
@@ -37,7 +48,6 @@ struct TileScheduler {
 
   template <class Schedule>
   FL_DEVICE bool next(const Schedule& s, Work& work) {
-    const int clusters = u32(hw::block_count()) / cluster_size;
     if (Config::has_whole_tiles && item < u32(s.whole_tiles)) {
       work = {locate(s, item, cluster_rank()), 0, s.steps, false, 0};
       item += clusters;

@@ -4,7 +4,7 @@
 // before it includes them. `fl.explain(...).source` shows both.
 #pragma once
 #include "divide.cuh"
-#include "hw/thread.cuh"
+#include "grid.cuh"
 
 constexpr int cluster_size = Config::cluster_m * Config::cluster_n;
 
@@ -24,13 +24,26 @@ struct Position {
   }
 };
 
+// In a grouped product, the range of M or of K that a tile belongs to.
+struct Group {
+  int begin, end;
+  int first_k;     // Where groups split K, the first step starts here, at or before `begin`.
+  bool is_vacant;  // Whether these are the rows past the last offset, whose results are zero.
+};
+
 // A tile's sum over a range of steps along K. The tile may overhang the matrix or, in a cluster, miss it.
 struct Work {
   Position tile;
   int first_step, steps;
   bool is_partial;  // Whether the tile is one of those cut along K,
   int buffer;       // and then which buffer the partial sums go to.
+  Group group = {};
 };
+
+// One past the last row that a tile may store.
+FL_DEVICE int row_end(const Params& p, const Work& work) {
+  return Config::groups_split_m ? work.group.end : p.m;
+}
 
 // Whether an array's rows are pixels that no one stride steps through.
 template <class Array, class = void>

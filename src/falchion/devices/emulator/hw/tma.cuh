@@ -7,6 +7,7 @@ namespace hw {
 inline void prefetch_tensor_map(const TensorMap& map, FL_SITE) {
   fl_emulator::prefetch_tensor_map(&map, site);
 }
+inline void acquire_tensor_map(const void* map, FL_SITE) { fl_emulator::acquire_tensor_map(map, site); }
 
 template <int Rank>
 void tma_load(u32 to, const TensorMap& map, const int (&at)[Rank], u32 barrier, FL_SITE) {

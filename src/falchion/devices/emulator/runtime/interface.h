@@ -72,6 +72,7 @@ void barrier_arrive_expecting(u32 barrier, int bytes, Site);
 void barrier_wait(u32 barrier, int parity, Site);
 
 // tma.cpp
+void acquire_tensor_map(const void* map, Site);
 void prefetch_tensor_map(const void* map, Site);
 void tma_load(u32 to, const void* map, const int* at, int rank, u32 barrier, Site);
 void tma_multicast(u32 to, const void* map, const int* at, int rank, u32 barrier, u32 ranks, Site);

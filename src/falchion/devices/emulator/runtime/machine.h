@@ -141,6 +141,7 @@ struct Block {
   Meeting meeting;
   int spare_registers = 0;
   std::vector<Thread*> short_of_registers;
+  std::vector<const void*> acquired_maps;
 };
 
 // Asynchronous work. It lands only when no thread can run, and one waits for it.

@@ -17,8 +17,10 @@ constexpr int map_signature = 0x70616D54;
 static const TensorMap& find_map(const void* address) {
   const auto* map = static_cast<const TensorMap*>(address);
   const u64 offset = static_cast<const u8*>(address) - launch.params;
-  if (offset >= u64(launch.params_bytes) || offset % 64 || map->signature != map_signature)
-    fail("the tensor map is not one of the kernel's parameters; pass maps by reference");
+  bool known = offset < u64(launch.params_bytes) && offset % 64 == 0;
+  for (const void* acquired : self->block->acquired_maps) known |= acquired == address;
+  if (!known || map->signature != map_signature)
+    fail("the tensor map is not one of the kernel's parameters, nor acquired; pass maps by reference");
   return *map;
 }
 
@@ -114,6 +116,12 @@ static void start_load(const Box& box, u32 barrier_address, int rank) {
 static void start_multicast(const Box& box, u32 barrier, u32 ranks) {
   if (!ranks) fail("multicasts to no block");
   for (; ranks; ranks &= ranks - 1) start_load(box, barrier, __builtin_ctz(ranks));
+}
+
+void acquire_tensor_map(const void* map, Site site) {
+  access_global(map, 128, 64, Access::read, site);
+  require("acquire_tensor_map", 90, site);
+  self->block->acquired_maps.push_back(map);
 }
 
 void prefetch_tensor_map(const void* map, Site site) {

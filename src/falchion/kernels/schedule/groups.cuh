@@ -1,0 +1,77 @@
+// Deals the tiles of a grouped product to clusters, round robin. The group is the product's one batch axis,
+// and its range along M or K comes from offsets that only the device reads.
+//
+// Whatever the offsets hold, each end is clamped between the one before and the total. So the ranges are
+// in bounds and disjoint.
+#pragma once
+#include "hw/memory.cuh"
+#include "schedule/tiles.cuh"
+
+struct GroupScheduler {
+  u32 item = u32(hw::block_index()) / cluster_size;
+  // Items only grow, so one walk through the offsets serves all of a block's tiles.
+  int group = -1, begin = 0, end = 0;
+  u32 first_item = 0;  // Of the group, where groups split M.
+
+  FL_DEVICE explicit GroupScheduler(const Params&) {}
+
+  template <class Schedule>
+  FL_DEVICE void enter_next_group(const Schedule& s) {
+    begin = end;
+    end = s.total;
+    if (++group < s.groups)
+      end = greater<i64>(begin, lesser<i64>(hw::load_global(s.offsets + group * s.offsets_stride), s.total));
+  }
+
+  // A group's tiles start at its own first row. Rows past the last offset are one more group, a vacant one.
+  template <class Schedule>
+  FL_DEVICE bool find_among_rows(const Schedule& s, u32 tile, int rank, Work& work) {
+    constexpr u32 height = Config::tile_m * Config::cluster_m;
+    u32 rows;
+    FL_NO_UNROLL
+    for (; rows = (end - begin + height - 1) / height, tile - first_item >= rows * s.columns;) {
+      if (group == s.groups) return false;
+      first_item += rows * s.columns;
+      enter_next_group(s);
+    }
+    // In bands, as TileScheduler goes. The last band's height is not known on the host.
+    const Division band = divide(tile - first_item, s.tiles_per_band);
+    const u32 first_row = band.quotient * s.band_rows.value;
+    const u32 band_rows = lesser<u32>(s.band_rows.value, rows - first_row);
+    const int row = first_row + band.remainder % band_rows, across = band.remainder / band_rows;
+    const int column = band.quotient % 2 ? s.columns - 1 - across : across;
+
+    const bool vacant = group == s.groups;
+    Position position = {{group - vacant}, begin, 0};
+    position = position.moved((row * Config::cluster_m + rank % Config::cluster_m) * Config::tile_m,
+                              (column * Config::cluster_n + rank / Config::cluster_m) * Config::tile_n);
+    work = {position, 0, vacant ? 1 : s.steps, false, 0, {begin, end, 0, vacant}};
+    return true;
+  }
+
+  // Steps are counted back from the group's end, so that the first is the short one. An empty group has one
+  // step, of zeros.
+  template <class Schedule>
+  FL_DEVICE bool find_along_k(const Schedule& s, u32 tile, int rank, Work& work) {
+    if (tile >= u32(s.whole_tiles)) return false;
+    const Position position = TileScheduler::locate(s, tile, rank);
+    FL_NO_UNROLL
+    while (group < position.batch[0]) enter_next_group(s);
+    const int last = (end + Config::k_alignment - 1) / Config::k_alignment * Config::k_alignment;
+    const int steps = greater(1u, u32(last - begin + Config::tile_k - 1) / Config::tile_k);
+    work = {position, 0, steps, false, 0, {begin, end, last - steps * Config::tile_k, false}};
+    return true;
+  }
+
+  template <class Schedule>
+  FL_DEVICE bool find(const Schedule& s, u32 tile, int rank, Work& work) {
+    return Config::groups_split_m ? find_among_rows(s, tile, rank, work) : find_along_k(s, tile, rank, work);
+  }
+
+  template <class Schedule>
+  FL_DEVICE bool next(const Schedule& s, Work& work) {
+    const bool found = find(s, item, cluster_rank(), work);
+    item += u32(hw::block_count()) / cluster_size;
+    return found;
+  }
+};

@@ -1,0 +1,169 @@
+"""`grouped_matmul`, and the shape rules of its forms with offsets."""
+
+import functools
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from falchion import fusion
+from falchion.core.config import Config
+from falchion.core.dtypes import I32, I64
+from falchion.core.errors import ArgumentError, ArgumentTypeError
+from falchion.core.problem import MAX_EXTENT, Groups, Problem
+from falchion.core.tensor import Tensor
+from falchion.devices.base import Guarded, Prepared
+from falchion.ops import lists
+from falchion.ops.dispatch import dispatch
+from falchion.ops.gemm import MATMUL
+from falchion.ops.request import Request
+from falchion.ops.signature import Operation, Product
+
+_OFFSETS = 2  # Their slot.
+
+
+class _OffsetsRequest(Request):
+    """Where groups split M, the epilogue is traced as for one matrix, and the group axis is added after."""
+
+    @property
+    def _groups(self) -> Groups:
+        assert self._product.groups
+        return self._product.groups
+
+    def _trace_with(self, epilogue: Any, args: dict[str, Any]) -> fusion.Trace:
+        self._group_strides: dict[int, int] = {}  # Of the arguments that have a matrix for each group.
+        if self._groups.axis == "k":
+            return super()._trace_with(epilogue, args)
+        trace = super()._trace_with(epilogue, {name: self._first_group(name, x) for name, x in args.items()})
+        if any(result.reduction and -2 in result.axes for result in trace.graph.results):
+            raise ArgumentError(
+                "the epilogue reduces over rows, which belong to different groups; "
+                "expected reductions along axis -1 only where groups split M"
+            )
+        return trace
+
+    def _first_group(self, name: str, argument: Any) -> Any:
+        if not isinstance(argument, Tensor) or len(argument.shape) != 3:
+            return argument
+        (groups,), (extent, stride) = self._groups.offsets.shape, argument.axes[0]
+        if extent not in (1, groups):
+            raise ArgumentError(
+                f"args[{name!r}] has shape {argument.shape}; expected a first axis of {groups}, "
+                "as an array of three axes has one matrix for each group"
+            )
+        if extent > 1:
+            self._group_strides[argument.slot] = stride
+        return argument.with_axes(argument.axes[1:])
+
+    @functools.cached_property
+    def problem(self) -> Problem:
+        problem = replace(super().problem, groups=self._groups)
+        if self._groups.axis == "k":
+            return problem
+        for source, _ in problem.copies_before:
+            if source.slot in self._group_strides:
+                raise ArgumentError(
+                    f"{self.names[source.slot]} is reshaped in a way that its strides cannot follow; "
+                    "expected a contiguous array for an argument that differs by group"
+                )
+
+        def for_each_group(x: Tensor, count: int = self._groups.offsets.elements) -> Tensor:
+            return x.with_axes([(count, self._group_strides.get(x.slot, 0)), *x.axes])
+
+        outputs = zip(problem.outputs, problem.epilogue.results, strict=True)
+        return replace(
+            problem,
+            a=for_each_group(problem.a),
+            b=self.tensors[1],
+            inputs=tuple(map(for_each_group, problem.inputs)),
+            # A reduction's second kernel is to write each row once.
+            outputs=tuple(for_each_group(x, 1) if r.reduction else for_each_group(x) for x, r in outputs),
+        )
+
+    def guarded(self, prepared: Prepared) -> Prepared:
+        layout, axis = self.layouts[_OFFSETS], self._groups.axis
+        if layout.gpu is not None or layout.is_empty:
+            return prepared
+        total = self.problem.m if axis == "m" else self.problem.k
+
+        def check(pointers: Sequence[int]) -> None:
+            ends = layout.view(pointers[_OFFSETS]).astype(layout.dtype.numpy)
+            wrong = (ends < np.append(0, ends[:-1])) | (ends > total)
+            if wrong.any():
+                g = int(wrong.argmax())
+                raise ArgumentError(
+                    f"offsets[{g}] is {ends[g]}; expected {ends[g - 1] if g else 0} to {total}, "
+                    f"as each is where a group ends along {axis.upper()}"
+                )
+
+        return Guarded(prepared, check)
+
+
+class _OffsetsRules:
+    operands: tuple[str, ...] = ("a", "b", "offsets")
+    request = _OffsetsRequest
+
+    def product(self, *operands: Tensor) -> Product:
+        a, b, offsets = operands
+        if offsets.dtype not in (I32, I64):
+            raise ArgumentTypeError(f"offsets has type {offsets.dtype.numpy}; expected int32 or int64")
+        if len(offsets.shape) != 1 or not 0 < offsets.elements <= MAX_EXTENT:
+            raise ArgumentError(f"offsets has shape {offsets.shape}; expected (G,), with at least one group")
+        (groups,) = offsets.shape
+        if len(a.shape) != 2 or len(b.shape) < 2 or b.shape[:-2] not in ((), (groups,)):
+            raise ArgumentError(
+                f"a has shape {a.shape} and b has shape {b.shape}; expected (M, K), and ({groups}, K, N) "
+                f"for {groups} groups that split M, or (K, N) for groups that split K"
+            )
+        batched = MATMUL.product(a.broadcast_to((groups, *a.shape)) if len(b.shape) == 2 else a, b)
+        if len(b.shape) == 2:
+            return batched._replace(groups=Groups(offsets, "k"))
+        return Product(a, b.with_axes(b.axes[1:]), batched.shape[1:], groups=Groups(offsets, "m"))
+
+
+OFFSETS_RULES = _OffsetsRules()
+
+
+def flattened(a: Any, b: Any, offsets: Any, out: Any, args: Any) -> tuple[Operation, list[Any], Any, Any]:
+    """The operation, its operands, `out` and `args`, as `dispatch` takes them."""
+    if offsets is None:
+        return lists.flattened(a, b, out, args)
+    if type(offsets) in (list, tuple):
+        try:
+            offsets = np.array(offsets, None if offsets else np.int64)
+        except ValueError as error:
+            raise ArgumentError(f"offsets cannot be read: {error}; expected a list of integers") from None
+    return OFFSETS_RULES, [a, b, offsets], out, args
+
+
+def grouped_matmul(
+    a: Any,
+    b: Any,
+    *,
+    offsets: Any = None,
+    out: Any = None,
+    out_dtype: Any = None,
+    epilogue: Callable[..., Any] | None = None,
+    args: Mapping[str, Any] | None = None,
+    precision: str | None = None,
+    config: Config | None = None,
+    device: str | None = None,
+    stream: Any = None,
+) -> Any:
+    """Many products in one launch. The keywords are `matmul`'s.
+
+    a, b                    offsets  result
+    lists of matrices       None     a list, of `a[i] @ b[i]`
+    (M, K) and (G, K, N)    (G,)     (M, N): group g has the rows from `offsets[g - 1]` to `offsets[g]`
+    (M, K) and (K, N)       (G,)     (G, M, N): group g sums over that range of K
+
+    Offsets on the GPU are never read by the host. Rows past the last offset are zero in every result.
+    With offsets, an array of three axes in `args` has a matrix for each group: a bias is (G, 1, N).
+    With lists, `out` is a list, and so is any value in `args` that differs between the products.
+    """
+    rules, arrays, out, args = flattened(a, b, offsets, out, args)
+    if not arrays:
+        return []
+    results = dispatch(rules, arrays, out, out_dtype, epilogue, args, precision, config, device, stream)
+    return results if offsets is not None else lists.regrouped(results, len(a))

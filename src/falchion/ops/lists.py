@@ -1,0 +1,195 @@
+"""Lists of products. They are flattened into one call, whose arrays each have a slot as usual."""
+
+import functools
+import itertools
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+from falchion import fusion
+from falchion.core.errors import ArgumentError, ArgumentTypeError
+from falchion.core.graph import Graph
+from falchion.core.problem import Member, Problem, check_precision
+from falchion.core.tensor import Tensor
+from falchion.devices.base import Guarded, Prepared
+from falchion.ops.gemm import MATMUL
+from falchion.ops.overlap import Pair, Sweep
+from falchion.ops.request import Request
+from falchion.ops.signature import Product
+
+
+class _Item(NamedTuple):
+    """The key in `args` of one product's own value."""
+
+    name: str
+    product: int
+
+    def __repr__(self) -> str:
+        """Messages put it in brackets, which makes `args['bias'][2]`."""
+        return f"{self.name!r}][{self.product}"
+
+
+class _ListRequest(Request):
+    """Its trace has all the products' results: the first of each product, then the second, and so on."""
+
+    def _trace(self, epilogue: Any) -> fusion.Trace:
+        count = len(self.signature.operation.operands) // 2
+        shared, own = self._arguments(count)
+        self._traced: list[tuple[Product, fusion.Trace, tuple[int, ...]]] = []
+        for i in range(count):
+            self._product, args = self._checked_product(i, count), shared | own[i]
+            # Each product numbers its scalars from 0, so that all can have the same kernel.
+            scalars = {name: x for name, x in args.items() if isinstance(x, fusion.ScalarArgument)}
+            args |= {name: x._replace(position=at) for at, (name, x) in enumerate(scalars.items())}
+            trace = self._trace_with(epilogue, args)
+            self._traced.append((self._product, trace, tuple(x.position for x in scalars.values())))
+
+        traces = [trace for _, trace, _ in self._traced]
+        results = len(traces[0].results)
+        if any(len(trace.results) != results for trace in traces):
+            raise ArgumentError("the epilogue's number of results varies; expected one for all the products")
+        self._spread_outputs(count, results)
+        graphs = [trace.graph for trace in traces]
+        return fusion.Trace(
+            Graph(sum((g.nodes for g in set(graphs)), ()), tuple(r for g in graphs for r in g.results)),
+            tuple(read for trace in traces for read in trace.reads),
+            tuple(trace.results[r] for r in range(results) for trace in traces),
+            single=False,
+        )
+
+    def _arguments(self, count: int) -> tuple[dict[str, Any], list[dict[str, Any]]]:
+        """Those that all the products share, and each one's own."""
+        shared: dict[str, Any] = {}
+        own: list[dict[str, Any]] = [{} for _ in range(count)]
+        arrays, positions = iter(self.tensors[2 * count :]), itertools.count()
+        keys: tuple[tuple[Any, type | None], ...] = self.signature.args
+        for key, scalar_type in keys:
+            value = fusion.ScalarArgument(next(positions), scalar_type) if scalar_type else next(arrays)
+            if isinstance(key, _Item):
+                own[key.product][key.name] = value
+            else:
+                shared[key] = value
+        return shared, own
+
+    def _checked_product(self, i: int, count: int) -> Product:
+        for first in (0, count):
+            name, tensor, dtype = self.names[first + i], self.tensors[first + i], self.tensors[first].dtype
+            if len(tensor.shape) != 2:
+                raise ArgumentError(f"{name} has shape {tensor.shape}; expected a matrix")
+            if tensor.dtype is not dtype:
+                raise ArgumentTypeError(
+                    f"{name} has type {tensor.dtype.numpy}; expected {self.names[first]}'s {dtype.numpy}"
+                )
+        a, b = self.tensors[i], self.tensors[count + i]
+        check_precision(self.signature.precision, a.dtype, b.dtype)
+        try:
+            return MATMUL.product(a, b)
+        except ArgumentError as error:
+            raise ArgumentError(f"a[{i}] and b[{i}]: {error}") from None
+
+    def _spread_outputs(self, count: int, results: int) -> None:
+        """Gives `out_dtype` an entry for each result of each product, as `out` has."""
+        dtypes = self.signature.out_dtype
+        dtypes = dtypes if isinstance(dtypes, tuple) else () if dtypes is None else (dtypes,)
+        for keyword, entries in (("out", len(self.signature.out) // count), ("out_dtype", len(dtypes))):
+            if entries not in (0, results):
+                raise ArgumentError(
+                    f"{keyword} has {entries} entries; expected {results}, one for each result"
+                )
+        self.signature = self.signature._replace(out_dtype=tuple(x for x in dtypes for _ in range(count)))
+
+    @functools.cached_property
+    def problem(self) -> Problem:
+        count, members = len(self._traced), []
+        for i, (product, trace, scalars) in enumerate(self._traced):
+            outputs = [self.tensors[slot] for slot in self.output_slots[i::count]]
+            members.append(
+                Member(trace.problem(product.a, product.b, outputs, self.signature.precision), scalars)
+            )
+        return replace(_typical([member.problem for member in members]), members=tuple(members))
+
+    def pairs(self) -> list[tuple[int, int, int, int, Pair]]:
+        return []
+
+    def guarded(self, prepared: Prepared) -> Prepared:
+        if self.first_output == self.given:
+            return prepared
+        problems = [member.problem for member in self.problem.members]
+        return Guarded(prepared, Sweep(problems, self.names, self.layouts[: self.given], self.first_output))
+
+
+def _typical(problems: list[Problem]) -> Problem:
+    """What a config is chosen for: the product that halves the work, repeated to make up all of it."""
+
+    def work(problem: Problem) -> int:
+        return problem.m * problem.n * (problem.k + 1)
+
+    ranked = sorted(problems, key=work)
+    totals = list(itertools.accumulate(map(work, ranked)))
+    middle = next(x for x, total in zip(ranked, totals, strict=True) if 2 * total >= totals[-1])
+    count = max(1, totals[-1] // max(1, work(middle)))
+
+    def repeated(tensor: Tensor) -> Tensor:
+        return tensor.with_axes([(count, 16 * tensor.elements), *tensor.axes])
+
+    inputs, outputs = (tuple(map(repeated, arrays)) for arrays in (middle.inputs, middle.outputs))
+    return replace(middle, a=repeated(middle.a), b=repeated(middle.b), inputs=inputs, outputs=outputs)
+
+
+class ListRules:
+    request = _ListRequest
+
+    def __init__(self, count: int) -> None:
+        self.operands = tuple(f"{name}[{i}]" for name in "ab" for i in range(count))
+
+    def product(self, *operands: Tensor) -> Product:
+        """Of one pair."""
+        return MATMUL.product(*operands)
+
+
+# A signature tells rules apart by identity.
+list_rules = functools.lru_cache(maxsize=256)(ListRules)
+
+
+@functools.lru_cache(maxsize=256)
+def _items(name: str, count: int) -> list[_Item]:
+    return [_Item(name, index) for index in range(count)]
+
+
+def checked_list(value: Any, name: str, count: int | None = None) -> Any:
+    if not isinstance(value, list | tuple):
+        raise ArgumentTypeError(f"{name} is of type {type(value).__name__}; expected a list of matrices")
+    if count not in (None, len(value)):
+        raise ArgumentError(f"{name} has {len(value)} entries; expected {count}, one for each product")
+    return value
+
+
+def flattened(a: Any, b: Any, out: Any, args: Any) -> tuple[ListRules, list[Any], Any, Any]:
+    if not isinstance(a, list | tuple):
+        raise ArgumentTypeError(f"a is of type {type(a).__name__}; expected a list of matrices, or offsets")
+    count = len(a)
+    arrays = [*a, *checked_list(b, "b", count)]
+    if out is not None:
+        several = isinstance(out, tuple) and all(x is None or isinstance(x, list) for x in out)
+        each = [
+            [None] * count if x is None else checked_list(x, "out", count)
+            for x in (out if several else [out])
+        ]
+        out = tuple(itertools.chain.from_iterable(each))
+    if isinstance(args, Mapping):
+        given, args = args, {}
+        for name, value in given.items():
+            if isinstance(value, list | tuple):
+                args.update(
+                    zip(_items(name, count), checked_list(value, f"args[{name!r}]", count), strict=True)
+                )
+            else:
+                args[name] = value
+    return list_rules(count), arrays, out, args
+
+
+def regrouped(results: tuple[Any, ...], count: int) -> Any:
+    """A list of the products' results, or a tuple of such lists if each has several."""
+    if len(results) == count:
+        return list(results)
+    return tuple(list(results[first : first + count]) for first in range(0, len(results), count))

@@ -1,0 +1,298 @@
+"""`grouped_matmul` and `GroupedGemm`, against a loop of reference products."""
+
+import itertools
+
+import ml_dtypes
+import numpy as np
+import pytest
+from helpers import Strided, assert_product, gpu_torch, place, random_array, to_numpy
+
+import falchion as fl
+from falchion.devices import get_device
+
+BF16, E4M3 = ml_dtypes.bfloat16, ml_dtypes.float8_e4m3fn
+SM90 = fl.Config(family="sm90", tile=(64, 64, 64), cluster=(1, 1), schedule="cooperative", swap=False)
+CONFIGS = {
+    "sm90": SM90,
+    "cluster": fl.Config(family="sm90", tile=(64, 64, 64), cluster=(2, 2), schedule="pingpong", band=2),
+    "sm80": fl.Config(family="sm80", tile=(32, 64, 64), swap=False),
+    "simt": fl.Config(family="simt", tile=(32, 64, 32), swap=False),
+}
+TYPES = [
+    (np.int8, np.int32, None),
+    (E4M3, np.float32, None),
+    (np.float32, np.float32, None),
+    (np.float32, np.float32, "tf32"),
+    (np.float64, np.float64, None),
+]
+
+
+@pytest.fixture
+def rng():
+    return np.random.default_rng(8)
+
+
+def config_for(device, name):
+    needed = {"sm90": [90], "sm80": range(80, 200)}.get(CONFIGS[name].family)
+    target = get_device(device).target
+    if target and needed and target.capability not in needed:
+        pytest.skip("this GPU lacks the family")
+    return CONFIGS[name]
+
+
+def random_ends(rng, total):
+    """Some groups are empty, and the last often falls short."""
+    ends = np.sort(rng.integers(0, total + 1, rng.integers(1, 6)))
+    ends = np.repeat(ends, rng.integers(1, 3, len(ends)))
+    return np.concatenate([[0] * rng.integers(2), ends, [total] * rng.integers(2)]).astype(np.int32)
+
+
+def ranges(ends):
+    return [slice(*pair) for pair in itertools.pairwise([0, *ends])]
+
+
+def check_split_m(device, rng, dtype=np.float16, out_dtype=np.float16, orders=("row", "row"), **keywords):
+    m, n, k = rng.integers(1, 400), 8 * rng.integers(1, 20), 16 * rng.integers(1, 10)
+    ends = random_ends(rng, m)
+    a, b = random_array(rng, (m, k), dtype), random_array(rng, (len(ends), k, n), dtype)
+    out = Strided(device, (m, n), out_dtype, pad=8)
+    operands = (place(x, device, order=order) for x, order in zip((a, b), orders, strict=True))
+    fl.grouped_matmul(*operands, offsets=place(ends, device), out=out.array, device=device, **keywords)
+    got = out.read()
+    for g, rows in enumerate(ranges(ends)):
+        assert_product(got[rows], a[rows], b[g], keywords.get("precision"))
+    assert not got[ends[-1] :].any()
+
+
+def check_split_k(device, rng, dtype=np.float16, out_dtype=np.float16, orders=("row", "row"), **keywords):
+    """Every other group, and all past the last, is NaN where the type has one."""
+    m, n, k = 8 * rng.integers(1, 20), 8 * rng.integers(1, 20), 16 * rng.integers(1, 25)
+    ends = random_ends(rng, k)
+    for clean in (0, 1):
+        a, b = random_array(rng, (m, k), dtype), random_array(rng, (k, n), dtype)
+        for own in [*ranges(ends)[1 - clean :: 2], slice(ends[-1], k)] * (dtype is not np.int8):
+            a[:, own] = b[own] = np.nan
+        out = Strided(device, (len(ends), m, n), out_dtype, pad=8)
+        operands = (place(x, device, order=order) for x, order in zip((a, b), orders, strict=True))
+        fl.grouped_matmul(*operands, offsets=place(ends, device), out=out.array, device=device, **keywords)
+        for got, own in list(zip(out.read(), ranges(ends), strict=True))[clean::2]:
+            assert_product(got, a[:, own], b[own], keywords.get("precision"))
+
+
+def check_list(device, rng, dtype=np.float16, out_dtype=np.float16, **keywords):
+    sizes = rng.integers(0, 150, (rng.integers(1, 7), 3))
+    sizes[rng.random(sizes.shape) < 0.08] = 0
+    a = [random_array(rng, (m, k), dtype) for m, _, k in sizes]
+    b = [random_array(rng, (k, n), dtype) for _, n, k in sizes]
+
+    def layout():
+        return {
+            "order": rng.choice(["row", "row", "column"]),
+            "pad": rng.integers(3),
+            "shift": rng.integers(2),
+        }
+
+    outs = [Strided(device, (m, n), out_dtype, **layout()) for m, n, _ in sizes]
+    operands = ([place(x, device, **layout()) for x in side] for side in (a, b))
+    fl.grouped_matmul(*operands, out=[out.array for out in outs], device=device, **keywords)
+    for out, left, right in zip(outs, a, b, strict=True):
+        assert_product(out.read(), left, right, keywords.get("precision"))
+
+
+FORMS = pytest.mark.parametrize("check", [check_split_m, check_split_k, check_list], ids=["m", "k", "list"])
+
+
+@FORMS
+@pytest.mark.parametrize("name", CONFIGS)
+def test_random_groups_in_every_family(kernel_device, rng, name, check):
+    for _ in range(2 if check is check_list else 6):
+        check(kernel_device, rng, config=config_for(kernel_device, name))
+
+
+@FORMS
+def test_random_groups_on_the_cpu(rng, check):
+    for _ in range(20):
+        check("cpu", rng)
+
+
+@pytest.mark.parametrize("name", ["sm90", "sm80"])
+@pytest.mark.parametrize("orders", [("row", "column"), ("column", "row"), ("column", "column")], ids="-".join)
+def test_nan_neighbours_in_the_other_layouts(kernel_device, rng, name, orders):
+    for _ in range(4):
+        check_split_k(kernel_device, rng, orders=orders, config=config_for(kernel_device, name))
+
+
+@FORMS
+@pytest.mark.parametrize(("dtype", "out_dtype", "precision"), TYPES)
+def test_types(kernel_device, rng, check, dtype, out_dtype, precision):
+    check(kernel_device, rng, dtype, out_dtype, precision=precision)
+
+
+def test_nothing_to_sum(device):
+    a, b = place(np.ones((224, 0), BF16), device), place(np.ones((4, 0, 256), BF16), device)
+    out = Strided(device, (224, 256), BF16)
+    fl.grouped_matmul(a, b, offsets=[3, 3, 101, 200], out=out.array, device=device)
+    assert not out.read().any()
+    dw = fl.grouped_matmul(a, b[0], offsets=[0, 0], device=device)
+    assert dw.shape == (2, 224, 256) and not to_numpy(dw).any()
+    assert fl.grouped_matmul([], [], device=device) == []
+
+
+def scaled_swiglu(accum, bias, weight):
+    d = accum + bias
+    y = fl.silu(d[..., 0::2]) * d[..., 1::2] * weight
+    return y, fl.sum(y * y, axis=-1)
+
+
+def test_arguments_by_group_and_by_row(device, rng):
+    ends = np.array([7, 7, 90, 141], np.int64)
+    shapes = (150, 32), (4, 32, 96), (4, 1, 96), (150, 1)
+    a, b, bias, weight = (random_array(rng, shape, np.float16) for shape in shapes)
+    y, sums = fl.grouped_matmul(
+        place(a, device),
+        place(b, device),
+        offsets=place(ends, device, step=2),
+        epilogue=scaled_swiglu,
+        args={"bias": place(bias, device), "weight": place(weight, device)},
+        device=device,
+    )
+    expected = np.zeros((150, 48))
+    for g, rows in enumerate(ranges(ends)):
+        d = a[rows].astype(np.float64) @ b[g] + bias[g]
+        expected[rows] = d[:, 0::2] / (1 + np.exp(-d[:, 0::2])) * d[:, 1::2] * weight[rows]
+    np.testing.assert_allclose(to_numpy(y), expected, rtol=2e-3, atol=2e-3)
+    np.testing.assert_allclose(to_numpy(sums), (expected**2).sum(-1), rtol=2e-3)
+
+
+def test_weight_gradients_accumulate_in_place(device, rng):
+    ends, (x, dy) = [5, 5, 78], random_array(rng, (2, 80, 40), np.float16)
+    before = random_array(rng, (3, 40, 40), np.float32)
+    dw = place(before, device)
+    keywords = {"out": dw, "epilogue": lambda accum, dw: accum + dw, "args": {"dw": dw}, "device": device}
+    fl.grouped_matmul(place(x, device).T, place(dy, device), offsets=ends, **keywords)
+    expected = before + [x[own].T.astype(np.float64) @ dy[own] for own in ranges(ends)]
+    np.testing.assert_allclose(to_numpy(dw), expected, atol=1e-3)
+
+
+def test_a_list_with_arguments_of_its_own(device, rng):
+    sizes, scales = [(20, 40, 16), (70, 8, 96), (1, 24, 8)], [0.5, 2.0, -3.0]
+    a, b, bias = (
+        [random_array(rng, shape, np.float16) for shape in shapes]
+        for shapes in zip(*[((m, k), (k, n), (n,)) for m, n, k in sizes], strict=True)
+    )
+
+    def epilogue(accum, scale, bias, shift):
+        d = scale * accum + bias + shift
+        return d, fl.max(d, axis=0)
+
+    args = {"scale": scales, "bias": bias, "shift": 1.5}
+    ds, tops = fl.grouped_matmul(a, b, epilogue=epilogue, args=args, out_dtype=("f32", None), device=device)
+    for i, scale in enumerate(scales):
+        expected = scale * (a[i].astype(np.float64) @ b[i]) + bias[i] + 1.5
+        np.testing.assert_allclose(ds[i], expected, atol=1e-3)
+        np.testing.assert_allclose(tops[i], expected.max(0), atol=1e-3)
+
+
+def test_a_thousand_products_are_one_launch(kernel_device, rng):
+    sizes = rng.integers(1, 4, (1000, 3)) * [3, 8, 8]
+    a = [random_array(rng, (m, k), np.float16) for m, _, k in sizes]
+    b = [random_array(rng, (k, n), np.float16) for _, n, k in sizes]
+    config, before = config_for(kernel_device, "sm90"), fl.stats()["launches"]
+    results = fl.grouped_matmul(a, b, config=config, device=kernel_device)
+    assert fl.stats()["launches"] == before + 1
+    for got, left, right in zip(results, a, b, strict=True):
+        assert_product(got, left, right)
+
+
+@pytest.mark.parametrize("name", ["sm90", "sm80"])
+@pytest.mark.parametrize("b_shape", [(4, 96, 64), (96, 64)], ids=["m", "k"])
+def test_the_device_clamps_bad_offsets(rng, name, b_shape):
+    """The emulator checks every access. It is called directly, since `grouped_matmul` would refuse."""
+    a, b = random_array(rng, (96, 96), np.float16), random_array(rng, b_shape, np.float16)
+    bad, clamped = np.array([-5, 50, 20, 2**31 - 1], np.int32), np.array([0, 50, 50, 96], np.int32)
+    keywords = {"offsets": clamped, "config": CONFIGS[name], "device": "emulator"}
+    expected, plan = fl.grouped_matmul(a, b, **keywords), fl.explain(fl.grouped_matmul, a, b, **keywords)
+    prepared = get_device("emulator").prepare(plan.problem, plan.config)
+    got, workspace = np.full_like(expected, np.nan), np.empty(prepared.workspace_bytes + 256, np.uint8)
+    aligned = workspace[-workspace.ctypes.data % 256 :]
+    prepared([x.ctypes.data for x in (a, b, bad, got, aligned)], [], 0)
+    np.testing.assert_array_equal(got, expected)
+
+
+X, W, Y = np.ones((8, 8), np.float16), np.ones((2, 8, 8), np.float16), np.ones((8, 8), np.float16)
+REFUSALS = {
+    r"offsets\[1\] is 3; expected 5 to 8": (X, W, {"offsets": [5, 3]}),
+    r"offsets\[1\] is 9": (X, X, {"offsets": [5, 9]}),
+    r"offsets\[0\] is -1": (X, W, {"offsets": np.array([-1, 3], ">i4")}),
+    "int32 or int64": (X, W, {"offsets": [1.0, 2.0]}),
+    r"\(3, K, N\)": (X, W, {"offsets": [1, 2, 3]}),
+    "at least one group": (X, X, {"offsets": []}),
+    "or offsets": (X, W, {}),
+    "reduces over rows": (X, W, {"offsets": [1, 2], "epilogue": lambda x: fl.sum(x, axis=0)}),
+    "first axis of 2": (X, W, {"offsets": [1, 2], "epilogue": lambda x, y: x + y, "args": {"y": X[:, None]}}),
+    "take no offsets": (X, W, {"offsets": [1, 2], "config": fl.Config(split_k=2)}),
+    "b has 1 entries; expected 2": ([X, X], [X], {}),
+    r"args\['y'\] has 1 entries": ([X, X], [X, X], {"epilogue": lambda x, y: x + y, "args": {"y": [X]}}),
+    r"args\['y'\]\[1\], of type str": (
+        [X, X],
+        [X, X],
+        {"epilogue": lambda x, y: x + y, "args": {"y": [X, ""]}},
+    ),
+    r"a\[1\] and b\[1\]: cannot": ([X, X], [X, X[:4]], {}),
+    r"a\[1\] has type float32": ([X, X.astype("f4")], [X, X], {}),
+    r"out\[1\] overlaps out\[0\]": ([X, X], [X, X], {"out": [Y, Y]}),
+    r"out\[0\] overlaps b\[1\]": ([X, X], [X, Y], {"out": [Y, W[0]]}),
+    r"out\[1\] overlaps args\['y'\]": (
+        [X, X],
+        [X, X],
+        {"out": [W[0], Y], "epilogue": lambda x, y: x + y, "args": {"y": Y}},
+    ),
+}
+
+
+@pytest.mark.parametrize("message", REFUSALS)
+def test_refusals_launch_nothing(message):
+    (a, b, keywords), before = REFUSALS[message], fl.stats()["launches"]
+    with pytest.raises(fl.Error, match=message):
+        fl.grouped_matmul(a, b, device="emulator", **keywords)
+    assert fl.stats()["launches"] == before
+
+
+def test_the_plan(device, rng, monkeypatch):
+    monkeypatch.setenv("FALCHION_DEVICE", device)
+    sizes = [(24, 40, 16), (72, 8, 96)]
+    A, B, C = (
+        [random_array(rng, shape, np.float16) for shape in shapes]
+        for shapes in zip(*[((m, k), (k, n), (m, n)) for m, n, k in sizes], strict=True)
+    )
+    plan = fl.op.GroupedGemm(element=np.float16, layout=fl.LayoutType.RowMajor)
+    for a, b, d in zip(A, B, plan.run(A, B).D, strict=True):
+        assert_product(d, a, b)
+    plan.activation = "relu"
+    assert "FL_LISTED_KERNEL" in plan.construct().rt_module.emit()
+    D = [c.copy() for c in C]
+    plan.run(A, B, D, D, 0.5, 2.0)
+    for a, b, c, d in zip(A, B, C, D, strict=True):
+        expected = np.maximum(0.5 * (a.astype(np.float64) @ b) + 2.0 * c, 0)
+        np.testing.assert_allclose(d, expected, rtol=1e-3, atol=1e-3)
+    with pytest.raises(fl.ArgumentError, match="C has 1 entries"):
+        plan.run(A, B, C[:1], D)
+    with pytest.raises(fl.ArgumentTypeError, match="as declared"):
+        plan.run([a.astype(np.float32) for a in A], B)
+
+
+@pytest.mark.gpu
+def test_a_graph_replays_with_new_offsets_and_its_own_list(rng):
+    torch = gpu_torch()
+    a, b = random_array(rng, (200, 64), np.float16), random_array(rng, (3, 64, 72), np.float16)
+    x, w = torch.from_numpy(a).cuda(), torch.from_numpy(b).cuda()
+    ends, graph = torch.zeros(3, dtype=torch.int32, device="cuda"), torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        d, listed = fl.grouped_matmul(x, w, offsets=ends), fl.grouped_matmul([x, x[:50]], [w[0], w[1]])
+    fl.grouped_matmul([x, x[50:100]], [w[2], w[2]])  # The same signature, with other addresses.
+    for new in ([5, 5, 131], [77, 199, 200]):
+        ends.copy_(torch.tensor(new))
+        graph.replay()
+        for g, rows in enumerate(ranges(new)):
+            assert_product(to_numpy(d)[rows], a[rows], b[g])
+        assert_product(to_numpy(listed[1]), a[:50], b[1])
