@@ -110,7 +110,7 @@ def _own_rows(array: NDArray[Any], owners: NDArray[Any]) -> NDArray[Any]:
     if len(array) <= 1:
         return array
     rows = np.broadcast_to(array, (len(array), len(owners), array.shape[2]))
-    return rows[np.minimum(owners, len(array) - 1), np.arange(len(owners))][None]
+    return np.expand_dims(rows[np.minimum(owners, len(array) - 1), np.arange(len(owners))], 0)
 
 
 def _meeting(window: Window, tap: int, extent: int) -> tuple[slice, slice]:
