@@ -78,8 +78,8 @@ FAULTS = {
     "store past the edge": Fault(
         SM80,
         "epilogue/epilogue.cuh",
-        "p.m - corner.row",
-        "p.m + 1 - corner.row",
+        "work) - corner.row",
+        "work) + 1 - corner.row",
         r"block \d+, thread \d+: out of bounds: writes .* of p\.out0",
     ),
     "dropped wait for cp.async": Fault(
