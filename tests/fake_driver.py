@@ -55,7 +55,7 @@ class FakeDriver:
         self.thread = _Thread()
         self.memory = {}  # Address: (buffer, GPU)
         self.capturing = set()
-        self.im2col_maps = []
+        self.im2col_maps, self.captured_sources = [], []
         self.launches, self.waits, self.uploads, self.synchronized = [], [], [], []
         self.modules = 0
         self.idle = threading.Event()  # Events complete only while this is set.
@@ -147,9 +147,14 @@ class FakeDriver:
         self.memory[address] = buffer, self.gpu
         _put(to, "Q", address)
 
+    cuMemHostAlloc = _entry("qqi", True, True)(lambda self, to, size, flags: self.cuMemAlloc(to, size))
+
     @_entry("qqqq")
     def cuMemcpyHtoDAsync(self, to, source, size, stream):
         self._owner(to, size)
+        if stream in self.capturing:  # A graph reads the source at each replay, so it must be pinned.
+            self._owner(source, size)
+            self.captured_sources.append(source)
         self.uploads.append(size)
         ctypes.memmove(to, source, size)
 

@@ -126,11 +126,25 @@ def a_child_of_a_process_that_has_called_is_told_to_spawn(driver):
     assert os.wait()[1] == 0
 
 
+def each_capture_of_a_list_keeps_its_own_table(driver):
+    driver.capturing.add(64)
+    calls = [list(zip(arrays(), arrays(), strict=True)) for _ in range(2)]
+    for a, b, out in calls:
+        fl.grouped_matmul(a, b, out=out, config=CONFIG, stream=64)
+    (planned,) = fl.explain(fl.grouped_matmul, a, b, out=out, config=CONFIG).program.launches
+    assert [launch.sides[0] for launch in driver.launches] == [planned.blocks] * 2
+    for call, table in zip(calls, driver.captured_sources, strict=True):
+        views = [view for side in call for view in side]
+        found = {member.tensor.slot: word(table + at) for at, member in planned.table.contents.maps}
+        assert found == {slot: view.address for slot, view in enumerate(views)}
+
+
 SCENARIOS = [
     launches_follow_their_arrays_and_streams,
     im2col_maps_are_encoded_width_first,
     arrays_run_on_their_own_gpu_and_the_context_is_restored,
     a_first_call_can_be_captured,
+    each_capture_of_a_list_keeps_its_own_table,
     borrowed_arrays_are_waited_for_and_outlive_the_kernel,
     host_arrays_are_staged_sparingly,
     a_child_of_a_process_that_has_called_is_told_to_spawn,

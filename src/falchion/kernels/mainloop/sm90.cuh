@@ -96,7 +96,7 @@ FL_DEVICE void produce(const Params& p) {
   hw::prefetch_tensor_map(p.a);
   hw::prefetch_tensor_map(p.b);
   Pipeline pipeline;
-  Scheduler scheduler(p);
+  Scheduler scheduler(p, /* whole_warp */ false);
   hw::await_earlier_kernels();
   for (Work work; scheduler.next(p.schedule, work);) {
     LoaderA a(p.a, work);

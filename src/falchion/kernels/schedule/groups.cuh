@@ -11,9 +11,10 @@ struct GroupScheduler {
   u32 item = u32(hw::block_index()) / cluster_size;
   // Items only grow, so one walk through the offsets serves all of a block's tiles.
   int group = -1, begin = 0, end = 0;
-  u32 first_item = 0;  // Of the group, where groups split M.
+  u32 first_item = 0;     // Of the group, where groups split M.
+  const bool whole_warp;  // Whether all its lanes make the same calls.
 
-  FL_DEVICE explicit GroupScheduler(const Params&) {}
+  FL_DEVICE explicit GroupScheduler(const Params&, bool whole_warp = true) : whole_warp(whole_warp) {}
 
   template <class Schedule>
   FL_DEVICE void enter_next_group(const Schedule& s) {
@@ -72,6 +73,9 @@ struct GroupScheduler {
   FL_DEVICE bool next(const Schedule& s, Work& work) {
     const bool found = find(s, item, cluster_rank(), work);
     item += u32(hw::block_count()) / cluster_size;
-    return found;
+    if (!whole_warp) return found;
+    // Shuffles tell the compiler that the lanes agree, so that the mainloop keeps to uniform registers.
+    work.steps = hw::shuffle(found ? work.steps : 0, 0);
+    return work.steps > 0;
   }
 };

@@ -12,7 +12,7 @@ struct TileScheduler {
   const int clusters;
   int steps_dealt = 0;  // Of the current share.
 
-  FL_DEVICE explicit TileScheduler(const Params& p)
+  FL_DEVICE explicit TileScheduler(const Params& p, bool /* whole_warp */ = true)
       : item(u32(own_block_index(p)) / cluster_size), clusters(u32(own_block_count(p)) / cluster_size) {}
 
   // Tiles that run at the same time should share rows of A and columns of B in L2. So the order goes down a
