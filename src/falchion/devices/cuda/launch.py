@@ -153,6 +153,7 @@ class PreparedProgram:
         self.workspace_bytes = program.workspace_bytes
         self._cuda, self._context, self._context_id = context.cuda, context.handle, int(context.handle)
         self._recipe = context.cuda, program, functions, starts_early
+        self._relaxed = context.current  # It allows allocating while a graph is captured.
         self._thread = threading.local()
 
     def __call__(self, pointers: Sequence[int], scalars: Sequence[float], stream: int) -> None:
@@ -187,10 +188,11 @@ class PreparedProgram:
 
     def _upload(self, tables: Sequence[tuple[int, int, int]], workspace: int, stream: int) -> None:
         """The driver reads pageable memory at once. A graph reads at each replay, so it gets a copy."""
-        cuda, capturing = self._cuda, self._context.is_capturing(stream)
+        cuda = self._cuda
+        capturing = int(check(cuda.cuStreamIsCapturing(stream), "querying a stream"))
         for source, offset, size in tables:
             if capturing:
-                with self._context.current():  # Never freed: a graph may be replayed at any time.
+                with self._relaxed():  # Never freed: a graph may be replayed at any time.
                     kept = int(check(cuda.cuMemHostAlloc(size, 0), "allocating a graph's table"))
                 ctypes.memmove(kept, source, size)
                 source = kept
