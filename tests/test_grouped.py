@@ -135,6 +135,9 @@ def test_nothing_to_sum(device):
     assert not out.read().any()
     dw = fl.grouped_matmul(a, b[0], offsets=[0, 0], device=device)
     assert dw.shape == (2, 224, 256) and not to_numpy(dw).any()
+    ones = [np.ones(shape, np.float16) for shape in ((300, 0), (8, 8), (0, 300), (8, 8))]
+    empty, small = fl.grouped_matmul(ones[:2], ones[2:], device=device)
+    assert empty.shape == (300, 300) and not empty.any() and (small == 8).all()
     assert fl.grouped_matmul([], [], device=device) == []
 
 

@@ -7,6 +7,7 @@ from dataclasses import replace
 from typing import Any, NamedTuple
 
 from falchion import fusion
+from falchion.codegen.lists import common_forms
 from falchion.core.errors import ArgumentError, ArgumentTypeError
 from falchion.core.graph import Graph
 from falchion.core.problem import Member, Problem, check_precision
@@ -34,6 +35,8 @@ class _ListRequest(Request):
 
     def _trace(self, epilogue: Any) -> fusion.Trace:
         count = len(self.signature.operation.operands) // 2
+        if not count:
+            raise ArgumentError("a and b are empty lists, which run nothing; expected at least one product")
         shared, own = self._arguments(count)
         self._traced: list[tuple[Product, fusion.Trace, tuple[int, ...]]] = []
         for i in range(count):
@@ -106,7 +109,10 @@ class _ListRequest(Request):
             members.append(
                 Member(trace.problem(product.a, product.b, outputs, self.signature.precision), scalars)
             )
-        return replace(_typical([member.problem for member in members]), members=tuple(members))
+        typical, config = _typical([member.problem for member in members]), self.signature.config
+        alike = [member.problem for member in members if member.problem.epilogue == typical.epilogue]
+        forms = None if config and config.swap else common_forms(alike)
+        return replace(typical, members=tuple(members), forms=forms)
 
     def pairs(self) -> list[tuple[int, int, int, int, Pair]]:
         return []
@@ -122,7 +128,7 @@ def _typical(problems: list[Problem]) -> Problem:
     """What a config is chosen for: the product that halves the work, repeated to make up all of it."""
 
     def work(problem: Problem) -> int:
-        return problem.m * problem.n * (problem.k + 1)
+        return max(1, problem.m * problem.n) * problem.k
 
     ranked = sorted(problems, key=work)
     totals = list(itertools.accumulate(map(work, ranked)))
