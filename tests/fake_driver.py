@@ -4,6 +4,7 @@ It replaces the driver for the whole process, so only a child process may instal
 """
 
 import ctypes
+import itertools
 import struct
 import subprocess
 import threading
@@ -58,6 +59,9 @@ class FakeDriver:
         self.im2col_maps, self.captured_sources = [], []
         self.launches, self.waits, self.uploads, self.synchronized = [], [], [], []
         self.modules = 0
+        self.clock, self.microseconds = 0.0, lambda launch: 10.0  # The GPU's time, and a launch's.
+        self.graphs, self.replays, self.streams = {}, [], set()
+        self._handles, self._times = itertools.count(0x100), {}
         self.idle = threading.Event()  # Events complete only while this is set.
         self.idle.set()
         self._events, self._functions, self._callbacks = {}, {}, {}
@@ -119,11 +123,55 @@ class FakeDriver:
     cuMemFreeAsync = _entry("qq")(lambda self, at, stream: self._require(self.memory.pop(at, None)))
     cuFuncGetAttribute = _entry("qiq")(lambda self, to, key, function: _put(to, "i", 0))
     cuStreamIsCapturing = _entry("qq")(lambda self, stream, to: _put(to, "i", stream in self.capturing))
-    cuEventCreate = _entry("qi")(lambda self, to, flags: _put(to, "Q", len(self._events) + 1))
-    cuEventRecord = _entry("qq")(lambda self, event, stream: self._events.update({event: stream}))
+    cuEventCreate = _entry("qi")(lambda self, to, flags: _put(to, "Q", next(self._handles)))
     cuEventSynchronize = _entry("q", True, True)(lambda self, event: self.idle.wait())
     cuEventDestroy = _entry("q")(lambda self, event: None)
     cuStreamWaitEvent = _entry("qqi")(lambda self, to, event, _: self.waits.append((self._events[event], to)))
+
+    cuStreamDestroy = _entry("q")(lambda self, stream: self.streams.remove(stream))
+    cuGraphDestroy = _entry("q")(lambda self, graph: self._require(self.graphs.pop(graph, None)))
+    cuGraphExecDestroy = cuGraphDestroy
+
+    @_entry("qq")
+    def cuEventRecord(self, event, stream):
+        self._events[event], self._times[event] = stream, self.clock
+
+    @_entry("qqq")
+    def cuEventElapsedTime(self, to, start, end):
+        self._require(self.synchronized[-1:] == [self._events[end]])
+        _put(to, "f", (self._times[end] - self._times[start]) / 1e3)
+
+    @_entry("qi")
+    def cuStreamCreate(self, to, flags):
+        self.streams.add(stream := next(self._handles))
+        _put(to, "Q", stream)
+
+    @_entry("qi")
+    def cuStreamBeginCapture(self, stream, mode):
+        self._require(stream and stream not in self.capturing)
+        self.capturing.add(stream)
+        self._first_captured = len(self.launches)
+
+    @_entry("qq")
+    def cuStreamEndCapture(self, stream, to):
+        self.capturing.remove(stream)
+        self.graphs[graph := next(self._handles)] = self.launches[self._first_captured :]
+        _put(to, "Q", graph)
+
+    @_entry("qqq")
+    def cuGraphInstantiateWithFlags(self, to, graph, flags):
+        self.graphs[runnable := next(self._handles)] = self.graphs[graph]
+        _put(to, "Q", runnable)
+
+    @_entry("qq")
+    def cuGraphLaunch(self, runnable, stream):
+        self.replays.append(self.graphs[runnable])
+        self.clock += sum(map(self.microseconds, self.graphs[runnable]))
+
+    @_entry("qiqq")
+    def cuMemsetD8Async(self, to, byte, size, stream):
+        self._owner(to, size)
+        ctypes.memset(to, byte, size)
 
     @_entry("sqiqq", False)
     def cuGetProcAddress(self, name, to, version, flags, status):
@@ -209,4 +257,5 @@ class FakeDriver:
         launch = SimpleNamespace(name=function.name, gpu=self.gpu, sides=tuple(sides), shared=shared)
         launch.stream, launch.attributes = stream, {key: tuple(value) for key, *value in values}
         (launch.block,) = _get(arguments, "Q")
+        launch.first_word = _get(launch.block, "Q")[0]  # On sm90, the address in the map of A.
         self.launches.append(launch)

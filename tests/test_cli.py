@@ -44,9 +44,9 @@ def test_cache_shows_and_clears(empty_cache, capsys):
     cache.cached_binary(["key"], lambda: bytes(2**20))
     assert [main(["cache"]), main(["cache", "clear"]), main(["cache", "show"])] == [0, 0, 0]
     assert capsys.readouterr().out.splitlines() == [
-        f"{empty_cache} holds 1 binary (1.0 MiB) of at most 1024 MiB",
+        f"{empty_cache} holds 1 binary (1.0 MiB) of at most 1024 MiB, and 0 records",
         f"Removed 1 binary (1.0 MiB) from {empty_cache}",
-        f"{empty_cache} holds 0 binaries (0.0 MiB) of at most 1024 MiB",
+        f"{empty_cache} holds 0 binaries (0.0 MiB) of at most 1024 MiB, and 0 records",
     ]
 
 

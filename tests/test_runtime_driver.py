@@ -1,12 +1,15 @@
 """What the cuda device asks of the driver, seen by a fake one. Each scenario has a process to itself."""
 
 import ctypes
+import itertools
 import os
 import shutil
 import subprocess
 import sys
 import threading
 import weakref
+from dataclasses import replace
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -15,7 +18,11 @@ from helpers import Interface, Strided, place
 
 import falchion as fl
 from falchion import fusion
+from falchion.cli import main
+from falchion.codegen.headers import PACKAGED
+from falchion.devices.cuda import nvrtc
 from falchion.devices.cuda.context import get_context
+from falchion.tuner import records
 
 A, B = np.ones((256, 512), np.float16), np.ones((512, 64), np.float16)
 CONFIG = fl.Config(family="sm90", tile=(64, 64, 64), cluster=(2, 1), split_k=1, stream_k=False, swap=False)
@@ -139,7 +146,63 @@ def each_capture_of_a_list_keeps_its_own_table(driver):
         assert found == {slot: view.address for slot, view in enumerate(views)}
 
 
+def candidates_are_timed_in_turn_on_more_input_than_l2_holds(driver):
+    records.folder = lambda: Path(sys.argv[2], "records")
+    driver.microseconds = lambda launch: 8.0 if CLUSTER_DIMENSION in launch.attributes else 10.0
+    a, b = place(np.ones((4096, 2048), np.float16), "cuda"), place(np.ones((2048, 64), np.float16), "cuda")
+    keywords = {"config": replace(CONFIG, cluster=None, schedule="cooperative")}
+    stream = 64
+
+    driver.capturing.add(stream)
+    with fl.tuning() as results:
+        fl.matmul(a, b, stream=stream, **keywords)
+        assert not results and not driver.replays
+        with pytest.raises(fl.ArgumentError, match="captured"):
+            fl.tune(fl.matmul, a, b, stream=stream, **keywords)
+        driver.capturing.clear()
+        held = set(driver.memory)
+        d = fl.matmul(a, b, stream=stream, **keywords)
+
+    (result,) = results
+    times = {config.cluster: taken for config, taken in result.microseconds.items()}
+    assert times == pytest.approx({(1, 1): 10, (2, 1): 8}, rel=1e-4) and result.config.cluster == (2, 1)
+    assert CLUSTER_DIMENSION in driver.launches[-1].attributes
+    clustered = [CLUSTER_DIMENSION in replay[0].attributes for replay in driver.replays[-20:]]
+    assert all(x != y for x, y in itertools.pairwise(clustered))
+    read = {launch.first_word for launch in driver.replays[-1]}
+    assert a.address not in read and len(read) * 4096 * 2048 * 2 > 2 * 50 * 2**20
+    assert (
+        not driver.graphs
+        and not driver.streams
+        and set(driver.memory) - held == {d.__cuda_array_interface__["data"][0]}
+    )
+
+
+def an_imported_binary_needs_no_nvrtc_and_masks_no_edit(driver):
+    folder = Path(sys.argv[2])
+    os.environ["FALCHION_CACHE_DIR"] = str(folder / "builder")
+    assert main(["cache", "build", "sm_90", "256x64x512", "--type=f16", "--layout=rr", "--configs=1"]) == 0
+    assert main(["cache", "export", str(folder / "bundle")]) == 0
+    os.environ["FALCHION_CACHE_DIR"] = str(folder / "server")
+    assert main(["cache", "import", str(folder / "bundle")]) == 0
+
+    def missing():
+        raise fl.DeviceError("no NVRTC")
+
+    nvrtc.compiler, compiles = missing, fl.stats().compiles
+    a, b, out = arrays()
+    fl.matmul(a, b, out=out)
+    assert driver.launches and fl.stats().compiles == compiles
+    (folder / "types.cuh").write_text((PACKAGED / "types.cuh").read_text() + "// An edit.")
+    os.environ["FALCHION_KERNEL_PATH"] = str(folder)
+    fl.reload()
+    with pytest.raises(fl.DeviceError, match="no NVRTC"):
+        fl.matmul(a, b, out=out)
+
+
 SCENARIOS = [
+    candidates_are_timed_in_turn_on_more_input_than_l2_holds,
+    an_imported_binary_needs_no_nvrtc_and_masks_no_edit,
     launches_follow_their_arrays_and_streams,
     im2col_maps_are_encoded_width_first,
     arrays_run_on_their_own_gpu_and_the_context_is_restored,

@@ -1,30 +1,114 @@
 """`falchion cache`."""
 
 import argparse
+import re
 from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from pathlib import Path
 
-from falchion.core.errors import DeviceError
+from falchion import codegen, tuner
+from falchion.cli import workload
+from falchion.core.errors import ArgumentError, DeviceError
+from falchion.core.target import TYPICAL
 from falchion.devices import cache
+from falchion.devices.cuda import driver, nvrtc
+from falchion.tuner import bundle, records
+from falchion.tuner.trials import cores
+
+# Cards of one architecture differ in size and clock, so the runners-up are built too.
+BUILT_CONFIGS = 8
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("action", nargs="?", choices=["show", "clear"], default="show")
+    actions = parser.add_subparsers(dest="action")
+    actions.add_parser("show", help="say where the cache is and what it holds (the default)")
+    clear = actions.add_parser("clear", help="remove the binaries")
+    clear.add_argument("--records", action="store_true", help="remove the tuning records too")
+    export = actions.add_parser("export", help="write the records and binaries to a file")
+    export.add_argument("file", type=Path)
+    actions.add_parser("import", help="add those of an exported file").add_argument("file", type=Path)
+    build = actions.add_parser("build", help="compile for an architecture; needs no GPU")
+    build.add_argument("arch", help="such as sm_90")
+    workload.add_arguments(build)
+    build.add_argument(
+        "--configs", type=int, default=BUILT_CONFIGS, metavar="N", help="for each size (%(default)s)"
+    )
 
 
 def run(options: argparse.Namespace) -> int:
-    if options.action == "show":
-        print(describe())
-        return 0
-    print(f"Removed {_count(cache.clear())} from {cache.folder()}")
-    if left := cache.entries():
-        raise DeviceError(f"{_count(left)} remain: they are new, or you may not remove them")
+    actions = {"clear": _clear, "export": _export, "import": _import, "build": _build}
+    try:
+        print(actions[options.action](options) if options.action in actions else describe())
+    except OSError as error:
+        raise DeviceError(f"cannot {options.action}: {error}") from error
     return 0
 
 
 def describe() -> str:
-    return f"{cache.folder()} holds {_count(cache.entries())} of at most {cache.MAX_BYTES // 2**20} MiB"
+    held = f"{_count(cache.entries())} of at most {cache.MAX_BYTES // 2**20} MiB"
+    return f"{cache.folder()} holds {held}, and {_plural(len(records.paths()), 'record', 'records')}"
+
+
+def _clear(options: argparse.Namespace) -> str:
+    doomed = records.paths() if options.records else []
+    for path in doomed:
+        path.unlink(missing_ok=True)
+    removed = _count(cache.clear()) + options.records * f" and {_plural(len(doomed), 'record', 'records')}"
+    if left := cache.entries():
+        raise DeviceError(f"{_count(left)} remain: they are new, or you may not remove them")
+    return f"Removed {removed} from {cache.folder()}"
+
+
+def _export(options: argparse.Namespace) -> str:
+    return f"Exported {_contents(bundle.export_to(options.file))} to {options.file}"
+
+
+def _import(options: argparse.Namespace) -> str:
+    names = bundle.import_from(options.file)
+    lines = [f"Imported {_contents(names)} into {cache.folder()}"]
+    with suppress(DeviceError):  # An image may be built where there is no GPU.
+        here, newest = driver.describe_gpu(0)[1].arch, driver.cuda_version()[0]
+        lines += [
+            f"Those for {arch} and CUDA {major} will not be used on this {here} with CUDA {newest}"
+            for arch, major in sorted(bundle.platforms(names))
+            if arch != here or major > newest
+        ]
+    return "\n".join(lines)
+
+
+def _build(options: argparse.Namespace) -> str:
+    named = re.fullmatch(r"sm_?([0-9]{2,3})a?", options.arch)
+    if not named or int(named[1]) not in TYPICAL:
+        known = ", ".join(f"sm_{capability}" for capability in TYPICAL)
+        raise ArgumentError(f"the architecture is {options.arch!r}; expected one of {known}")
+    if options.configs < 1:
+        raise ArgumentError(f"--configs is {options.configs}; expected at least 1")
+    target = TYPICAL[int(named[1])]
+    sources = {
+        launch.source
+        for job in workload.read_jobs(options)
+        for problem in job.problems()
+        for config in tuner.candidates(problem, target)[: options.configs]
+        for launch in codegen.lower(problem, config, target).launches
+    }
+    cache.check_writable()
+    with ThreadPoolExecutor(cores()) as pool:
+        list(pool.map(lambda source: nvrtc.compile_cubin(source, target), sources))
+    return f"Built {_plural(len(sources), 'binary', 'binaries')} for {target.arch} in {cache.folder()}"
+
+
+def _contents(names: Sequence[str]) -> str:
+    count = sum(name.startswith("records/") for name in names)
+    built_for = ", ".join(f"{arch} and CUDA {major}" for arch, major in sorted(bundle.platforms(names)))
+    binaries = _plural(len(names) - count, "binary", "binaries") + (built_for and f" (for {built_for})")
+    return f"{_plural(count, 'record', 'records')} and {binaries}"
 
 
 def _count(entries: Sequence[cache.Entry]) -> str:
     mebibytes = sum(entry.size for entry in entries) / 2**20
-    return f"{len(entries)} {'binary' if len(entries) == 1 else 'binaries'} ({mebibytes:.1f} MiB)"
+    return f"{_plural(len(entries), 'binary', 'binaries')} ({mebibytes:.1f} MiB)"
+
+
+def _plural(count: int, one: str, several: str) -> str:
+    return f"{count} {one if count == 1 else several}"

@@ -59,6 +59,19 @@ class Config:
         """The fields that are not None."""
         return {name: value for name, value in vars(self).items() if value is not None}
 
+    def brief(self) -> str:
+        """For tables: without the fields that ask for nothing."""
+        words = []
+        for name, value in self.given().items():
+            text = "x".join(map(str, value)) if isinstance(value, tuple) else str(value)
+            if name in ("family", "tile", "schedule"):
+                words.append(text)
+            elif value is True:
+                words.append(name)
+            elif value not in (False, 1, (1, 1)):
+                words.append(f"{name}={text}")
+        return " ".join(words)
+
     def __repr__(self) -> str:
         return f"Config({', '.join(f'{name}={value!r}' for name, value in self.given().items())})"
 

@@ -1,6 +1,6 @@
 """The GPU that a kernel is built for."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from falchion.core.errors import ArgumentError
 
@@ -13,6 +13,7 @@ class Target:
     l2_bytes: int
     clock_hz: float
     memory_bytes_per_second: float
+    name: str = field(default="", compare=False)  # The key of tuning records. A typical one has none.
 
     @property
     def arch(self) -> str:

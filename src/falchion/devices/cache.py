@@ -16,7 +16,7 @@ MAX_BYTES = 2**30
 _FORMAT = b"falchion binary 1\n"
 _HEADER_BYTES = len(_FORMAT) + hashlib.sha256().digest_size
 # Entries, and what a killed writer leaves behind. No other file is ever removed.
-_OURS = re.compile(r"[0-9a-f]{64}\.falchion(\.[0-9a-f]{16}\.tmp)?")
+_OURS = re.compile(r"[0-9a-f]{64}(\.[-0-9a-z_]+)?\.falchion(\.[0-9a-f]{16}\.tmp)?")
 
 _log = logging.getLogger("falchion")
 _unwritable: set[Path] = set()
@@ -36,20 +36,24 @@ def folder() -> Path:
     return Path(platformdirs.user_cache_dir("falchion", appauthor=False))
 
 
-def cached_binary(key: Sequence[str | bytes], build: Callable[[], bytes]) -> bytes:
-    """What `build` returns. `key` must hold everything that the result depends on.
+def entry_path(key_digest: str, label: str = "") -> Path:
+    return folder() / ".".join(filter(None, [key_digest, label, "falchion"]))
+
+
+def cached_binary(key: Sequence[str | bytes], build: Callable[[], bytes], label: str = "") -> bytes:
+    """What `build` returns. `key` and `label` must hold everything that the result depends on.
 
     There is no lock to wait for or to be left behind: processes that miss together each compile.
     """
-    path = folder() / f"{_digest(key)}.falchion"
-    binary = _read(path)
+    path = entry_path(digest(key), label)
+    binary = read(path)
     if binary is not None:
         COUNTERS.cache_hits += 1
         return binary
     binary = build()
     COUNTERS.compiles += 1
     try:
-        _write(path, binary)
+        write(path, binary)
     except OSError as error:
         if path.parent not in _unwritable:
             _unwritable.add(path.parent)
@@ -67,8 +71,8 @@ def describe_write_failure(error: OSError) -> str:
 
 def check_writable() -> None:
     """Raises OSError unless an entry can be stored."""
-    path = folder() / f"{_digest([os.urandom(16)])}.falchion"
-    _write(path, b"")
+    path = entry_path(digest([os.urandom(16)]))
+    write(path, b"")
     path.unlink(missing_ok=True)
 
 
@@ -89,19 +93,19 @@ def clear() -> list[Entry]:
     return [entry for entry in entries() if _remove(entry.path)]
 
 
-def _digest(key: Sequence[str | bytes]) -> str:
-    digest = hashlib.sha256(_FORMAT)
+def digest(key: Sequence[str | bytes]) -> str:
+    hasher = hashlib.sha256(_FORMAT)
     for part in key:
         data = part.encode(errors="surrogatepass") if isinstance(part, str) else part
-        digest.update(len(data).to_bytes(8, "little") + data)
-    return digest.hexdigest()
+        hasher.update(len(data).to_bytes(8, "little") + data)
+    return hasher.hexdigest()
 
 
 def _header(path: Path, binary: bytes) -> bytes:
     return _FORMAT + hashlib.sha256(path.name.encode() + binary).digest()
 
 
-def _read(path: Path) -> bytes | None:
+def read(path: Path) -> bytes | None:
     try:
         data = path.read_bytes()
     except OSError:
@@ -115,11 +119,17 @@ def _read(path: Path) -> bytes | None:
     return binary
 
 
-def _write(path: Path, binary: bytes) -> None:
-    path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+def write(path: Path, binary: bytes) -> None:
+    write_atomically(path, _header(path, binary) + binary)
+
+
+def write_atomically(path: Path, data: bytes) -> None:
+    """`path` is inside the cache. A reader sees the old file or the new, whenever the writer is killed."""
+    folder().mkdir(mode=0o700, parents=True, exist_ok=True)
+    path.parent.mkdir(parents=True, exist_ok=True)
     partial = path.with_name(f"{path.name}.{os.urandom(8).hex()}.tmp")
     try:
-        partial.write_bytes(_header(path, binary) + binary)
+        partial.write_bytes(data)
         partial.replace(path)
     finally:
         _remove(partial)

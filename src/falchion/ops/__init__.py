@@ -5,6 +5,7 @@ from falchion.ops.dispatch import reload
 from falchion.ops.gemm import matmul
 from falchion.ops.grouped import grouped_matmul
 from falchion.ops.inspection import Explanation, explain, prepare, waiter
+from falchion.ops.tuning import tune, tuning
 
 __all__ = [
     "Explanation",
@@ -16,5 +17,7 @@ __all__ = [
     "matmul",
     "prepare",
     "reload",
+    "tune",
+    "tuning",
     "waiter",
 ]

@@ -3,6 +3,7 @@
 import contextlib
 import os
 import threading
+from collections.abc import Callable
 from sys import modules
 from typing import Any
 
@@ -19,6 +20,8 @@ from falchion.ops.staging import Staged
 MAX_PREPARED_CALLS = 4096
 _calls: dict[object, "Call"] = {}
 _calls_lock = threading.Lock()  # For changes; a look-up needs none.
+# The last of these, if there is one, prepares the calls that are not found. `tuning` adds one.
+PREPARERS: list[Callable[..., "Call"]] = []
 # A child cannot use its parent's kernels, and preparing afresh is what tells it so.
 os.register_at_fork(after_in_child=_calls.clear)
 
@@ -99,7 +102,10 @@ def dispatch(
     except TypeError:
         call = None
     if call is None:
-        call = prepared_call(signature, epilogue)
+        if preparers := PREPARERS[-1:]:
+            call = preparers[0](signature, epilogue, pointers, scalars, loans, stream)
+        else:
+            call = prepared_call(signature, epilogue)
 
     for output, other, low, high, pair in call.pairs:
         if low < pointers[output] - pointers[other] < high:
@@ -161,8 +167,13 @@ def _part_streams(call: Call, in_use: object, stream: int, others: set[int]) -> 
     context.keep_alive(in_use, stream)
 
 
-def reload() -> None:
-    """Forgets every prepared call and loaded kernel, so that the next call reads the headers again."""
+def forget_calls() -> None:
+    """Makes every call choose its config again."""
     with _calls_lock:
         _calls.clear()
+
+
+def reload() -> None:
+    """Forgets every prepared call and loaded kernel, so that the next call reads the headers again."""
+    forget_calls()
     devices.forget_devices()

@@ -80,7 +80,7 @@ def _with_placeholders(value: Any) -> Any:
     return tuple(map(_with_placeholders, value)) if isinstance(value, tuple) else value
 
 
-def _read(function: object, operands: tuple[Any, ...], keywords: dict[str, Any]) -> tuple[Any, ...]:
+def read_arguments(function: object, operands: tuple[Any, ...], keywords: dict[str, Any]) -> tuple[Any, ...]:
     """`function` may also be its shape rules, as a plan has them."""
     operation: Operation
     if function is matmul or function is MATMUL:
@@ -117,7 +117,7 @@ def _read(function: object, operands: tuple[Any, ...], keywords: dict[str, Any])
 
 def explain(function: Callable[..., Any] | Operation, *operands: Any, **keywords: Any) -> Explanation:
     """What `function(*operands, **keywords)` would run, and why. Nothing is compiled or launched."""
-    request = make_request(Signature(*_read(function, operands, keywords)[0]), keywords.get("epilogue"))
+    request = make_request(Signature(*read_arguments(function, operands, keywords)[0]), keywords.get("epilogue"))
     config, reason = request.choose()
     target = devices.get_target(request.device)
     program = codegen.lower(request.problem, config, target) if config and target else None
@@ -132,12 +132,12 @@ def explain(function: Callable[..., Any] | Operation, *operands: Any, **keywords
 
 def prepare(function: Callable[..., Any], *operands: Any, **keywords: Any) -> None:
     """Compiles and loads what the call needs, and launches nothing."""
-    prepared_call(_read(function, operands, keywords)[0], keywords.get("epilogue"))
+    prepared_call(read_arguments(function, operands, keywords)[0], keywords.get("epilogue"))
 
 
 def waiter(function: Callable[..., Any] | Operation, *operands: Any, **keywords: Any) -> Callable[[], None]:
     """A function that waits for the stream on which this call would be queued now."""
-    signature, _, _, loans, stream = _read(function, operands, keywords)
+    signature, _, _, loans, stream = read_arguments(function, operands, keywords)
     call = prepared_call(signature, keywords.get("epilogue"))
     gpu, handle = call.gpu, choose_stream(call, loans, stream)[0]
     return lambda: None if gpu is None else get_context(gpu).synchronize(handle)

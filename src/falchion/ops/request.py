@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import logging
 import os
 from collections.abc import Sequence
 from dataclasses import replace
@@ -72,6 +73,7 @@ class Request:
         if target is None:
             return None, "the cpu device computes with NumPy and runs no kernel"
         choice = tuner.choose(self.problem, target, self.signature.config)
+        logging.getLogger("falchion").info("%s: %s %s", choice.title, choice.reason, choice.config)
         return choice.config, choice.reason
 
     def _device_name(self) -> str:

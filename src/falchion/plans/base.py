@@ -23,6 +23,7 @@ from falchion.plans.runner import Runner
 from falchion.plans.tensors import Declared, element_type, layout_of
 from falchion.plans.tiles import TileDescription, describe, read_tile
 from falchion.plans.visitor import Visitor
+from falchion.tuner.trials import Tuning
 
 # What a plan describes where no kernel runs and `cc` is not given.
 DEFAULT_CAPABILITY = 90
@@ -177,6 +178,12 @@ class OperationBase:
         if sync:
             result.sync()
         return result
+
+    def _tune(self, runner: Runner, given: tuple[Any, ...], visitor_args: Any, how: dict[str, Any]) -> Tuning:
+        """`given` is A, B, C, D, alpha and beta."""
+        defaults = self.A, self.B, self.C, self.D, self.alpha, self.beta
+        A, B, C, D, alpha, beta = (d if x is None else x for x, d in zip(given, defaults, strict=True))
+        return runner.tune(A, B, C, D, alpha, beta, visitor_args, how.pop("stream", None), **how)
 
     @property
     def operation(self) -> Operation | None:

@@ -16,6 +16,7 @@ from falchion.plans.options import BANDS, Swizzle
 from falchion.plans.runner import MAX_CALLS, Runner
 from falchion.plans.tensors import Declared, declare, layout_of
 from falchion.plans.visitor import Visitor
+from falchion.tuner.trials import Tuning
 
 # With no arrays to go by, a kernel is chosen for a layer that fills any GPU.
 _IMAGE, _FILTERS = (128, 28, 28, 256), (256, 3, 3, 256)
@@ -144,6 +145,30 @@ class Conv2d(OperationBase):
         stream: Any = None,
     ) -> Result:
         """A gradient's shape is that of D, or else of C. With one slice, how to cut the sum is chosen."""
+        runner = self._runner_for(A, B, C, D, stride, padding, dilation, split_k)
+        return self._run(runner, A, B, C, D, alpha, beta, sync, print_module, None, stream)
+
+    def tune(
+        self,
+        A: Any = None,
+        B: Any = None,
+        C: Any = None,
+        D: Any = None,
+        stride: conv.Pair = (1, 1),
+        padding: conv.Padding = (0, 0),
+        dilation: conv.Pair = (1, 1),
+        alpha: float | None = None,
+        beta: float | None = None,
+        split_k: Any = ("serial", 1),
+        **how: Any,
+    ) -> Tuning:
+        """Tunes what `run` would do, and writes no array. `how` is the options of `falchion.tune`."""
+        runner = self._runner_for(A, B, C, D, stride, padding, dilation, split_k)
+        return self._tune(runner, (A, B, C, D, alpha, beta), None, how)
+
+    def _runner_for(
+        self, A: Any, B: Any, C: Any, D: Any, stride: Any, padding: Any, dilation: Any, split_k: Any
+    ) -> Runner:
         A, B = self.A if A is None else A, self.B if B is None else B
         shape = None
         if self._kind != "fprop":
@@ -163,7 +188,7 @@ class Conv2d(OperationBase):
                 self._runners.clear()
             settings = replace(settings, rules=rules, options=replace(settings.options, split_k=slices))
             runner = self._runners[rules, slices] = Runner(settings, self._warned)
-        return self._run(runner, A, B, C, D, alpha, beta, sync, print_module, None, stream)
+        return runner
 
     @staticmethod
     def output_size(
@@ -225,6 +250,9 @@ class _OneKind(Conv2d):
 
     def run(self, *arguments: Any, **keywords: Any) -> Result:
         return super().run(*arguments, **self._renamed(keywords))
+
+    def tune(self, *arguments: Any, **keywords: Any) -> Tuning:
+        return super().tune(*arguments, **self._renamed(keywords))
 
     def _renamed(self, keywords: dict[str, Any]) -> dict[str, Any]:
         for own, common in zip(self._names, "ABD", strict=True) if keywords else ():

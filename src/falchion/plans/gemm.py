@@ -11,6 +11,7 @@ from falchion.plans.enums import DataType, LayoutType, member
 from falchion.plans.operation import Operation, Result
 from falchion.plans.options import Swizzle
 from falchion.plans.tensors import Declared, declare, layout_of
+from falchion.tuner.trials import Tuning
 
 # With no arrays to go by, a kernel is chosen for a product that fills any GPU.
 TYPICAL_EXTENT = 4096
@@ -127,6 +128,21 @@ class Gemm(OperationBase):
         With `sync=False` a run on GPU arrays returns once it is queued, and the result's `sync()` waits.
         """
         return self._run(self._current(), A, B, C, D, alpha, beta, sync, print_module, visitor_args, stream)
+
+    def tune(
+        self,
+        A: Any = None,
+        B: Any = None,
+        C: Any = None,
+        D: Any = None,
+        alpha: float | None = None,
+        beta: float | None = None,
+        *,
+        visitor_args: Any = None,
+        **how: Any,
+    ) -> Tuning:
+        """Tunes what `run` would do, and writes no array. `how` is the options of `falchion.tune`."""
+        return self._tune(self._current(), (A, B, C, D, alpha, beta), visitor_args, how)
 
 
 def _read_layout(value: Any, argument: str) -> LayoutType | None:

@@ -15,6 +15,7 @@ from falchion.plans.calls import Call, Settings
 from falchion.plans.linear import Linear
 from falchion.plans.operation import Operation, Result, wait_for
 from falchion.plans.tensors import NOT_ARRAYS, Declared, layout_of, order_of
+from falchion.tuner.trials import Tuning
 
 MAX_CALLS = 1024
 _log = logging.getLogger("falchion")
@@ -98,6 +99,24 @@ class Runner:
             }
             wait = ops.waiter(settings.rules, A, B, out=out, args=args, **keywords)
         return Result(results[self._main_output] if type(results) is tuple else results, wait)
+
+    def tune(
+        self,
+        A: Any,
+        B: Any,
+        C: Any,
+        D: Any,
+        alpha: Any,
+        beta: Any,
+        visitor_args: Any,
+        stream: Any,
+        **how: Any,
+    ) -> Tuning:
+        stream = None if stream is None else stream_handle(stream)
+        variant, args, out = self.settings.epilogue.bind(C, D, alpha, beta, visitor_args)
+        call = self.check((A, B), variant, args, out, stream).call
+        keywords = {name: getattr(call, name) for name in ("out_dtype", "epilogue", "precision", "config")}
+        return ops.tune(self.settings.rules, A, B, out=out, args=args, stream=stream, **keywords, **how)
 
     def check(
         self,

@@ -1,4 +1,4 @@
-"""Chooses a config for a problem, from a model of the GPU."""
+"""Chooses a config for a problem, from records of measurements or else from a model of the GPU."""
 
 from falchion.tuner.search import Choice, candidates, choose
 

@@ -1,4 +1,4 @@
-"""Lists the configs worth considering, and picks the one that the cost model likes best."""
+"""Lists the configs worth considering, and picks a recorded one or else the cost model's favourite."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
@@ -15,6 +15,7 @@ from falchion.core.errors import ConfigError
 from falchion.core.problem import Problem
 from falchion.core.target import Target
 from falchion.core.tensor import round_up
+from falchion.tuner import records
 from falchion.tuner.cost import Estimate, estimate
 
 # (m, n) of the tiles of each family and schedule. A short list means few compiles as sizes vary.
@@ -38,6 +39,18 @@ BAND_ROWS = 2048
 FEWEST_STEPS = 4
 # Nor does stream-K pay unless the last wave leaves more than this share of the GPU's time unused.
 FEWEST_IDLE = 0.08
+# Sizes that vary would otherwise compile many kernels that are nearly tied. So in a matmul, any other
+# Hopper kernel must be predicted to beat these (tile, cluster, schedule), which between them suit every M.
+STAPLES = {
+    ((64, 32), (1, 2), "cooperative"),
+    ((64, 64), (2, 1), "cooperative"),
+    ((128, 192), (2, 1), "pingpong"),
+    ((128, 256), (2, 1), "cooperative"),
+    ((192, 192), (1, 2), "cooperative"),
+}
+STAPLE_MARGIN = 1.04
+# A record for other sizes is passed over if it is predicted to take this many times the default's time.
+NEAR_RECORD_LIMIT = 1.15
 
 T = TypeVar("T")
 
@@ -45,6 +58,8 @@ T = TypeVar("T")
 class Choice(NamedTuple):
     config: Config
     reason: str
+    title: str  # Of the problem.
+    record: records.Record | None = None
 
 
 class _Candidate(NamedTuple):
@@ -55,18 +70,41 @@ class _Candidate(NamedTuple):
     def config(self) -> Config:
         return replace(self.blueprint.config, stages=self.blueprint.stages)
 
+    @property
+    def rank(self) -> float:
+        config = self.blueprint.config
+        is_staple = not config.swap and (self.blueprint.tile[:2], config.cluster, config.schedule) in STAPLES
+        return self.estimate.seconds / (
+            STAPLE_MARGIN if is_staple and not self.blueprint.problem.patches else 1
+        )
+
 
 def choose(problem: Problem, target: Target, wanted: Config | None = None) -> Choice:
-    """The best config that agrees with `wanted`, from the first family that has any."""
-    problem, wanted = main_product(problem, target), wanted or Config()
-    ranked = next(_ranked_by_family(problem, target, wanted))
+    """The best config that agrees with `wanted`, from a record or else the first family that has any."""
+    product, wanted = main_product(problem, target), wanted or Config()
+    ranked = next(_ranked_by_family(product, target, wanted))
+    key, sizes = records.key_of(problem, product, target, wanted), records.sizes_of(product)
+    title = records.title(key, sizes)
+    for record in records.near(key, sizes):
+        try:
+            tuned = next(_ranked_by_family(product, target, replace(record.config, **wanted.given())))[0]
+        except ConfigError as refusal:
+            if record.sizes == sizes:
+                records.report_skipped(record.path, refusal)
+            continue
+        if record.sizes == sizes:
+            return Choice(tuned.config, "Tuned for these sizes.", title, record)
+        if tuned.estimate.seconds <= NEAR_RECORD_LIMIT * ranked[0].estimate.seconds:
+            return Choice(
+                tuned.config, f"Tuned for the near {records.title(key, record.sizes)}.", title, record
+            )
     family = ranked[0].blueprint.family
     reasons = [
-        f"Not {better}: {why_unavailable(better, problem, target) or 'it lacks the config asked for'}."
+        f"Not {better}: {why_unavailable(better, product, target) or 'it lacks the config asked for'}."
         for better in ([] if wanted.family else FAMILIES[: FAMILIES.index(family)])
     ]
     reasons.append(f"The cost model's best of {len(ranked)} in {family}: {ranked[0].estimate}.")
-    return Choice(ranked[0].config, " ".join(reasons))
+    return Choice(ranked[0].config, " ".join(reasons), title)
 
 
 def candidates(problem: Problem, target: Target, wanted: Config | None = None) -> list[Config]:
@@ -94,7 +132,7 @@ def _ranked_by_family(problem: Problem, target: Target, wanted: Config) -> Itera
                     refusals.append(refusal)
         if found:
             any_found = True
-            yield sorted(found, key=lambda candidate: candidate.estimate.seconds)
+            yield sorted(found, key=lambda candidate: candidate.rank)
     if not any_found:
         raise refusals[0]
 

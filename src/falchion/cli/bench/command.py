@@ -2,11 +2,13 @@
 
 import argparse
 import json
+from contextlib import nullcontext
 from dataclasses import fields
 from itertools import groupby
 
 from rich.progress import MofNCompleteColumn, Progress
 
+from falchion import ops
 from falchion.cli.bench import report
 from falchion.cli.bench.workloads import LAYOUTS, TYPES, select, suites
 from falchion.cli.console import make_console
@@ -23,9 +25,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         nargs="*",
         default=["gemm"],
         metavar="SUITE|SHAPE",
-        help=f"gemm (the default: every gemm.*), conv, {', '.join(known)}, host, MxNxK or BxMxNxK",
+        help=f"gemm (the default: every gemm.*), conv, {', '.join(known)}, host, tuning, MxNxK or BxMxNxK",
     )
     parser.add_argument("--compile", action="store_true", help="add torch.compile to the fused peers (slow)")
+    parser.add_argument("--tune", action="store_true", help="tune each row first, and keep its record")
     parser.add_argument("--json", action="store_true", help="write JSON to stdout, and the tables to stderr")
     rows = parser.add_argument_group("to describe a shape, or keep only some rows of a suite")
     rows.add_argument("--layout", choices=LAYOUTS, help="of A and B: r is row-major (for a shape: rc)")
@@ -47,12 +50,12 @@ def sides(text: str) -> tuple[int, ...]:
 
 
 def run(options: argparse.Namespace) -> int:
-    names = [name for name in options.what if name != "host"]
+    names = [name for name in options.what if name not in ("host", "tuning")]
     rows = select(names, options.layout, options.type, options.epilogue)
     forced = Config(**{field.name: getattr(options, field.name, None) for field in fields(Config)})
     config = forced if forced.given() else None
     setup, target = _describe_setup()
-    from falchion.cli.bench import host, measure
+    from falchion.cli.bench import host, measure, tuning
 
     console = make_console(stderr=options.json)
     console.print("{gpu}, PyTorch {torch}, NVRTC {nvrtc}".format(**setup))
@@ -71,7 +74,8 @@ def run(options: argparse.Namespace) -> int:
             first = len(results)
             for row in suite:
                 progress.update(task, description=str(row), completed=len(results))
-                results.append(measure.measure(row, config, target, options.compile))
+                with ops.tuning() if options.tune else nullcontext():
+                    results.append(measure.measure(row, config, target, options.compile))
                 usable = measure.release_memory()
                 if not usable:
                     break
@@ -84,9 +88,12 @@ def run(options: argparse.Namespace) -> int:
     if "host" in options.what and usable:
         host_times = host.measure_host()
         report.print_host(console, host_times)
+    costs = tuning.measure_tuning() if "tuning" in options.what and usable else None
+    if costs:
+        report.print_tuning(console, costs)
     if options.json:
         setup_and_options = {**setup, "forced": forced.given(), "torch_compile": options.compile}
-        print(json.dumps(report.as_json(setup_and_options, results, host_times), indent=1))
+        print(json.dumps(report.as_json(setup_and_options, results, host_times, costs), indent=1))
     return int(not usable or any(result.error for result in results))
 
 

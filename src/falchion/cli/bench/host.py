@@ -49,7 +49,7 @@ def measure_host() -> HostTimes:
     ours, peer = map(statistics.median, zip(*rounds, strict=True))
     lists = {"multiples of 8": _list_microseconds(8), "any": _list_microseconds(1)}
     with tempfile.TemporaryDirectory() as cache:
-        return HostTimes(ours, peer, _first_call_seconds(cache), _first_call_seconds(cache), lists)
+        return HostTimes(ours, peer, run_child(_FIRST_CALL, cache), run_child(_FIRST_CALL, cache), lists)
 
 
 def _list_microseconds(multiple: int) -> tuple[float, float]:
@@ -77,11 +77,10 @@ def _list_microseconds(multiple: int) -> tuple[float, float]:
     return ours, peer
 
 
-def _first_call_seconds(cache: str) -> float:
+def run_child(script: str, cache: str) -> float:
+    """The last number that the script prints, in a new process with this cache."""
     environment = os.environ | {"FALCHION_CACHE_DIR": cache}
-    child = subprocess.run(
-        [sys.executable, "-c", _FIRST_CALL], env=environment, capture_output=True, text=True
-    )
+    child = subprocess.run([sys.executable, "-c", script], env=environment, capture_output=True, text=True)
     if child.returncode:
-        raise DeviceError(f"the first call failed in a new process:\n{child.stderr}")
+        raise DeviceError(f"a measurement failed in a new process:\n{child.stderr}")
     return float(child.stdout.split()[-1])

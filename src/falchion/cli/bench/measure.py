@@ -74,9 +74,12 @@ def release_memory() -> bool:
 
 
 def _measure(case: Case, config: Config | None, target: Target, torch_compile: bool) -> Result:
-    result = Result(case.row, config=case.explain(config).config)
     ours = case.ours(config)
     ours()
+    explanation = case.explain(config)
+    result = Result(case.row, config=explanation.config)
+    if explanation.reason.startswith("Tuned"):
+        result.notes.append("the config is a tuned one, not the default")
     torch.cuda.synchronize()  # So that a fault of ours is not put down to a peer.
     peers = _working_peers(case, torch_compile, result.notes)
     sides = {_OURS: ours, **peers} | ({_PLAIN: case.plain()} if case.row.epilogue else {})

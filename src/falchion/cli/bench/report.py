@@ -50,6 +50,11 @@ class HostTimes(NamedTuple):
     lists: Mapping[str, tuple[float, float]] = {}  # Our microseconds and a loop's, by the kind of sides.
 
 
+class TuningCosts(NamedTuple):
+    tune_seconds: float
+    compiles_over_m: int
+
+
 def summarise(results: Sequence[Result]) -> list[Summary]:
     """A line for each suite, and where a suite has several types, one for each type."""
     summaries = []
@@ -89,7 +94,7 @@ def print_suite(console: Console, results: Sequence[Result]) -> None:
             _show(result.speedup, ".3f"),
             _show(result.peers.get(peer), ".1f"),
             peer,
-            _brief(result.config),
+            result.config.brief() if result.config else "",
         )
     console.print()
     console.print(table)
@@ -115,13 +120,28 @@ def print_host(console: Console, times: HostTimes) -> None:
         console.print(line, style="bold", soft_wrap=True)
 
 
-def as_json(setup: dict[str, Any], results: Sequence[Result], host: HostTimes | None) -> dict[str, Any]:
+def print_tuning(console: Console, costs: TuningCosts) -> None:
+    console.print(
+        f"\ntuning: 4096x4096x4096 from an empty cache, with the default budget, {costs.tune_seconds:.1f} s\n"
+        f"tuning: {costs.compiles_over_m} compiles while M goes from 1 to 4096 at N = K = 4096",
+        style="bold",
+        soft_wrap=True,
+    )
+
+
+def as_json(
+    setup: dict[str, Any],
+    results: Sequence[Result],
+    host: HostTimes | None,
+    tuning: TuningCosts | None = None,
+) -> dict[str, Any]:
     return {
         "version": JSON_VERSION,
         **setup,
         "results": [asdict(result) | {"speedup": result.speedup} for result in results],
         "summaries": [summary._asdict() for summary in summarise(results)],
         "host": host._asdict() if host else None,
+        "tuning": tuning._asdict() if tuning else None,
     }
 
 
@@ -131,16 +151,3 @@ def _ratio(top: float | None, bottom: float | None) -> float | None:
 
 def _show(value: float | None, form: str) -> str:
     return "" if value is None else format(value, form)
-
-
-def _brief(config: Config | None) -> str:
-    words = []
-    for name, value in config.given().items() if config else ():
-        text = "x".join(map(str, value)) if isinstance(value, tuple) else str(value)
-        if name in ("family", "tile", "schedule"):
-            words.append(text)
-        elif value is True:
-            words.append(name)
-        elif value not in (False, 1, (1, 1)):
-            words.append(f"{name}={text}")
-    return " ".join(words)

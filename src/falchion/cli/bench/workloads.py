@@ -102,7 +102,7 @@ def select(
         if not members:
             raise ArgumentError(
                 f"{name!r} is no suite or shape; expected gemm, conv, {', '.join(known)}, "
-                "host, MxNxK or BxMxNxK"
+                "host, tuning, MxNxK or BxMxNxK"
             )
         wanted = [
             row

@@ -23,13 +23,17 @@ class CudaDevice:
         self.ordinal = ordinal
         self._target = driver.describe_gpu(ordinal)[1]
         self.target: Target | None = self._target
-        nvrtc.require_usable(self._target)
+        if not nvrtc.has_imports(self._target):
+            nvrtc.require_usable(self._target)
         self._binaries: dict[str, bytes] = {}  # By source, so that a new size reads no file.
         self._loading = threading.Lock()
 
     def prepare(self, problem: Problem, config: Config | None) -> PreparedProgram:
         assert config is not None
         program = codegen.lower(problem, config, self._target)
+        for launch in program.launches:  # Outside the lock, so that threads compile in parallel.
+            if launch.source not in self._binaries:
+                self._binaries[launch.source] = nvrtc.loadable_cubin(launch.source, self._target)
         context = get_context(self.ordinal)
         with self._loading, context.current():
             functions = [self._load(context, launch) for launch in program.launches]
@@ -39,8 +43,6 @@ class CudaDevice:
         return PreparedProgram(context, program, functions, starts_early)
 
     def _load(self, context: Context, launch: Launch) -> Any:
-        if launch.source not in self._binaries:
-            self._binaries[launch.source] = nvrtc.compile_cubin(launch.source, self._target)
         cuda, doing = context.cuda, "loading a kernel"
         module = _module(context, self._binaries[launch.source])
         function = check(cuda.cuModuleGetFunction(module, launch.name.encode()), doing)

@@ -79,6 +79,7 @@ def describe_gpu(ordinal: int) -> tuple[str, Target]:
         l2_bytes=attribute("L2_CACHE_SIZE"),
         clock_hz=1e3 * attribute("CLOCK_RATE"),
         memory_bytes_per_second=transfers_per_second * attribute("GLOBAL_MEMORY_BUS_WIDTH") / 8,
+        name=name,
     )
 
 

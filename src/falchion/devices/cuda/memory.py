@@ -41,6 +41,10 @@ class Pool:
         with self.context.current():
             check(self._cuda.cuMemFreeAsync(address, stream), "freeing memory")
 
+    def fill(self, address: int, byte: int, size: int, stream: int) -> None:
+        with self.context.current():
+            check(self._cuda.cuMemsetD8Async(address, byte, size, stream), "filling memory")
+
     def upload(self, address: int, host_address: int, size: int, stream: int) -> None:
         """Pageable memory has been read when this returns; pinned memory may not have been."""
         with self.context.current():

@@ -11,8 +11,9 @@ from typing import Any
 
 from falchion.codegen.headers import read_headers
 from falchion.core.errors import CompileError, DeviceError
+from falchion.core.stats import COUNTERS
 from falchion.core.target import Target
-from falchion.devices.cache import cached_binary
+from falchion.devices import cache
 from falchion.devices.cuda import diagnosis, driver
 
 _log = logging.getLogger("falchion")
@@ -20,6 +21,8 @@ _log = logging.getLogger("falchion")
 _SLOWDOWN = re.compile(r"^.*\bC75\d\d\b.*$", re.MULTILINE)
 # Said of every kernel for the V100, whatever its source, and no option turns it off.
 _OLD_GPU_NOTICE = re.compile(r"nvrtc: warning: Architectures prior to .* are deprecated.*\n?")
+# What a cubin runs on. A cache entry's label is this, and then which compiler built it or "imported".
+PLATFORM = r"(?P<arch>sm_[0-9]{2,3}a?)-cuda(?P<cuda>[0-9]{2})"
 
 
 @dataclass(frozen=True)
@@ -69,9 +72,43 @@ def require_usable(target: Target) -> None:
 def compile_cubin(source: str, target: Target) -> bytes:
     """From the cache, if this compiler has seen this very source and these very headers before."""
     headers, found = read_headers(source), compiler()
-    key = [f"nvrtc {found.version} {found.library_bytes}", " ".join(_options(target)), source]
-    key += [part for header in sorted(headers.items()) for part in header]
-    return cached_binary(key, lambda: build(source, headers, target)[0])
+    label = f"{target.arch}-cuda{found.version[0]}-{found.version[1]}b{found.library_bytes}"
+    return cache.cached_binary(
+        _key(source, headers, target), lambda: build(source, headers, target)[0], label
+    )
+
+
+def imported_label(arch: str, cuda_major: int) -> str:
+    return f"{arch}-cuda{cuda_major}-imported"
+
+
+def _loadable_imports(target: Target) -> list[str]:
+    majors = range(driver.cuda_version()[0], min(diagnosis.OLDEST_DRIVER) - 1, -1)
+    return [imported_label(target.arch, major) for major in majors]
+
+
+def has_imports(target: Target) -> bool:
+    """Whether there may be no need for NVRTC."""
+    return any(any(cache.folder().glob(f"*.{label}.falchion")) for label in _loadable_imports(target))
+
+
+def loadable_cubin(source: str, target: Target) -> bytes:
+    """One that was imported for this very source and these very headers, or else `compile_cubin`'s."""
+    key_digest = cache.digest(_key(source, read_headers(source), target))
+    for label in _loadable_imports(target):
+        if cubin := cache.read(cache.entry_path(key_digest, label)):
+            COUNTERS.cache_hits += 1
+            return cubin
+    require_usable(target)
+    return compile_cubin(source, target)
+
+
+def _key(source: str, headers: Mapping[str, str], target: Target) -> list[str]:
+    return [
+        " ".join(_options(target)),
+        source,
+        *(part for header in sorted(headers.items()) for part in header),
+    ]
 
 
 def build(source: str, headers: Mapping[str, str], target: Target) -> tuple[bytes, str]:
@@ -82,6 +119,9 @@ def build(source: str, headers: Mapping[str, str], target: Target) -> tuple[byte
     program = _check(api.nvrtcCreateProgram(source.encode(), b"kernel.cu", len(headers), texts, names))
     try:
         options = [option.encode() for option in _options(target)]
+        if compiler().version >= (12, 9):
+            # NVRTC would start CUDA to reach a cache of its own, which bars a later fork and keeps no log.
+            options.append(b"--no-cache")
         (status,) = api.nvrtcCompileProgram(program, len(options), options)
         log = _fetch(api.nvrtcGetProgramLogSize, api.nvrtcGetProgramLog, program)
         text = _OLD_GPU_NOTICE.sub("", log.rstrip(b"\0").decode(errors="replace"))
@@ -97,17 +137,13 @@ def build(source: str, headers: Mapping[str, str], target: Target) -> tuple[byte
 
 
 def _options(target: Target) -> list[str]:
-    options = [
+    return [
         f"--gpu-architecture={target.arch}",
         "--std=c++17",
         "--device-as-default-execution-space",
         "--generate-line-info",
         "--ptxas-options=-v",
     ]
-    if compiler().version >= (12, 9):
-        # NVRTC would start CUDA to reach a cache of its own, which bars a later fork and keeps no log.
-        options.append("--no-cache")
-    return options
 
 
 def _fetch(measure: Any, fill: Any, program: Any) -> bytes:

@@ -31,7 +31,9 @@ class EmulatedProgram:
 
 
 def emulated_target(capability: int) -> Target:
-    return replace(typical_target(capability), multiprocessors=MULTIPROCESSORS)
+    return replace(
+        typical_target(capability), multiprocessors=MULTIPROCESSORS, name=f"emulator:sm{capability}"
+    )
 
 
 class EmulatorDevice:

@@ -1,0 +1,140 @@
+"""Checks the cost model against measurements, and fits its constants.
+
+python benchmarks/fit_cost_model.py measure times.json    # on a GPU
+python benchmarks/fit_cost_model.py fit times.json        # anywhere
+"""
+
+import argparse
+import json
+import os
+import random
+import statistics
+import tempfile
+from dataclasses import asdict
+from pathlib import Path
+
+import numpy as np
+
+import falchion as fl
+from falchion import devices, tuner
+from falchion.arrays import Layout
+from falchion.codegen.axes import simplified, swapped
+from falchion.codegen.blueprint import Blueprint
+from falchion.codegen.schedule import Schedule
+from falchion.core.dtypes import BF16
+from falchion.core.target import Target
+from falchion.tuner import cost
+
+VERSION = 1
+PULL = 0.012  # Towards today's constants, which settles those that the data says little about.
+
+
+def operands(shape, layout):
+    m, n, k = shape
+    return [
+        Layout(BF16, (rows, columns), (2 * columns, 2) if order == "r" else (2, 2 * rows))
+        for (rows, columns), order in zip(((m, k), (k, n)), layout, strict=True)
+    ]
+
+
+def measure(options):
+    """The file is written after each shape, so that a run which is cut short is still of use."""
+    generator, target, rows = random.Random(options.seed), devices.get_target(options.device), []
+    for _ in range(options.shapes):
+        shape = [8 * round(2 ** generator.uniform(least, 13.3) / 8) for least in (3, 8, 8)]
+        layout = generator.choice(["rc", "rc", "rr", "cr"])
+        call = fl.matmul, *operands(shape, layout)
+        family = fl.Config(family=fl.explain(*call, device=options.device).config.family)
+        result = fl.tune(*call, config=family, device=options.device, mode="exhaustive", again=True)
+        times = [(config.given(), taken) for config, taken in result.microseconds.items()]
+        rows.append({"shape": shape, "layout": layout, "microseconds": times})
+        options.file.write_text(json.dumps({"version": VERSION, "target": asdict(target), "rows": rows}))
+        print(shape, layout, f"default {times[0][1]:.1f} µs, best {min(t for _, t in times):.1f}", flush=True)
+
+
+class Row:
+    def __init__(self, fields, target):
+        self.name, self.target = f"{fields['shape']} {fields['layout']}", target
+        arrays = operands(fields["shape"], fields["layout"])
+        self.problem = fl.explain(fl.matmul, *arrays, device="cpu").problem
+        self.times = {fl.Config(**config): taken for config, taken in fields["microseconds"]}
+        self.best, product = min(self.times.values()), simplified(self.problem)
+        blueprints = [Blueprint(swapped(product) if c.swap else product, c, target) for c in self.times]
+        self.plans = [(blueprint, Schedule(blueprint)) for blueprint in blueprints]
+
+    def default_speed(self):
+        ranked = tuner.candidates(self.problem, self.target)
+        return self.best / next(self.times[config] for config in ranked if config in self.times)
+
+    def errors(self):
+        """The order of the fast configs counts most, and the common scale only a little."""
+        measured = np.array(list(self.times.values()))
+        error = np.log([1e6 * cost.estimate(*plan).seconds for plan in self.plans] / measured)
+        weights = (self.best / measured) ** 4
+        common = np.average(error, weights=weights)
+        return [*np.sqrt(weights / weights.sum()) * (error - common), common / 4]
+
+
+def fit_constants(rows, steps=8):
+    """Damped Gauss-Newton on the constants' logarithms. Returns each one's name, old value and new."""
+    tables = {"": vars(cost)} | {
+        name: x for name, x in vars(cost).items() if name.isupper() and type(x) is dict
+    }
+    places = [
+        (table, key, f"{name}[{key}]" if name else key)
+        for name, table in tables.items()
+        for key, value in table.items()
+        if type(value) is float and value > 0 and (name or key.isupper())
+    ]
+    start = np.log([table[key] for table, key, _ in places])
+
+    def residuals(point):
+        for (table, key, _), value in zip(places, np.exp(point), strict=True):
+            table[key] = float(value)
+        return np.array([error for row in rows for error in row.errors()] + list(PULL * (point - start)))
+
+    point = start
+    for _ in range(steps):
+        here = residuals(point)
+        slopes = np.array([(residuals(point + 1e-3 * axis) - here) / 1e-3 for axis in np.eye(len(point))])
+        step = np.linalg.lstsq(slopes.T, -here, rcond=None)[0].clip(-0.7, 0.7)
+        trials = [point + share * step for share in (0, 0.1, 0.5, 1)]
+        point = min(trials, key=lambda trial: np.sum(residuals(trial) ** 2))
+    residuals(point)
+    return zip([name for *_, name in places], np.exp(start), np.exp(point), strict=True)
+
+
+def fit(options):
+    data = json.loads(options.file.read_text())
+    if data["version"] != VERSION or len(data["rows"]) < 2:
+        raise SystemExit(f"{options.file} is not a version {VERSION} file with two shapes or more")
+    rows = [Row(fields, Target(**data["target"])) for fields in data["rows"]]
+    parts = {"fitted": rows[::2], "held-out": rows[1::2]}
+
+    def report(constants):
+        for name, part in parts.items():
+            speeds = {row.name: row.default_speed() for row in part}
+            worst = min(speeds, key=speeds.get)
+            print(
+                f"{constants} constants, {len(part)} {name} shapes: default over best, geometric mean "
+                f"{statistics.geometric_mean(speeds.values()):.3f}, worst {speeds[worst]:.3f} ({worst})"
+            )
+
+    report("today's")
+    for name, old, new in fit_constants(parts["fitted"]):
+        if abs(new / old - 1) > 0.01:
+            print(f"  {name} = {new:.3g}  # was {old:.3g}")
+    report("new")
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("action", choices=["measure", "fit"])
+    parser.add_argument("file", type=Path)
+    parser.add_argument("--shapes", type=int, default=80, help="how many to measure; half are held out")
+    parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--device", default="cuda")
+    arguments = parser.parse_args()
+    with tempfile.TemporaryDirectory() as folder:  # So that the user's records are neither used nor changed.
+        os.environ["FALCHION_CACHE_DIR"] = folder
+        {"measure": measure, "fit": fit}[arguments.action](arguments)

@@ -1,0 +1,154 @@
+"""Problems as users type them: on the command line, or one to a line of a workload file."""
+
+import argparse
+import codecs
+import re
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, NamedTuple, NoReturn
+
+from falchion import ops
+from falchion.arrays import Layout
+from falchion.cli.bench.workloads import LAYOUTS, TYPES
+from falchion.core.dtypes import DType, as_dtype
+from falchion.core.errors import ArgumentError, Error
+from falchion.core.problem import Problem
+from falchion.ops import conv
+from falchion.tuner.buckets import buckets
+
+_SIZE = r"(?:[1-9][0-9]{0,9}\.\.)?[1-9][0-9]{0,9}"
+_SHAPE = re.compile(rf"{_SIZE}(?:x{_SIZE})*")
+_SHAPES = "MxNxK, BxMxNxK, or NxHxWxC with --filters"
+_CONVOLUTIONS: dict[str, Callable[..., Any]] = {
+    "fprop": ops.conv2d,
+    "dgrad": ops.conv2d_dgrad,
+    "wgrad": ops.conv2d_wgrad,
+}
+
+
+class Job(NamedTuple):
+    """A call, with layouts in the place of its arrays."""
+
+    function: Callable[..., Any]
+    operands: tuple[Any, ...]
+    keywords: dict[str, Any]
+    vary: dict[str, tuple[int, int]] | None
+
+    def problems(self) -> list[Problem]:
+        explanation = ops.explain(self.function, *self.operands, **self.keywords, device="cpu")
+        return buckets(explanation.problem, self.vary)
+
+
+class _LineParser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise ArgumentError(message)
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "what",
+        nargs="+",
+        metavar="SHAPE|FILE",
+        help=f"{_SHAPES}; one size may be a range, as in 1..4096x4096x4096. A file has a shape and its "
+        "options on each line",
+    )
+    _add_options(parser.add_argument_group("to describe the shapes, and as defaults for a file's lines"))
+
+
+def _add_options(group: Any) -> None:
+    group.add_argument("--type", type=str.lower, choices=TYPES, default="bf16", help="(bf16)")
+    group.add_argument("--out-type", metavar="TYPE", help="(the function's default)")
+    group.add_argument("--layout", type=str.lower, choices=LAYOUTS, default="rc", help="of A and B (rc)")
+    group.add_argument("--filters", metavar="KxRxS", help="make it a convolution, with channels last")
+    group.add_argument("--kind", type=str.lower, choices=list(_CONVOLUTIONS), default="fprop", help="(fprop)")
+    for name, default in {"stride": 1, "padding": 0, "dilation": 1, "groups": 1}.items():
+        group.add_argument(f"--{name}", type=int, default=default, metavar="N", help=f"({default})")
+
+
+def read_jobs(options: argparse.Namespace) -> list[Job]:
+    """Every one is checked, so that a slip in the last line is found before the first is tuned."""
+    jobs = []
+    for word in options.what:
+        is_shape = _SHAPE.fullmatch(_plain(word))
+        jobs += [_job(word, options)] if is_shape else _read_file(Path(word), options)
+    return jobs
+
+
+def _read_file(path: Path, defaults: argparse.Namespace) -> list[Job]:
+    try:
+        data = path.read_bytes()
+    except OSError as error:
+        raise ArgumentError(f"{path}: {error.strerror}; expected a workload file, or {_SHAPES}") from error
+    is_utf16 = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+    parser, jobs = _LineParser(add_help=False), []
+    parser.add_argument("shape")
+    _add_options(parser)
+    for number, line in enumerate(data.decode("utf-16" if is_utf16 else "utf-8-sig", "replace").splitlines()):
+        if words := line.partition("#")[0].split():
+            try:
+                options = parser.parse_args(words, argparse.Namespace(**vars(defaults)))
+                jobs.append(_job(options.shape, options))
+            except Error as error:
+                raise ArgumentError(f"{path}, line {number + 1} ({' '.join(words)!r}): {error}") from error
+    if not jobs:
+        raise ArgumentError(f"{path} has no problem in it; expected a shape and its options on each line")
+    return jobs
+
+
+def _plain(shape: str) -> str:
+    return shape.lower().replace("\N{MULTIPLICATION SIGN}", "x")
+
+
+def _sizes(shape: str, name: str, *counts: int) -> list[tuple[int, int]]:
+    """The least and the most of each."""
+    parts = [part.split("..") for part in _plain(shape).split("x")]
+    if not _SHAPE.fullmatch(_plain(shape)) or len(parts) not in counts:
+        raise ArgumentError(f"{shape!r} is not {name}")
+    return [(int(part[0]), int(part[-1])) for part in parts]
+
+
+def _job(shape: str, options: argparse.Namespace) -> Job:
+    is_tf32 = options.type == "tf32"
+    dtype = as_dtype("f32" if is_tf32 else options.type, "--type")
+    keywords = {"out_dtype": options.out_type, "precision": "tf32" if is_tf32 else None}
+    geometry = {name: getattr(options, name) for name in ("stride", "padding", "dilation", "groups")}
+    if options.filters:
+        ranges = _sizes(shape, "NxHxWxC", 4)
+        names = ["batch", "", "", ""]
+    else:
+        ranges = _sizes(shape, _SHAPES, 3, 4)
+        names = ["", "m", "n", "k"][-len(ranges) :]
+        if options.kind != "fprop" or tuple(geometry.values()) != (1, 0, 1, 1):
+            raise ArgumentError(f"{shape} has the options of a convolution; expected --filters KxRxS too")
+    varied = [(name, ends) for name, ends in zip(names, ranges, strict=True) if ends[0] != ends[1]]
+    if len(varied) > 1 or any(not name or low > high for name, (low, high) in varied):
+        raise ArgumentError(f"{shape} has a bad range; expected one, LOW..HIGH, of M, N, K or the images")
+    sizes = tuple(high for _, high in ranges)
+    if options.filters:
+        filters = [high for _, high in _sizes(options.filters, "KxRxS", 3)]
+        operands = _convolution_operands(options.kind, dtype, sizes, filters, geometry)
+        job = Job(_CONVOLUTIONS[options.kind], operands, keywords | geometry, dict(varied) or None)
+    else:
+        *batch, m, n, k = sizes
+        operands = (
+            _matrix(dtype, batch, m, k, options.layout[0]),
+            _matrix(dtype, batch, k, n, options.layout[1]),
+        )
+        job = Job(ops.matmul, operands, keywords, dict(varied) or None)
+    job.problems()
+    return job
+
+
+def _matrix(dtype: DType, batch: list[int], rows: int, columns: int, order: str) -> Layout:
+    layout = Layout.dense(dtype, (*batch, rows, columns))
+    by_columns = (*layout.strides[:-2], dtype.size, rows * dtype.size)
+    return layout if order == "r" else layout._replace(strides=by_columns)
+
+
+def _convolution_operands(
+    kind: str, dtype: DType, x_shape: tuple[int, ...], filters: list[int], geometry: dict[str, int]
+) -> tuple[Any, ...]:
+    rules = conv.rules("fprop", (), None, *geometry.values(), "NHWC")
+    shapes = rules.geometry({"x": x_shape, "w": (*filters, x_shape[3] // geometry["groups"])})[1]
+    x, w, y = (Layout.dense(dtype, shapes[name]) for name in "xwy")
+    return {"fprop": (x, w), "dgrad": (y, w, x.shape), "wgrad": (y, x, w.shape)}[kind]

@@ -1,0 +1,72 @@
+"""Times launches as replays of CUDA graphs between events, with nothing but the driver."""
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from itertools import pairwise
+from typing import Any
+
+from falchion.devices.cuda.context import Context
+from falchion.devices.cuda.driver import check
+
+# Long enough to hide the cost of launching a graph, and too short for the clock to differ between sides.
+REPLAY_MICROSECONDS = 1000
+MAX_REPEATS = 100
+_DOING = "timing kernels"
+
+
+@contextmanager
+def new_stream(context: Context) -> Iterator[int]:
+    """It does not order with the legacy stream, so that capturing it disturbs no other thread."""
+    cuda = context.cuda
+    with context.current():
+        stream = check(cuda.cuStreamCreate(int(cuda.CUstream_flags.CU_STREAM_NON_BLOCKING)), _DOING)
+        try:
+            yield int(stream)
+        finally:
+            cuda.cuStreamSynchronize(stream)
+            cuda.cuStreamDestroy(stream)
+
+
+def sample_in_turn(
+    context: Context, stream: int, sides: Sequence[Callable[[], None]], rounds: int
+) -> list[list[float]]:
+    """For each side, which queues work on `stream`, the microseconds that this took in each round."""
+    cuda = context.cuda
+    with context.current(), ExitStack() as cleanup:
+
+        def mark() -> Any:
+            event = check(cuda.cuEventCreate(0), _DOING)
+            cleanup.callback(cuda.cuEventDestroy, event)
+            check(cuda.cuEventRecord(event, stream), _DOING)
+            return event
+
+        def replay(graphs: Sequence[Any]) -> list[float]:
+            """Nothing waits until the end, so the GPU is never idle between two events."""
+            events = [mark()]
+            for graph in graphs:
+                check(cuda.cuGraphLaunch(graph, stream), _DOING)
+                events.append(mark())
+            check(cuda.cuStreamSynchronize(stream), _DOING)
+            return [1e3 * check(cuda.cuEventElapsedTime(*pair), _DOING) for pair in pairwise(events)]
+
+        def capture(side: Callable[[], None], repeats: int) -> Any:
+            relaxed = cuda.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED
+            check(cuda.cuStreamBeginCapture(stream, relaxed), _DOING)
+            try:
+                for _ in range(repeats):
+                    side()
+            finally:
+                ended = cuda.cuStreamEndCapture(stream)
+            graph = check(ended, _DOING)
+            cleanup.callback(cuda.cuGraphDestroy, graph)
+            runnable = check(cuda.cuGraphInstantiate(graph, 0), _DOING)
+            cleanup.callback(cuda.cuGraphExecDestroy, runnable)
+            return runnable
+
+        # Every graph has as many launches, so that starting one weighs on all alike.
+        once = replay([capture(sides[0], 1)] * 2)[1]
+        repeats = min(math.ceil(REPLAY_MICROSECONDS / max(once, 1)), MAX_REPEATS)
+        graphs = [capture(side, repeats) for side in sides]
+        times = replay(graphs * (1 + rounds))[len(sides) :]  # The first round uploads the graphs.
+    return [[time / repeats for time in times[index :: len(sides)]] for index in range(len(sides))]

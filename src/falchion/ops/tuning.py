@@ -1,0 +1,210 @@
+"""`tune` and `tuning`: from a call's arguments to scratch arrays, trials and a record."""
+
+import ctypes
+import logging
+import threading
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from functools import cached_property, partial
+from typing import Any
+
+import numpy as np
+
+from falchion import devices, tuner
+from falchion.arrays import Loan
+from falchion.codegen.convolution import main_product
+from falchion.core.config import Config
+from falchion.core.dtypes import INT8
+from falchion.core.errors import ArgumentError, KernelError
+from falchion.core.problem import Problem
+from falchion.core.target import Target
+from falchion.core.tensor import ceil_div
+from falchion.devices import cache
+from falchion.devices.cuda.context import get_context
+from falchion.devices.cuda.memory import get_pool
+from falchion.ops import dispatch
+from falchion.ops.inspection import read_arguments
+from falchion.ops.request import Request, make_request
+from falchion.ops.signature import Operation, Signature
+from falchion.tuner import records
+from falchion.tuner.buckets import buckets
+from falchion.tuner.rig import GpuRig, Rig, Slot
+from falchion.tuner.trials import Trials, Tuning
+
+DEFAULT_BUDGET = 3.0
+# Candidates must agree with this kernel, which shares no mainloop with the fast ones.
+REFERENCE = Config(family="simt", split_k=1, stream_k=False)
+_log = logging.getLogger("falchion")
+_one_at_a_time = threading.RLock()
+
+
+@dataclass(frozen=True)
+class _Effort:
+    mode: str
+    budget: float
+    again: bool = False
+
+    def __post_init__(self) -> None:
+        if self.mode not in records.MODES:
+            raise ArgumentError(f"mode is {self.mode!r}; expected one of {records.MODES}")
+        if not isinstance(self.budget, int | float) or not self.budget >= 0:
+            raise ArgumentError(f"budget is {self.budget!r}; expected a number of seconds")
+
+
+def tune(
+    function: Callable[..., Any] | Operation,
+    *operands: Any,
+    mode: str = "budget",
+    budget: float = DEFAULT_BUDGET,
+    vary: Mapping[str, tuple[int, int]] | None = None,
+    again: bool = False,
+    **keywords: Any,
+) -> Tuning:
+    """Measures configs for `function(*operands, **keywords)`, and records the best for all later calls.
+
+    mode    "budget"; "first", for the first config that is right; or "exhaustive"
+    budget  the seconds after which no more configs are started, for each size
+    vary    such as `{"m": (1, 4096)}`, to tune a range of sizes; the arrays have the largest
+    again   whether to measure even if there is a record that is at least as thorough
+
+    No array is written. The result has `.config`, and prints as a table.
+    """
+    effort = _Effort(mode, budget, again)
+    signature, *reading = read_arguments(function, operands, keywords)
+    job = _Job(make_request(Signature(*signature), keywords.get("epilogue")), *reading)
+    problems = buckets(job.request.problem, vary)
+    if job.is_capturing():
+        raise ArgumentError("tune was called while a CUDA graph is captured; expected it before the capture")
+    *smaller, largest = [job.tune(problem, effort) for problem in problems]
+    return replace(largest, buckets=tuple(smaller))
+
+
+@contextmanager
+def tuning(*, mode: str = "budget", budget: float = DEFAULT_BUDGET) -> Iterator[list[Tuning]]:
+    """Inside it, any thread tunes a problem that has no record before running it. Yields the results.
+
+    A call that is captured in a CUDA graph is not tuned. The keywords are those of `tune`.
+    """
+    effort, results = _Effort(mode, budget), list[Tuning]()
+    seen: set[object] = set()
+
+    def prepare(signature: tuple[Any, ...], epilogue: Any, *reading: Any) -> dispatch.Call:
+        job = _Job(make_request(Signature(*signature), epilogue), *reading)
+        identity = job.request.problem, job.request.device, job.request.signature.config
+        if identity not in seen:
+            if job.is_capturing():
+                return job.call  # Not kept, so that the same call is tuned after the capture.
+            results.append(job.tune(job.request.problem, effort))
+            seen.add(identity)
+        return dispatch.prepared_call(signature, epilogue)
+
+    dispatch.PREPARERS.append(prepare)
+    dispatch.forget_calls()
+    try:
+        yield results
+    finally:
+        dispatch.PREPARERS.remove(prepare)
+
+
+@dataclass
+class _Job:
+    request: Request
+    pointers: list[int]
+    scalars: list[Any]
+    loans: list[Loan]
+    stream: int | None
+
+    @cached_property
+    def call(self) -> dispatch.Call:
+        return dispatch.Call(self.request)
+
+    def is_capturing(self) -> bool:
+        gpu = self.request.gpu
+        return gpu is not None and any(map(get_context(gpu).is_capturing, self._streams()))
+
+    def _streams(self) -> set[int]:
+        first, others = dispatch.choose_stream(self.call, self.loans, self.stream)
+        return {first, *others}
+
+    def tune(self, problem: Problem, effort: _Effort) -> Tuning:
+        target, wanted = devices.get_target(self.request.device), self.request.signature.config or Config()
+        if target is None:
+            return Tuning("cpu", None, "this device runs no kernel, so there is nothing to tune")
+        product = main_product(problem, target)
+        key, sizes = records.key_of(problem, product, target, wanted), records.sizes_of(product)
+        title = records.title(key, sizes)
+        configs = tuner.candidates(problem, target, wanted)
+        if not all(sizes):
+            return Tuning(title, configs[0], "it has no sums, so there is nothing to tune")
+        with _one_at_a_time:
+            old = None if effort.again else tuner.choose(problem, target, wanted).record
+            if old and old.sizes == sizes and old.mode in records.MODES[records.MODES.index(effort.mode) :]:
+                return Tuning(title, old.config, f"as recorded in {old.path}")
+            record = records.Record(key, sizes, configs[0], effort.mode)
+            trials = self._try(problem, target, configs, record, effort.budget)
+        if trials.winner is None:
+            first = f"{configs[0]}: {trials.rejected[configs[0]]}"
+            raise KernelError(f"no config for {title} agrees with the simt kernel; the first was {first}")
+        note = f"tried {len(trials.microseconds) + len(trials.rejected)} of {len(configs)} configs"
+        return Tuning(title, trials.winner, note, trials.microseconds, trials.rejected)
+
+    def _try(
+        self, problem: Problem, target: Target, configs: list[Config], record: records.Record, budget: float
+    ) -> Trials:
+        gpu, device = self.request.gpu, devices.get_device(self.request.device)
+        operands = problem.convolution.operands if problem.convolution else (problem.a, problem.b)
+        read_bytes = sum(x.distinct_elements * x.dtype.size for x in operands)
+        slots, reference = self._slots, tuner.candidates(problem, target, REFERENCE)[0]
+        with Rig() if gpu is None else GpuRig(gpu) as rig:
+            rig.load(slots, self.scalars, 1 if gpu is None else ceil_div(2 * target.l2_bytes, read_bytes))
+            trials = Trials(rig, partial(device.prepare, problem))
+            try:
+                trials.run(records.title(record.key, record.sizes), configs, reference, record.mode, budget)
+            except KeyboardInterrupt:
+                # An exhaustive search that was cut short must not pass for a whole one.
+                _keep(record._replace(mode="first" if record.mode == "first" else "budget"), trials)
+                raise
+            _keep(record, trials)
+        return trials
+
+    @cached_property
+    def _slots(self) -> list[Slot]:
+        request, slots = self.request, []
+        if request.gpu is not None:
+            for stream in self._streams():
+                get_context(request.gpu).synchronize(stream)
+        for slot, layout in enumerate(request.layouts):
+            layout = request.twins[slot].layout if slot in request.twins else layout
+            span, is_output = (0, 0) if layout.is_empty else layout.span, slot >= request.first_output
+            is_operand = slot < len(request.signature.operation.operands)
+            is_random = is_operand and (layout.dtype.is_float or layout.dtype in INT8)
+            contents = None if is_output or is_random else self._contents(slot, span)
+            slots.append(Slot(layout.dtype, span, layout.misalignment, is_output, contents))
+        return slots
+
+    def _contents(self, slot: int, span: tuple[int, int]) -> np.ndarray[Any, Any]:
+        """An argument keeps its values: they may be indices, or choose between branches."""
+        request, pointer = self.request, self.pointers[slot]
+        if twin := request.twins.get(slot):
+            view = twin.elements.view(pointer)
+            return np.array(view, view.dtype.newbyteorder("="), order="C")
+        contents = np.zeros(span[1] - span[0], np.uint8)
+        if pointer and contents.size and request.gpu is None:
+            ctypes.memmove(contents.ctypes.data, pointer + span[0], contents.size)
+        elif pointer and contents.size and request.gpu is not None:
+            pool, stream = get_pool(request.gpu), min(self._streams())
+            pool.download(contents.ctypes.data, pointer + span[0], contents.size, stream)
+            pool.context.synchronize(stream)
+        return contents
+
+
+def _keep(record: records.Record, trials: Trials) -> None:
+    for config, why in trials.rejected.items():
+        _log.warning("Tuning rejected %s: %s", config, why)
+    if trials.winner:
+        try:
+            records.write(record._replace(config=trials.winner))
+        except OSError as error:
+            _log.warning("The tuned config is not recorded. %s", cache.describe_write_failure(error))
+        dispatch.forget_calls()

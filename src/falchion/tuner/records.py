@@ -1,0 +1,159 @@
+"""What tuning found, kept in the cache as one small JSON file for each problem.
+
+A file is only ever replaced whole, so writers need no lock. A record holds a config and no code: the kernel
+is still built from today's headers.
+"""
+
+import hashlib
+import json
+import logging
+import math
+import os
+import re
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from falchion.core.config import Config
+from falchion.core.problem import Problem
+from falchion.core.target import Target
+from falchion.core.tensor import Tensor
+from falchion.devices import cache
+
+VERSION = 1
+MODES = ("first", "budget", "exhaustive")  # From the least thorough.
+# A record is near a problem if their sizes' ratios multiply to at most this.
+NEAR = 2.0
+
+Sizes = tuple[int, ...]  # The main product's batch, M, N and K.
+_NAME = re.compile(r"[1-9][0-9]*(x[1-9][0-9]*){3}\.json")
+_log = logging.getLogger("falchion")
+_reported: set[str] = set()
+
+
+class Record(NamedTuple):
+    key: dict[str, str]  # All that must be equal for the record to apply.
+    sizes: Sizes
+    config: Config
+    mode: str
+
+    @property
+    def path(self) -> Path:
+        return _folder_of(self.key) / f"{spell(self.sizes)}.json"
+
+    def text(self) -> str:
+        fields = {"version": VERSION, **self._asdict(), "config": self.config.given()}
+        return "{\n" + ",\n".join(f'  "{name}": {json.dumps(x)}' for name, x in fields.items()) + "\n}\n"
+
+
+def folder() -> Path:
+    return cache.folder() / "records"
+
+
+def spell(sizes: Sizes) -> str:
+    return "x".join(map(str, sizes))
+
+
+def title(key: dict[str, str], sizes: Sizes) -> str:
+    return f"{key['operation']} {spell(sizes[sizes[0] == 1 :])} ({key['types']})"
+
+
+def sizes_of(product: Problem) -> Sizes:
+    return math.prod(product.batch), product.m, product.n, product.k
+
+
+def key_of(problem: Problem, product: Problem, target: Target, wanted: Config) -> dict[str, str]:
+    """`product` is the problem's main one. To spell a field differently is to orphan its stored records."""
+    operation, operands = "matmul", (product.a, product.b)
+    if conv := problem.convolution:
+        taps, stride, dilation = (
+            spell(tuple(getattr(window, name) for window in conv.windows))
+            for name in ("taps", "stride", "dilation")
+        )
+        operation = f"{conv.kind} filter={taps} stride={stride} dilation={dilation} groups={conv.groups}"
+        operands = conv.operands
+    graph = problem.epilogue
+    results = [result.reduction or "store" for result in graph.results]
+    key = {
+        "gpu": target.name,
+        "operation": operation,
+        "types": " ".join(x.dtype.name for x in (*operands, *problem.inputs, *problem.outputs)),
+        "layouts": " ".join(map(_order, (*operands, *product.inputs, *product.outputs))),
+        "fusion": " ".join([node.op for node in graph.nodes] + results),
+        "precision": problem.precision,
+        "given": " ".join(f"{name}={value}" for name, value in sorted(wanted.given().items())),
+    }
+    return {name: value for name, value in key.items() if value}
+
+
+def _order(tensor: Tensor) -> str:
+    """Row-major, column-major or strided, and then u if unaligned."""
+    for letter, oriented in (("r", tensor), ("c", tensor.transposed())):
+        if oriented.has_contiguous_rows:
+            return letter if oriented.has_aligned_rows else f"{letter}u"
+    return "s"
+
+
+def _folder_of(key: dict[str, str]) -> Path:
+    return folder() / hashlib.sha256(json.dumps(key, sort_keys=True).encode()).hexdigest()[:16]
+
+
+def parse(data: bytes) -> Record:
+    """Raises ValueError, with the reason, unless this is a whole record."""
+    try:
+        fields: dict[str, Any] = json.loads(data)
+        if fields["version"] != VERSION:
+            raise ValueError(f"it has version {fields['version']!r}, and this release reads {VERSION}")
+        record = Record(fields["key"], tuple(fields["sizes"]), Config(**fields["config"]), fields["mode"])
+        is_sound = all(isinstance(value, str) for value in record.key.values()) and record.mode in MODES
+    except (KeyError, TypeError, AttributeError, RecursionError) as error:
+        raise ValueError(f"a field is missing or wrong: {error}") from error
+    if not is_sound or any(type(x) is not int for x in record.sizes) or not _NAME.fullmatch(record.path.name):
+        raise ValueError("its key, sizes or mode are wrong")
+    return record
+
+
+def read(path: Path) -> Record | None:
+    try:
+        record = parse(path.read_bytes())
+        if record.path != path:
+            raise ValueError("its name does not match its key and sizes")
+    except FileNotFoundError:
+        return None
+    except (OSError, ValueError) as error:
+        report_skipped(path, error)
+        return None
+    return record
+
+
+def report_skipped(path: Path, why: Exception) -> None:
+    message = f"Skipping the tuning record {path}: {why}. Tune that problem again, or delete the file."
+    if message not in _reported:
+        _reported.add(message)
+        _log.warning("%s", message)
+
+
+def write(record: Record) -> None:
+    cache.write_atomically(record.path, record.text().encode())
+
+
+def near(key: dict[str, str], sizes: Sizes) -> Iterator[Record]:
+    """The exact record first. Then those for larger sizes, whose tiles cover these as well, nearest first."""
+    found = []
+    for path in _files(_folder_of(key)) if all(sizes) else ():
+        pairs = list(zip(map(int, path.stem.split("x")), sizes, strict=True))
+        distance = math.prod(max(pair) / min(pair) for pair in pairs)
+        if distance <= NEAR:
+            found.append((any(tuned < size for tuned, size in pairs), distance, path))
+    return filter(None, (read(path) for *_, path in sorted(found)))
+
+
+def paths() -> list[Path]:
+    return sorted(path for group in folder().glob("[0-9a-f]" * 16) for path in _files(group))
+
+
+def _files(group: Path) -> list[Path]:
+    with suppress(OSError):
+        return [group / name for name in os.listdir(group) if _NAME.fullmatch(name)]
+    return []

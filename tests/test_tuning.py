@@ -1,0 +1,353 @@
+"""The search, on the emulator with an injected timer; and the records that it leaves."""
+
+import ctypes
+import logging
+import shutil
+import subprocess
+import sys
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+import pytest
+from helpers import place, to_numpy
+
+import falchion as fl
+from falchion import codegen, ops, tuner
+from falchion.arrays import Layout
+from falchion.core.dtypes import BF16, F16
+from falchion.core.target import TYPICAL
+from falchion.devices import get_target
+from falchion.devices.emulator import EmulatorDevice
+from falchion.ops.dispatch import forget_calls
+from falchion.tuner import records, trials
+from falchion.tuner.rig import Rig
+
+RANDOM = np.random.default_rng(0)
+A, B = (RANDOM.standard_normal(shape).astype(np.float16) for shape in ((136, 72), (72, 88)))
+# This leaves the three clusters to choose from, and so few kernels to compile.
+FEW = fl.Config(
+    family="sm90", tile=(64, 64, 64), schedule="cooperative", split_k=1, stream_k=False, swap=False
+)
+KEYWORDS = {"config": FEW, "device": "emulator"}
+H100 = replace(TYPICAL[90], name="NVIDIA H100 80GB HBM3")
+FIXTURES = Path(__file__).with_name("fixtures")
+
+
+@pytest.fixture(autouse=True)
+def own_records(tmp_path, monkeypatch):
+    monkeypatch.setattr(records, "folder", lambda: tmp_path / "records")
+    monkeypatch.setenv("FALCHION_DEVICE", "")
+    forget_calls()
+    yield
+    forget_calls()
+
+
+@pytest.fixture
+def timer(monkeypatch):
+    """Set `times` by config. `batches` has the configs that were timed together."""
+
+    class Timer:
+        def __init__(self):
+            self.times, self.batches = {}, []
+
+        def __call__(self, candidates, rounds):
+            self.batches.append(list(candidates))
+            return {config: self.times.get(config, 100.0) for config in candidates}
+
+    monkeypatch.setattr(Rig, "time", Timer())
+    return Rig.time
+
+
+@pytest.fixture
+def configs():
+    problem = fl.explain(fl.matmul, A, B, **KEYWORDS).problem
+    found = tuner.candidates(problem, get_target("emulator"), FEW)
+    assert len(found) == 3
+    return found
+
+
+def tune(**options):
+    return fl.tune(fl.matmul, A, B, **KEYWORDS, **{"mode": "exhaustive"} | options)
+
+
+def chosen(a=A, **keywords):
+    return fl.explain(fl.matmul, a, B, **KEYWORDS | keywords)
+
+
+def test_the_fastest_wins_and_later_calls_use_it(timer, configs, caplog):
+    fl.matmul(A, B, **KEYWORDS)
+    timer.times[configs[2]] = 80.0
+    result = tune()
+    assert result.config == chosen().config == configs[2]
+    assert f"80.0     1.250  chosen   {configs[2].brief()}" in str(result)
+    assert not caplog.records
+    with caplog.at_level(logging.INFO, "falchion"):
+        d = fl.matmul(A, B, **KEYWORDS)
+    assert f"Tuned for these sizes. {configs[2]}" in caplog.text
+    np.testing.assert_allclose(d, A.astype(float) @ B.astype(float), rtol=1e-3, atol=1e-3)
+
+
+def test_near_ties_break_the_same_way_whatever_the_noise(timer, configs):
+    for seed in range(10):
+        noise = np.random.default_rng(seed).uniform(1, 1.015, 3)
+        timer.times = dict(zip(configs, noise * 100, strict=True))
+        assert tune(again=True).config == configs[0]
+        timer.times[configs[0]] = 150.0
+        assert tune(again=True).config == configs[1]
+
+
+def test_a_record_is_reused_unless_more_is_asked_for(timer, configs):
+    timer.times[configs[1]] = 50.0
+    assert tune(mode="first").config == configs[0]
+    assert timer.batches == [configs[:1]]
+    assert tune().config == configs[1]
+    timer.batches.clear()
+    assert tune(mode="budget").config == tune().config == configs[1]
+    assert not timer.batches
+
+
+def test_a_spent_budget_starts_no_other_batch(timer, configs, monkeypatch):
+    monkeypatch.setattr(trials, "LARGEST_BATCH", 2)
+    assert list(tune(mode="budget", budget=0).microseconds) == configs[:2]
+    assert list(tune(mode="budget", budget=1000, again=True).microseconds) == configs
+
+
+def test_a_gpu_that_slows_down_does_not_favour_early_batches(configs, monkeypatch):
+    monkeypatch.setattr(trials, "LARGEST_BATCH", 1)
+    heat, true = iter([1, 2, 3, 4]), dict(zip(configs, [100, 90, 80], strict=True))
+
+    def time(rig, candidates, rounds):
+        factor = next(heat)
+        return {config: true[config] * factor for config in candidates}
+
+    monkeypatch.setattr(Rig, "time", time)
+    assert tune().microseconds == pytest.approx(true)
+
+
+def test_ctrl_c_keeps_what_is_finished(configs, monkeypatch):
+    monkeypatch.setattr(trials, "LARGEST_BATCH", 2)
+
+    def time(rig, candidates, rounds):
+        if configs[2] in candidates:
+            raise KeyboardInterrupt
+        return {configs[0]: 100.0, configs[1]: 50.0}
+
+    monkeypatch.setattr(Rig, "time", time)
+    with pytest.raises(KeyboardInterrupt):
+        tune()
+    assert chosen().config == configs[1]
+    assert [records.read(path).mode for path in records.paths()] == ["budget"]
+
+
+@pytest.mark.parametrize("skipper", [0, 1])
+def test_a_candidate_that_skips_its_last_tile_is_rejected_untimed(skipper, timer, configs, monkeypatch):
+    prepare = EmulatorDevice.prepare
+
+    def sabotaged(device, problem, config):
+        if config == configs[skipper]:
+            out = problem.outputs[0]
+            fewer_rows = replace(problem.a, shape=(128, 72)), (replace(out, shape=(128, 88)),)
+            problem = replace(problem, a=fewer_rows[0], outputs=fewer_rows[1])
+        return prepare(device, problem, config)
+
+    monkeypatch.setattr(EmulatorDevice, "prepare", sabotaged)
+    timer.times[configs[skipper]] = 1.0
+    result = tune()
+    assert result.rejected == {configs[skipper]: f"{8 * 88} elements are wrong or unwritten"}
+    assert result.config == configs[1 - skipper]
+    assert all(configs[skipper] not in batch for batch in timer.batches)
+
+
+def test_one_wrong_element_in_every_candidate_is_an_error(timer, monkeypatch):
+    prepare = EmulatorDevice.prepare
+
+    def sabotaged(device, problem, config):
+        prepared = prepare(device, problem, config)
+
+        def run(pointers, scalars, stream):
+            prepared(pointers, scalars, stream)
+            ctypes.c_uint16.from_address(pointers[2] + 200).value = 0x3800  # 0.5, and the sums are whole.
+
+        run.workspace_bytes = prepared.workspace_bytes
+        return run if config.family == "sm90" else prepared
+
+    monkeypatch.setattr(EmulatorDevice, "prepare", sabotaged)
+    with pytest.raises(fl.KernelError, match="no config for matmul 136x88x72"):
+        tune()
+    assert not records.paths()
+
+
+def test_a_fused_call_is_tuned_without_writing_its_arrays(kernel_device):
+    def residual(accum, r, scale):
+        d = fl.gelu(accum * scale) + r
+        return d, fl.sum(d * d, axis=-1)
+
+    d = RANDOM.standard_normal((136, 88)).astype(np.float16)
+    a, b, out = (place(x.copy(), kernel_device) for x in (A, B, d))
+    keywords = {"epilogue": residual, "args": {"r": out, "scale": 0.3}, "device": kernel_device}
+    few = replace(FEW, family="sm80", cluster=(1, 1), split_k=2)
+    result = fl.tune(fl.matmul, a, b, out=(out, None), config=few, **keywords)
+    assert result.microseconds[result.config] > 0 and not result.rejected
+    np.testing.assert_array_equal(to_numpy(out), d)
+    assert "Tuned" in fl.explain(fl.matmul, a, b, config=few, **keywords).reason
+    assert "Tuned" not in fl.explain(fl.matmul, a, b, config=few, device=kernel_device).reason
+
+
+@pytest.mark.gpu
+def test_no_config_of_a_large_product_is_rejected():
+    a, b = Layout.dense(BF16, (1000, 2048)), Layout.dense(BF16, (2048, 1536))
+    result = fl.tune(fl.matmul, a, b, device="cuda")
+    assert len(result.microseconds) > 1 and not result.rejected
+
+
+def test_plans_tune_what_they_run(timer, caplog, monkeypatch):
+    monkeypatch.setenv("FALCHION_DEVICE", "emulator")
+    gemm, d = fl.Gemm(element=np.float16, layout=fl.LayoutType.RowMajor), np.zeros((136, 88), np.float16)
+    x, w = np.ones((4, 6, 5, 16), np.float16), np.ones((8, 3, 3, 16), np.float16)
+    conv = fl.Conv2dFprop(element=np.float16)
+    gemm.tune(A, B, None, d, mode="first")
+    conv.tune(input=x, weight=w, padding=(1, 1), mode="first")
+    assert not d.any()
+    with caplog.at_level(logging.INFO, "falchion"):
+        for run in (lambda: gemm.run(A, B, None, d), lambda: conv.run(x, w, padding=(1, 1))):
+            caplog.clear()
+            run()
+            assert "Tuned for these sizes" in caplog.messages[-1]
+
+
+def test_a_block_tunes_each_distinct_problem_once(timer, configs):
+    fl.matmul(A, B, **KEYWORDS)  # Being prepared already does not hide it.
+    timer.times[configs[1]] = 50.0
+    with fl.tuning(mode="exhaustive") as results:
+        for a in (A, A[:100], A.copy(), A[:100]):
+            d = fl.matmul(a, B, **KEYWORDS)
+            np.testing.assert_allclose(d, a.astype(float) @ B.astype(float), rtol=1e-3, atol=1e-3)
+        assert fl.matmul(A, B, device="cpu").shape == (136, 88)
+        assert fl.matmul(A[:0], B, **KEYWORDS).shape == (0, 88)
+    assert [result.config for result in results if result.microseconds] == [configs[1]] * 2
+    timer.batches.clear()
+    fl.matmul(A[:20], B, **KEYWORDS)
+    assert not timer.batches
+
+
+def test_a_range_is_tuned_in_buckets(timer):
+    result = tune(mode="first", vary={"m": (20, 136)})
+    assert [x.title.split()[1] for x in (*result.buckets, result)] == [
+        f"{m}x88x72" for m in (32, 64, 128, 136)
+    ]
+    assert "near matmul 64x88x72" in chosen(A[:40]).reason
+    assert "cost model" in chosen(A[:10]).reason
+
+
+@pytest.mark.parametrize("kind", ["fprop", "dgrad", "wgrad"])
+def test_a_convolution_varies_in_its_batch(kind, timer):
+    def call(images):
+        x, y, w = (Layout.dense(F16, s) for s in ((images, 6, 5, 16), (images, 4, 3, 8), (8, 3, 3, 16)))
+        calls = {"fprop": (fl.conv2d, x, w), "dgrad": (fl.conv2d_dgrad, y, w, x.shape)}
+        return calls.get(kind, (fl.conv2d_wgrad, y, x, w.shape))
+
+    fl.tune(*call(3), mode="first", vary={"batch": (2, 3)}, device="emulator")
+    for images in (2, 3):
+        assert fl.explain(*call(images), device="emulator").reason == "Tuned for these sizes."
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"mode": "all"}, "mode is 'all'"),
+        ({"budget": float("nan")}, "budget is nan"),
+        ({"vary": {"rows": (1, 2)}}, "vary is"),
+        ({"vary": {"m": 64}}, "two integers"),
+        ({"vary": {"m": (1, 137)}}, "give arrays of the largest size"),
+    ],
+)
+def test_bad_options_are_refused(options, message):
+    with pytest.raises(fl.ArgumentError, match=message):
+        tune(**options)
+
+
+def linear(m):
+    weight = Layout(BF16, (4096, 4096), (2, 8192))
+    return ops.explain(fl.matmul, Layout.dense(BF16, (m, 4096)), weight, device="cpu").problem
+
+
+def install_sample():
+    record = records.parse((FIXTURES / "record-v1.json").read_bytes())
+    record.path.parent.mkdir(parents=True)
+    shutil.copy(FIXTURES / "record-v1.json", record.path)
+    return record
+
+
+def test_a_version_1_record_serves_its_size_and_those_near_it():
+    record = install_sample()
+    assert (
+        tuner.choose(linear(128), H100).config
+        == record.config
+        != tuner.choose(linear(128), TYPICAL[90]).config
+    )
+    assert tuner.choose(linear(77), H100).config == record.config
+    # At 129 the record's tiles would need a second wave.
+    for m in (1, 129, 4096):
+        choice = tuner.choose(linear(m), H100)
+        assert "cost model" in choice.reason and choice.config == tuner.choose(linear(m), TYPICAL[90]).config
+    assert tuner.choose(linear(128), replace(H100, name="NVIDIA H200")).record is None
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "message"),
+    [
+        ('"budget"\n}', "", "Expecting value"),
+        ('"version": 1', '"version": 2', "version 2"),
+        ('"band"', '"strip"', "strip"),
+        ('"stages": 8', '"stages": 32', "shared memory"),
+        ("128, 4096", "64, 4096", "its name"),
+        ('"key": {', '"key": 3, "x": {', "missing or wrong"),
+    ],
+)
+def test_a_damaged_or_invalid_record_is_skipped_with_one_message(old, new, message, caplog):
+    path = install_sample().path
+    path.write_text(path.read_text().replace(old, new))
+    assert [tuner.choose(linear(128), H100).record for _ in range(2)] == [None, None]
+    (warning,) = caplog.messages
+    assert str(path) in warning and message in warning
+
+
+def test_a_record_does_not_mask_an_edited_header(timer, tmp_path, monkeypatch):
+    tune(mode="first")
+    (tmp_path / "mainloop").mkdir()
+    (tmp_path / "mainloop/sm90.cuh").write_text("#error edited")
+    monkeypatch.setenv("FALCHION_KERNEL_PATH", str(tmp_path))
+    fl.reload()
+    with pytest.raises(fl.CompileError, match="edited"):
+        fl.matmul(A, B, **KEYWORDS)
+
+
+_WRITER = """
+import os, pathlib, sys
+from falchion.tuner import records
+record, m = records.parse(pathlib.Path(sys.argv[1]).read_bytes()), int(sys.argv[2])
+records.write(record._replace(sizes=(1, m, 4096, 4096)))
+for _ in range(20):
+    records.write(record)
+def die(path, data):
+    path.write_text(data[:40].decode())
+    os._exit(0)
+pathlib.Path.write_bytes = die
+records.write(record)
+"""
+
+
+def test_writers_that_race_and_die_mid_write_lose_nothing(tmp_path, monkeypatch, caplog):
+    monkeypatch.setenv("FALCHION_CACHE_DIR", str(tmp_path))
+    command = [sys.executable, "-c", _WRITER, FIXTURES / "record-v1.json"]
+    writers = [subprocess.Popen([*command, str(m)]) for m in range(1, 7)]
+    assert [writer.wait() for writer in writers] == [0] * 6
+    assert sorted(records.read(path).sizes[1] for path in records.paths()) == [1, 2, 3, 4, 5, 6, 128]
+
+
+def test_few_kernels_serve_every_m():
+    sizes = [*range(1, 129, 8), *range(128, 4097, 64)]
+    problems = map(linear, sizes)
+    programs = [codegen.lower(x, tuner.choose(x, TYPICAL[90]).config, TYPICAL[90]) for x in problems]
+    assert len({launch.source for program in programs for launch in program.launches}) <= 12

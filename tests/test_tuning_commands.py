@@ -1,0 +1,146 @@
+"""`falchion tune`, workload files, and the files that `falchion cache` exports."""
+
+import hashlib
+import json
+import subprocess
+import sys
+import zipfile
+from dataclasses import asdict
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import falchion as fl
+from falchion import tuner
+from falchion.arrays import Layout
+from falchion.cli import main
+from falchion.codegen.axes import simplified, swapped
+from falchion.codegen.blueprint import Blueprint
+from falchion.codegen.schedule import Schedule
+from falchion.core.dtypes import BF16
+from falchion.core.target import TYPICAL
+from falchion.devices import cache
+from falchion.ops.dispatch import forget_calls
+from falchion.tuner import cost, records
+
+FIXTURES = Path(__file__).with_name("fixtures")
+SAMPLE = FIXTURES / "bundle-v1.zip"
+
+
+@pytest.fixture
+def folder(tmp_path, monkeypatch):
+    monkeypatch.setenv("FALCHION_CACHE_DIR", str(tmp_path / "cache"))
+    return tmp_path / "cache"
+
+
+@pytest.fixture
+def own_records(tmp_path, monkeypatch):
+    monkeypatch.setattr(records, "folder", lambda: tmp_path / "records")
+    yield
+    forget_calls()
+
+
+def members(path):
+    with zipfile.ZipFile(path) as archive:
+        return {name: archive.read(name) for name in archive.namelist()}
+
+
+def test_a_version_1_bundle_opens_whole_and_survives_a_round_trip(folder, tmp_path, capsys):
+    assert main(["cache", "import", str(SAMPLE)]) == 0
+    assert "1 record and 1 binary (for sm_90a and CUDA 13)" in capsys.readouterr().out
+    assert [records.read(path) for path in records.paths()] == [
+        records.parse((FIXTURES / "record-v1.json").read_bytes())
+    ]
+    assert [cache.read(entry.path)[:4] for entry in cache.entries()] == [b"\x7fELF"]
+    cache.cached_binary(["an emulator's"], lambda: b"host code")
+    assert main(["cache", "export", str(tmp_path / "again.zip")]) == 0
+    assert members(tmp_path / "again.zip") == members(SAMPLE)
+    assert main(["cache", "clear"]) == 0 and records.paths()
+    assert main(["cache", "clear", "--records"]) == 0 and not records.paths()
+
+
+def _add(name, data):
+    def change(files, manifest):
+        files[name], manifest["sha256"][name] = data, hashlib.sha256(data).hexdigest()
+
+    return change
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        (lambda files, manifest: manifest.update(version=2), "version 2"),
+        (lambda files, manifest: manifest.pop("sha256"), "missing"),
+        (lambda files, manifest: files.popitem(), "missing"),
+        (lambda files, manifest: files.update({list(files)[-1]: b"other"}), "checksum"),
+        (_add("../outside.json", b"{}"), "neither a record nor a binary"),
+        (_add(f"records/{'0' * 16}/1x1x1x1.json", b'{"version": 9}'), "version 9"),
+    ],
+)
+def test_an_unsound_bundle_is_refused_and_nothing_is_stored(change, message, folder, tmp_path, capsys):
+    files = members(SAMPLE)
+    manifest = json.loads(files.pop("manifest.json"))
+    change(files, manifest)
+    with zipfile.ZipFile(tmp_path / "bad.zip", "w") as archive:
+        for name, data in {"manifest.json": json.dumps(manifest), **files}.items():
+            archive.writestr(name, data)
+    assert main(["cache", "import", str(tmp_path / "bad.zip")]) == 2
+    assert message in capsys.readouterr().err
+    assert [path.name for path in tmp_path.iterdir()] == ["bad.zip"]
+
+
+def test_a_truncated_or_missing_bundle_is_refused(folder, tmp_path):
+    (tmp_path / "cut.zip").write_bytes(SAMPLE.read_bytes()[:-100])
+    assert main(["cache", "import", str(tmp_path / "cut.zip")]) == 2
+    assert main(["cache", "import", str(tmp_path / "none.zip")]) == 1
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_tune_takes_shapes_and_files_and_its_records_serve_calls(encoding, own_records, tmp_path, capsys):
+    lines = "# Two layers\r\n\r\n32..40X88x72 --layout RR\r\n\t3x6x5x16 --filters 8x3x3 --kind wgrad\r\n"
+    (tmp_path / "model.txt").write_bytes(lines.encode(encoding))
+    options = ["--type", "f16", "--mode", "first", "--device", "emulator"]
+    assert main(["tune", str(tmp_path / "model.txt"), "2x24x88x72", *options]) == 0
+    assert capsys.readouterr().out.count("chosen") == len(records.paths()) == 4
+    a, b = np.ones((40, 72), np.float16), np.ones((72, 88), np.float16)
+    assert fl.explain(fl.matmul, a, b, device="emulator").reason == "Tuned for these sizes."
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        ("64x64", "is not MxNxK"),
+        ("4,096x64x64", "is not MxNxK"),
+        ("64x64x64 f16", "unrecognized"),
+        ("64x64x64 --type f17", "invalid choice"),
+        ("1..64x1..64x64", "bad range"),
+        ("64..1x64x64", "bad range"),
+        ("2x64x64x64 --stride 2", "--filters"),
+        ("2x4x4x8 --filters 8x9x9", "not empty"),
+        ("2x4x4x8 --filters 8x3x3 --groups 0", "groups"),
+    ],
+)
+def test_a_bad_line_is_named_before_anything_is_tuned(line, message, own_records, tmp_path, capsys):
+    (tmp_path / "model.txt").write_text(f"64x64x64\n{line}\n")
+    assert main(["tune", str(tmp_path / "model.txt"), "--device", "emulator"]) == 2
+    error = capsys.readouterr().err
+    assert "line 2" in error and message in error and not records.paths()
+
+
+def test_the_fit_recovers_the_order_of_a_gpu_with_other_constants(tmp_path, monkeypatch):
+    monkeypatch.setattr(cost, "FINISH_CLOCKS", cost.FINISH_CLOCKS * 8)
+    monkeypatch.setattr(cost, "CLUSTER_CLOCKS", cost.CLUSTER_CLOCKS * 8)
+    rows, target = [], TYPICAL[90]
+    for m, n, k in [(64, 512, 4096), (128, 768, 4096), (384, 2048, 2048), (320, 2048, 1024)]:
+        a, b = Layout.dense(BF16, (m, k)), Layout.dense(BF16, (k, n))
+        product, times = simplified(fl.explain(fl.matmul, a, b, device="cpu").problem), []
+        for config in tuner.candidates(product, target, fl.Config(family="sm90")):
+            blueprint = Blueprint(swapped(product) if config.swap else product, config, target)
+            times.append((config.given(), 1e6 * cost.estimate(blueprint, Schedule(blueprint)).seconds))
+        rows.append({"shape": (m, n, k), "layout": "rr", "microseconds": times})
+    (tmp_path / "times.json").write_text(json.dumps({"version": 1, "target": asdict(target), "rows": rows}))
+    script = Path(__file__).parent.parent / "benchmarks/fit_cost_model.py"
+    lines = subprocess.check_output([sys.executable, script, "fit", tmp_path / "times.json"], text=True)
+    before, after = (float(x.split("mean ")[1][:5]) for x in lines.splitlines() if "held-out" in x)
+    assert before < 0.95 < after
