@@ -20,7 +20,7 @@ from falchion import devices, tuner
 from falchion.arrays import Layout
 from falchion.codegen.axes import simplified, swapped
 from falchion.codegen.blueprint import Blueprint
-from falchion.codegen.schedule import Schedule
+from falchion.codegen.schedule import make_schedule
 from falchion.core.dtypes import BF16
 from falchion.core.target import Target
 from falchion.tuner import cost
@@ -60,7 +60,7 @@ class Row:
         self.times = {fl.Config(**config): taken for config, taken in fields["microseconds"]}
         self.best, product = min(self.times.values()), simplified(self.problem)
         blueprints = [Blueprint(swapped(product) if c.swap else product, c, target) for c in self.times]
-        self.plans = [(blueprint, Schedule(blueprint)) for blueprint in blueprints]
+        self.plans = [(blueprint, make_schedule(blueprint)) for blueprint in blueprints]
 
     def default_speed(self):
         ranked = tuner.candidates(self.problem, self.target)

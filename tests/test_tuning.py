@@ -208,12 +208,27 @@ def test_plans_tune_what_they_run(timer, caplog, monkeypatch):
     conv = fl.Conv2dFprop(element=np.float16)
     gemm.tune(A, B, None, d, mode="first")
     conv.tune(input=x, weight=w, padding=(1, 1), mode="first")
+    grouped = fl.GroupedGemm(element=np.float16, layout=fl.LayoutType.RowMajor)
+    grouped.tune([A], [B], None, [d], mode="first")
     assert not d.any()
     with caplog.at_level(logging.INFO, "falchion"):
-        for run in (lambda: gemm.run(A, B, None, d), lambda: conv.run(x, w, padding=(1, 1))):
+        for run in (
+            lambda: gemm.run(A, B, None, d),
+            lambda: conv.run(x, w, padding=(1, 1)),
+            lambda: grouped.run([A], [B], None, [d]),
+        ):
             caplog.clear()
             run()
             assert "Tuned for these sizes" in caplog.messages[-1]
+
+
+@pytest.mark.parametrize("form", ["m", "k", "list"])
+def test_grouped_products_are_tuned_with_their_own_offsets(form, timer):
+    operands = {"m": (A, np.stack([B, B])), "k": (A, B), "list": ([A, A[:50]], [B, B])}[form]
+    keywords = {"offsets": None if form == "list" else [13, 61], "device": "emulator"}
+    assert not fl.tune(fl.grouped_matmul, *operands, mode="first", **keywords).rejected
+    assert fl.explain(fl.grouped_matmul, *operands, **keywords).reason == "Tuned for these sizes."
+    assert [records.read(path).key["operation"] for path in records.paths()] == [f"grouped {form}"]
 
 
 def test_a_block_tunes_each_distinct_problem_once(timer, configs):

@@ -17,7 +17,7 @@ from falchion.arrays import Layout
 from falchion.cli import main
 from falchion.codegen.axes import simplified, swapped
 from falchion.codegen.blueprint import Blueprint
-from falchion.codegen.schedule import Schedule
+from falchion.codegen.schedule import make_schedule
 from falchion.core.dtypes import BF16
 from falchion.core.target import TYPICAL
 from falchion.devices import cache
@@ -137,7 +137,7 @@ def test_the_fit_recovers_the_order_of_a_gpu_with_other_constants(tmp_path, monk
         product, times = simplified(fl.explain(fl.matmul, a, b, device="cpu").problem), []
         for config in tuner.candidates(product, target, fl.Config(family="sm90")):
             blueprint = Blueprint(swapped(product) if config.swap else product, config, target)
-            times.append((config.given(), 1e6 * cost.estimate(blueprint, Schedule(blueprint)).seconds))
+            times.append((config.given(), 1e6 * cost.estimate(blueprint, make_schedule(blueprint)).seconds))
         rows.append({"shape": (m, n, k), "layout": "rr", "microseconds": times})
     (tmp_path / "times.json").write_text(json.dumps({"version": 1, "target": asdict(target), "rows": rows}))
     script = Path(__file__).parent.parent / "benchmarks/fit_cost_model.py"

@@ -43,7 +43,17 @@ from falchion.fusion.functions import (
     trunc,
     where,
 )
-from falchion.ops import conv2d, conv2d_dgrad, conv2d_wgrad, explain, grouped_matmul, matmul, reload, tune, tuning
+from falchion.ops import (
+    conv2d,
+    conv2d_dgrad,
+    conv2d_wgrad,
+    explain,
+    grouped_matmul,
+    matmul,
+    reload,
+    tune,
+    tuning,
+)
 from falchion.plans.base import OperationBase
 from falchion.plans.conv import Conv2d, Conv2dDgrad, Conv2dFprop, Conv2dWgrad
 from falchion.plans.enums import (

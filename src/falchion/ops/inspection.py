@@ -117,7 +117,9 @@ def read_arguments(function: object, operands: tuple[Any, ...], keywords: dict[s
 
 def explain(function: Callable[..., Any] | Operation, *operands: Any, **keywords: Any) -> Explanation:
     """What `function(*operands, **keywords)` would run, and why. Nothing is compiled or launched."""
-    request = make_request(Signature(*read_arguments(function, operands, keywords)[0]), keywords.get("epilogue"))
+    request = make_request(
+        Signature(*read_arguments(function, operands, keywords)[0]), keywords.get("epilogue")
+    )
     config, reason = request.choose()
     target = devices.get_target(request.device)
     program = codegen.lower(request.problem, config, target) if config and target else None

@@ -12,7 +12,9 @@ from falchion.plans.base import Alignments
 from falchion.plans.gemm import TYPICAL_EXTENT, Gemm
 from falchion.plans.linear import read_number
 from falchion.plans.operation import Result, wait_for
+from falchion.plans.runner import Runner
 from falchion.plans.tensors import layout_of
+from falchion.tuner.trials import Tuning
 
 
 class GroupedGemm(Gemm):
@@ -40,6 +42,46 @@ class GroupedGemm(Gemm):
         stream: Any = None,
     ) -> Result:
         """C counts only if beta is not 0, and D is allocated if missing: the result's `D` is the list."""
+        if not (prepared := self._prepare(A, B, C, D, alpha, beta, stream)):
+            return Result([], None)
+        runner, (call, _, gpu, current_stream, warnings), keywords = prepared
+        stream = keywords["stream"]
+        results = ops.grouped_matmul(A, B, **keywords)
+        runner.latest = call
+        runner.warn(warnings, reads_c="C" in keywords["args"])
+        if print_module:
+            print(ops.explain(ops.grouped_matmul, A, B, **keywords).source or self.construct().emit())
+        if gpu is not None and (stream is not None or current_stream):
+            result = Result(
+                results, partial(wait_for, gpu, current_stream(gpu) if stream is None else stream)
+            )
+        else:
+            result = Result(
+                results, None if gpu is None else ops.waiter(ops.grouped_matmul, A, B, **keywords)
+            )
+        if sync:
+            result.sync()
+        return result
+
+    def tune(  # type: ignore[override]
+        self,
+        A: Any,
+        B: Any,
+        C: Any = None,
+        D: Any = None,
+        alpha: float | None = None,
+        beta: float | None = None,
+        **how: Any,
+    ) -> Tuning:
+        """Tunes what `run` would do, and writes no array. `how` is the options of `falchion.tune`."""
+        if not (prepared := self._prepare(A, B, C, D, alpha, beta, how.pop("stream", None))):
+            raise ArgumentError("A is an empty list; expected at least one product to tune")
+        return ops.tune(ops.grouped_matmul, A, B, **prepared[2], **how)
+
+    def _prepare(
+        self, A: Any, B: Any, C: Any, D: Any, alpha: Any, beta: Any, stream: Any
+    ) -> tuple[Runner, Any, dict[str, Any]] | None:
+        """The runner, what it checked, and the keywords of `grouped_matmul`; or None for empty lists."""
         runner, count = self._current(), len(checked_list(A, "A"))
         if self.epilogue_visitor:
             raise ArgumentError("GroupedGemm takes no epilogue_visitor; give grouped_matmul an epilogue")
@@ -47,7 +89,7 @@ class GroupedGemm(Gemm):
         checked_list(B, "B", count)
         C, D = (x if x is None else checked_list(x, name, count) for name, x in (("C", C), ("D", D)))
         if not count:
-            return Result([], None)
+            return None
         C = C if read_number(beta, "beta") else None
         stream = None if stream is None else stream_handle(stream)
 
@@ -63,7 +105,7 @@ class GroupedGemm(Gemm):
         if key != latest:
             checked = runner.check((a, b), variant, args, out, stream)
             self._latest = key, checked
-        call, config, gpu, current_stream, warnings = checked
+        call, config = checked[:2]
 
         args |= {"C": C} if "C" in args else {}
         keywords: dict[str, Any] = {
@@ -73,19 +115,4 @@ class GroupedGemm(Gemm):
             "args": args,
         }
         keywords |= {"precision": call.precision, "config": config, "stream": stream}
-        results = ops.grouped_matmul(A, B, **keywords)
-        runner.latest = call
-        runner.warn(warnings, reads_c=C is not None)
-        if print_module:
-            print(ops.explain(ops.grouped_matmul, A, B, **keywords).source or self.construct().emit())
-        if gpu is not None and (stream is not None or current_stream):
-            result = Result(
-                results, partial(wait_for, gpu, current_stream(gpu) if stream is None else stream)
-            )
-        else:
-            result = Result(
-                results, None if gpu is None else ops.waiter(ops.grouped_matmul, A, B, **keywords)
-            )
-        if sync:
-            result.sync()
-        return result
+        return runner, checked, keywords

@@ -14,6 +14,8 @@ def buckets(problem: Problem, vary: Any) -> list[Problem]:
     """The problem at each power of two in the range, and at its end: so every size has a near record."""
     if vary is None:
         return [problem]
+    if problem.groups or problem.members:
+        raise ArgumentError("vary cannot shrink groups; tune each size instead")
     if conv := problem.convolution:
         extents = {"batch": conv.operands[0].shape[0]}
     else:

@@ -73,6 +73,8 @@ def key_of(problem: Problem, product: Problem, target: Target, wanted: Config) -
         )
         operation = f"{conv.kind} filter={taps} stride={stride} dilation={dilation} groups={conv.groups}"
         operands = conv.operands
+    elif problem.groups or problem.members:
+        operation = f"grouped {problem.groups.axis if problem.groups else 'list'}"
     graph = problem.epilogue
     results = [result.reduction or "store" for result in graph.results]
     key = {

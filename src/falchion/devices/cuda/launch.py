@@ -154,6 +154,7 @@ class PreparedProgram:
         self._cuda, self._context, self._context_id = context.cuda, context.handle, int(context.handle)
         self._recipe = context.cuda, program, functions, starts_early
         self._relaxed = context.current  # It allows allocating while a graph is captured.
+        self._kept: dict[bytes, int] = {}  # Where graphs read each table from.
         self._thread = threading.local()
 
     def __call__(self, pointers: Sequence[int], scalars: Sequence[float], stream: int) -> None:
@@ -192,8 +193,11 @@ class PreparedProgram:
         capturing = int(check(cuda.cuStreamIsCapturing(stream), "querying a stream"))
         for source, offset, size in tables:
             if capturing:
-                with self._relaxed():  # Never freed: a graph may be replayed at any time.
-                    kept = int(check(cuda.cuMemHostAlloc(size, 0), "allocating a graph's table"))
-                ctypes.memmove(kept, source, size)
-                source = kept
+                table = ctypes.string_at(source, size)
+                if table not in self._kept:
+                    with self._relaxed():  # Never freed: a graph may be replayed at any time.
+                        kept = int(check(cuda.cuMemHostAlloc(size, 0), "allocating a graph's table"))
+                    ctypes.memmove(kept, source, size)
+                    self._kept[table] = kept
+                source = self._kept[table]
             check(cuda.cuMemcpyHtoDAsync(workspace + offset, source, size, stream), "copying a table")
