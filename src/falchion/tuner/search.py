@@ -31,8 +31,8 @@ TILES = {
 # Layers with 64 channels are common, and long along their other axis.
 CONVOLUTION_TILES = [(256, 64), (64, 192)]
 CLUSTERS = [(1, 1), (2, 1), (1, 2)]
-# A step along K is one swizzled row. simt unrolls a step, so a shorter one spares the instruction cache.
-STEP_BYTES = {"sm90": 128, "sm80": 128, "simt": 64}
+# A step along K is one swizzled row. simt unrolls a step, so narrow types take half, to keep the code small.
+STEP_BYTES = 128
 # A band of tiles is about this many rows of the product, so that a wave is roughly square.
 BAND_ROWS = 2048
 # Cutting K finer than this many steps costs more than it gains.
@@ -158,7 +158,9 @@ def _sides(problem: Problem, family: str, schedule: str) -> list[tuple[int, int]
 
 def _shapes(problem: Problem, family: str, swap: bool, wanted: Config) -> Iterator[Config]:
     is_sm90 = family == "sm90"
-    depth = step_depth(family, problem, STEP_BYTES[family])
+    depth = step_depth(
+        family, problem, STEP_BYTES // (2 if family == "simt" and problem.a.dtype.size < 4 else 1)
+    )
     for schedule in _or(wanted.schedule, ["cooperative", "pingpong"][: 1 + is_sm90]):
         for tile in _or(wanted.tile, [(m, n, depth) for m, n in _sides(problem, family, schedule)]):
             # A cluster's second block needs a tile to work on.

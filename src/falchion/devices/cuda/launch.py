@@ -13,7 +13,7 @@ from falchion.core.tensor import WORKSPACE, round_up
 from falchion.devices.cuda.context import LEGACY_STREAM, Context
 from falchion.devices.cuda.driver import check
 
-L2_PROMOTION_BYTES = 256
+L2_PROMOTION_BYTES = 128
 # TMA only moves bits, so one type of each size serves all.
 _MAP_TYPES = {1: "UINT8", 2: "UINT16", 4: "UINT32", 8: "FLOAT64"}
 _SCALAR_TYPES: dict[object, Any] = {
