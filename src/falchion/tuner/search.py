@@ -28,8 +28,8 @@ TILES = {
     ("sm80", "cooperative"): [(128, 256), (128, 128), (128, 64), (64, 128), (64, 64), (32, 64), (16, 64)],
     ("simt", "cooperative"): [(128, 128), (128, 64), (64, 64), (32, 64), (16, 64)],
 }  # fmt: skip
-# Layers with 64 channels are common, and long along their other axis.
-CONVOLUTION_TILES = [(256, 64), (64, 192)]
+# Layers have few channels and many pixels, so more shapes are needed to fill the waves.
+CONVOLUTION_TILES = [(256, 64), (256, 16), (64, 192), (192, 128)]
 CLUSTERS = [(1, 1), (2, 1), (1, 2)]
 # A step along K is one swizzled row. simt unrolls a step, so narrow types take half, to keep the code small.
 STEP_BYTES = 128
