@@ -195,7 +195,14 @@ def _cuts(whole: Blueprint, wanted: Config) -> Iterator[_Candidate]:
         configs.append(replace(whole.config, split_k=parts))
     idle = -schedule.tiles % schedule.wave / round_up(schedule.tiles, schedule.wave)
     shared_steps = schedule.tiles % schedule.wave * schedule.steps
-    if wanted.stream_k is None and idle > FEWEST_IDLE and shared_steps >= FEWEST_STEPS * schedule.wave:
+    # Beside a gathering loader and the largest sums, stream-K's scheduler would spill.
+    has_room = whole.is_sm90 or not whole.problem.patches or whole.threads.sum_registers < 128
+    if (
+        wanted.stream_k is None
+        and has_room
+        and idle > FEWEST_IDLE
+        and shared_steps >= FEWEST_STEPS * schedule.wave
+    ):
         configs.append(replace(whole.config, stream_k=True))
     for config in configs:
         cut = Blueprint(whole.problem, config, whole.target)
