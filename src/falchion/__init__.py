@@ -1,6 +1,7 @@
 """Matrix products and convolutions on NVIDIA GPUs, with your arithmetic fused in. Import starts nothing."""
 
 from falchion import epilogue, op, swizzle
+from falchion.arrays.encoded import blocked, packed
 from falchion.core.config import Config
 from falchion.core.errors import (
     ArgumentError,
@@ -17,6 +18,7 @@ from falchion.fusion.functions import (
     bitcast,
     ceil,
     clip,
+    cuda,
     erf,
     exp,
     floor,
@@ -55,6 +57,7 @@ from falchion.ops import (
     tuning,
 )
 from falchion.plans.base import OperationBase
+from falchion.plans.bindings import State
 from falchion.plans.conv import Conv2d, Conv2dDgrad, Conv2dFprop, Conv2dWgrad
 from falchion.plans.enums import (
     DataType,
@@ -93,17 +96,20 @@ __all__ = [
     "MathOperation",
     "OpcodeClass",
     "OperationBase",
+    "State",
     "Tensor",
     "TileDescription",
     "TileSchedulerType",
     "__version__",
     "abs",
     "bitcast",
+    "blocked",
     "ceil",
     "clip",
     "conv2d",
     "conv2d_dgrad",
     "conv2d_wgrad",
+    "cuda",
     "epilogue",
     "erf",
     "exp",
@@ -122,6 +128,7 @@ __all__ = [
     "min",
     "minimum",
     "op",
+    "packed",
     "permute",
     "reload",
     "relu",

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple, Protocol, TypeAlias
 
 import numpy as np
 
+from falchion.core.blocked import Blocked, Encoding
 from falchion.core.dtypes import DType
 from falchion.core.tensor import VECTOR_BYTES, Tensor, dense_strides, round_up
 from falchion.devices.cuda.memory import get_pool
@@ -39,6 +40,7 @@ class Layout(NamedTuple):
     misalignment: int = 0  # The address modulo VECTOR_BYTES.
     writable: bool = True
     swapped: bool = False  # Whether the byte order is foreign.
+    encoding: Encoding | None = None  # The shape and strides are those of what is stored.
 
     @staticmethod
     def dense(dtype: DType, shape: Sequence[int], gpu: int | None = None) -> "Layout":
@@ -71,7 +73,8 @@ class Layout(NamedTuple):
 
     def tensor(self, slot: int) -> Tensor:
         strides = tuple(stride // self.dtype.size for stride in self.strides)
-        return Tensor(slot, self.dtype, self.shape, strides, slot_aligned=not self.misalignment)
+        tensor = Tensor(slot, self.dtype, self.shape, strides, slot_aligned=not self.misalignment)
+        return Blocked.of(tensor, self.encoding) if self.encoding else tensor
 
     def view(self, address: int, owner: object = None) -> np.ndarray[Any, Any]:
         """The elements' bits, as unsigned integers. Making the view touches no memory."""
@@ -129,6 +132,10 @@ class Kind:
 
     def layout(self, form: Form, name: str) -> Layout:
         raise NotImplementedError
+
+    def framework(self, form: Form) -> "Kind":
+        """The kind of the array itself, if this one only wraps it."""
+        return self
 
     def workspace(self, gpu: int) -> Memory:
         return get_pool(gpu)

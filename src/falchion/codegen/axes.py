@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
+from falchion.core.blocked import any_blocked
 from falchion.core.convolution import PixelRows
 from falchion.core.errors import ConfigError
 from falchion.core.graph import Graph
@@ -52,8 +53,9 @@ def simplified(problem: Problem) -> Problem:
     graph = problem.epilogue
     if problem.groups:  # Its one batch axis is the group. Groups of no K at all are a plain batch.
         return replace(problem, groups=None) if problem.groups_split("k") and not problem.k else problem
-    # Coordinates and reductions mean the axes as the user gave them.
-    if not any(node.op == "index" for node in graph.nodes) and not any(r.reduction for r in graph.results):
+    # Coordinates, blocks and reductions mean the axes as the user gave them.
+    has_coordinates = any(node.op == "index" for node in graph.nodes) or any_blocked(problem.inputs)
+    if not has_coordinates and not any(r.reduction for r in graph.results):
         b, *rest = merge_axes([problem.b, problem.a, *problem.inputs, *problem.outputs], len(problem.batch))
         # Matrices that share one B are just more rows.
         if len(b.shape) > 2 and b.strides[-3] == 0 and (taller := _all_joined(rest, len(b.shape) - 3)):
@@ -83,4 +85,5 @@ def swapped(problem: Problem) -> Problem:
     results = [replace(r, axes=tuple(other.get(axis, axis) for axis in r.axes)) for r in graph.results]
     turned = _mapped(problem, Tensor.transposed)
     graph, views = Graph(tuple(nodes), tuple(results)), (problem.views[1], problem.views[0])
-    return replace(turned, a=turned.b, b=turned.a, epilogue=graph, views=views)
+    b, a = (prologue and prologue.transposed() for prologue in problem.prologues)
+    return replace(turned, a=turned.b, b=turned.a, epilogue=graph, prologues=(a, b), views=views)

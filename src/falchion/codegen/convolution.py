@@ -8,6 +8,7 @@ from dataclasses import replace
 from falchion.codegen.axes import simplified, with_arrays
 from falchion.codegen.copies import pad_rows
 from falchion.codegen.program import Launch
+from falchion.core.blocked import any_blocked
 from falchion.core.convolution import CHANNELS_FIRST, CHANNELS_LAST, Filters, Patches, PixelRows, Window
 from falchion.core.graph import Graph, Node, Result
 from falchion.core.problem import Problem, stand_in
@@ -32,7 +33,9 @@ class Rewriting:
         self.launches: list[Launch] = []
         self.notes: list[str] = []
         self._conv, self._target = problem.convolution, target
-        self._problem = replace(problem, convolution=None, copies_before=(), copies_after=())
+        self._problem = replace(
+            problem, convolution=None, copies_before=(), copies_after=(), prologues=(None, None)
+        )
         self._batch = 1 if self._conv.is_depthwise else self._conv.groups
         self._afterwards: list[Problem] = []
         if not problem.k or not math.prod(self._conv.shape):
@@ -101,6 +104,7 @@ class Rewriting:
         if (
             math.prod(shape) == math.prod(self._conv.shape)
             and not any(node.halved or node.op == "index" for node in graph.nodes)
+            and not any_blocked(epilogue.inputs)
             and not any(result.reduction for result in graph.results)
             and all(array.reshaped(shape) for array in epilogue.inputs + epilogue.outputs)
         ):
@@ -160,6 +164,7 @@ class Rewriting:
         order = CHANNELS_LAST if conv.channels_first else range(4)
         can_pair = not conv.channels_first and conv.shape[3] // self._batch % 2 == 0
         fits = not any(node.op == "index" or (node.halved and not can_pair) for node in graph.nodes)
+        fits &= not any_blocked(self._problem.inputs)
         results = []
         for result in graph.results:
             reduced = [axis - 4 in result.axes for axis in order]

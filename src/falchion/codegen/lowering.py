@@ -12,6 +12,7 @@ from falchion.codegen.copies import copy_launch, repack
 from falchion.codegen.families import step_depth
 from falchion.codegen.lists import common_forms, merged
 from falchion.codegen.operands import Operand
+from falchion.codegen.prepass import prepass
 from falchion.codegen.product import product_launches
 from falchion.codegen.program import Launch, Program
 from falchion.codegen.reductions import reduction
@@ -29,9 +30,9 @@ def lower(problem: Problem, config: Config, target: Target) -> Program:
     if problem.convolution:
         rewriting = Rewriting(problem, target)
         products, main, names = rewriting.products, rewriting.main, OPERAND_NAMES[problem.convolution.kind]
-        queue = _Queue(rewriting.workspace, names, rewriting.launches, rewriting.notes)
+        queue, padding = _Queue(rewriting.workspace, names, [], rewriting.notes), rewriting.launches
     else:
-        main = simplified(problem)
+        main, padding = simplified(problem), []
         products, queue = [main], _Queue(Workspace(problem.scratch_bytes), "ab", [], [])
 
     queue.launches += [copy_launch(*copy) for copy in problem.copies_before if copy.source.elements]
@@ -39,6 +40,11 @@ def lower(problem: Problem, config: Config, target: Target) -> Program:
         f"an epilogue array of shape {copy.source.shape} is copied: its strides cannot follow a reshape"
         for copy in problem.copies_before + problem.copies_after
     ]
+    for name, prologue in zip(queue.names, problem.prologues, strict=True):
+        if prologue:
+            queue.add(_lesser_blueprint(prepass(problem, prologue), config, target))
+            queue.notes.append(f"{name} is copied: its prologue runs as a pass of its own")
+    queue.launches += padding
     source = ""
     for product in products:
         if product is main:
@@ -81,7 +87,7 @@ class _Queue:
     def __init__(
         self, workspace: Workspace, names: Sequence[str], launches: list[Launch], notes: list[str]
     ) -> None:
-        self.workspace, self._names, self.launches, self.notes = workspace, names, launches, notes
+        self.workspace, self.names, self.launches, self.notes = workspace, names, launches, notes
         self._twins: dict[object, Tensor] = {}
 
     def add(self, blueprint: Blueprint) -> str:
@@ -94,7 +100,7 @@ class _Queue:
                 reductions.append(launch)
         if math.prod(problem.batch) * problem.m * problem.n:
             operands = zip(
-                (blueprint.a, blueprint.b), self._names[:: -1 if blueprint.config.swap else 1], strict=True
+                (blueprint.a, blueprint.b), self.names[:: -1 if blueprint.config.swap else 1], strict=True
             )
             a, b = (self._readable(x, name) if problem.k else x.stored for x, name in operands)
             self.launches += product_launches(blueprint, a, b, outputs, self.workspace)

@@ -7,8 +7,10 @@ from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
+from falchion.core.blocked import Blocked
 from falchion.core.convolution import PixelRows, Window
 from falchion.core.dtypes import I32, I64, U32, DType
+from falchion.core.prologue import Bound
 from falchion.core.tensor import Tensor, ceil_div, round_up
 
 TENSOR_MAP_BYTES, TENSOR_MAP_ALIGNMENT = 128, 64
@@ -133,12 +135,23 @@ def strided(tensor: Tensor, writable: bool = False) -> dict[str, Member]:
     if isinstance(tensor, PixelRows):
         extents, strides = zip(*tensor.pixel_axes, strict=True)
         rows = {"pixel_strides": int64(strides), "pixels": [divisor(extent) for extent in extents]}
+    if isinstance(tensor, Blocked):
+        rows["blocks"] = [divisor(block) for block in tensor.blocks]
     return {
         "data": Pointer(tensor, writable),
         "batch_strides": int64(tuple(batch)),
         **rows,
         "column_stride": int64(column),
     }
+
+
+def bound_member(bound: Bound) -> Member:
+    """What an edited header finds in `p.bound`."""
+    if not isinstance(bound.value, Tensor):
+        return Scalar(*bound.value)
+    tensor = bound.value
+    axes = {"shape": int64(tensor.shape), "strides": int64(tensor.strides)} if tensor.shape else {}
+    return {"data": Pointer(tensor, bound.writable), "size": int64(tensor.elements), **axes}
 
 
 def _alignment(member: Member) -> int:

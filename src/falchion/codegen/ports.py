@@ -3,6 +3,7 @@
 from enum import Enum, auto
 from typing import NamedTuple
 
+from falchion.core.blocked import Blocked
 from falchion.core.dtypes import DType
 from falchion.core.graph import Result
 from falchion.core.problem import Problem
@@ -54,7 +55,7 @@ def _input_way(tensor: Tensor) -> Way:
         return Way.READ_PER_ROW
     if tensor.strides[-2] == 0:
         return Way.READ_PER_COLUMN
-    return Way.READ_STAGED if tensor.has_aligned_rows else Way.READ_DIRECT
+    return Way.READ_STAGED if tensor.has_aligned_rows and not isinstance(tensor, Blocked) else Way.READ_DIRECT
 
 
 def _output_way(tensor: Tensor, result: Result) -> Way:

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from falchion.codegen.blueprint import Blueprint
 from falchion.codegen.epilogue import EpilogueWriter
 from falchion.codegen.loaders import loader_header, loader_member, loader_type, widest_box
-from falchion.codegen.params import Member, ParameterBlock, Pointer, int32
+from falchion.codegen.params import Member, ParameterBlock, Pointer, bound_member, int32
 from falchion.codegen.program import Launch
 from falchion.codegen.schedule import Schedule, make_schedule
 from falchion.codegen.wgmma import wgmma_variant
@@ -73,6 +73,8 @@ def product_launches(
         members = {"a": loader_member(blueprint, a, 0), "b": loader_member(blueprint, b, 1), **members}
     if problem.is_depthwise:
         members["k"] = int32(problem.k)
+    if problem.bound:
+        members["bound"] = {bound.name: bound_member(bound) for bound in problem.bound}
     params = ParameterBlock(members)
 
     warps = min(8, blueprint.target.shared_bytes // max(1, blueprint.staging.bytes))
@@ -80,6 +82,7 @@ def product_launches(
         '#include "types.cuh"',
         _config_struct(blueprint, epilogue.tma_outputs),
         params.declaration,
+        "\n".join(f"#define FL_BOUND_{bound.name}" for bound in problem.bound),
         f'#include "epilogue/epilogue.cuh"\n#include "{schedule.header}"',
         epilogue.source(),
         _mainloop(blueprint, schedule)

@@ -14,6 +14,8 @@ class Node:
     scalar     the call's scalar number `detail`
     constant   the number whose bits in `dtype` are `detail`
     index      the element's coordinate along axis `detail`, a negative number
+    nibble     the low or, where `args[1]` is odd, the high half of the byte `args[0]`; signed if `detail`
+    cuda       `code`, a C++ function of `args`
     pick       the even (`detail` 0) or odd (1) columns of `args[0]`
 
     Scalars and constants go with values of either width. Otherwise only `pick` changes the width.
@@ -24,6 +26,7 @@ class Node:
     args: tuple[int, ...] = ()  # Positions of earlier nodes.
     detail: int = 0
     halved: bool = False  # Whether there is one value for each pair of columns.
+    code: str = ""
 
 
 @dataclass(frozen=True)

@@ -8,6 +8,7 @@ from falchion.core.convolution import Convolution, Filters, Patches
 from falchion.core.dtypes import F32, F64, FP8, HALF, I32, INT8, DType
 from falchion.core.errors import ArgumentError, ArgumentTypeError
 from falchion.core.graph import Graph
+from falchion.core.prologue import Bound, Prologue
 from falchion.core.tensor import Tensor, ceil_div
 
 # The operand types that each value of `precision` applies to.
@@ -66,6 +67,9 @@ class Problem:
     convolution: Convolution | None = None
     # In the products that a convolution is rewritten as: what `a` and `b` stand in for, where they do.
     views: tuple[Patches | Filters | None, Patches | Filters | None] = (None, None)
+    # What makes each operand, if it is not the user's array itself. They run after `copies_before`.
+    prologues: tuple[Prologue | None, Prologue | None] = (None, None)
+    bound: tuple[Bound, ...] = ()  # For edited headers, whether the graphs use them or not.
     groups: Groups | None = None
     # The products of a list. All else is then a stand-in: a batch of products like a typical one of them.
     members: tuple[Member, ...] = ()
@@ -95,6 +99,15 @@ class Problem:
         return accumulator_type(self.a.dtype, self.b.dtype)
 
     @property
+    def slots_read_apart(self) -> set[int]:
+        """Those that are read otherwise than by the epilogue, element by element."""
+        tensors = [self.a, self.b, *(x.value for x in self.bound if isinstance(x.value, Tensor))]
+        tensors += [self.groups.offsets] if self.groups else []
+        for prologue in filter(None, self.prologues):
+            tensors += [prologue.source, *prologue.inputs]
+        return {tensor.slot for tensor in tensors}
+
+    @property
     def patches(self) -> list[Patches]:
         return [view for view in self.views if isinstance(view, Patches)]
 
@@ -115,6 +128,14 @@ class Problem:
 def stand_in(tensor: Tensor, shape: tuple[int, ...]) -> Tensor:
     """An operand that has a slot, a type and a shape, but is not read through its strides."""
     return Tensor(tensor.slot, tensor.dtype, shape, (0,) * len(shape))
+
+
+def pass_of(prologue: Prologue) -> Problem:
+    """The prologue as the epilogue of a product with K = 0."""
+    *batch, m, n = prologue.result.shape
+    nothing = Tensor(prologue.source.slot, F32, (), ())
+    a, b = stand_in(nothing, (*batch, m, 0)), stand_in(nothing, (*batch, 0, n))
+    return Problem(a, b, prologue.as_epilogue(), (prologue.source, *prologue.inputs), (prologue.result,))
 
 
 def accumulator_type(a: DType, b: DType, names: tuple[str, ...] = ("a", "b")) -> DType:

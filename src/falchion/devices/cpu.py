@@ -2,23 +2,33 @@
 
 import ctypes
 import itertools
+import logging
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from falchion.codegen.headers import edited_headers
+from falchion.core.blocked import blocks_of, stored
 from falchion.core.config import Config
 from falchion.core.convolution import CHANNELS_FIRST, Convolution, Window
-from falchion.core.problem import Problem
+from falchion.core.errors import DeviceError
+from falchion.core.problem import Problem, pass_of
 from falchion.core.target import Target
 from falchion.core.tensor import Tensor
 from falchion.fusion import convert, evaluate
+
+_NO_CPP = 'the cpu device cannot run C++; device="emulator" runs it without a GPU'
 
 
 class CpuDevice:
     name = "cpu"
     target: Target | None = None
+
+    def __init__(self) -> None:
+        if edited := edited_headers():
+            logging.getLogger("falchion").warning("The edit to %s has no effect: %s", edited[0], _NO_CPP)
 
     def prepare(self, problem: Problem, config: Config | None) -> "CpuCall | CpuList":
         return CpuList(problem) if problem.members else CpuCall(problem)
@@ -38,14 +48,21 @@ class CpuCall:
     def __init__(self, problem: Problem) -> None:
         self.problem = problem
         self.workspace_bytes = problem.scratch_bytes
+        self._passes = [CpuCall(pass_of(prologue)) for prologue in problem.prologues if prologue]
+        if any(node.op == "cuda" for node in problem.epilogue.nodes):
+            raise DeviceError(f"a function uses fl.cuda, but {_NO_CPP}")
 
     def __call__(self, pointers: Sequence[int], scalars: Sequence[float], stream: int) -> None:
         problem = self.problem
 
         def read(tensor: Tensor) -> NDArray[Any]:
             """With extent 1 where it repeats, so that a broadcast is never converted in full."""
-            axes = [(extent if stride else min(extent, 1), stride) for extent, stride in tensor.axes]
-            return _view(tensor.with_axes(axes), pointers)
+            axes = [(extent if stride else min(extent, 1), stride) for extent, stride in stored(tensor).axes]
+            values = _view(stored(tensor).with_axes(axes), pointers)
+            for axis, block in enumerate(blocks_of(tensor)):
+                if block > 1 and tensor.strides[axis]:
+                    values = values.take(np.arange(tensor.shape[axis]) // block, axis)
+            return values
 
         def write(tensor: Tensor, values: NDArray[Any]) -> None:
             if problem.groups_split("m") and tensor in problem.outputs:  # The groups share one matrix.
@@ -54,6 +71,8 @@ class CpuCall:
 
         for source, twin in problem.copies_before:
             write(twin, read(source))
+        for prologue in self._passes:
+            prologue(pointers, scalars, stream)
         if problem.convolution:
             sums = _convolve(problem.convolution, *(_view(x, pointers) for x in problem.convolution.operands))
         elif problem.groups:

@@ -45,6 +45,7 @@ class Term:
     place: Place | None = None
     indexed: bool = False  # Whether it waits and holds an `index`, whose extents are not yet known.
     stored: DType | None = None  # The type to store it in, where that is settled.
+    code: str = ""
 
 
 class Builder:
@@ -64,7 +65,7 @@ class Builder:
             raise _too_large()
         return position
 
-    def combine(self, op: str, dtype: DType, operands: Sequence[Term]) -> Term:
+    def combine(self, op: str, dtype: DType, operands: Sequence[Term], code: str = "") -> Term:
         """An elementwise operation."""
         shapes = " and ".join(str(term.shape) for term in operands if term.op != "constant")
         try:
@@ -74,7 +75,7 @@ class Builder:
                 f"the epilogue gives {op} the shapes {shapes}, which do not broadcast"
             ) from None
         indexed = any(term.indexed for term in operands)
-        term = Term(op, dtype, shape, tuple(operands), indexed=indexed)
+        term = Term(op, dtype, shape, tuple(operands), indexed=indexed, code=code)
         ways = set()
         for operand in operands:
             if place := check_unreduced(operand).place:
@@ -142,7 +143,7 @@ class Builder:
                 args.append(self._emit(operand, onward, halved))
             if term.op == "input":
                 detail = self.reads.setdefault(Read(term.detail, route), len(self.reads))
-            position = self.add(Node(term.op, term.dtype, tuple(args), detail, halved))
+            position = self.add(Node(term.op, term.dtype, tuple(args), detail, halved, term.code))
         self._emitted[key] = position
         return position
 

@@ -6,16 +6,19 @@ from typing import Any
 
 import numpy as np
 
+from falchion.core.dtypes import as_dtype
 from falchion.core.errors import ArgumentError
+from falchion.core.prologue import check_identifier
 from falchion.fusion import eager, shaping
 from falchion.fusion.builder import CURRENT
-from falchion.fusion.value import Value, apply
+from falchion.fusion.value import Value, apply, as_term
 
 __all__ = [
     "abs",
     "bitcast",
     "ceil",
     "clip",
+    "cuda",
     "erf",
     "exp",
     "floor",
@@ -183,6 +186,24 @@ def index(axis: int) -> Any:
     if builder is None:
         raise ArgumentError("fl.index was called outside an epilogue, where there are no elements to count")
     return Value(builder, shaping.index(builder, axis))
+
+
+def cuda(expression: str, dtype: Any, /, **inputs: Any) -> Any:
+    """A CUDA C++ expression of type `dtype`, computed for each element. It names `inputs` and `p.bound`.
+
+    Narrow floats arrive as float. The text is compiled as it is: it is code, and must be trusted as such.
+    """
+    builder = CURRENT.get()
+    if builder is None:
+        raise ArgumentError("fl.cuda was called outside an epilogue or a prologue, where no kernel runs it")
+    if not isinstance(expression, str) or not expression.strip() or len(expression.splitlines()) > 1:
+        raise ArgumentError(f"the expression of fl.cuda is {expression!r}; expected one line of C++")
+    for name in inputs:
+        check_identifier(name, "an input of fl.cuda")
+    terms = {name: as_term(builder, x) for name, x in inputs.items()}
+    parameters = ", ".join(f"Wide<{term.dtype}> {name}" for name, term in terms.items())
+    code, target = f"[&]({parameters}) {{ return {expression.strip()}; }}", as_dtype(dtype, "fl.cuda")
+    return Value(builder, builder.combine("cuda", target, list(terms.values()), code))
 
 
 def reshape(x: Any, new_shape: Sequence[int]) -> Any:

@@ -157,7 +157,7 @@ def constant_value(node: Node) -> Array:
 
 
 def cpp_expression(node: Node, operands: Sequence[str], operand_types: Sequence[DType]) -> str:
-    """C++ of type `Wide<node.dtype>` for a constant, a cast, a bitcast or a row of the table."""
+    """C++ of type `Wide<node.dtype>` for any node that is computed from its operands alone."""
     name = node.dtype.name
     if node.op == "constant":
         return _cpp_constant(node)
@@ -165,6 +165,10 @@ def cpp_expression(node: Node, operands: Sequence[str], operand_types: Sequence[
         return f"widen(convert<{name}>({operands[0]}))"
     if node.op == "bitcast":
         return f"widen(bit_cast<{name}>(convert<{operand_types[0].name}>({operands[0]})))"
+    if node.op == "nibble":
+        return f"math::nibble<{str(bool(node.detail)).lower()}>({operands[0]}, {operands[1]})"
+    if node.op == "cuda":
+        return f"widen(convert<{name}>(Wide<{name}>({node.code}({', '.join(operands)}))))"
     operation = OPERATIONS[node.op]
     template = operation.cpp if node.dtype.is_float else operation.integer_cpp or operation.cpp
     return template.format(*operands, T=name, f="f" if node.dtype is F32 else "")

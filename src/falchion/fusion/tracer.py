@@ -31,6 +31,7 @@ class Output(NamedTuple):
     dtype: DType  # Used unless the caller names another.
     route: Route
     converted: DType | None  # The `astype` of a reduction, which is left to its store.
+    is_typed: bool = False  # Whether the function itself settled `dtype`.
 
 
 @dataclass(frozen=True)
@@ -40,11 +41,13 @@ class Trace:
     results: tuple[Output, ...]
     single: bool  # Whether the function returned one value and no tuple.
 
-    def problem(self, a: Tensor, b: Tensor, outputs: Sequence[Tensor], precision: str | None) -> Problem:
+    def problem(
+        self, a: Tensor, b: Tensor, outputs: Sequence[Tensor], precision: str | None, scratch_bytes: int = 0
+    ) -> Problem:
         """`a` and `b` are broadcast to the batch; `outputs` have the shapes of `results`, and any types."""
         for out, result in zip(outputs, self.results, strict=True):
             check_converted_once(result.converted, out.dtype)
-        workspace = Workspace()
+        workspace = Workspace(scratch_bytes)
         inputs = [follow(read.tensor, read.route, workspace) for read in self.reads]
         stores = [follow(out, r.route, workspace) for out, r in zip(outputs, self.results, strict=True)]
         return Problem(
@@ -67,6 +70,7 @@ def trace(
     shape: Sequence[int],
     product_shape: Sequence[int],
     args: Mapping[str, Tensor | ScalarArgument],
+    float_type: DType | None = None,
 ) -> Trace:
     """`shape` is accum's, which is `product_shape` less the axis of any vector operand."""
     if fn is None and args:
@@ -75,6 +79,7 @@ def trace(
         raise ArgumentTypeError(f"epilogue is a {type(fn).__name__}; expected a function, such as fl.relu")
     _check_count(len(args), MAX_ARGUMENTS, "has {} arguments")
     builder = Builder(accumulator, tuple(shape), tuple(product_shape))
+    builder.float_type = float_type or builder.float_type
     values = {name: Value(builder, _argument(builder, argument)) for name, argument in args.items()}
     token = CURRENT.set(builder)
     try:
@@ -98,6 +103,7 @@ def trace(
             _default_type(term, default_out),
             place.route,
             term.detail if is_reduced(term) else None,
+            bool(term.stored),
         )
         for term, place in zip(terms, places, strict=True)
     ]

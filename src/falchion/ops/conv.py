@@ -15,6 +15,7 @@ from falchion.core.problem import MAX_EXTENT, stand_in
 from falchion.core.tensor import Tensor, ceil_div, round_up
 from falchion.fusion.shaping import integers
 from falchion.ops.dispatch import dispatch
+from falchion.ops.hooks import hooks
 from falchion.ops.signature import Product
 
 Pair = int | Sequence[int]
@@ -181,6 +182,8 @@ def conv2d(
     out: Any = None,
     out_dtype: Any = None,
     epilogue: Callable[..., Any] | None = None,
+    prologue_a: Callable[..., Any] | None = None,
+    prologue_b: Callable[..., Any] | None = None,
     args: Mapping[str, Any] | None = None,
     precision: str | None = None,
     config: Config | None = None,
@@ -195,10 +198,11 @@ def conv2d(
     layout            the order of the shapes: "NCHW" (and KCRS), the default for torch tensors, or "NHWC"
                       (and KRSC), the default for all others. The order in memory comes from the strides.
 
-    The other keywords are those of `matmul`.
+    The other keywords are those of `matmul`: `prologue_a` transforms x, and `prologue_b` w.
     """
     operation = rules("fprop", (x, w), None, stride, padding, dilation, groups, layout)
-    return dispatch(operation, [x, w], out, out_dtype, epilogue, args, precision, config, device, stream)
+    functions = hooks(epilogue, prologue_a, prologue_b)
+    return dispatch(operation, [x, w], out, out_dtype, functions, args, precision, config, device, stream)
 
 
 def conv2d_dgrad(
@@ -214,6 +218,8 @@ def conv2d_dgrad(
     out: Any = None,
     out_dtype: Any = None,
     epilogue: Callable[..., Any] | None = None,
+    prologue_a: Callable[..., Any] | None = None,
+    prologue_b: Callable[..., Any] | None = None,
     args: Mapping[str, Any] | None = None,
     precision: str | None = None,
     config: Config | None = None,
@@ -222,7 +228,8 @@ def conv2d_dgrad(
 ) -> Any:
     """The gradient of `conv2d(x, w)` with respect to x, given that of its result. Keywords are as there."""
     operation = rules("dgrad", (dy, w), x_shape, stride, padding, dilation, groups, layout)
-    return dispatch(operation, [dy, w], out, out_dtype, epilogue, args, precision, config, device, stream)
+    functions = hooks(epilogue, prologue_a, prologue_b)
+    return dispatch(operation, [dy, w], out, out_dtype, functions, args, precision, config, device, stream)
 
 
 def conv2d_wgrad(
@@ -238,6 +245,8 @@ def conv2d_wgrad(
     out: Any = None,
     out_dtype: Any = None,
     epilogue: Callable[..., Any] | None = None,
+    prologue_a: Callable[..., Any] | None = None,
+    prologue_b: Callable[..., Any] | None = None,
     args: Mapping[str, Any] | None = None,
     precision: str | None = None,
     config: Config | None = None,
@@ -246,4 +255,5 @@ def conv2d_wgrad(
 ) -> Any:
     """The gradient of `conv2d(x, w)` with respect to w, given that of its result. Keywords are as there."""
     operation = rules("wgrad", (dy, x), w_shape, stride, padding, dilation, groups, layout)
-    return dispatch(operation, [dy, x], out, out_dtype, epilogue, args, precision, config, device, stream)
+    functions = hooks(epilogue, prologue_a, prologue_b)
+    return dispatch(operation, [dy, x], out, out_dtype, functions, args, precision, config, device, stream)

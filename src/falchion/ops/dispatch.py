@@ -61,7 +61,9 @@ def prepared_call(signature: tuple[Any, ...], epilogue: Any) -> Call:
     with contextlib.suppress(KeyError, TypeError):  # If something is unhashable, Request says what.
         return _calls[signature]
     request = make_request(Signature(*signature), epilogue)
-    key = (signature, request.trace) if request.signature.epilogue is RETRACE else signature
+    key = (
+        (signature, request.trace, *request.prologues) if request.signature.epilogue is RETRACE else signature
+    )
     try:
         call = _calls.get(key)
     except TypeError as error:

@@ -9,6 +9,7 @@ from falchion.core.errors import ArgumentError
 from falchion.core.problem import MAX_EXTENT
 from falchion.core.tensor import Tensor
 from falchion.ops.dispatch import dispatch
+from falchion.ops.hooks import Hooks
 from falchion.ops.signature import Product
 
 
@@ -50,6 +51,8 @@ def matmul(
     out: Any = None,
     out_dtype: Any = None,
     epilogue: Callable[..., Any] | None = None,
+    prologue_a: Callable[..., Any] | None = None,
+    prologue_b: Callable[..., Any] | None = None,
     args: Mapping[str, Any] | None = None,
     precision: str | None = None,
     config: Config | None = None,
@@ -61,6 +64,7 @@ def matmul(
     out        where the result goes; a tuple for several, in which None means "allocate"
     out_dtype  the result's type; a tuple for several
     epilogue   a function of the accumulator, whose other parameters are looked up in `args`
+    prologue_a, prologue_b  likewise functions of the operands, whose results are multiplied in their place
     args       arrays and scalars; new values never cause a compile
     precision  "tf32", "3xtf32" or "fast_fp8"; by default none is lost
     config     a `Config`, whose missing fields are chosen
@@ -69,4 +73,17 @@ def matmul(
 
     A call on GPU arrays returns once its kernels are queued. No gradients are recorded.
     """
+    if prologue_a is not None or prologue_b is not None:
+        return dispatch(
+            MATMUL,
+            [a, b],
+            out,
+            out_dtype,
+            Hooks(epilogue, prologue_a, prologue_b),
+            args,
+            precision,
+            config,
+            device,
+            stream,
+        )
     return dispatch(MATMUL, [a, b], out, out_dtype, epilogue, args, precision, config, device, stream)

@@ -17,6 +17,7 @@ from falchion.devices.base import Guarded, Prepared
 from falchion.ops import lists
 from falchion.ops.dispatch import dispatch
 from falchion.ops.gemm import MATMUL
+from falchion.ops.hooks import hooks
 from falchion.ops.request import Request
 from falchion.ops.signature import Operation, Product
 
@@ -75,7 +76,7 @@ class _OffsetsRequest(Request):
         return replace(
             problem,
             a=for_each_group(problem.a),
-            b=self.tensors[1],
+            b=self.hooks.operands[1],
             inputs=tuple(map(for_each_group, problem.inputs)),
             # A reduction's second kernel is to write each row once.
             outputs=tuple(for_each_group(x, 1) if r.reduction else for_each_group(x) for x, r in outputs),
@@ -145,6 +146,8 @@ def grouped_matmul(
     out: Any = None,
     out_dtype: Any = None,
     epilogue: Callable[..., Any] | None = None,
+    prologue_a: Callable[..., Any] | None = None,
+    prologue_b: Callable[..., Any] | None = None,
     args: Mapping[str, Any] | None = None,
     precision: str | None = None,
     config: Config | None = None,
@@ -165,5 +168,6 @@ def grouped_matmul(
     rules, arrays, out, args = flattened(a, b, offsets, out, args)
     if not arrays:
         return []
-    results = dispatch(rules, arrays, out, out_dtype, epilogue, args, precision, config, device, stream)
+    functions = hooks(epilogue, prologue_a, prologue_b)
+    results = dispatch(rules, arrays, out, out_dtype, functions, args, precision, config, device, stream)
     return results if offsets is not None else lists.regrouped(results, len(a))

@@ -16,6 +16,7 @@ from falchion.devices.cuda.context import get_context
 from falchion.ops import conv, grouped, lists
 from falchion.ops.dispatch import choose_stream, prepared_call
 from falchion.ops.gemm import MATMUL, matmul
+from falchion.ops.hooks import hooks
 from falchion.ops.request import make_request
 from falchion.ops.signature import Operation, Signature, read_call
 
@@ -26,6 +27,7 @@ _CONVOLUTIONS: dict[object, str] = {
 }
 _GEOMETRY = {"stride": 1, "padding": 0, "dilation": 1, "groups": 1, "layout": None}
 _KEYWORDS = ("out", "out_dtype", "epilogue", "args", "precision", "config", "device", "stream")
+_PROLOGUES = ("prologue_a", "prologue_b")
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -80,6 +82,10 @@ def _with_placeholders(value: Any) -> Any:
     return tuple(map(_with_placeholders, value)) if isinstance(value, tuple) else value
 
 
+def functions_of(keywords: Mapping[str, Any]) -> Any:
+    return hooks(keywords.get("epilogue"), *map(keywords.get, _PROLOGUES))
+
+
 def read_arguments(function: object, operands: tuple[Any, ...], keywords: dict[str, Any]) -> tuple[Any, ...]:
     """`function` may also be its shape rules, as a plan has them."""
     operation: Operation
@@ -104,12 +110,12 @@ def read_arguments(function: object, operands: tuple[Any, ...], keywords: dict[s
             f"the function is a {type(function).__name__}; expected falchion.matmul itself, "
             "grouped_matmul, or a convolution"
         )
-    if len(operands) != len(operation.operands) or not keywords.keys() <= set(_KEYWORDS):
+    if len(operands) != len(operation.operands) or not keywords.keys() <= {*_KEYWORDS, *_PROLOGUES}:
         raise ArgumentTypeError(
             f"got {len(operands)} operands and the keywords {list(keywords)}; "
-            f"expected {' and '.join(operation.operands)}, and keywords among {list(_KEYWORDS)}"
+            f"expected {' and '.join(operation.operands)}, and keywords among {[*_KEYWORDS, *_PROLOGUES]}"
         )
-    values = {name: keywords.get(name) for name in _KEYWORDS}
+    values = {name: keywords.get(name) for name in _KEYWORDS} | {"epilogue": functions_of(keywords)}
     values["out"], values["args"] = _with_placeholders((values["out"], values["args"]))
     values["stream"] = None if values["stream"] is None else stream_handle(values["stream"])
     return *read_call(operation, list(_with_placeholders(operands)), **values), values["stream"]
@@ -118,7 +124,7 @@ def read_arguments(function: object, operands: tuple[Any, ...], keywords: dict[s
 def explain(function: Callable[..., Any] | Operation, *operands: Any, **keywords: Any) -> Explanation:
     """What `function(*operands, **keywords)` would run, and why. Nothing is compiled or launched."""
     request = make_request(
-        Signature(*read_arguments(function, operands, keywords)[0]), keywords.get("epilogue")
+        Signature(*read_arguments(function, operands, keywords)[0]), functions_of(keywords)
     )
     config, reason = request.choose()
     target = devices.get_target(request.device)
@@ -134,12 +140,12 @@ def explain(function: Callable[..., Any] | Operation, *operands: Any, **keywords
 
 def prepare(function: Callable[..., Any], *operands: Any, **keywords: Any) -> None:
     """Compiles and loads what the call needs, and launches nothing."""
-    prepared_call(read_arguments(function, operands, keywords)[0], keywords.get("epilogue"))
+    prepared_call(read_arguments(function, operands, keywords)[0], functions_of(keywords))
 
 
 def waiter(function: Callable[..., Any] | Operation, *operands: Any, **keywords: Any) -> Callable[[], None]:
     """A function that waits for the stream on which this call would be queued now."""
     signature, _, _, loans, stream = read_arguments(function, operands, keywords)
-    call = prepared_call(signature, keywords.get("epilogue"))
+    call = prepared_call(signature, functions_of(keywords))
     gpu, handle = call.gpu, choose_stream(call, loans, stream)[0]
     return lambda: None if gpu is None else get_context(gpu).synchronize(handle)

@@ -8,12 +8,14 @@ from typing import Any, NamedTuple
 
 from falchion import fusion
 from falchion.codegen.lists import common_forms
+from falchion.core.blocked import stored
 from falchion.core.errors import ArgumentError, ArgumentTypeError
 from falchion.core.graph import Graph
 from falchion.core.problem import Member, Problem, check_precision
 from falchion.core.tensor import Tensor
 from falchion.devices.base import Guarded, Prepared
 from falchion.ops.gemm import MATMUL
+from falchion.ops.hooks import Tracing
 from falchion.ops.overlap import Pair, Sweep
 from falchion.ops.request import Request
 from falchion.ops.signature import Product
@@ -38,16 +40,20 @@ class _ListRequest(Request):
         if not count:
             raise ArgumentError("a and b are empty lists, which run nothing; expected at least one product")
         shared, own = self._arguments(count)
-        self._traced: list[tuple[Product, fusion.Trace, tuple[int, ...]]] = []
+        self._traced: list[tuple[Tracing, Product, fusion.Trace, tuple[int, ...]]] = []
         for i in range(count):
-            self._product, args = self._checked_product(i, count), shared | own[i]
+            args = shared | own[i]
             # Each product numbers its scalars from 0, so that all can have the same kernel.
             scalars = {name: x for name, x in args.items() if isinstance(x, fusion.ScalarArgument)}
             args |= {name: x._replace(position=at) for at, (name, x) in enumerate(scalars.items())}
-            trace = self._trace_with(epilogue, args)
-            self._traced.append((self._product, trace, tuple(x.position for x in scalars.values())))
+            self._trace_prologues(epilogue, self.tensors[i : 2 * count : count], args)
+            self._product = self._checked_product(i, count)
+            trace = self._trace_with(self.hooks.epilogue, self.hooks.epilogue_args)
+            self._traced.append(
+                (self.hooks, self._product, trace, tuple(x.position for x in scalars.values()))
+            )
 
-        traces = [trace for _, trace, _ in self._traced]
+        traces = [trace for _, _, trace, _ in self._traced]
         results = len(traces[0].results)
         if any(len(trace.results) != results for trace in traces):
             raise ArgumentError("the epilogue's number of results varies; expected one for all the products")
@@ -83,7 +89,7 @@ class _ListRequest(Request):
                 raise ArgumentTypeError(
                     f"{name} has type {tensor.dtype.numpy}; expected {self.names[first]}'s {dtype.numpy}"
                 )
-        a, b = self.tensors[i], self.tensors[count + i]
+        a, b = self.hooks.operands
         check_precision(self.signature.precision, a.dtype, b.dtype)
         try:
             return MATMUL.product(a, b)
@@ -104,10 +110,10 @@ class _ListRequest(Request):
     @functools.cached_property
     def problem(self) -> Problem:
         count, members = len(self._traced), []
-        for i, (product, trace, scalars) in enumerate(self._traced):
+        for i, (hooks, product, trace, scalars) in enumerate(self._traced):
             outputs = [self.tensors[slot] for slot in self.output_slots[i::count]]
             members.append(
-                Member(trace.problem(product.a, product.b, outputs, self.signature.precision), scalars)
+                Member(hooks.problem(trace, product.a, product.b, outputs, self.signature.precision), scalars)
             )
         typical, config = _typical([member.problem for member in members]), self.signature.config
         alike = [member.problem for member in members if member.problem.epilogue == typical.epilogue]
@@ -136,10 +142,17 @@ def _typical(problems: list[Problem]) -> Problem:
     count = max(1, totals[-1] // max(1, work(middle)))
 
     def repeated(tensor: Tensor) -> Tensor:
-        return tensor.with_axes([(count, 16 * tensor.elements), *tensor.axes])
+        return stored(tensor).with_axes([(count, 16 * tensor.elements), *tensor.axes])
 
     inputs, outputs = (tuple(map(repeated, arrays)) for arrays in (middle.inputs, middle.outputs))
-    return replace(middle, a=repeated(middle.a), b=repeated(middle.b), inputs=inputs, outputs=outputs)
+    return replace(
+        middle,
+        a=repeated(middle.a),
+        b=repeated(middle.b),
+        inputs=inputs,
+        outputs=outputs,
+        prologues=(None, None),
+    )
 
 
 class ListRules:

@@ -125,5 +125,5 @@ def _in_step(problem: Problem, output: int, other: int) -> bool:
             if x.slot == slot
         }
 
-    is_operand = other in (problem.a.slot, problem.b.slot, problem.groups and problem.groups.offsets.slot)
+    is_operand = other in problem.slots_read_apart
     return not is_operand and views(problem.inputs, other) <= views(problem.outputs, output)

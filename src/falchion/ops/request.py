@@ -15,8 +15,10 @@ from falchion.core.convolution import CHANNELS_FIRST, CHANNELS_LAST
 from falchion.core.dtypes import BF16, FP8, HALF, I32, INT8, DType, as_dtype
 from falchion.core.errors import ArgumentError, ArgumentTypeError
 from falchion.core.problem import Problem, accumulator_type, check_precision
+from falchion.core.prologue import Prologue
 from falchion.core.tensor import Tensor
 from falchion.devices.base import Prepared
+from falchion.ops.hooks import Tracing, covering
 from falchion.ops.overlap import Pair, overlaps_itself, pairs_to_check
 from falchion.ops.signature import Signature, array_names, out_name
 from falchion.ops.staging import Twin
@@ -38,12 +40,13 @@ class Request:
         if not isinstance(signature.config, Config | None):
             raise ArgumentTypeError(f"config is {signature.config!r}; expected a falchion.Config")
         self.names = array_names(signature.operation, signature.args, signature.out)
-        self.kinds: list[Kind] = [form[0] for form in signature.forms]
+        self.kinds: list[Kind] = [form[0].framework(form) for form in signature.forms]
         self.layouts: list[Layout] = [
             form[0].layout(form, name) for form, name in zip(signature.forms, self.names, strict=True)
         ]
         self.given = len(self.layouts)
         self.first_output = self.given - sum(signature.out)
+        self.prologues: list[Prologue | None] = []
         self.twins: dict[int, Twin] = {}
 
         self.device = self._device_name()
@@ -56,7 +59,7 @@ class Request:
     @functools.cached_property
     def problem(self) -> Problem:
         outputs = [self.tensors[slot] for slot in self.output_slots]
-        problem = self.trace.problem(self._product.a, self._product.b, outputs, self.signature.precision)
+        problem = self.hooks.problem(self.trace, *self._product[:2], outputs, self.signature.precision)
         return replace(problem, convolution=self._product.convolution)
 
     def pairs(self) -> list[tuple[int, int, int, int, Pair]]:
@@ -115,33 +118,35 @@ class Request:
     def _trace(self, epilogue: Any) -> fusion.Trace:
         operation = self.signature.operation
         count = len(operation.operands)
-        a, b, shape, convolution, _ = self._product = operation.product(*self.tensors[:count])
+        arrays, positions = iter(self.tensors[count:]), itertools.count()
+        args = {
+            name: next(arrays) if scalar_type is None else fusion.ScalarArgument(next(positions), scalar_type)
+            for name, scalar_type in self.signature.args
+        }
+        self._trace_prologues(epilogue, self.tensors[:count], args)
+        a, b, shape, convolution, _ = self._product = operation.product(*self.hooks.operands)
         accumulator_type(a.dtype, b.dtype, operation.operands)  # Refuses a pair that cannot be multiplied.
         check_precision(self.signature.precision, a.dtype, b.dtype)
-        arrays, positions = iter(self.tensors[count:]), itertools.count()
-        args: dict[str, Any] = {}
-        for name, scalar_type in self.signature.args:
-            if scalar_type is None:
-                array = args[name] = next(arrays)
-                if (
-                    convolution
-                    and convolution.channels_first
-                    and len(array.shape) == 1
-                    and array.shape != (1,)
-                ):
-                    raise ArgumentError(
-                        f"args[{name!r}] has shape {array.shape}, which would lie along the width of the "
-                        f"NCHW result {shape}; expected ({array.shape[0]}, 1, 1) for a value per channel"
-                    )
-            else:
-                args[name] = fusion.ScalarArgument(next(positions), scalar_type)
-        return self._trace_with(epilogue, args)
+        for name, array in args.items() if convolution and convolution.channels_first else ():
+            is_vector = isinstance(array, Tensor) and len(array.shape) == 1 and array.shape != (1,)
+            if isinstance(array, Tensor) and is_vector and name in self.hooks.taken:
+                raise ArgumentError(
+                    f"args[{name!r}] has shape {array.shape}, which would lie along the width of an NCHW "
+                    f"array such as {shape}; expected ({array.shape[0]}, 1, 1) for a value per channel"
+                )
+        return self._trace_with(self.hooks.epilogue, self.hooks.epilogue_args)
+
+    def _trace_prologues(self, functions: Any, operands: Sequence[Tensor], args: dict[str, Any]) -> None:
+        self.hooks = Tracing(functions, operands, args)
+        self.prologues += self.hooks.prologues
 
     def _trace_with(self, epilogue: Any, args: dict[str, Any]) -> fusion.Trace:
         """`args` has a Tensor or a ScalarArgument for each name."""
         a, b, shape = self._product[:3]
         accumulator, default = accumulator_type(a.dtype, b.dtype), default_output_type(a.dtype, b.dtype)
-        return fusion.trace(epilogue, accumulator, default, shape, (*a.shape[:-1], b.shape[-1]), args)
+        return fusion.trace(
+            epilogue, accumulator, default, shape, (*a.shape[:-1], b.shape[-1]), covering(args, shape)
+        )
 
     def _place_results(self) -> list[int]:
         """The slot of each result."""
@@ -184,7 +189,7 @@ class Request:
 
     def _check_output(self, slot: int, shape: tuple[int, ...], dtype: DType | None) -> None:
         name, layout = self.names[slot], self.layouts[slot]
-        if not layout.writable:
+        if not layout.writable or layout.encoding:
             raise ArgumentError(f"{name} is read-only; expected an array that can be written in place")
         if layout.shape != shape:
             conv = self._product.convolution

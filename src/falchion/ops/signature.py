@@ -12,6 +12,7 @@ from falchion.core.errors import ArgumentError, ArgumentTypeError, DeviceError
 from falchion.core.problem import Groups
 from falchion.core.tensor import Tensor
 from falchion.fusion import fingerprint
+from falchion.ops.hooks import Hooks
 
 # os.environ.get costs a tenth of a whole call; the dictionary beneath it, nothing.
 _ENVIRONMENT = os.environ._data  # type: ignore[attr-defined]
@@ -109,7 +110,7 @@ def read_call(
         ) from error
 
     if epilogue is not None:
-        epilogue = fingerprint(epilogue)
+        epilogue = epilogue.fingerprint() if type(epilogue) is Hooks else fingerprint(epilogue)
         epilogue = RETRACE if epilogue is None else epilogue
     variable = _ENVIRONMENT.get(_DEVICE_VARIABLE)
     signature = operation, out_dtype, precision, config, device, variable, epilogue, names, given, (*forms,)

@@ -8,6 +8,7 @@ import numpy as np
 from falchion.arrays import Layout
 from falchion.core.errors import ArgumentError
 from falchion.core.problem import Problem
+from falchion.core.tensor import Tensor
 from falchion.devices.base import Prepared
 from falchion.devices.cuda.memory import get_pool
 
@@ -23,7 +24,7 @@ class Twin:
         self.elements = original._replace(shape=shape, strides=tuple(original.strides[a] for a in stored))
         dense = dict(zip(stored, Layout.dense(original.dtype, shape).strides, strict=True))
         strides = tuple(dense.get(axis, 0) for axis in range(len(original.shape)))
-        self.layout = Layout(original.dtype, original.shape, strides)
+        self.layout = Layout(original.dtype, original.shape, strides, encoding=original.encoding)
 
     def buffer(self, view: np.ndarray[Any, Any], may_share: bool) -> np.ndarray[Any, Any]:
         """Host memory that is laid out as the twin is: `view` itself where that will do."""
@@ -36,7 +37,7 @@ def _gates(problem: Problem) -> dict[int, set[int]]:
     """The slots that are not read while all of some scalars are zero, and those scalars' positions."""
     nodes = () if problem.members else problem.epilogue.nodes
     gates: dict[int, set[int]] = {}
-    always_read = {copy.source.slot for copy in problem.copies_before}
+    always_read = {copy.source.slot for copy in problem.copies_before} | problem.slots_read_apart
     for node in nodes:
         if node.op == "input":
             slot = problem.inputs[node.detail].slot
@@ -60,7 +61,8 @@ class Staged:
     ) -> None:
         self.workspace_bytes = prepared.workspace_bytes
         self._prepared, self._twins, self._gates = prepared, twins, _gates(problem)
-        self._outputs = [slot for slot in twins if slot >= first_output]
+        states = {x.value.slot for x in problem.bound if isinstance(x.value, Tensor) and x.writable}
+        self._outputs = [slot for slot in twins if slot >= first_output or slot in states]
         self._inputs = [slot for slot in twins if slot < first_output]
         self._pool = None if gpu is None else get_pool(gpu)
 

@@ -24,7 +24,7 @@ from falchion.devices import cache
 from falchion.devices.cuda.context import get_context
 from falchion.devices.cuda.memory import get_pool
 from falchion.ops import dispatch
-from falchion.ops.inspection import read_arguments
+from falchion.ops.inspection import functions_of, read_arguments
 from falchion.ops.request import Request, make_request
 from falchion.ops.signature import Operation, Signature
 from falchion.tuner import records
@@ -72,7 +72,7 @@ def tune(
     """
     effort = _Effort(mode, budget, again)
     signature, *reading = read_arguments(function, operands, keywords)
-    job = _Job(make_request(Signature(*signature), keywords.get("epilogue")), *reading)
+    job = _Job(make_request(Signature(*signature), functions_of(keywords)), *reading)
     problems = buckets(job.request.problem, vary)
     if job.is_capturing():
         raise ArgumentError("tune was called while a CUDA graph is captured; expected it before the capture")
@@ -154,7 +154,8 @@ class _Job:
     ) -> Trials:
         gpu, device = self.request.gpu, devices.get_device(self.request.device)
         operands = problem.convolution.operands if problem.convolution else (problem.a, problem.b)
-        read_bytes = sum(x.distinct_elements * x.dtype.size for x in operands)
+        sources = [y.source if y else x for x, y in zip(operands, problem.prologues, strict=True)]
+        read_bytes = sum(x.distinct_elements * x.dtype.size for x in sources)
         slots, reference = self._slots, tuner.candidates(problem, target, REFERENCE)[0]
         with Rig() if gpu is None else GpuRig(gpu) as rig:
             rig.load(slots, self.scalars, 1 if gpu is None else ceil_div(2 * target.l2_bytes, read_bytes))

@@ -14,6 +14,7 @@ from falchion.core.errors import ArgumentError, ArgumentTypeError, DeviceError
 from falchion.core.problem import accumulator_type
 from falchion.core.target import Target, typical_target
 from falchion.ops.signature import Operation as ShapeRules
+from falchion.plans.bindings import Bindings
 from falchion.plans.calls import Call, Settings
 from falchion.plans.enums import MathOperation, OpcodeClass, member
 from falchion.plans.linear import ACTIVATIONS, Function, Linear, read_number
@@ -67,6 +68,7 @@ class OperationBase:
                 )
         self._tile: TileDescription | None = None  # The user's own object, which they may go on changing.
         self._warned: set[str] = set()
+        self._bound = Bindings()
         options = Options(a, b, tf32, cc, kernel_cc)
         self._adopt(Settings(rules, (declared["A"], declared["B"]), options, self._linear("identity")))
 
@@ -82,7 +84,7 @@ class OperationBase:
         options = settings.options
         if options != Options(options.a, options.b, options.tf32):
             self._operation(settings)
-        self._runner = Runner(settings, self._warned)
+        self._runner = Runner(settings, self._warned, self._bound)
 
     def _current(self) -> Runner:
         if self._tile is not None and self._tile != self._runner.settings.options.tile:
@@ -115,15 +117,16 @@ class OperationBase:
         return typical_target(options.cc or DEFAULT_CAPABILITY)
 
     def _rehearsal(self, settings: Settings, alignments: Alignments = NATURAL) -> Call:
-        """The call on stand-ins for the arrays."""
+        """The call on stand-ins for the arrays. It has no prologues, whose arrays would not fit those."""
         epilogue = settings.epilogue
         shape, examples = (
             (epilogue.shape, epilogue.examples) if isinstance(epilogue, Visitor) else (None, None)
         )
         layouts = self._stand_ins(alignments, shape)
         beta = self.beta if "C" in layouts else 0.0
-        bound = epilogue.bind(layouts.get("C"), layouts["D"], self.alpha, beta, examples)
-        return Call(settings, (layouts["A"], layouts["B"]), *bound, device="cpu")
+        variant, args, out = epilogue.bind(layouts.get("C"), layouts["D"], self.alpha, beta, examples)
+        args, settings = args | self._bound._stand_ins(layouts), replace(settings, prologues=(None, None))
+        return Call(settings, (layouts["A"], layouts["B"]), variant, args, out, device="cpu")
 
     def _operation(self, settings: Settings, alignments: Alignments = NATURAL) -> Operation:
         return self._rehearsal(settings, alignments).operation(self._target(settings.options))
@@ -241,6 +244,42 @@ class OperationBase:
             raise ArgumentTypeError(f"epilogue_visitor is {visitor!r}; expected what epilogue.trace returns")
         if visitor or self.epilogue_visitor:
             self._adopt(replace(self._with(), epilogue=visitor or self._linear("identity")))
+
+    def bind(self, /, **values: Any) -> None:
+        """Attaches arrays, scalars and `State`s for every later run. None takes a name away.
+
+        The prologues and the `epilogue_visitor` take them by name, and C++ finds them all in `p.bound`.
+        """
+        self._bound._update(values)
+
+    @property
+    def bound(self) -> Mapping[str, Any]:
+        """What `bind` was given. After a run, a `State` is its array."""
+        return self._bound
+
+    @property
+    def prologue_A(self) -> Function | None:
+        """A function of A and of bound names, whose result is multiplied in A's place."""
+        return self._runner.settings.prologues[0]
+
+    @prologue_A.setter
+    def prologue_A(self, function: Function | None) -> None:
+        self._set_prologues(function, self.prologue_B)
+
+    @property
+    def prologue_B(self) -> Function | None:
+        """Likewise for B."""
+        return self._runner.settings.prologues[1]
+
+    @prologue_B.setter
+    def prologue_B(self, function: Function | None) -> None:
+        self._set_prologues(self.prologue_A, function)
+
+    def _set_prologues(self, a: Function | None, b: Function | None) -> None:
+        for name, function in (("prologue_A", a), ("prologue_B", b)):
+            if function is not None and not callable(function):
+                raise ArgumentTypeError(f"{name} is {function!r}; expected a function or None")
+        self._adopt(replace(self._with(), prologues=(a, b)))
 
     @property
     def opclass(self) -> OpcodeClass:

@@ -9,11 +9,12 @@ from falchion import devices, ops
 from falchion.arrays import Layout
 from falchion.core.config import Config
 from falchion.core.errors import ConfigError
-from falchion.core.problem import Problem
+from falchion.core.problem import Problem, stand_in
 from falchion.core.target import Target
+from falchion.ops.hooks import BoundName, hooks
 from falchion.ops.signature import Operation as ShapeRules
 from falchion.plans.enums import LayoutType, MathOperation
-from falchion.plans.linear import Linear
+from falchion.plans.linear import Function, Linear
 from falchion.plans.operation import Operation
 from falchion.plans.options import Options
 from falchion.plans.tensors import Declared, order_of
@@ -26,6 +27,7 @@ class Settings:
     operands: tuple[Declared, Declared]
     options: Options
     epilogue: Linear | Visitor
+    prologues: tuple[Function | None, Function | None] = (None, None)
 
 
 class Call:
@@ -36,15 +38,16 @@ class Call:
         settings: Settings,
         operands: tuple[Layout, Layout],
         variant: Any,
-        args: Mapping[str, Any],
+        args: Mapping[Any, Any],
         out: tuple[Layout | None, ...],
         device: str | None = None,
     ) -> None:
         self._options, epilogue = settings.options, settings.epilogue
-        product = settings.rules.product(operands[0].tensor(0), operands[1].tensor(1))
+        product = settings.rules.product(*(stand_in(x.tensor(0), x.tensor(0).shape) for x in operands))
         if self._options.math_operation is MathOperation.multiply_add_saturate:
             _refuse_overflow(self._options, product.a.shape[-1])
-        self.epilogue = epilogue.function(variant, product.shape, args, out)
+        own = {name: x for name, x in args.items() if type(name) is not BoundName}
+        self.epilogue = hooks(epilogue.function(variant, product.shape, own, out), *settings.prologues)
         self.precision = self._options.precision
         self.out_dtype = tuple(epilogue.declared[name].dtype for name in epilogue.outputs)
         orders = [order for layout in out if layout and (order := order_of(layout))]

@@ -187,7 +187,7 @@ class Conv2d(OperationBase):
             if len(self._runners) >= MAX_CALLS:
                 self._runners.clear()
             settings = replace(settings, rules=rules, options=replace(settings.options, split_k=slices))
-            runner = self._runners[rules, slices] = Runner(settings, self._warned)
+            runner = self._runners[rules, slices] = Runner(settings, self._warned, self._bound)
         return runner
 
     @staticmethod

@@ -4,6 +4,7 @@ from typing import Any
 
 from falchion.arrays import Layout
 from falchion.core.errors import ArgumentError
+from falchion.core.problem import stand_in
 from falchion.ops.gemm import MATMUL
 from falchion.ops.signature import Operation as ShapeRules
 from falchion.plans.base import NATURAL, Alignments, OperationBase
@@ -77,7 +78,9 @@ class Gemm(OperationBase):
             real = {
                 name: layout_of(x, name)[1]._replace(gpu=None) for name, x in arrays.items() if x is not None
             }
-            shape = MATMUL.product(real["A"].tensor(0), real["B"].tensor(1)).shape
+            shape = MATMUL.product(
+                *(stand_in(x, x.shape) for x in (real["A"].tensor(0), real["B"].tensor(1)))
+            ).shape
         shape = (TYPICAL_EXTENT, TYPICAL_EXTENT) if shape is None else shape
         shapes = {"A": (*shape[:-1], TYPICAL_EXTENT), "B": (*shape[:-2], TYPICAL_EXTENT, *shape[-1:])}
         given = dict(zip("ABC", alignments, strict=True))

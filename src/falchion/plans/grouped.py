@@ -96,11 +96,13 @@ class GroupedGemm(Gemm):
         # The first product is checked against the plan, and `ops` checks the other operands against it.
         a, b, c, d = (x and x[0] for x in (A, B, C, D))
         variant, args, out = runner.settings.epilogue.bind(c, d, alpha, beta, None)
+        bound = self._bound._arguments(a, b, stream)
+        args |= bound
         layouts = [
             x if x is None else layout_of(x, name, stream)
             for name, x in zip("ABCD", (a, b, c, d), strict=True)
         ]
-        key = runner, variant, layouts, os.environ.get("FALCHION_DEVICE")
+        key = runner, variant, layouts, tuple(bound), os.environ.get("FALCHION_DEVICE")
         latest, checked = self._latest
         if key != latest:
             checked = runner.check((a, b), variant, args, out, stream)

@@ -11,10 +11,12 @@ from falchion.arrays import READERS, Layout, reader_for, stream_handle
 from falchion.core.config import Config
 from falchion.core.errors import ArgumentError, ArgumentTypeError
 from falchion.ops.dispatch import dispatch
+from falchion.plans.bindings import Bindings
 from falchion.plans.calls import Call, Settings
 from falchion.plans.linear import Linear
 from falchion.plans.operation import Operation, Result, wait_for
 from falchion.plans.tensors import NOT_ARRAYS, Declared, layout_of, order_of
+from falchion.plans.visitor import Visitor
 from falchion.tuner.trials import Tuning
 
 MAX_CALLS = 1024
@@ -32,8 +34,8 @@ class _Checked(NamedTuple):
 class Runner:
     """A plan makes a new one whenever a setting changes, so nothing here can go stale."""
 
-    def __init__(self, settings: Settings, warned: set[str]) -> None:
-        self.settings, self._warned = settings, warned
+    def __init__(self, settings: Settings, warned: set[str], bound: Bindings) -> None:
+        self.settings, self._warned, self._bound = settings, warned, bound
         self.latest: Call | Operation | None = None
         self._checked: dict[object, _Checked] = {}
         # Which of several configs is taken depends on the device.
@@ -49,8 +51,15 @@ class Runner:
         epilogue = settings.epilogue
         if stream is not None:
             stream = stream_handle(stream)
+        bound = self._bound._arguments(A, B, stream) if self._bound._given else None
+        if bound and isinstance(epilogue, Visitor):
+            visitor_args = epilogue.with_defaults(visitor_args, self._bound)
+        args: dict[Any, Any]
         variant, args, out = epilogue.bind(C, D, alpha, beta, visitor_args)
         key = [variant, self._asks_device and os.environ.get("FALCHION_DEVICE")]
+        if bound:
+            args = args | bound
+            key += bound
         try:
             for x in (A, B, *args.values(), *out):
                 kind = type(x)
@@ -113,7 +122,11 @@ class Runner:
         **how: Any,
     ) -> Tuning:
         stream = None if stream is None else stream_handle(stream)
-        variant, args, out = self.settings.epilogue.bind(C, D, alpha, beta, visitor_args)
+        bound, epilogue = self._bound._arguments(A, B, stream), self.settings.epilogue
+        if isinstance(epilogue, Visitor):
+            visitor_args = epilogue.with_defaults(visitor_args, self._bound)
+        variant, args, out = epilogue.bind(C, D, alpha, beta, visitor_args)
+        args |= bound
         call = self.check((A, B), variant, args, out, stream).call
         keywords = {name: getattr(call, name) for name in ("out_dtype", "epilogue", "precision", "config")}
         return ops.tune(self.settings.rules, A, B, out=out, args=args, stream=stream, **keywords, **how)
@@ -145,6 +158,7 @@ class Runner:
             return layout
 
         a, b = (read(*entry) for entry in zip("AB", operands, self.settings.operands, strict=True))
+        self._bound._check_shapes({"A": a, "B": b})
         inputs = {
             name: x if x is not None and type(x) in NOT_ARRAYS else read(name, x, epilogue.declared.get(name))
             for name, x in args.items()
@@ -169,5 +183,6 @@ class Runner:
 
 def _renamed(message: str, outputs: tuple[str, ...]) -> str:
     """A message of `ops`, with the names that the plan's user knows."""
+    message = message.replace("prologue_a", "prologue_A").replace("prologue_b", "prologue_B")
     message = re.sub(r"args\['(\w+)'\]", r"\1", message)
     return re.sub(r"^out\b(?!\[)|\bout\[(\d+)\]", lambda match: outputs[int(match[1] or 0)], message)

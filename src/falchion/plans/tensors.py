@@ -47,7 +47,7 @@ def layout_of(array: Any, name: str, stream: int | None = None) -> tuple[Kind, L
         raise ArgumentTypeError(
             f"{name}, of type {type(array).__name__}, cannot be read: {error}; expected an array"
         ) from error
-    return form[0], form[0].layout(form, name)
+    return form[0].framework(form), form[0].layout(form, name)
 
 
 def order_of(layout: Layout) -> LayoutType | None:

@@ -146,6 +146,12 @@ class Visitor:
             )
         return names[0]
 
+    def with_defaults(self, visitor_args: Any, bound: Mapping[str, Any]) -> Any:
+        """What the plan has bound serves for any input that `visitor_args` lacks."""
+        if not isinstance(visitor_args, Mapping | None):
+            return visitor_args
+        return {**{name: bound[name] for name in self._inputs if name in bound}, **(visitor_args or {})}
+
     def bind(
         self, C: Any, D: Any, alpha: Any, beta: Any, visitor_args: Any
     ) -> tuple[Any, dict[str, Any], Any]:

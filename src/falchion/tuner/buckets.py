@@ -35,6 +35,13 @@ def buckets(problem: Problem, vary: Any) -> list[Problem]:
     if problem.copies_before or problem.copies_after:
         raise ArgumentError("vary cannot shrink an epilogue whose arrays are copied; tune each size instead")
     sizes = sorted({high} | {2**power for power in range(32) if low <= 2**power <= high})
+    cut = (
+        problem.prologues[:1] if name == "m" else problem.prologues[1:] if name == "n" else problem.prologues
+    )
+    if any(problem.prologues[:1] if conv and conv.kind != "wgrad" else problem.prologues if conv else cut):
+        raise ArgumentError(
+            "vary would cut an operand that has a prologue; expected each size to be tuned apart"
+        )
     if name == "n" and any(node.halved for node in problem.epilogue.nodes):
         sizes = [size for size in sizes if size % 2 == 0] or [extents[name]]
     return [_shrunk(problem, name, extents[name], size) for size in sizes]

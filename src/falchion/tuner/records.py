@@ -83,6 +83,11 @@ def key_of(problem: Problem, product: Problem, target: Target, wanted: Config) -
         "types": " ".join(x.dtype.name for x in (*operands, *problem.inputs, *problem.outputs)),
         "layouts": " ".join(map(_order, (*operands, *product.inputs, *product.outputs))),
         "fusion": " ".join([node.op for node in graph.nodes] + results),
+        "prologues": " ".join(
+            f"{name}:{x.nibbles or x.source.dtype}:{','.join(node.op for node in x.graph.nodes)}"
+            for name, x in zip("ab", problem.prologues, strict=True)
+            if x
+        ),
         "precision": problem.precision,
         "given": " ".join(f"{name}={value}" for name, value in sorted(wanted.given().items())),
     }

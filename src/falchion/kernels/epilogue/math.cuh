@@ -146,4 +146,11 @@ FL_DEVICE f32 one_plus_erf(f32 x) {
 }
 FL_DEVICE f64 one_plus_erf(f64 x) { return erfc(-x); }
 
+// Element `index` along a packed axis, from the byte that holds it.
+template <bool Signed>
+FL_DEVICE i8 nibble(int byte, int index) {
+  const int bits = byte >> (index & 1) * 4 & 15;
+  return i8(Signed ? (bits ^ 8) - 8 : bits);
+}
+
 }  // namespace math

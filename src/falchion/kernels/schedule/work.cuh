@@ -69,9 +69,21 @@ FL_DEVICE i64 row_distance(const Array& array, int row, int down) {
                                : row_offset(array, down);
 }
 
+// Whether each stored element stands for a block of them.
+template <class Array, class = void>
+constexpr bool has_blocks = false;
+template <class Array>
+constexpr bool has_blocks<Array, decltype(void(&Array::blocks))> = true;
+
 // The address of an element of an array in the parameter block.
 template <class Array>
-FL_DEVICE auto* address_of(const Array& array, const Position& at) {
+FL_DEVICE auto* address_of(const Array& array, Position at) {
+  if constexpr (has_blocks<Array>) {
+    FL_UNROLL
+    for (int i = 0; i < Config::batch_rank; ++i) at.batch[i] = divide(at.batch[i], array.blocks[i]).quotient;
+    at.row = divide(at.row, array.blocks[Config::batch_rank]).quotient;
+    at.column = divide(at.column, array.blocks[Config::batch_rank + 1]).quotient;
+  }
   return array.data + dot(at.batch, array.batch_strides) + row_offset(array, at.row) +
          at.column * array.column_stride;
 }

@@ -1,0 +1,172 @@
+"""A call's functions: shares its arguments out among them, and traces the prologues."""
+
+import difflib
+import inspect
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+from falchion import fusion
+from falchion.core.blocked import Blocked, stored
+from falchion.core.dtypes import BOOL, F32, F64, I64, DType
+from falchion.core.errors import ArgumentError, ArgumentTypeError
+from falchion.core.problem import Copy, Problem
+from falchion.core.prologue import Bound, Prologue, arriving_type, check_identifier
+from falchion.core.tensor import Tensor, Workspace
+from falchion.fusion.views import follow
+
+Argument = Tensor | fusion.ScalarArgument
+
+
+class Hooks(NamedTuple):
+    """Goes to `dispatch` in the epilogue's place, so that a call without prologues pays nothing for them."""
+
+    epilogue: Any
+    prologue_a: Any = None
+    prologue_b: Any = None
+
+    def fingerprint(self) -> object:
+        prints = tuple([hook is not None and fusion.fingerprint(hook) for hook in self])
+        return None if None in prints else prints
+
+
+def hooks(epilogue: Any, prologue_a: Any, prologue_b: Any) -> Any:
+    return epilogue if prologue_a is None and prologue_b is None else Hooks(epilogue, prologue_a, prologue_b)
+
+
+class BoundName(NamedTuple):
+    """The key in `args` of what a plan has bound. No function needs to take it."""
+
+    name: str
+    writable: bool = False
+
+    def __repr__(self) -> str:
+        return repr(self.name)
+
+
+def covering(args: Mapping[str, Argument], shape: Sequence[int]) -> dict[str, Argument]:
+    return {
+        name: value.covering(shape, f"args[{name!r}]") if isinstance(value, Blocked) else value
+        for name, value in args.items()
+    }
+
+
+def _parameters(hook: Any) -> tuple[list[inspect.Parameter], bool]:
+    """Those that are looked up by name, and whether any other name will do as well."""
+    try:
+        parameters = list(inspect.signature(hook).parameters.values())[1:]
+    except (TypeError, ValueError):
+        return [], False
+    named = [p for p in parameters if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)]
+    return named, any(p.kind is p.VAR_KEYWORD for p in parameters)
+
+
+class Tracing:
+    """`operands` are as the product sees them. `epilogue` and `epilogue_args` are still to be traced."""
+
+    def __init__(self, given: Any, operands: Sequence[Tensor], args: Mapping[Any, Argument]) -> None:
+        self._hooks = given if type(given) is Hooks else Hooks(given)
+        for name, value in args.items():
+            if isinstance(value, Blocked) and value.nibbles:
+                raise ArgumentError(f"args[{name!r}] is packed; expected only operands to be")
+        self._bound = {key.name: value for key, value in args.items() if type(key) is BoundName}
+        self._args = {name: value for name, value in args.items() if type(name) is not BoundName}
+        self._float = F64 if any(x.dtype is F64 for x in operands) else F32
+        self.bound = tuple(self._member(key, value) for key, value in args.items() if type(key) is BoundName)
+        self.epilogue, self.epilogue_args = self._hooks.epilogue, self._args
+        if type(given) is Hooks:
+            self._check_all_taken()
+            self.epilogue_args = self._taken(self.epilogue, self._args)
+
+        self.taken: set[object] = set(self.epilogue_args)  # The keys of `args` that some function is given.
+        self._keys = {getattr(key, "name", key): key for key in args}
+        self.workspace, self.operands = Workspace(), list(operands)
+        self.copies: list[Copy] = []
+        prologues: list[Prologue | None] = [None, None]
+        for side, (hook, operand) in enumerate(zip(self._hooks[1:], operands, strict=False)):
+            if isinstance(operand, Blocked) and not operand.nibbles:
+                raise ArgumentError(f"operand {'ab'[side]} is blocked; expected only arguments to be")
+            if hook is not None or isinstance(operand, Blocked):
+                prologue = prologues[side] = self._prologue(side, hook, operand, operands[1 - side].dtype)
+                rank = len(operand.shape)
+                self.operands[side] = prologue.result.with_axes(prologue.result.axes[-rank:] if rank else [])
+        self.prologues = prologues[0], prologues[1]
+
+    def problem(
+        self, epilogue: fusion.Trace, a: Tensor, b: Tensor, outputs: Sequence[Tensor], precision: str | None
+    ) -> Problem:
+        problem = epilogue.problem(a, b, outputs, precision, self.workspace.used)
+        copies = (*self.copies, *problem.copies_before)
+        return replace(problem, prologues=self.prologues, bound=self.bound, copies_before=copies)
+
+    def _member(self, key: BoundName, value: Argument) -> Bound:
+        check_identifier(key.name, "a bound value")
+        if isinstance(value, Tensor):
+            return Bound(key.name, stored(value), key.writable)
+        dtype = {bool: BOOL, int: I64, float: self._float}[value.python_type]
+        return Bound(key.name, (dtype, value.position), False)
+
+    @staticmethod
+    def _taken(hook: Any, args: Mapping[str, Argument]) -> dict[str, Argument]:
+        named, takes_any = _parameters(hook)
+        return {name: x for name, x in args.items() if takes_any or any(p.name == name for p in named)}
+
+    def _check_all_taken(self) -> None:
+        known = [p.name for hook in self._hooks for p in _parameters(hook)[0]]
+        for name in self._args:
+            if not any(name in self._taken(hook, self._args) for hook in self._hooks):
+                raise ArgumentError(
+                    f"args has {name!r}, but the prologues and the epilogue take {known}"
+                    + _guess(str(name), known)
+                )
+
+    def _prologue(self, side: int, hook: Any, operand: Tensor, other: DType) -> Prologue:
+        keyword = f"prologue_{'ab'[side]}"
+        if hook is not None and not callable(hook):
+            raise ArgumentTypeError(f"{keyword} is a {type(hook).__name__}; expected a function")
+        args = self._taken(hook, self._args | self._bound)
+        for p in _parameters(hook)[0]:
+            if p.name not in args and p.default is p.empty:
+                given = [*(self._bound or self._args)]
+                raise ArgumentError(
+                    f"{keyword} needs {p.name!r}, which is neither bound nor in args"
+                    + "".join(f"; is {x!r} meant?" for x in difflib.get_close_matches(p.name, given, 1))
+                )
+        self.taken |= {self._keys[name] for name in args}
+        own, shape = arriving_type(operand), operand.shape
+        # Narrow weights are widened to meet the other operand.
+        dtype = other if own.size == 1 and other.is_float and other.size > 1 else own
+        matrix = (1,) * (2 - len(shape)) + shape
+        args = covering(args, shape)
+        try:
+            trace = fusion.trace(hook, own, dtype, shape, matrix, args, self._float)
+        except (ArgumentError, ArgumentTypeError) as error:
+            message = re.sub(r"\baccum\b", "the operand", str(error).replace("the epilogue", keyword))
+            shapes = [f"{name} has shape {x.shape}" for name, x in args.items() if isinstance(x, Tensor)]
+            error.args = (message + f" ({', '.join(shapes)})" * bool(shapes and "shape" in message),)
+            raise
+        output, graph = trace.results[0], trace.graph
+        moves = any(step.kind != "reshape" for step in output.route) or output.shape != shape
+        if not trace.single or moves or graph.results[0].reduction or any(n.halved for n in graph.nodes):
+            raise ArgumentError(f"{keyword} must return one value for each element of its operand, {shape}")
+        if not output.is_typed and graph.nodes[graph.results[0].node].dtype.is_float and not dtype.is_float:
+            raise ArgumentTypeError(
+                f"{keyword} makes floats of {own.numpy}, and the other operand is {other.numpy}; "
+                "expected a final .astype to say what type is multiplied"
+            )
+
+        source = operand.broadcast_to(matrix)
+        # The result keeps the operand's order in memory.
+        order = sorted(range(len(matrix)), key=lambda i: (matrix[i] > 1, -abs(source.strides[i] or 2**62)))
+        dense = self.workspace.allocate(
+            output.dtype if output.is_typed else dtype, [matrix[i] for i in order]
+        )
+        result = replace(dense.permuted([order.index(axis) for axis in range(len(order))]), shape=matrix)
+        inputs = [follow(read.tensor, read.route, self.workspace) for read in trace.reads]
+        self.copies += [copy for _, copies in inputs for copy in copies]
+        return Prologue(source, graph, tuple(tensor for tensor, _ in inputs), result)
+
+
+def _guess(name: str, known: Sequence[str]) -> str:
+    return "".join(f"; did you mean {guess!r}?" for guess in difflib.get_close_matches(name, known, 1))
