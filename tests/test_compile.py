@@ -3,6 +3,7 @@
 import os
 import re
 
+import numpy as np
 import pytest
 
 import falchion as fl
@@ -173,3 +174,15 @@ def test_hopper_groups(keywords):
 @pytest.mark.parametrize(("capability", "dtype"), [(80, BF16), (75, F32)], ids=str)
 def test_groups_on_other_gpus(capability, dtype, form):
     assert_compiles_cleanly(grouped(form, dtype), capability)
+
+
+@pytest.mark.parametrize(
+    ("bits", "rows", "capability"), [(8, 1, 90), (4, 16, 90), (4, 128, 90), (4, 4096, 80)]
+)
+@pytest.mark.parametrize("hook", [lambda w, s: w * s, lambda w, s: (w - s) * s], ids=["scale", "general"])
+def test_quantised_weights(bits, rows, capability, hook):
+    w = np.empty((N, K * bits // 8), np.int8).T
+    scales = fl.blocked(np.empty((K // 128, N), BF16.numpy), 128, 0)
+    a, w = Layout.dense(BF16, (rows, K)), fl.packed(w, "int4", 0) if bits == 4 else w
+    explained = fl.explain(fl.matmul, a, w, prologue_b=hook, args={"s": scales}, device="cpu")
+    assert_compiles_cleanly(explained.problem, capability)

@@ -167,3 +167,63 @@ def test_grouped_products(device, rng, monkeypatch):
     plan.bind(mask=fl.State(like="B", fill=9), shift=1)
     for d, x, w in zip(plan.run(parts, list(b)).D, parts, b, strict=True):
         np.testing.assert_array_equal(d, product(x, (w ^ 9) >> 1))
+
+
+def quantised(rng, kind, order, k, n):
+    """The values, and the operand that holds them with aligned rows."""
+    low, high = {"int4": (-8, 8), "uint4": (0, 16), "int8": (-128, 128), "uint8": (0, 256)}[kind]
+    values = rng.integers(low, high, (k, n)).astype(np.uint8 if kind == "uint8" else np.int8)
+    stored = pack(values, 0) if "4" in kind else values
+    operand = np.zeros([-(-extent // 16) * 16 for extent in stored.shape], stored.dtype, order)[
+        : len(stored), :n
+    ]
+    operand[...] = stored
+    return values, fl.packed(operand, kind, 0) if "4" in kind else operand
+
+
+def times(w, s):
+    return w * s
+
+
+@pytest.mark.parametrize(
+    ("kind", "order", "dtype", "block", "hook", "config"),
+    [
+        ("int8", "F", BF16, None, times, {}),
+        ("int4", "F", BF16, 128, times, {"tile": (128, 16, 128), "split_k": 2}),
+        ("uint8", "C", BF16, 32, times, {"tile": (192, 16, 64)}),
+        ("int4", "C", np.float16, 256, times, {"tile": (64, 32, 128), "cluster": (1, 2)}),
+        ("uint4", "F", np.float16, 64, lambda w, s: (w - 8) * s, {"stream_k": True}),
+        ("int8", "F", np.float16, 128, lambda w, s: (w + s) * 0.5, {}),
+    ],
+)
+def test_weights_are_transformed_in_the_mainloop(kind, order, dtype, block, hook, config, kernel_device, rng):
+    if fl.devices.get_target(kernel_device).capability != 90:
+        pytest.skip("needs Hopper")
+    keywords = {"prologue_b": hook, "out_dtype": np.float32, "device": kernel_device}
+    keywords["config"] = fl.Config(**config)
+    for m, n, k in [(13, 200, 1024), (5, 330, 298 + ("8" in kind))]:
+        a = np.zeros((m, 1024), dtype)[:, :k]
+        a[...] = rng.standard_normal((m, k))
+        values, w = quantised(rng, kind, order, k, n)
+        scales = rng.standard_normal((-(-k // (block or k)), n)).astype(dtype)
+        args = {"s": fl.blocked(scales, block, 0) if block else scales}
+        explained = fl.explain(fl.matmul, a, w, args=args, **keywords)
+        assert not explained.program.copies and "Transform" in explained.source
+        weights = np.float32(hook(values, scales.repeat(block or k, 0)[:k].astype(np.float32))).astype(dtype)
+        assert_product(fl.matmul(a, w, args=args, **keywords), a, weights)
+
+
+def test_what_a_prologue_makes_of_padding_is_not_multiplied(kernel_device, rng):
+    a = rng.standard_normal((2, 3, 48)).astype(np.float16)[..., :33]
+    w = integers(rng, 90, 48, low=1)[:, :33].T
+    d, peaks = fl.matmul(
+        a,
+        w,
+        prologue_b=lambda w, top: top / w,
+        epilogue=lambda accum: (accum, fl.max(accum, axis=-1)),
+        args={"top": 4.0},
+        out_dtype=(np.float32, None),
+        device=kernel_device,
+    )
+    assert_product(d, a, (np.float32(4) / w).astype(np.float16))
+    np.testing.assert_array_equal(peaks, d.max(-1))

@@ -5,6 +5,8 @@ from functools import cached_property
 from falchion.codegen import families
 from falchion.codegen.operands import Operand, place_image, place_in_order, place_operand
 from falchion.codegen.ports import Port, Staging, choose_chunk_columns, find_ports, lay_out_staging
+from falchion.codegen.transform import transform_of
+from falchion.core.blocked import stored
 from falchion.core.config import Config
 from falchion.core.convolution import Patches
 from falchion.core.dtypes import FP8, DType
@@ -41,9 +43,14 @@ class Blueprint:
             self.threads = families.multistage_threads(self.family, self.tile, type_a, problem.precision)
         if problem.is_depthwise:  # Its threads keep no slices of operands, and so need half the registers.
             self.threads = self.threads._replace(resident=2 * self.threads.resident)
+        self.transform = transform_of(problem, self.tile) if self.is_sm90 and not self.pingpong else None
+        self.a_packing = 2 if self.transform and self.transform.nibbles else 1  # Values in a stored element.
         self.a = self._place(problem.a, type_a, 0)
         self.b = self._place(problem.b.transposed(), type_b, 1)
-        self.stage_bytes = sum(round_up(side * self.tile[2] * type_a.size, 1024) for side in self.tile[:2])
+        # What a step takes of each of the tile's rows, and of its columns.
+        a_size = self.a.tensor.dtype.size if self.transform else type_a.size
+        self.step_bytes = self.tile[2] * a_size // self.a_packing, self.tile[2] * type_b.size
+        self.stage_bytes = sum(round_up(self.tile[side] * self.step_bytes[side], 1024) for side in (0, 1))
 
         ports = find_ports(problem)
         self.spare_registers = (
@@ -57,6 +64,11 @@ class Blueprint:
         self.stores_with_tma = self.is_sm90 and self.has_whole_tiles
         self.stages = config.stages or self._most_useful_stages()
         self._check_shared_memory()
+
+    @property
+    def runs_prologue(self) -> bool:
+        """Whether the mainloop runs A's prologue, which then needs no pass of its own."""
+        return bool(self.transform) and self.problem.a.dtype is self.a.dtype
 
     @property
     def has_whole_tiles(self) -> bool:
@@ -122,7 +134,10 @@ class Blueprint:
                 free or (dtype.size > 1 and other_extent <= 64)
             ) and row_bytes <= 16 * self.threads.total
         view = self.problem.views[side]
-        if isinstance(view, Patches):
+        if self.transform and not side:
+            source = stored(self.transform.source)
+            operand = place_operand(source, source.dtype, True)._replace(dtype=dtype)
+        elif isinstance(view, Patches):
             families.check_patch_tile(self.family, self.tile, view, row_bytes, self.threads)
             operand = place_image(view.image, dtype, mn_major=bool(view.pitch))
         elif self.is_sm90 and self.problem.groups_split("k"):

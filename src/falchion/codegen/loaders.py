@@ -64,6 +64,7 @@ def widest_box(blueprint: Blueprint, side: int) -> int:
 def _box(blueprint: Blueprint, tensor: Tensor, side: int) -> tuple[int, int]:
     """One of SharedTile's boxes, less the rows that the cluster's other blocks fetch."""
     rows, columns, widest = blueprint.tile[side], blueprint.tile[2], widest_box(blueprint, side)
+    columns //= 1 if side else blueprint.a_packing
     if (blueprint.a, blueprint.b)[side].mn_major:
         rows, columns = columns, rows
     return rows // blueprint.cluster[1 - side], math.gcd(widest // tensor.dtype.size, columns)

@@ -40,7 +40,12 @@ def lower(problem: Problem, config: Config, target: Target) -> Program:
         f"an epilogue array of shape {copy.source.shape} is copied: its strides cannot follow a reshape"
         for copy in problem.copies_before + problem.copies_after
     ]
-    for name, prologue in zip(queue.names, problem.prologues, strict=True):
+    blueprint, passes = _blueprint(main, config, target), list(problem.prologues)
+    if blueprint.runs_prologue and (absorbed := passes[bool(config.swap)]):
+        passes[bool(config.swap)] = None
+        if absorbed.result.span == (0, queue.workspace.used):  # Its result is never stored.
+            queue.workspace.used = 0
+    for name, prologue in zip(queue.names, passes, strict=True):
         if prologue:
             queue.add(_lesser_blueprint(prepass(problem, prologue), config, target))
             queue.notes.append(f"{name} is copied: its prologue runs as a pass of its own")
@@ -48,7 +53,7 @@ def lower(problem: Problem, config: Config, target: Target) -> Program:
     source = ""
     for product in products:
         if product is main:
-            source = queue.add(_blueprint(product, config, target))
+            source = queue.add(blueprint)
         else:
             queue.add(_lesser_blueprint(product, config, target))
     queue.launches += [copy_launch(*copy) for copy in problem.copies_after if copy.source.elements]

@@ -21,7 +21,7 @@ class Operand(NamedTuple):
         return self.tensor.transposed() if self.mn_major else self.tensor
 
 
-def _is_readable(tensor: Tensor) -> bool:
+def is_readable(tensor: Tensor) -> bool:
     return tensor.has_aligned_rows and tensor.span[1] - tensor.span[0] < MAX_TMA_STRIDE_BYTES
 
 
@@ -32,7 +32,7 @@ def place_image(image: Tensor, dtype: DType, mn_major: bool) -> Operand:
         why = f"it is {image.dtype} and is multiplied as {dtype}"
     elif not image.has_contiguous_rows:
         why = "its channels are not its contiguous axis"
-    elif not _is_readable(image):
+    elif not is_readable(image):
         why = "its pixels' channels do not all start on a multiple of 16 bytes, in rising order"
     elif image.shape[3] * image.strides[3] > MAX_EXTENT:
         why = "its groups of channels are too far apart"
@@ -50,9 +50,9 @@ def place_in_order(tensor: Tensor, dtype: DType, mn_major: bool) -> Operand:
 
 def place_operand(tensor: Tensor, dtype: DType, mn_major_allowed: bool) -> Operand:
     turned = tensor.transposed()
-    if tensor.dtype is dtype and _is_readable(tensor):
+    if tensor.dtype is dtype and is_readable(tensor):
         return Operand(tensor, dtype, False, None)
-    if tensor.dtype is dtype and mn_major_allowed and _is_readable(turned):
+    if tensor.dtype is dtype and mn_major_allowed and is_readable(turned):
         return Operand(tensor, dtype, True, None)
 
     # A copy is fastest if it keeps the order that the operand has.

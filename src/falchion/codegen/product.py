@@ -8,6 +8,7 @@ from falchion.codegen.loaders import loader_header, loader_member, loader_type, 
 from falchion.codegen.params import Member, ParameterBlock, Pointer, bound_member, int32
 from falchion.codegen.program import Launch
 from falchion.codegen.schedule import Schedule, make_schedule
+from falchion.codegen.transform import stored_type, transform_members, transform_source
 from falchion.codegen.wgmma import wgmma_variant
 from falchion.core.tensor import VECTOR_BYTES, Tensor, Workspace, ceil_div
 
@@ -16,10 +17,10 @@ _SM90 = """\
 #include "hw/wgmma.cuh"
 {variant}
 #include "mainloop/sm90.cuh"
-
+{transform}
 FL_KERNEL(falchion_sm90, Config::threads, 1) {{
   using Epilogue = WarpEpilogue<Fusion, sm90::strips, 64, Config::tile_n>;
-  sm90::run<{scheduler}, {loaders}, Epilogue>(p);
+  sm90::run<{scheduler}, {loaders}, Epilogue{transform_type}>(p);
 }}
 """
 
@@ -71,8 +72,10 @@ def product_launches(
     }
     if problem.k:
         members = {"a": loader_member(blueprint, a, 0), "b": loader_member(blueprint, b, 1), **members}
-    if problem.is_depthwise:
+    if problem.is_depthwise or blueprint.transform:
         members["k"] = int32(problem.k)
+    if blueprint.transform:
+        members |= transform_members(blueprint.transform)
     if problem.bound:
         members["bound"] = {bound.name: bound_member(bound) for bound in problem.bound}
     params = ParameterBlock(members)
@@ -111,8 +114,17 @@ def _mainloop(blueprint: Blueprint, schedule: Schedule) -> str:
         return _DEPTHWISE.format(over_pixels=str(bool(blueprint.problem.patches[0].pitch)).lower())
     header, loaders = loader_header(blueprint), f"{loader_type(blueprint, 0)}, {loader_type(blueprint, 1)}"
     if blueprint.is_sm90:
+        transform = ""
+        if blueprint.transform:
+            struct = transform_source(blueprint.transform, blueprint.tile[2])
+            transform = f'#include "mainloop/sm90_transform.cuh"\n\n{struct}\n'
         return _SM90.format(
-            header=header, scheduler=schedule.scheduler, loaders=loaders, variant=wgmma_variant(blueprint)
+            transform=transform,
+            transform_type=transform and ", Transform",
+            header=header,
+            scheduler=schedule.scheduler,
+            loaders=loaders,
+            variant=wgmma_variant(blueprint),
         )
     math = "TensorCoreMath" if blueprint.family == "sm80" else "ScalarMath"
     return _MULTISTAGE.format(
@@ -124,11 +136,13 @@ def _config_struct(blueprint: Blueprint, tma_outputs: int) -> str:
     problem, threads = blueprint.problem, blueprint.threads
     tile_m, tile_n, tile_k = blueprint.tile
     types = {"A": blueprint.a.dtype, "B": blueprint.b.dtype, "Sum": problem.accumulator}
+    types["StoredA"] = stored_type(blueprint.transform) if blueprint.transform else blueprint.a.dtype
     values: dict[str, int] = {
         "a_mn_major": blueprint.a.mn_major,
         "b_mn_major": blueprint.b.mn_major,
         "a_widest_box": widest_box(blueprint, 0),
         "b_widest_box": widest_box(blueprint, 1),
+        "a_packing": blueprint.a_packing,
         "batch_rank": len(problem.batch),
         "tile_m": tile_m,
         "tile_n": tile_n,

@@ -19,6 +19,14 @@ def wgmma_variant(blueprint: Blueprint) -> str:
     if a.dtype.size == 2:
         operands += [str(int(a.mn_major)), str(int(b.mn_major))]
     registers = ", ".join(f'"+{"r" if sums is I32 else "f"}"(d[{i}])' for i in range(count))
+    if blueprint.transform:
+        a_registers = "{" + ", ".join(f"%{count + i}" for i in range(4)) + "}"
+        operands = [operands[0], a_registers, f"%{count + 4}", "keep", "1", "1", str(int(b.mn_major))]
+        return (
+            f"FL_WGMMA_REGISTER_VARIANT({n}, {a.dtype}, {str(b.mn_major).lower()},\n"
+            f'  "setp.ne.b32 keep, %{count + 5}, 0; {opcode} {", ".join(operands)};",\n'
+            f"  {registers})"
+        )
     majors = f"{a.mn_major}, {b.mn_major}".lower()
     return (
         f"FL_WGMMA_VARIANT({n}, {sums}, {a.dtype}, {b.dtype}, {majors},\n"

@@ -64,6 +64,8 @@ WIDE_WAYS = {Way.READ_STAGED, Way.READ_DIRECT, Way.WRITE_REDUCED}
 ROOMY_REGISTERS = 32
 SPILL_PENALTY = 1.4
 COPY_CLOCKS = 3700.0
+# Elements of A that a prologue in the mainloop gets through: from its instructions, and not fitted.
+TRANSFORMS_PER_CLOCK = 28.0
 
 
 class Estimate(NamedTuple):
@@ -111,6 +113,8 @@ def estimate(blueprint: Blueprint, schedule: Schedule) -> Estimate:
 
     dram_rate = DRAM_EFFICIENCY * target.memory_bytes_per_second / target.clock_hz
     operands = [x.tensor.distinct_elements * x.dtype.size for x in (blueprint.a, blueprint.b)]
+    if blueprint.transform:
+        operands[0] = blueprint.a.tensor.distinct_elements * blueprint.a.tensor.dtype.size
     others = sum(x.distinct_elements * x.dtype.size for x in problem.inputs + problem.outputs)
     dram = (sum(operands) + others) / dram_rate
     bound = "DRAM" if dram > clocks else max(limits, key=limits.__getitem__)
@@ -126,6 +130,9 @@ def estimate(blueprint: Blueprint, schedule: Schedule) -> Estimate:
         clocks += schedule.partial_buffers * partial_bytes / (L2_BYTES_PER_CLOCK * target.multiprocessors)
     for operand, size in zip((blueprint.a, blueprint.b), operands, strict=True):
         clocks += COPY_CLOCKS + 2 * size / dram_rate if operand.why_copied else 0
+    for prologue in filter(None, problem.prologues[blueprint.runs_prologue :]):
+        moved = (prologue.source, prologue.result, *prologue.inputs)
+        clocks += COPY_CLOCKS + sum(x.distinct_elements * x.dtype.size for x in moved) / dram_rate
     return Estimate(clocks / target.clock_hz, bound)
 
 
@@ -141,6 +148,9 @@ def _step_limits(blueprint: Blueprint, occupancy: float) -> dict[str, float]:
         feed = threads.total // 32 * (threads.warp_rows + threads.warp_columns) * step_bytes
         feed *= (3 if blueprint.family == "simt" else 1) / SHARED_BYTES_PER_CLOCK
     arithmetic = tile_m * tile_n * tile_k / _multiply_adds(blueprint) + FEED_COST * feed
+    if blueprint.transform:
+        alone = LONE_WARP_PENALTY if threads.multiplying_warps == 4 else 1
+        arithmetic = _overlapped(arithmetic, alone * tile_m * tile_k / TRANSFORMS_PER_CLOCK)
     if not blueprint.is_sm90 and threads.total * together < 256:
         arithmetic *= LONE_WARP_PENALTY
 

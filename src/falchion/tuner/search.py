@@ -9,6 +9,7 @@ from falchion.codegen.blueprint import Blueprint
 from falchion.codegen.convolution import main_product
 from falchion.codegen.families import multiplied_types, step_depth, why_unavailable
 from falchion.codegen.schedule import make_schedule
+from falchion.codegen.transform import DEPTH, transform_of
 from falchion.core.config import FAMILIES, Config
 from falchion.core.dtypes import I16
 from falchion.core.errors import ConfigError
@@ -163,6 +164,8 @@ def _shapes(problem: Problem, family: str, swap: bool, wanted: Config) -> Iterat
     )
     for schedule in _or(wanted.schedule, ["cooperative", "pingpong"][: 1 + is_sm90]):
         for tile in _or(wanted.tile, [(m, n, depth) for m, n in _sides(problem, family, schedule)]):
+            if is_sm90 and schedule == "cooperative" and not wanted.tile:
+                tile = (*tile[:2], DEPTH) if transform_of(problem, (*tile[:2], DEPTH)) else tile
             # A cluster's second block needs a tile to work on.
             useful = [
                 (m, n) for m, n in CLUSTERS if (m - 1) * tile[0] < problem.m and (n - 1) * tile[1] < problem.n

@@ -182,7 +182,10 @@ class Case:
 def make_case(row: Row, device: str = "cuda", sets: int | None = None) -> Case:
     from falchion.cli.bench.conv_cases import ConvCase
     from falchion.cli.bench.grouped_cases import GroupedCase
+    from falchion.cli.bench.prologue_cases import MaskedCase, QuantisedCase
 
+    if row.suite.startswith("prologue."):
+        return (MaskedCase if row.conv else QuantisedCase)(row, device, sets)
     return (ConvCase if row.conv else GroupedCase if row.suite == "grouped" else Case)(row, device, sets)
 
 

@@ -4,7 +4,7 @@ import math
 import re
 import sys
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from falchion.core.errors import ArgumentError
@@ -74,14 +74,22 @@ def suites() -> dict[str, list[Row]]:
     kinds = {kind: (kind, None) for kind in ("fprop", "dgrad", "wgrad")} | {
         "fused": ("fprop", "bias_residual_relu")
     }
-    return products | {
-        f"conv.{name}": [
-            Row(tuple(shape), "nhwc", element, epilogue, f"conv.{name}", kind)
-            for element in layers["types"]
-            for shape in layers["rows"]
-        ]
-        for name, (kind, epilogue) in kinds.items()
-    }
+    masked = [Row(tuple(shape), "nhwc", "f16", None, "prologue.masks", "fprop") for shape in layers["rows"]]
+    decode = [row for row in products["gemm.small"] if row.shape[0] <= 64]
+    for suite in ("prologue.int8", "prologue.int4"):
+        products[suite] = [replace(row, suite=suite) for row in decode]
+    return (
+        products
+        | {"prologue.masks": masked}
+        | {
+            f"conv.{name}": [
+                Row(tuple(shape), "nhwc", element, epilogue, f"conv.{name}", kind)
+                for element in layers["types"]
+                for shape in layers["rows"]
+            ]
+            for name, (kind, epilogue) in kinds.items()
+        }
+    )
 
 
 def select(

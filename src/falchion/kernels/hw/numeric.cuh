@@ -28,6 +28,22 @@ FL_DEVICE u32 pack_halves(f32 first, f32 second) {
   return bits;
 }
 
+// a * b + c on two f16 or bf16 at once, rounded once. From Ampere on.
+template <class T>
+FL_DEVICE u32 fma_halves(u32 a, u32 b, u32 c) {
+  if constexpr (same<T, bf16>)
+    asm("fma.rn.bf16x2 %0, %0, %1, %2;" : "+r"(a) : "r"(b), "r"(c));
+  else
+    asm("fma.rn.f16x2 %0, %0, %1, %2;" : "+r"(a) : "r"(b), "r"(c));
+  return a;
+}
+
+// (x & mask) ^ flip in one instruction. With two constants, the compiler would use two.
+FL_DEVICE u32 and_xor(u32 x, u32 mask, u32 flip) {
+  asm("lop3.b32 %0, %0, %1, %2, 0x6A;" : "+r"(x) : "r"(mask), "r"(flip));
+  return x;
+}
+
 // Two values as e4m3, `first` in the low byte. Magnitudes above 448 saturate; NaN stays NaN.
 FL_DEVICE u16 pack_e4m3(f32 first, f32 second) {
   u16 bits;

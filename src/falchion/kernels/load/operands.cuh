@@ -3,8 +3,8 @@
 #include "schedule/work.cuh"
 #include "shared_tile.cuh"
 
-using TileA =
-    OperandTile<Config::A, Config::tile_m, Config::tile_k, Config::a_mn_major, Config::a_widest_box>;
+using TileA = OperandTile<Config::StoredA, Config::tile_m, Config::tile_k / Config::a_packing,
+                          Config::a_mn_major, Config::a_widest_box>;
 using TileB =
     OperandTile<Config::B, Config::tile_n, Config::tile_k, Config::b_mn_major, Config::b_widest_box>;
 
@@ -29,7 +29,7 @@ struct OperandB {
 // Where the first tile of `work` starts in the operand as it is stored, with contiguous rows.
 template <class Operand>
 FL_DEVICE Position stored_position(const Work& work) {
-  const int mn = Operand::start(work.tile), k = work.group.first_k + work.first_step * Config::tile_k;
+  const int mn = Operand::start(work.tile), k = work.group.first_k + work.first_step * Operand::Tile::depth;
   Position position = work.tile;
   position.row = Operand::Tile::mn_major ? k : mn;
   position.column = Operand::Tile::mn_major ? mn : k;

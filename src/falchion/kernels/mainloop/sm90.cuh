@@ -33,14 +33,17 @@ FL_DEVICE void clear(Strip (&sums)[strips]) {
 }
 
 // Starts one step's multiplies for a strip. `a` and `b` describe the stage.
+// These functions are templates because a kernel has only the wgmma variant that it uses.
+template <class B = Config::B>
 FL_DEVICE void multiply(Strip& sums, int strip, u64 a, u64 b, bool accumulate) {
-  using Wgmma = hw::Wgmma<Config::tile_n, Sum, Config::A, Config::B, TileA::mn_major, TileB::mn_major>;
+  using Wgmma = hw::Wgmma<Config::tile_n, Sum, Config::A, B, TileA::mn_major, TileB::mn_major>;
   FL_UNROLL
   for (int k = 0; k < Config::tile_k; k += 32 / size_of<Config::A>)
     Wgmma::multiply(sums, a + TileA::at(64 * strip, k) / 16, b + TileB::at(0, k) / 16, accumulate || k > 0);
 }
 
 // One step stays in flight while the next is issued, so the tensor cores never wait for this warp.
+template <class B = Config::B>
 FL_DEVICE void accumulate(Strip (&sums)[strips], Pipeline& pipeline, Turns& turns, int first_row, int steps) {
   if (hw::wgmma_needs_defined_sums) clear(sums);
   int previous = 0, step = 0;
@@ -50,7 +53,7 @@ FL_DEVICE void accumulate(Strip (&sums)[strips], Pipeline& pipeline, Turns& turn
     const u64 a = descriptor<TileA>(stage + TileA::at(first_row, 0)), b = descriptor<TileB>(stage + b_offset);
     hw::wgmma_fence();
     FL_UNROLL
-    for (int s = 0; s < strips; ++s) multiply(sums[s], s, a, b, step > 0);
+    for (int s = 0; s < strips; ++s) multiply<B>(sums[s], s, a, b, step > 0);
     hw::wgmma_commit();
     hw::wgmma_wait<1>();
     if (step > 0) pipeline.release(previous);
@@ -66,6 +69,7 @@ FL_DEVICE void accumulate(Strip (&sums)[strips], Pipeline& pipeline, Turns& turn
 
 // Tensor cores keep only about 14 bits of an fp8 sum, so each step is summed afresh and then added in f32.
 // That needs a wait in every step, during which the other consumer has the tensor cores.
+template <class B = Config::B>
 FL_DEVICE void accumulate_promoted(Strip (&sums)[strips], Pipeline& pipeline, Turns& turns, int first_row,
                                    int steps) {
   clear(sums);
@@ -78,7 +82,7 @@ FL_DEVICE void accumulate_promoted(Strip (&sums)[strips], Pipeline& pipeline, Tu
     for (int s = 0; s < strips; ++s) {
       hw::pin_registers(fresh);
       hw::wgmma_fence();
-      multiply(fresh, s, a, b, false);
+      multiply<B>(fresh, s, a, b, false);
       hw::wgmma_commit();
       hw::wgmma_wait<0>();
       hw::pin_registers(fresh);
@@ -89,6 +93,63 @@ FL_DEVICE void accumulate_promoted(Strip (&sums)[strips], Pipeline& pipeline, Tu
     pipeline.advance();
   }
   turns.pass();
+}
+
+// A comes from registers, where a prologue has made it out of what the stage holds. A step has two parts, and
+// each is transformed while the tensor cores multiply the other.
+template <class Transform, class B = Config::B>
+FL_DEVICE void accumulate_transformed(Strip (&all_sums)[strips], Pipeline& pipeline, const Params& p,
+                                      const Work& work, int warp_row) {
+  using Wgmma = hw::RegisterWgmma<Config::tile_n, B, TileB::mn_major>;
+  Strip& sums = all_sums[0];  // There is no other.
+  if (hw::wgmma_needs_defined_sums) clear(all_sums);
+  constexpr int slices = Config::tile_k / 32;  // Of 16 along K, in each part.
+  const int row = warp_row + u32(hw::lane_index()) / 4;
+  Position at = work.tile.moved(row, 0);
+  at.column = work.first_step * Config::tile_k;
+  Transform transform;
+  transform.start(p, at);
+  u32 a[2][slices][4];
+  int previous = 0, step = 0;
+  FL_NO_UNROLL
+  do {
+    const int k = at.column + step * Config::tile_k;
+    transform.step(p, k);
+    const u32 stage = pipeline.wait_until_full();
+    const u64 b = descriptor<TileB>(stage + b_offset);
+    FL_UNROLL
+    for (int part = 0; part < 2; ++part) {
+      FL_UNROLL
+      for (int i = 0; i < 4 * slices; ++i) {
+        const int ahead = 16 * slices * part + i / 2 * 8;
+        a[part][i / 4][i % 4] = transform.apply(p, {stage, u32(row), i % 2, ahead}, i % 2, ahead);
+      }
+      // Past the end of K, a prologue may have made infinities or NaN of TMA's zeros.
+      if (p.k - k < Config::tile_k) {
+        FL_UNROLL
+        for (int i = 0; i < 4 * slices; ++i) {
+          const int left = p.k - k - 16 * slices * part - i / 2 * 8 - hw::lane_index() % 4 * 2;
+          a[part][i / 4][i % 4] &= left > 1 ? ~0u : left > 0 ? 0xFFFF : 0;
+        }
+      }
+      FL_UNROLL
+      for (int s = 0; s < slices; ++s) hw::pin_registers(a[part][s]);
+      hw::wgmma_fence();
+      FL_UNROLL
+      for (int s = 0; s < slices; ++s) {
+        const int ahead = 16 * (slices * part + s);
+        Wgmma::multiply(sums, a[part][s], b + TileB::at(0, ahead) / 16, step > 0 || ahead > 0);
+      }
+      hw::wgmma_commit();
+      hw::wgmma_wait<1>();  // The other part's registers are free again.
+      if (part == 0 && step > 0) pipeline.release(previous);
+    }
+    previous = pipeline.stage;
+    pipeline.advance();
+  } while (++step < work.steps);
+  hw::wgmma_wait<0>();
+  hw::pin_registers(sums);
+  pipeline.release(previous);
 }
 
 template <class Scheduler, class LoaderA, class LoaderB>
@@ -114,7 +175,7 @@ FL_DEVICE void produce(const Params& p) {
   if (cluster_size > 1) pipeline.drain();
 }
 
-template <class Scheduler, class Epilogue>
+template <class Scheduler, class Epilogue, class Transform>
 FL_DEVICE void consume(const Params& p, int warp) {
   const int consumer = warp / 4;
   const int first_row = Config::pingpong ? 0 : consumer * consumer_rows;
@@ -132,7 +193,9 @@ FL_DEVICE void consume(const Params& p, int warp) {
     epilogue.prepare(p, work);
     Strip sums[strips];
     turns.wait();
-    if constexpr (Config::promotes)
+    if constexpr (!same<Transform, void>)
+      accumulate_transformed<Transform>(sums, pipeline, p, work, first_row + warp % 4 * 16);
+    else if constexpr (Config::promotes)
       accumulate_promoted(sums, pipeline, turns, first_row, work.steps);
     else
       accumulate(sums, pipeline, turns, first_row, work.steps);
@@ -141,7 +204,7 @@ FL_DEVICE void consume(const Params& p, int warp) {
   epilogue.drain();
 }
 
-template <class Scheduler, class LoaderA, class LoaderB, class Epilogue>
+template <class Scheduler, class LoaderA, class LoaderB, class Epilogue, class Transform = void>
 FL_DEVICE void run(const Params& p) {
   const int warp = hw::warp_index();
   if (hw::thread_index() == 0) initialise_barriers();
@@ -156,7 +219,7 @@ FL_DEVICE void run(const Params& p) {
     if (warp == 0 && hw::elect_one()) produce<Scheduler, LoaderA, LoaderB>(p);
   } else {
     if constexpr (Config::consumers > 1) hw::claim_registers<Config::consumer_registers>();
-    consume<Scheduler, Epilogue>(p, warp - 4);
+    consume<Scheduler, Epilogue, Transform>(p, warp - 4);
   }
 }
 

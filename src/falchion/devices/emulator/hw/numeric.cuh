@@ -32,6 +32,18 @@ u32 pack_halves(f32 first, f32 second, FL_SITE) {
   return fl_emulator::narrow(element, first) | fl_emulator::narrow(element, second) << 16;
 }
 
+// It rounds to f32 first, which changes nothing while the exact result fits f32.
+template <class T>
+u32 fma_halves(u32 a, u32 b, u32 c, FL_SITE) {
+  fl_emulator::require("fma_halves", 80, site);
+  const auto half = [](u32 pair, int i) {
+    return fl_emulator::widen(fl_emulator::element_of<T>, u16(pair >> 16 * i));
+  };
+  return pack_halves<T>(fmaf(half(a, 0), half(b, 0), half(c, 0)), fmaf(half(a, 1), half(b, 1), half(c, 1)));
+}
+
+inline u32 and_xor(u32 x, u32 mask, u32 flip) { return (x & mask) ^ flip; }
+
 inline u16 pack_e4m3(f32 first, f32 second, FL_SITE) {
   fl_emulator::require("pack_e4m3", 89, site);
   constexpr auto element = fl_emulator::Element::e4m3;

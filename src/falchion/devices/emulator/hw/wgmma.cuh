@@ -26,8 +26,18 @@ struct Wgmma {
   }
 };
 
-// The template above serves every variant.
+template <int N, class T, bool MnMajorB>
+struct RegisterWgmma {
+  static void multiply(f32 (&d)[N / 2], const u32 (&a)[4], u64 b, bool accumulate, FL_SITE) {
+    static_assert((same<T, f16> || same<T, bf16>) && N >= 8 && N <= 256 && N % 8 == 0, "wgmma lacks this");
+    constexpr auto element = fl_emulator::element_of<T>;
+    fl_emulator::wgmma(d, N, {0, element, false, a}, {b, element, MnMajorB}, accumulate, site);
+  }
+};
+
+// The templates above serve every variant.
 #define FL_WGMMA_VARIANT(...)
+#define FL_WGMMA_REGISTER_VARIANT(...)
 
 inline void wgmma_fence(FL_SITE) { fl_emulator::wgmma_fence(site); }
 inline void wgmma_commit(FL_SITE) { fl_emulator::wgmma_commit(site); }

@@ -31,6 +31,7 @@ struct Operand {
   u64 descriptor;
   Element element;
   bool mn_major;
+  const u32* registers = nullptr;  // The thread's four, if they hold it and there is no descriptor.
 };
 
 #pragma GCC visibility push(default)

@@ -81,6 +81,7 @@ struct Product {
   int n;
   Operand a, b;
   bool accumulate;
+  const u32* a_registers[warp_size];
 };
 
 struct Barrier {

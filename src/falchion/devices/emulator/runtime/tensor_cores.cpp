@@ -52,6 +52,13 @@ static void multiply_into(void* const* sums, int n, Element element, bool accumu
   }
 }
 
+static void widen_a_fragment(Element element, const u32* words, int lane) {
+  for (int i = 0; i < 4; ++i) {
+    const int k = (4 * (lane % 4) + 16 * (i / 2)) / size_of(element);
+    widen_run(element, words + i, 4, &a_values[k][lane / 4 + 8 * (i % 2)], most_columns);
+  }
+}
+
 struct Fragments {
   void* d;
   const u32 *a, *b;
@@ -82,8 +89,7 @@ void mma(void* d, const u32* a, const u32* b, Element a_element, Element b_eleme
       const Fragments& given = operands_of<Fragments>(lane);
       const int group = lane / 4;
       const auto k = [&](int half) { return (4 * (lane % 4) + 16 * half) / size_of(a_element); };
-      for (int i = 0; i < 4; ++i)
-        widen_run(a_element, given.a + i, 4, &a_values[k(i / 2)][group + 8 * (i % 2)], most_columns);
+      widen_a_fragment(a_element, given.a, lane);
       for (int j = 0; j < 2; ++j) widen_run(b_element, given.b + j, 4, &b_values[k(j)][group], most_columns);
       sums[lane] = given.d;
     }
@@ -145,7 +151,10 @@ static void read_operand(const Operand& operand, int first, int count, float (*v
 }
 
 static void finish_product(const Product& product) {
-  read_operand(product.a, first_row(), warp_rows, a_values);
+  // Registers are read as late as shared memory is, so that a write before the wait shows.
+  for (int lane = 0; product.a.registers && lane < warp_size; ++lane)
+    widen_a_fragment(product.a.element, product.a_registers[lane], lane);
+  if (!product.a.registers) read_operand(product.a, first_row(), warp_rows, a_values);
   read_operand(product.b, 0, product.n, b_values);
   multiply_into(product.sums, product.n, product.a.element, product.accumulate);
 }
@@ -155,18 +164,20 @@ void wgmma(void* d, int n, const Operand& a, const Operand& b, bool accumulate, 
   if (self->index / 128 == launch.threads / 128) fail("needs a whole warpgroup");
   struct Issue {
     void* d;
+    const u32* a;
     u64 hash;
-  } mine = {d, (a.descriptor * 1000003 + b.descriptor) * 1021 + 2 * n + accumulate};
+  } mine = {d, a.registers, (a.descriptor * 1000003 + b.descriptor) * 1021 + 2 * n + accumulate};
   as_warp(&mine, [&] {
     Product product = {{}, n, a, b, accumulate};
     for (int lane = 0; lane < warp_size; ++lane) {
       if (operands_of<Issue>(lane).hash != mine.hash) fail("lane %d of its warp gives other operands", lane);
       product.sums[lane] = operands_of<Issue>(lane).d;
+      product.a_registers[lane] = operands_of<Issue>(lane).a;
     }
-    check_descriptor(a, 'A');
+    if (!a.registers) check_descriptor(a, 'A');
     check_descriptor(b, 'B');
     const auto claim = [](u32 offset, int, int) { begin_async_read(offset); };
-    for_each_cell(a, first_row(), warp_rows, claim);
+    if (!a.registers) for_each_cell(a, first_row(), warp_rows, claim);
     for_each_cell(b, 0, n, claim);
     self->warp->products.operations.push_back(product);
     self->warp->product_history = self->warp->product_history * 1000003 + mine.hash;

@@ -1,0 +1,132 @@
+// What a prologue inside the Hopper mainloop is made of. A stage then holds A as it is stored, say as int4,
+// and each consumer thread turns its own elements into the 16-bit pairs that wgmma takes from registers.
+//
+// The generated struct `Transform` has `start` for each tile, `step` before each step along K, and `apply`
+// for each pair. A thread has two rows, 8 apart, and `half` says which.
+#pragma once
+#include "convert.cuh"
+#include "load/operands.cuh"
+
+// The same 16 bits in both halves of a word.
+FL_DEVICE constexpr u32 twice(u32 bits) { return bits * 0x10001; }
+
+FL_DEVICE u32 scaled(u32 pair, Config::A scale) {
+  return hw::fma_halves<Config::A>(pair, twice(scale.bits), twice(0x8000));
+}
+
+// Two neighbours along K.
+struct StoredPair {
+  using T = Config::StoredA;
+  static constexpr bool is_packed = Config::a_packing == 2, is_signed = same<T, i8>;
+  static constexpr bool is_small_integer = same<T, i8> || same<T, u8>;
+
+  u32 bits;
+
+  // `k` is constant. The thread's pair is at `k + 2 * (lane % 4)`, as wgmma wants it.
+  FL_DEVICE StoredPair(u32 tile, u32 row, int half, int k) {
+    constexpr int per_piece = 16 / size_of<T>;
+    const u32 own = u32(hw::lane_index()) % 4 * 2 / Config::a_packing, ahead = k / Config::a_packing;
+    if constexpr (TileA::mn_major) {
+      bits = load<size_of<T>>(TileA::element(tile, row, own, 8 * half, ahead));
+      if (!is_packed) bits |= load<size_of<T>>(TileA::element(tile, row, own + 1, 8 * half, ahead)) << width;
+    } else {
+      // The swizzle moves whole pieces of 16 bytes, so places within one share an address register.
+      const u32 piece = TileA::element(tile, row, own, 8 * half, ahead / per_piece * per_piece);
+      bits = load<width / 4>(piece + ahead % per_piece * size_of<T>);
+    }
+  }
+
+  FL_DEVICE auto value(int e) const {
+    const u32 field = bits >> e * width;
+    if constexpr (is_packed)
+      return i8(is_signed ? int(field % 16 ^ 8) - 8 : int(field % 16));
+    else if constexpr (size_of<T> == 1)
+      return widen(bit_cast<T>(u8(field)));
+    else
+      return widen(bit_cast<T>(u16(field)));
+  }
+  FL_DEVICE f32 as_float(int e) const {
+    if constexpr (is_small_integer) return widen(Config::A{u16(exact() >> 16 * e)});
+    return f32(value(e));
+  }
+
+  // Two integers as two floats, without the slow conversion instruction: each is put into the fraction of a
+  // float whose last place is 1, and that float is then taken away.
+  FL_DEVICE u32 exact() const {
+    constexpr bool is_f16 = same<Config::A, f16>;
+    constexpr u32 base = is_f16 ? 0x6400 : 0x4300, one = twice(is_f16 ? 0x3C00 : 0x3F80), minus = 0x8000;
+    const u32 spread = is_packed ? bits * 0x1001 : bits | bits << 8;
+    if constexpr (is_packed || is_f16) {
+      constexpr u32 zero = base | is_signed << (width - 1);
+      return hw::fma_halves<Config::A>(hw::and_xor(spread, twice((1 << width) - 1), twice(zero)), one,
+                                       twice(zero | minus));
+    } else {
+      // bf16 has room for 7 bits. The eighth goes into the exponent of what is taken away: 128 or 256.
+      const u32 low = hw::and_xor(spread, twice(0x7F), twice(base));
+      const u32 high = hw::and_xor(spread, twice(0x80), twice(base | minus | (is_signed ? 0 : 0x80)));
+      const u32 sum = hw::fma_halves<Config::A>(low, one, high);
+      return is_signed ? sum : hw::fma_halves<Config::A>(sum, one, twice(base));
+    }
+  }
+
+ private:
+  static constexpr int width = 8 * size_of<T> / Config::a_packing;  // Of one value, in bits.
+
+  template <int Bytes>
+  static FL_DEVICE u32 load(u32 address) {
+    if constexpr (Bytes == 1)
+      return hw::load_shared<u8>(address);
+    else if constexpr (Bytes == 2)
+      return hw::load_shared<u16>(address);
+    else
+      return hw::load_shared<u32>(address);
+  }
+};
+
+// An argument with one value for each `Span` elements along K, or with a Span of 0 for all of them.
+// Values come into L2 several steps ahead, and into registers one step ahead.
+template <class T, int Span>
+struct StepInput {
+  static constexpr int span = Span ? Span : Config::tile_k, count = Config::tile_k / span, steps_ahead = 6;
+
+  const T* rows[2];
+  T now[2][count], next[2][count];
+
+  // `at` is the thread's first row and the first K. Past an edge, the last value is read again.
+  template <class Array>
+  FL_DEVICE void start(const Params& p, const Array& array, Position at) {
+    const int row = at.row, k = at.column;
+    FL_UNROLL
+    for (int half = 0; half < 2; ++half) {
+      at.row = lesser(row + 8 * half, p.m - 1), at.column = 0;
+      rows[half] = address_of(array, at);
+    }
+    fetch(p, array, k);
+  }
+  template <class Array>
+  FL_DEVICE void step(const Params& p, const Array& array, int k) {
+    FL_UNROLL
+    for (int i = 0; i < 2 * count; ++i) now[i % 2][i / 2] = next[i % 2][i / 2];
+    if (!Span) return;
+    fetch(p, array, k + Config::tile_k);
+    // The four lanes that share two rows share this too.
+    const T* row = hw::lane_index() % 2 ? rows[1] : rows[0];
+    hw::prefetch_to_l2(row + offset(p, array, k + steps_ahead * Config::tile_k));
+  }
+  FL_DEVICE T at(int half, int k) const { return now[half][k / span]; }
+
+ private:
+  template <class Array>
+  FL_DEVICE i64 offset(const Params& p, const Array& array, int k) const {
+    if constexpr (Span > 0)
+      return divide(lesser(k, p.k - 1), array.blocks[Config::batch_rank + 1]).quotient * array.column_stride;
+    else
+      return 0;
+  }
+  template <class Array>
+  FL_DEVICE void fetch(const Params& p, const Array& array, int k) {
+    FL_UNROLL
+    for (int i = 0; i < 2 * count; ++i)
+      next[i % 2][i / 2] = hw::load_global(rows[i % 2] + offset(p, array, k + i / 2 * span));
+  }
+};
