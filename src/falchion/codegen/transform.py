@@ -8,7 +8,7 @@ from falchion.codegen.params import Member, Scalar, strided
 from falchion.core.blocked import blocks_of, stored
 from falchion.core.dtypes import F32, HALF, I8, INT8, U8, DType
 from falchion.core.graph import Graph, Node, Result
-from falchion.core.problem import Problem
+from falchion.core.problem import MAX_EXTENT, Problem
 from falchion.core.prologue import Prologue, arriving_type
 from falchion.core.tensor import Tensor
 from falchion.fusion import cpp_expression
@@ -46,6 +46,7 @@ def transform_of(problem: Problem, tile: tuple[int, int, int]) -> Prologue | Non
         and (is_readable(source) or is_readable(source.transposed()))
         and blocks_of(prologue.source)[-2] == 1
         and not any(node.op == "index" or (node.op == "input" and node.args) for node in prologue.graph.nodes)
+        and all(x.span[1] - x.span[0] < MAX_EXTENT for x in prologue.inputs)
         and sum(tile[2] // span if span else 1 for span in spans) <= MAX_VALUES
     )
     return prologue if fits else None

@@ -35,10 +35,8 @@ def buckets(problem: Problem, vary: Any) -> list[Problem]:
     if problem.copies_before or problem.copies_after:
         raise ArgumentError("vary cannot shrink an epilogue whose arrays are copied; tune each size instead")
     sizes = sorted({high} | {2**power for power in range(32) if low <= 2**power <= high})
-    cut = (
-        problem.prologues[:1] if name == "m" else problem.prologues[1:] if name == "n" else problem.prologues
-    )
-    if any(problem.prologues[:1] if conv and conv.kind != "wgrad" else problem.prologues if conv else cut):
+    cuts_both = name == "k" or (conv and conv.kind == "wgrad")
+    if any(problem.prologues) if cuts_both else problem.prologues[name == "n"]:
         raise ArgumentError(
             "vary would cut an operand that has a prologue; expected each size to be tuned apart"
         )

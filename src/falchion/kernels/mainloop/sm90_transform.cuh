@@ -99,7 +99,8 @@ struct StepInput {
     FL_UNROLL
     for (int half = 0; half < 2; ++half) {
       at.row = lesser(row + 8 * half, p.m - 1), at.column = 0;
-      rows[half] = address_of(array, at);
+      // The shuffle keeps the compiler from working the pointer out again in every step.
+      rows[half] = (const T*)hw::shuffle(u64(address_of(array, at)), hw::lane_index());
     }
     fetch(p, array, k);
   }
@@ -116,10 +117,12 @@ struct StepInput {
   FL_DEVICE T at(int half, int k) const { return now[half][k / span]; }
 
  private:
+  // The array is small enough for 32 bits, which halves the instructions.
   template <class Array>
-  FL_DEVICE i64 offset(const Params& p, const Array& array, int k) const {
+  FL_DEVICE int offset(const Params& p, const Array& array, int k) const {
     if constexpr (Span > 0)
-      return divide(lesser(k, p.k - 1), array.blocks[Config::batch_rank + 1]).quotient * array.column_stride;
+      return divide(lesser(k, p.k - 1), array.blocks[Config::batch_rank + 1]).quotient *
+             int(array.column_stride);
     else
       return 0;
   }
