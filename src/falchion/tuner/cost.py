@@ -160,9 +160,12 @@ def _step_limits(blueprint: Blueprint, occupancy: float) -> dict[str, float]:
         for i, (side, operand) in enumerate(((tile_m, blueprint.a), (tile_n, blueprint.b)))
     )
     straddles = [_straddles_lines(operand) for operand in (blueprint.a, blueprint.b)]
-    fetched = rows / cluster_n * (1 + STRADDLE_L2_COST * straddles[0])
+    narrowing = blueprint.step_bytes[0] / step_bytes  # A stage may hold A as it is stored.
+    fetched = narrowing * rows / cluster_n * (1 + STRADDLE_L2_COST * straddles[0])
     fetched += columns / cluster_m * (1 + STRADDLE_L2_COST * straddles[1])
-    received = tile_m + tile_n + STRADDLE_INFLOW_COST * (rows * straddles[0] + columns * straddles[1])
+    received = (
+        narrowing * tile_m + tile_n + STRADDLE_INFLOW_COST * (rows * straddles[0] + columns * straddles[1])
+    )
     return {
         "arithmetic": together * arithmetic + STEP_CLOCKS,
         "shared memory": together * feed,
@@ -174,7 +177,7 @@ def _step_limits(blueprint: Blueprint, occupancy: float) -> dict[str, float]:
 
 def _straddles_lines(operand: Operand) -> bool:
     """Whether most rows of a tile lie across two cache lines. A copy's do not."""
-    return not operand.why_copied and operand.stored.strides[-2] * operand.dtype.size % 128 != 0
+    return not operand.why_copied and operand.stored.strides[-2] * operand.tensor.dtype.size % 128 != 0
 
 
 def _multiply_adds(blueprint: Blueprint) -> float:

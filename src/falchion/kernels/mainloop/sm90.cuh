@@ -97,8 +97,8 @@ FL_DEVICE void accumulate_promoted(Strip (&sums)[strips], Pipeline& pipeline, Tu
 
 // A comes from registers, where a prologue has made it out of what the stage holds. A step has two parts, and
 // each is transformed while the tensor cores multiply the other.
-template <class Transform, class B = Config::B>
-FL_DEVICE void accumulate_transformed(Strip (&all_sums)[strips], Pipeline& pipeline, const Params& p,
+template <class Transform, class Parameters, class B = Config::B>
+FL_DEVICE void accumulate_transformed(Strip (&all_sums)[strips], Pipeline& pipeline, const Parameters& p,
                                       const Work& work, int warp_row) {
   using Wgmma = hw::RegisterWgmma<Config::tile_n, B, TileB::mn_major>;
   Strip& sums = all_sums[0];  // There is no other.
