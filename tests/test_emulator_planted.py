@@ -37,8 +37,8 @@ FAULTS = {
     "stage released a step early": Fault(
         COOPERATIVE,
         "mainloop/sm90.cuh",
-        "hw::wgmma_wait<1>();",
-        "hw::wgmma_wait<2>();",
+        "hw::wgmma_wait<1>();\n",
+        "hw::wgmma_wait<2>();\n",
         "wgmma may still read",
     ),
     "missing arrival": Fault(

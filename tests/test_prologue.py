@@ -200,7 +200,7 @@ def test_weights_are_transformed_in_the_mainloop(kind, order, dtype, block, hook
     if fl.devices.get_target(kernel_device).capability != 90:
         pytest.skip("needs Hopper")
     keywords = {"prologue_b": hook, "out_dtype": np.float32, "device": kernel_device}
-    keywords["config"] = fl.Config(**config)
+    keywords["config"] = fl.Config(**config, swap=True if config else None)
     for m, n, k in [(13, 200, 1024), (5, 330, 298 + ("8" in kind))]:
         a = np.zeros((m, 1024), dtype)[:, :k]
         a[...] = rng.standard_normal((m, k))

@@ -99,8 +99,7 @@ struct StepInput {
     FL_UNROLL
     for (int half = 0; half < 2; ++half) {
       at.row = lesser(row + 8 * half, p.m - 1), at.column = 0;
-      // The shuffle keeps the compiler from working the pointer out again in every step.
-      rows[half] = (const T*)hw::shuffle(u64(address_of(array, at)), hw::lane_index());
+      rows[half] = address_of(array, at);
     }
     fetch(p, array, k);
   }
