@@ -167,6 +167,30 @@ def test_arguments_by_group_and_by_row(device, rng):
     np.testing.assert_allclose(to_numpy(sums), (expected**2).sum(-1), rtol=2e-3)
 
 
+@pytest.mark.parametrize("axis", ["m", "k"])
+def test_prologues_with_arguments_by_group(device, rng, axis):
+    ends, (x, dy) = [7, 7, 45, 70], rng.integers(-4, 5, (2, 80, 32)).astype(np.float16)
+    w = rng.integers(-4, 5, (4, 32, 24)).astype(np.float16)
+    shift, scales = rng.integers(-2, 3, (4, 1, 1)).astype("f4"), rng.integers(1, 4, (4, 1, 2)).astype("f4")
+    plain, scaled = (lambda v, shift: v + shift), (lambda v, scales: v * scales)
+    operands, (first, second) = ((x, w), (scaled, plain)) if axis == "m" else ((x.T, dy), (plain, scaled))
+    args = {"shift": shift, "scales": fl.blocked(scales, 16, -1)}
+    got = fl.grouped_matmul(
+        *operands,
+        offsets=ends,
+        prologue_a=first,
+        prologue_b=second,
+        args=args,
+        out_dtype="f32",
+        device=device,
+    )
+    for g, own in enumerate(ranges(ends)):
+        if axis == "m":
+            np.testing.assert_array_equal(got[own], x[own] * scales[g].repeat(16) @ (w[g] + shift[g]))
+        else:
+            np.testing.assert_array_equal(got[g], (x[own].T + shift[g]) @ (dy[own] * scales[g].repeat(16)))
+
+
 def test_weight_gradients_accumulate_in_place(device, rng):
     ends, (x, dy) = [5, 5, 78], random_array(rng, (2, 80, 40), np.float16)
     before = random_array(rng, (3, 40, 40), np.float32)

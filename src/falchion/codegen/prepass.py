@@ -13,6 +13,8 @@ ROW = 64
 
 def prepass(problem: Problem, prologue: Prologue) -> Problem:
     """Its axes are in the operand's order in memory, and as few as the arrays' strides allow."""
+    if prologue.offsets:
+        return replace(pass_of(prologue), bound=problem.bound)
     result = prologue.result
     order = sorted(range(len(result.shape)), key=lambda i: (result.shape[i] > 1, -result.strides[i]))
     prologue = prologue.permuted(order)

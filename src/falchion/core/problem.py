@@ -135,7 +135,9 @@ def pass_of(prologue: Prologue) -> Problem:
     *batch, m, n = prologue.result.shape
     nothing = Tensor(prologue.source.slot, F32, (), ())
     a, b = stand_in(nothing, (*batch, m, 0)), stand_in(nothing, (*batch, 0, n))
-    return Problem(a, b, prologue.as_epilogue(), (prologue.source, *prologue.inputs), (prologue.result,))
+    inputs = (prologue.source, *prologue.inputs)
+    groups = Groups(prologue.offsets, "m") if prologue.offsets else None
+    return Problem(a, b, prologue.as_epilogue(), inputs, (prologue.result,), groups=groups)
 
 
 def accumulator_type(a: DType, b: DType, names: tuple[str, ...] = ("a", "b")) -> DType:

@@ -51,13 +51,15 @@ class Prologue:
     graph: Graph
     inputs: tuple[Tensor, ...]
     result: Tensor
+    offsets: Tensor | None = None  # If the first of three axes is a group, which has only its own rows.
 
     @property
     def nibbles(self) -> str | None:
         return self.source.nibbles if isinstance(self.source, Blocked) else None
 
     def mapped(self, change: Callable[[Tensor], Tensor]) -> "Prologue":
-        return Prologue(change(self.source), self.graph, tuple(map(change, self.inputs)), change(self.result))
+        inputs = tuple(map(change, self.inputs))
+        return replace(self, source=change(self.source), inputs=inputs, result=change(self.result))
 
     def permuted(self, order: Sequence[int]) -> "Prologue":
         moved = {old - len(order): new - len(order) for new, old in enumerate(order)}

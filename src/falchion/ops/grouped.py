@@ -8,10 +8,12 @@ from typing import Any
 import numpy as np
 
 from falchion import fusion
+from falchion.core.blocked import Blocked, blocks_of, stored
 from falchion.core.config import Config
 from falchion.core.dtypes import I32, I64
 from falchion.core.errors import ArgumentError, ArgumentTypeError
 from falchion.core.problem import MAX_EXTENT, Groups, Problem
+from falchion.core.prologue import Prologue
 from falchion.core.tensor import Tensor
 from falchion.devices.base import Guarded, Prepared
 from falchion.ops import lists
@@ -25,18 +27,22 @@ _OFFSETS = 2  # Their slot.
 
 
 class _OffsetsRequest(Request):
-    """Where groups split M, the epilogue is traced as for one matrix, and the group axis is added after."""
+    """A function of a matrix that the groups share is traced for one group, and their axis is added after."""
 
     @property
     def _groups(self) -> Groups:
         assert self._product.groups
         return self._product.groups
 
+    @functools.cached_property
+    def _group_strides(self) -> dict[int, int]:
+        """By slot, of the arguments that have a matrix for each group and were traced as their first."""
+        return {}
+
     def _trace_with(self, epilogue: Any, args: dict[str, Any]) -> fusion.Trace:
-        self._group_strides: dict[int, int] = {}  # Of the arguments that have a matrix for each group.
         if self._groups.axis == "k":
             return super()._trace_with(epilogue, args)
-        trace = super()._trace_with(epilogue, {name: self._first_group(name, x) for name, x in args.items()})
+        trace = super()._trace_with(epilogue, self._for_matrix(args))
         if any(result.reduction and -2 in result.axes for result in trace.graph.results):
             raise ArgumentError(
                 "the epilogue reduces over rows, which belong to different groups; "
@@ -44,43 +50,56 @@ class _OffsetsRequest(Request):
             )
         return trace
 
-    def _first_group(self, name: str, argument: Any) -> Any:
-        if not isinstance(argument, Tensor) or len(argument.shape) != 3:
-            return argument
-        (groups,), (extent, stride) = self._groups.offsets.shape, argument.axes[0]
-        if extent not in (1, groups):
+    def _for_matrix(self, args: dict[str, Any]) -> dict[str, Any]:
+        return {name: self._first_group(name, x) for name, x in args.items()}
+
+    def _first_group(self, name: str, x: Any) -> Any:
+        if not isinstance(x, Tensor) or len(x.shape) != 3:
+            return x
+        groups = self.tensors[_OFFSETS].elements
+        if x.shape[0] not in (1, groups) or blocks_of(x)[0] > 1:
             raise ArgumentError(
-                f"args[{name!r}] has shape {argument.shape}; expected a first axis of {groups}, "
+                f"args[{name!r}] has shape {stored(x).shape}; expected a first axis of {groups}, "
                 "as an array of three axes has one matrix for each group"
             )
-        if extent > 1:
-            self._group_strides[argument.slot] = stride
-        return argument.with_axes(argument.axes[1:])
+        if x.shape[0] > 1:
+            self._group_strides[x.slot] = x.strides[0]
+        first = replace(x, shape=x.shape[1:], strides=x.strides[1:])
+        return replace(first, blocks=first.blocks[1:]) if isinstance(first, Blocked) else first
+
+    def _for_each_group(self, x: Tensor) -> Tensor:
+        repeated = x.broadcast_to((*self._groups.offsets.shape, *x.shape))
+        return replace(repeated, strides=(self._group_strides.get(x.slot, 0), *x.strides))
+
+    def _grouped_prologue(self, prologue: Prologue | None, side: int) -> Prologue | None:
+        """If it differs by group, its pass has groups too. They split rows, so `a` may have to be turned."""
+        if not prologue or len(prologue.source.shape) != 2:
+            return prologue
+        if not any(x.slot in self._group_strides for x in prologue.inputs):
+            return prologue
+        turned = prologue.transposed() if (side, self._groups.axis) == (0, "k") else prologue
+        return replace(turned.mapped(self._for_each_group), offsets=self._groups.offsets)
 
     @functools.cached_property
     def problem(self) -> Problem:
-        problem = replace(super().problem, groups=self._groups)
-        if self._groups.axis == "k":
-            return problem
+        problem = super().problem
         for source, _ in problem.copies_before:
             if source.slot in self._group_strides:
                 raise ArgumentError(
                     f"{self.names[source.slot]} is reshaped in a way that its strides cannot follow; "
                     "expected a contiguous array for an argument that differs by group"
                 )
-
-        def for_each_group(x: Tensor, count: int = self._groups.offsets.elements) -> Tensor:
-            return x.with_axes([(count, self._group_strides.get(x.slot, 0)), *x.axes])
-
-        outputs = zip(problem.outputs, problem.epilogue.results, strict=True)
-        return replace(
-            problem,
-            a=for_each_group(problem.a),
-            b=self.hooks.operands[1],
-            inputs=tuple(map(for_each_group, problem.inputs)),
-            # A reduction's second kernel is to write each row once.
-            outputs=tuple(for_each_group(x, 1) if r.reduction else for_each_group(x) for x, r in outputs),
-        )
+        first, second = map(self._grouped_prologue, problem.prologues, (0, 1))
+        problem = replace(problem, groups=self._groups, prologues=(first, second))
+        if self._groups.axis == "k":
+            return problem
+        # A reduction's second kernel is to write each row once.
+        outputs = [
+            x.broadcast_to((1, *x.shape)) if result.reduction else self._for_each_group(x)
+            for x, result in zip(problem.outputs, problem.epilogue.results, strict=True)
+        ]
+        a, *inputs = map(self._for_each_group, (problem.a, *problem.inputs))
+        return replace(problem, a=a, b=self.hooks.operands[1], inputs=tuple(inputs), outputs=tuple(outputs))
 
     def guarded(self, prepared: Prepared) -> Prepared:
         layout, axis = self.layouts[_OFFSETS], self._groups.axis

@@ -3,7 +3,7 @@
 import difflib
 import inspect
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -65,7 +65,15 @@ def _parameters(hook: Any) -> tuple[list[inspect.Parameter], bool]:
 class Tracing:
     """`operands` are as the product sees them. `epilogue` and `epilogue_args` are still to be traced."""
 
-    def __init__(self, given: Any, operands: Sequence[Tensor], args: Mapping[Any, Argument]) -> None:
+    def __init__(
+        self,
+        given: Any,
+        operands: Sequence[Tensor],
+        args: Mapping[Any, Argument],
+        for_matrix: Callable[[dict[str, Argument]], dict[str, Argument]] = dict,
+    ) -> None:
+        """`for_matrix` gives the arguments as the prologue of an operand with two axes is to see them."""
+        self._for_matrix = for_matrix
         self._hooks = given if type(given) is Hooks else Hooks(given)
         for name, value in args.items():
             if isinstance(value, Blocked) and value.nibbles:
@@ -138,7 +146,7 @@ class Tracing:
         # Narrow weights are widened to meet the other operand.
         dtype = other if own.size == 1 and other.is_float and other.size > 1 else own
         matrix = (1,) * (2 - len(shape)) + shape
-        args = covering(args, shape)
+        args = covering(self._for_matrix(args) if len(shape) == 2 else args, shape)
         try:
             trace = fusion.trace(hook, own, dtype, shape, matrix, args, self._float)
         except (ArgumentError, ArgumentTypeError) as error:

@@ -137,8 +137,11 @@ class Request:
         return self._trace_with(self.hooks.epilogue, self.hooks.epilogue_args)
 
     def _trace_prologues(self, functions: Any, operands: Sequence[Tensor], args: dict[str, Any]) -> None:
-        self.hooks = Tracing(functions, operands, args)
+        self.hooks = Tracing(functions, operands, args, self._for_matrix)
         self.prologues += self.hooks.prologues
+
+    def _for_matrix(self, args: dict[str, Any]) -> dict[str, Any]:
+        return args
 
     def _trace_with(self, epilogue: Any, args: dict[str, Any]) -> fusion.Trace:
         """`args` has a Tensor or a ScalarArgument for each name."""
