@@ -128,6 +128,13 @@ def test_types(kernel_device, rng, check, dtype, out_dtype, precision):
     check(kernel_device, rng, dtype, out_dtype, precision=precision)
 
 
+@pytest.mark.parametrize("swap", [None, True])
+def test_a_list_with_narrow_weights(kernel_device, rng, swap):
+    a, b = random_array(rng, (16, 256), np.float16), random_array(rng, (200, 256), np.int8).T
+    keywords = {"config": fl.Config(swap=swap), "out_dtype": "f32", "device": kernel_device}
+    assert_product(fl.grouped_matmul([a, a], [b, b], **keywords)[1], a, b)
+
+
 def test_nothing_to_sum(device):
     a, b = place(np.ones((224, 0), BF16), device), place(np.ones((4, 0, 256), BF16), device)
     out = Strided(device, (224, 256), BF16)

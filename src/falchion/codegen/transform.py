@@ -30,7 +30,8 @@ def transform_of(problem: Problem, tile: tuple[int, int, int]) -> Prologue | Non
     dtype = a.dtype if a.dtype in HALF else problem.b.dtype
     if dtype not in HALF or (a.dtype is dtype and not prologue):
         return None
-    if any(problem.views) or problem.groups or problem.forms or not problem.k or problem.n > MAX_COLUMNS:
+    is_grouped = problem.groups or problem.members or problem.forms
+    if any(problem.views) or is_grouped or not problem.k or problem.n > MAX_COLUMNS:
         return None
     if tile[0] > 192 or tile[1] > 128 or tile[2] < 64:
         return None

@@ -162,7 +162,10 @@ def _shapes(problem: Problem, family: str, swap: bool, wanted: Config) -> Iterat
     depth = step_depth(
         family, problem, STEP_BYTES // (2 if family == "simt" and problem.a.dtype.size < 4 else 1)
     )
-    for schedule in _or(wanted.schedule, ["cooperative", "pingpong"][: 1 + is_sm90]):
+    # A list's blocks mostly have one tile each, which would leave a ping-pong consumer idle.
+    for schedule in _or(
+        wanted.schedule, ["cooperative", "pingpong"][: 1 + (is_sm90 and not problem.members)]
+    ):
         for tile in _or(wanted.tile, [(m, n, depth) for m, n in _sides(problem, family, schedule)]):
             if is_sm90 and schedule == "cooperative" and not wanted.tile:
                 tile = (*tile[:2], DEPTH) if transform_of(problem, (*tile[:2], DEPTH)) else tile
