@@ -28,13 +28,14 @@ struct GroupScheduler {
   template <class Schedule>
   FL_DEVICE bool find_among_rows(const Schedule& s, u32 tile, int rank, Work& work) {
     constexpr u32 height = Config::tile_m * Config::cluster_m;
-    u32 rows;
+    u32 rows = (end - begin + height - 1) / height;
     FL_NO_UNROLL
-    for (; rows = (end - begin + height - 1) / height, tile - first_item >= rows * s.columns;) {
-      if (group == s.groups) return false;
+    while (group < s.groups && tile - first_item >= rows * s.columns) {
       first_item += rows * s.columns;
       enter_next_group(s);
+      rows = (end - begin + height - 1) / height;
     }
+    if (tile - first_item >= rows * s.columns) return false;
     // In bands, as TileScheduler goes. The last band's height is not known on the host.
     const Division band = divide(tile - first_item, s.tiles_per_band);
     const u32 first_row = band.quotient * s.band_rows.value;
