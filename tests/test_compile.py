@@ -120,6 +120,7 @@ LAYERS = {
     "narrow": {"side": 56, "channels": 64, "filters": 64, "taps": 3},
     "strided": {"side": 14, "channels": 512, "filters": 512, "taps": 3, "stride": 2},
     "depthwise": {"side": 56, "channels": 128, "filters": 128, "taps": 3, "groups": 128},
+    "gathered": {"side": 28, "channels": 40, "filters": 256, "taps": 3},
 }
 
 
@@ -135,6 +136,23 @@ def test_hopper_convolutions(name, kind):
 )
 def test_convolutions_on_other_gpus(capability, dtype, kind):
     assert_compiles_cleanly(convolution(kind, **LAYERS["strided"], dtype=dtype), capability)
+
+
+@pytest.mark.parametrize("name", ["narrow", "gathered", "depthwise"])
+def test_transposed_weight_gradients(name):
+    side, channels, filters, taps, *groups = LAYERS[name].values()
+    x, y = (Layout.dense(F16, (128, side, side, count)) for count in (channels, filters))
+    shape = (filters, taps, taps, 1 if groups else channels)
+    keywords = {"args": {"z": Layout.dense(F16, (taps, 1, 1))}, "epilogue": lambda accum, z: accum * z}
+    plan = fl.explain(
+        fl.conv2d_wgrad, y, x, shape, padding=1, groups=channels // shape[3], device="cpu", **keywords
+    )
+    assert_compiles_cleanly(plan.problem, 90)
+
+
+@pytest.mark.parametrize(("capability", "dtype"), [(75, F16), (86, F32), (89, I8), (80, F64)], ids=str)
+def test_depthwise_on_other_gpus(capability, dtype):
+    assert_compiles_cleanly(convolution("fprop", **LAYERS["depthwise"], dtype=dtype), capability)
 
 
 def grouped(form, dtype=BF16, groups=64, m=32768, n=1408, k=2048, **keywords):

@@ -64,7 +64,14 @@ def test_output_size():
 def test_refusals(monkeypatch, layer):
     monkeypatch.setenv("FALCHION_DEVICE", "cpu")
     plan = fl.Conv2dFprop(element=np.float16)
-    for split_k in (("serial", 0), ("parallel", -1), ("other", 2), 2):
+    for split_k in (
+        ("serial", 0),
+        ("parallel", -1),
+        ("other", 2),
+        (np.ones(2), 2),
+        (np.array(["serial"]), 2),
+        2,
+    ):
         with pytest.raises(fl.ArgumentError, match="split_k"):
             plan.run(*layer.operands["fprop"], split_k=split_k)
     with pytest.raises(fl.ArgumentError, match="D is missing"):

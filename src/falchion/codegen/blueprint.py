@@ -140,6 +140,8 @@ class Blueprint:
         elif isinstance(view, Patches):
             families.check_patch_tile(self.family, self.tile, view, row_bytes, self.threads)
             operand = place_image(view.image, dtype, mn_major=bool(view.pitch))
+            if view.depthwise and side and not self.problem.patches[0].pitch and view.image.dtype is dtype:
+                operand = operand._replace(why_copied=None)  # Weights are gathered through any strides.
         elif self.is_sm90 and self.problem.groups_split("k"):
             if not allowed:
                 raise ConfigError(

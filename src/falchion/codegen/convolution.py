@@ -9,7 +9,15 @@ from falchion.codegen.axes import simplified, with_arrays
 from falchion.codegen.copies import pad_rows
 from falchion.codegen.program import Launch
 from falchion.core.blocked import any_blocked
-from falchion.core.convolution import CHANNELS_FIRST, CHANNELS_LAST, Filters, Patches, PixelRows, Window
+from falchion.core.convolution import (
+    CHANNELS_FIRST,
+    CHANNELS_LAST,
+    OPERAND_NAMES,
+    Filters,
+    Patches,
+    PixelRows,
+    Window,
+)
 from falchion.core.graph import Graph, Node, Result
 from falchion.core.problem import Problem, stand_in
 from falchion.core.target import Target
@@ -32,6 +40,7 @@ class Rewriting:
         self.workspace = Workspace(problem.scratch_bytes)
         self.launches: list[Launch] = []
         self.notes: list[str] = []
+        self.names = OPERAND_NAMES[problem.convolution.kind]  # Of the products' A and B.
         self._conv, self._target = problem.convolution, target
         self._problem = replace(
             problem, convolution=None, copies_before=(), copies_after=(), prologues=(None, None)
@@ -78,38 +87,52 @@ class Rewriting:
         """A tile may span taps, each of which starts on a TMA box or at least on a vector."""
         conv, patches = self._conv, self._patches(x, "x")
         (filters, _, columns, _), m = conv.shape, conv.shape[0] // conv.groups
+        graph = self._problem.epilogue
+        is_elementwise = not (
+            any(node.halved or node.op == "index" for node in graph.nodes)
+            or any(result.reduction for result in graph.results)
+            or any_blocked(self._problem.inputs)
+        )
         if conv.is_depthwise:
-            epilogue = self._filter_epilogue((1, filters, patches.taps), (columns, 1), patches.taps)
-            return [_depthwise(with_arrays(epilogue, Tensor.transposed), replace(patches, pitch=1), dy)]
+            if is_elementwise:
+                epilogue = self._filters_as_columns()
+            else:
+                epilogue = self._filter_sums((1, filters, patches.taps), (columns, 1), patches.taps)
+                epilogue = with_arrays(epilogue, Tensor.transposed)
+            return [_depthwise(epilogue, replace(patches, pitch=1), dy)]
         size = max(x.dtype.size, 2)  # 8-bit operands are widened.
         by_tma = self._target.capability == 90 and size == 2 and self._problem.accumulator.is_float
+        if is_elementwise and x.dtype.size == 2 and patches.taps > 1 and x.shape[3] // conv.groups % 16 == 8:
+            by_tma = False  # Boxes would leave gaps between taps, for a second pass to close.
         granule = BOX_CHANNELS if by_tma else VECTOR_BYTES // size
         pitch = round_up(patches.channels, granule)
         if by_tma and patches.taps > 1:  # The narrowest boxes pay only if they leave no gaps.
             pitch = round_up(patches.channels, 32) if patches.channels % 16 else patches.channels
         n = (patches.taps - 1) * pitch + patches.channels
-        has_joined_taps = patches.windows[1].taps < columns
-        steps = (pitch, patches.channels // columns) if has_joined_taps else (columns * pitch, pitch)
-        epilogue = self._filter_epilogue((conv.groups, m, n), steps, patches.taps * pitch)
         gradient = Patches(_split(dy, 3, conv.groups), _pointwise(dy), round_up(m, granule))
         (a, view_a), (b, view_b) = _matrix(gradient, m), _matrix(replace(patches, pitch=pitch), n)
+        shape, epilogue = (conv.groups, m, n), self._channels_last(self._problem)
+        if not is_elementwise or math.prod(shape) != math.prod(conv.shape):
+            has_joined_taps = patches.windows[1].taps < columns
+            steps = (pitch, patches.channels // columns) if has_joined_taps else (columns * pitch, pitch)
+            epilogue = self._filter_sums(shape, steps, patches.taps * pitch)
+        elif all(array.reshaped(shape) for array in epilogue.inputs + epilogue.outputs):
+            epilogue = with_arrays(epilogue, lambda array: array.reshaped(shape) or array)
+        else:  # Only rows may be unevenly spaced, so the product is transposed.
+            epilogue, self.names = self._filters_as_columns(), (self.names[1], self.names[0])
+            a, view_a, b, view_b = b, view_b, a, view_a
         return [replace(epilogue, a=a.transposed(), b=b, views=(view_a, view_b))]
 
-    def _filter_epilogue(
-        self, shape: tuple[int, int, int], tap_strides: tuple[int, int], pitch: int
-    ) -> Problem:
-        """The epilogue for matrices of this shape, with a filter in each row. Taps may have gaps between."""
-        epilogue = self._channels_last(self._problem)
-        graph = epilogue.epilogue
-        if (
-            math.prod(shape) == math.prod(self._conv.shape)
-            and not any(node.halved or node.op == "index" for node in graph.nodes)
-            and not any_blocked(epilogue.inputs)
-            and not any(result.reduction for result in graph.results)
-            and all(array.reshaped(shape) for array in epilogue.inputs + epilogue.outputs)
-        ):
-            return with_arrays(epilogue, lambda array: array.reshaped(shape) or array)
-        sums = self.workspace.allocate(epilogue.accumulator, (*shape[:2], pitch))
+    def _filters_as_columns(self) -> Problem:
+        """The epilogue for matrices whose rows run over R, S and C, as they otherwise do over pixels."""
+        return with_arrays(
+            self._channels_last(self._problem),
+            lambda array: PixelRows.of(_split(array, 0, self._batch).permuted((0, 2, 3, 4, 1))),
+        )
+
+    def _filter_sums(self, shape: tuple[int, int, int], tap_strides: tuple[int, int], pitch: int) -> Problem:
+        """Defers the epilogue of matrices with a filter in each row. Taps may have gaps between."""
+        sums = self.workspace.allocate(self._problem.accumulator, (*shape[:2], pitch))
         epilogue = self._deferred(replace(sums, shape=self._conv.shape, strides=(pitch, *tap_strides, 1)))
         return replace(epilogue, outputs=(replace(sums, shape=shape),))
 

@@ -41,6 +41,8 @@ def why_unavailable(family: str, problem: Problem, target: Target) -> str | None
 def _beyond_im2col(patches: Patches, dtype: DType) -> str | None:
     if patches.pitch and dtype.size != 2:
         return "it sums over an image's pixels only in 16-bit types"
+    if patches.pitch and patches.taps > 1 and patches.pitch % 16:
+        return "a group's channels are no multiple of 16, so a TMA box would span two taps"
     if not patches.pitch and patches.image.shape[3] > 1 and patches.channels * dtype.size % 32:
         return "a group's channels are no multiple of 32 bytes, so TMA would read into the next group"
     for window, extent in zip(patches.windows, patches.image.shape[1:3], strict=True):

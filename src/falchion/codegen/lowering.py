@@ -17,7 +17,6 @@ from falchion.codegen.product import product_launches
 from falchion.codegen.program import Launch, Program
 from falchion.codegen.reductions import reduction
 from falchion.core.config import Config
-from falchion.core.convolution import OPERAND_NAMES
 from falchion.core.errors import ConfigError
 from falchion.core.problem import Problem
 from falchion.core.target import Target
@@ -29,8 +28,8 @@ def lower(problem: Problem, config: Config, target: Target) -> Program:
         return _lower_list(problem, config, target)
     if problem.convolution:
         rewriting = Rewriting(problem, target)
-        products, main, names = rewriting.products, rewriting.main, OPERAND_NAMES[problem.convolution.kind]
-        queue, padding = _Queue(rewriting.workspace, names, [], rewriting.notes), rewriting.launches
+        products, main = rewriting.products, rewriting.main
+        queue, padding = _Queue(rewriting.workspace, rewriting.names, [], rewriting.notes), rewriting.launches
     else:
         main, padding = simplified(problem), []
         products, queue = [main], _Queue(Workspace(problem.scratch_bytes), "ab", [], [])

@@ -234,8 +234,7 @@ def _read_split(split_k: Any) -> int | None:
         or split_k[1] < 1
     ):
         raise ArgumentError(f"split_k is {split_k!r}; expected ('serial' or 'parallel', a positive integer)")
-    if split_k[0] not in ("serial", "parallel"):
-        member(SplitKMode, split_k[0], "the mode of split_k")
+    member(SplitKMode, split_k[0], "the mode of split_k")
     return split_k[1] if split_k[1] > 1 else None
 
 

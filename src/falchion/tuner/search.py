@@ -126,7 +126,7 @@ def _ranked_by_family(problem: Problem, target: Target, wanted: Config) -> Itera
         found: list[_Candidate] = []
         for swap in _or(wanted.swap, [False, True][: 1 + _may_gain_from_swap(problem)]):
             oriented = swapped(problem) if swap else problem
-            for config in _shapes(oriented, family, swap, wanted):
+            for config in _shapes(oriented, target, family, swap, wanted):
                 try:
                     found += _cuts(Blueprint(oriented, config, target), wanted)
                 except ConfigError as refusal:
@@ -157,11 +157,13 @@ def _sides(problem: Problem, family: str, schedule: str) -> list[tuple[int, int]
     return sides + CONVOLUTION_TILES if family == "sm90" and problem.patches else sides
 
 
-def _shapes(problem: Problem, family: str, swap: bool, wanted: Config) -> Iterator[Config]:
+def _shapes(problem: Problem, target: Target, family: str, swap: bool, wanted: Config) -> Iterator[Config]:
     is_sm90 = family == "sm90"
     depth = step_depth(
         family, problem, STEP_BYTES // (2 if family == "simt" and problem.a.dtype.size < 4 else 1)
     )
+    if family == "sm80" and target.capability == 90 and any(patches.pitch for patches in problem.patches):
+        depth //= 2  # Compiled for Hopper, a full step's gathers spill registers from the large tiles.
     # A list's blocks mostly have one tile each, which would leave a ping-pong consumer idle.
     for schedule in _or(
         wanted.schedule, ["cooperative", "pingpong"][: 1 + (is_sm90 and not problem.members)]

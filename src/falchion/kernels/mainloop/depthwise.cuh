@@ -34,11 +34,36 @@ FL_DEVICE Vector<T, vector> load(const Source& source, const Corner& corner, con
   return values;
 }
 
+FL_DEVICE u32 weights_address(int tap, int column) {
+  return hw::shared_base() + (tap % Config::tile_k * Config::tile_n + column) * size_of<Config::B>;
+}
+
+// A filter's taps lie together, not its neighbours' channels, so a step's weights are transposed on their way
+// into shared memory. The block gathers each of them once, through any strides.
+template <class Source>
+FL_DEVICE void stage_weights(const Source& source, int first, int row, int column, int channel) {
+  static_assert(Config::tile_k * Config::tile_n * size_of<Config::B> <= Config::shared_bytes);
+  hw::sync_block();
+  FL_NO_UNROLL
+  for (int tap = row; tap < Config::tile_k; tap += rows_per_pass) {
+    const Pixel pixel(source, Corner(source, first + tap), Tap(source, 0));
+    const int left = pixel.inside ? source.extents[4] - channel : 0;
+    Vector<Config::B, vector> values;
+    FL_UNROLL
+    for (int e = 0; e < vector; ++e) {
+      const i64 offset = pixel.offset + (channel + e) * source.strides[4];
+      values[e] = e < left ? hw::load_global(source.data + offset) : Config::B{};
+    }
+    hw::store_shared(weights_address(tap, column), values);
+  }
+  hw::sync_block();
+}
+
 template <bool OverPixels, class P>
 FL_DEVICE void accumulate(const P& p, const Work& work) {
   const int row = u32(hw::thread_index()) / threads_per_row;
   const int column = u32(hw::thread_index()) % threads_per_row * vector;
-  if (rows_per_pass > Config::tile_m && row >= Config::tile_m) return;
+  const bool is_spare = rows_per_pass > Config::tile_m && row >= Config::tile_m;
   const int first = work.first_step * Config::tile_k, end = lesser(p.k, first + work.steps * Config::tile_k);
   const int channel = work.tile.column + column;
   // Several terms at once, so that enough loads are in flight.
@@ -46,12 +71,17 @@ FL_DEVICE void accumulate(const P& p, const Work& work) {
   Sum sums[passes][vector] = {};
   FL_NO_UNROLL
   for (int from = first; from < end; from += at_once) {
+    if (!OverPixels && from % Config::tile_k == 0) stage_weights(p.b, from, row, column, channel);
+    if (is_spare) continue;
     Vector<Config::A, vector> a[at_once][passes];
     Vector<Config::B, vector> b[at_once];
     FL_UNROLL
     for (int i = 0; i < at_once; ++i) {
       const int k = lesser(from + i, p.k);  // Term number p.k lies outside both operands.
-      b[i] = load<Config::B>(p.b, Corner(p.b, k), Tap(p.b, 0), channel);
+      if constexpr (OverPixels)
+        b[i] = load<Config::B>(p.b, Corner(p.b, k), Tap(p.b, 0), channel);
+      else
+        b[i] = hw::load_shared<Vector<Config::B, vector>>(weights_address(from + i, column));
       FL_UNROLL
       for (int pass = 0; pass < passes; ++pass) {
         const int own = work.tile.row + row + pass * rows_per_pass;
@@ -66,6 +96,8 @@ FL_DEVICE void accumulate(const P& p, const Work& work) {
         sums[i % passes][e] += widen(a[i / passes][i % passes][e]) * widen(b[i / passes][e]);
     }
   }
+  if constexpr (!OverPixels) hw::sync_block();  // The sums take the weights' place.
+  if (is_spare) return;
   constexpr int piece = 16 / size_of<Sum>;
   FL_UNROLL
   for (int i = 0; i < passes * vector; i += piece) {

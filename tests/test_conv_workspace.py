@@ -1,0 +1,95 @@
+"""Aligned 16-bit channels-last convolutions need no workspace, unless K is cut."""
+
+import numpy as np
+import pytest
+from helpers import BF16, Strided, assert_close, place, random_array
+from test_conv import KINDS, NCHW_MEMORY, Layer
+
+import falchion as fl
+
+WHOLE = fl.Config(split_k=1, stream_k=False)
+
+
+def scaled(accum, z):
+    return fl.relu(accum * z)
+
+
+def random_call(rng, kind):
+    """The function with its operands, and its keywords."""
+    taps, stride, dilation = (
+        rng.choice(among, 2).tolist() for among in ([1, 1, 2, 3, 7], [1, 1, 2, 9], [1, 2])
+    )
+    padding = (rng.integers(0, 4, (2, 2)) * rng.integers(2)).tolist()
+    groups, (c, k) = int(rng.choice([1, 1, 2, 5])), (8 * rng.choice([1, 2, 3, 5, 8, 9, 32], 2)).tolist()
+    if rng.random() < 0.25:
+        groups, c, k = c, 1, 1
+    least = [(r - 1) * d + 1 - sum(p) for r, d, p in zip(taps, dilation, padding, strict=True)]
+    size = [max(1, extent) + int(rng.choice([0, 1, 6, 27])) for extent in least]
+    out = [(extent - low) // step + 1 for extent, low, step in zip(size, least, stride, strict=True)]
+    images, dtype = int(rng.choice([1, 3, 16])), (np.float16, BF16)[rng.integers(2)]
+    shapes = (images, *size, groups * c), (groups * k, *taps, c), (images, *out, groups * k)
+    x, w, y = (np.empty(shape, dtype) for shape in shapes)
+    call, result = {
+        "fprop": ((fl.conv2d, x, w), y),
+        "dgrad": ((fl.conv2d_dgrad, y, w, x.shape), x),
+        "wgrad": ((fl.conv2d_wgrad, y, x, w.shape), w),
+    }[kind]
+    keywords = {"stride": stride, "padding": padding, "dilation": dilation, "groups": groups}
+    if rng.random() < 0.6:
+        z = np.empty([extent if rng.integers(2) else 1 for extent in result.shape], dtype)
+        keywords |= {"epilogue": scaled, "args": {"z": z}}
+    return call, keywords
+
+
+@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize(("device", "calls"), [("emulator", 60), ("emulator:sm80", 20)])
+def test_no_workspace(device, calls, kind):
+    for seed in range(calls):
+        call, keywords = random_call(np.random.default_rng(seed), kind)
+        plan = fl.explain(*call, **keywords, config=WHOLE, device=device)
+        assert plan.program.workspace_bytes == 0, (seed, plan)
+
+
+def test_wgrad_gathers_taps_that_tma_boxes_do_not_fit(kernel_device):
+    config = fl.Config(**WHOLE.given(), tile=(64, 64, 64), swap=False)
+    for channels, groups in ((8, 1), (24, 2), (40, 1)):
+        layer = Layer(
+            (3, 9, 7, groups * channels), (48, 3, 2, channels), stride=(2, 1), padding=1, groups=groups
+        )
+        assert layer.call("wgrad", kernel_device, function=fl.explain, config=config).config.family == "sm80"
+        layer.check("wgrad", kernel_device, config=config)
+
+
+@pytest.mark.parametrize(
+    ("channels", "groups", "z_shape", "config"),
+    [(32, 2, (32,), WHOLE), (24, 2, (48, 1, 2, 1), fl.Config(split_k=2)), (1, 48, (3, 1, 1), WHOLE)],
+)
+def test_wgrad_with_arrays_that_vary_along_part_of_a_filter(kernel_device, channels, groups, z_shape, config):
+    layer = Layer((3, 9, 7, groups * channels), (48, 3, 2, channels), padding=1, groups=groups)
+    z, out = (
+        random_array(layer.rng, z_shape, np.float16),
+        Strided(kernel_device, (48, 3, 2, channels), np.float16),
+    )
+    args = {"z": place(z, kernel_device)}
+    layer.call("wgrad", kernel_device, out=out.array, epilogue=scaled, args=args, config=config)
+    assert_close(out.read(), np.maximum(layer.exact["wgrad"] * z, 0), layer.error["wgrad"] * np.abs(z) + 1e-5)
+
+
+def test_a_transposed_wgrad_names_the_operand_that_it_copies():
+    layer, out = (
+        Layer((2, 5, 6, 16), (8, 3, 3, 16)),
+        Strided("emulator", (8, 3, 3, 16), np.float16, **NCHW_MEMORY),
+    )
+    plan = layer.call("wgrad", "emulator", (NCHW_MEMORY, {}), function=fl.explain, out=out.array)
+    assert plan.copies == ("dy is copied: its channels are not its contiguous axis",)
+
+
+@pytest.mark.parametrize("kind", ["fprop", "dgrad"])
+@pytest.mark.parametrize("tile", [None, (16, 16, 16)])
+def test_depthwise_weights_are_read_where_they_lie(kernel_device, kind, tile):
+    layer = Layer((2, 9, 8, 72), (72, 7, 5, 1), groups=72, padding=3)  # More taps than one step holds.
+    config = fl.Config(**WHOLE.given(), tile=tile)
+    for weights in ({}, {"shift": 1}, {"flip": (0, 1), "step": 2}, {"order": (1, 2, 3, 0)}):
+        plan = layer.call(kind, kernel_device, ({}, weights), function=fl.explain, config=config)
+        assert plan.program.workspace_bytes == 0
+        layer.check(kind, kernel_device, ({}, weights, {}), config=config)
