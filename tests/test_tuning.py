@@ -231,6 +231,16 @@ def test_grouped_products_are_tuned_with_their_own_offsets(form, timer):
     assert [records.read(path).key["operation"] for path in records.paths()] == [f"grouped {form}"]
 
 
+def test_quantised_weights_are_tuned_over_m(timer):
+    x, w = np.ones((16, 256), np.float16), RANDOM.integers(0, 256, (72, 128), np.uint8)
+    scales = fl.blocked(RANDOM.random((72, 2)).astype(np.float16).T, 128, 0)
+    keywords = {"prologue_b": lambda w, s: w * s, "args": {"s": scales}, "device": "emulator"}
+    weights = fl.packed(w.T, "int4", 0)
+    result = fl.tune(fl.matmul, x, weights, mode="first", vary={"m": (8, 16)}, **keywords)
+    assert not result.rejected
+    assert fl.explain(fl.matmul, x[:8], weights, **keywords).reason == "Tuned for these sizes."
+
+
 def test_a_block_tunes_each_distinct_problem_once(timer, configs):
     fl.matmul(A, B, **KEYWORDS)  # Being prepared already does not hide it.
     timer.times[configs[1]] = 50.0
@@ -362,7 +372,7 @@ def test_writers_that_race_and_die_mid_write_lose_nothing(tmp_path, monkeypatch,
 
 
 def test_few_kernels_serve_every_m():
-    sizes = [*range(1, 129, 8), *range(128, 4097, 64)]
+    sizes = [*range(1, 129, 4), *range(128, 4097, 64), *range(129, 4097, 64)]
     problems = map(linear, sizes)
     programs = [codegen.lower(x, tuner.choose(x, TYPICAL[90]).config, TYPICAL[90]) for x in problems]
     assert len({launch.source for program in programs for launch in program.launches}) <= 12

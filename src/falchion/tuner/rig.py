@@ -97,6 +97,9 @@ class Rig(ExitStack):
         ]
         for address, array in spans:
             self._poison(address, array.nbytes)
+        for slot, pointer in zip(self._slots, self._checked, strict=True):
+            if slot.contents is not None and slot.bytes:  # A kernel may have changed a bound state.
+                self._write(pointer + slot.span[0], slot.contents)
         if prepared.workspace_bytes:  # Or the last candidate's partial sums could pass for this one's.
             self._poison(self._workspace, prepared.workspace_bytes)
         prepared([*self._checked, self._workspace], self._scalars, self._stream)

@@ -42,14 +42,19 @@ FEWEST_STEPS = 4
 FEWEST_IDLE = 0.08
 # Sizes that vary would otherwise compile many kernels that are nearly tied. So in a matmul, any other
 # Hopper kernel must be predicted to beat these (tile, cluster, schedule), which between them suit every M.
+# They go with the cost model's constants: after a fit, a test counts the kernels that a changing M needs.
 STAPLES = {
-    ((64, 32), (1, 2), "cooperative"),
-    ((64, 64), (2, 1), "cooperative"),
+    ((64, 64), (1, 1), "cooperative"),
+    ((64, 64), (1, 2), "cooperative"),
+    ((128, 64), (1, 1), "cooperative"),
+    ((128, 64), (1, 2), "cooperative"),
+    ((128, 128), (1, 2), "pingpong"),
+    ((128, 160), (1, 2), "pingpong"),
     ((128, 192), (2, 1), "pingpong"),
     ((128, 256), (2, 1), "cooperative"),
-    ((192, 192), (1, 2), "cooperative"),
+    ((192, 192), (2, 1), "cooperative"),
 }
-STAPLE_MARGIN = 1.04
+STAPLE_MARGIN = 1.05
 # A record for other sizes is passed over if it is predicted to take this many times the default's time.
 NEAR_RECORD_LIMIT = 1.15
 
@@ -73,11 +78,10 @@ class _Candidate(NamedTuple):
 
     @property
     def rank(self) -> float:
-        config = self.blueprint.config
-        is_staple = not config.swap and (self.blueprint.tile[:2], config.cluster, config.schedule) in STAPLES
-        return self.estimate.seconds / (
-            STAPLE_MARGIN if is_staple and not self.blueprint.problem.patches else 1
-        )
+        blueprint, config = self.blueprint, self.blueprint.config
+        may_be_staple = blueprint.is_sm90 and not config.swap and not blueprint.problem.patches
+        is_staple = may_be_staple and (blueprint.tile[:2], config.cluster, config.schedule) in STAPLES
+        return self.estimate.seconds / (STAPLE_MARGIN if is_staple else 1)
 
 
 def choose(problem: Problem, target: Target, wanted: Config | None = None) -> Choice:
