@@ -227,6 +227,13 @@ def test_a_list_with_arguments_of_its_own(device, rng):
         np.testing.assert_allclose(tops[i], expected.max(0), atol=1e-3)
 
 
+def test_the_maps_of_a_table_are_aligned_to_their_size():
+    a = [np.ones((64, 64), np.float16)] * 3
+    (launch,) = fl.explain(fl.grouped_matmul, a, a, config=SM90, device="emulator").program.launches
+    contents, place = launch.table
+    assert {(place.offset + at) % 128 for at, _ in contents.maps} == {0}
+
+
 def test_a_thousand_products_are_one_launch(kernel_device, rng):
     sizes = rng.integers(1, 4, (1000, 3)) * [3, 8, 8]
     a = [random_array(rng, (m, k), np.float16) for m, _, k in sizes]

@@ -18,6 +18,7 @@ from falchion.core.problem import MAX_EXTENT, Forms, Problem
 from falchion.core.tensor import WORKSPACE, Tensor, Workspace
 
 _CONTIGUOUS_WRITES = {Way.WRITE_VECTORS, Way.WRITE_ELEMENTS}
+_MAP_ALIGNMENT = 128  # What cuda.h has asked of a map in memory since CUDA 13.
 _HEADER = """\
 #include "hw/{header}.cuh"
 
@@ -75,11 +76,11 @@ def _listed(entries: Sequence[_Entry], workspace: Workspace) -> Launch:
     *first_blocks, blocks = itertools.accumulate((entry.launch.blocks for entry in entries), initial=0)
     if blocks > MAX_EXTENT:
         raise ConfigError(f"the list needs {blocks} blocks; expected at most {MAX_EXTENT}")
-    contents = ParameterBlock({"first_blocks": int32(tuple(first_blocks))})
+    contents = ParameterBlock({"first_blocks": int32(tuple(first_blocks))}, _MAP_ALIGNMENT)
     starts = []
     for entry, first_block in zip(entries, first_blocks, strict=True):
         own = {"first_block": int32(first_block), "blocks": int32(entry.launch.blocks)}
-        block = ParameterBlock({**entry.launch.params.members, **own})
+        block = ParameterBlock({**entry.launch.params.members, **own}, _MAP_ALIGNMENT)
         starts.append(_append(contents, block, entry))
 
     place = workspace.allocate(U8, (len(contents.template),))

@@ -11,7 +11,7 @@ from falchion.core.blocked import Blocked
 from falchion.core.convolution import PixelRows, Window
 from falchion.core.dtypes import I32, I64, U32, DType
 from falchion.core.prologue import Bound
-from falchion.core.tensor import Tensor, ceil_div, round_up
+from falchion.core.tensor import Tensor, ceil_div
 
 TENSOR_MAP_BYTES, TENSOR_MAP_ALIGNMENT = 128, 64
 
@@ -154,21 +154,21 @@ def bound_member(bound: Bound) -> Member:
     return {"data": Pointer(tensor, bound.writable), "size": int64(tensor.elements), **axes}
 
 
-def _alignment(member: Member) -> int:
+def _alignment(member: Member, of_maps: int) -> int:
     if isinstance(member, list):
-        return _alignment(member[0])
+        return _alignment(member[0], of_maps)
     if isinstance(member, Mapping):
-        return max(map(_alignment, member.values()))
+        return max(_alignment(x, of_maps) for x in member.values())
     if isinstance(member, TensorMap):
-        return TENSOR_MAP_ALIGNMENT
+        return of_maps
     return 8 if isinstance(member, Pointer) else member.dtype.size
 
 
 class ParameterBlock:
     """Lays out `members` as C++ does. A mapping is a nested struct, and a list is an array of them."""
 
-    def __init__(self, members: Mapping[str, Member]) -> None:
-        self.members = members
+    def __init__(self, members: Mapping[str, Member], map_alignment: int = TENSOR_MAP_ALIGNMENT) -> None:
+        self.members, self._map_alignment = members, map_alignment
         self.template = bytearray()  # The block's bytes, with the constants in place.
         # What a device fills in, each with its byte offset in the block.
         self.scalars: list[tuple[int, Scalar]] = []
@@ -188,7 +188,7 @@ class ParameterBlock:
         )
 
     def align(self, member: Member) -> int:
-        self.template += bytes(round_up(len(self.template), _alignment(member)) - len(self.template))
+        self.template += bytes(-len(self.template) % _alignment(member, self._map_alignment))
         return len(self.template)
 
     def _add_struct(self, members: Mapping[str, Member], prefix: str) -> list[str]:
@@ -211,7 +211,8 @@ class ParameterBlock:
         if isinstance(member, TensorMap):
             self.maps.append((at, member))
             self.template += bytes(TENSOR_MAP_BYTES)
-            return f"TensorMap {name};"
+            stricter = self._map_alignment > TENSOR_MAP_ALIGNMENT
+            return f"alignas({self._map_alignment}) " * stricter + f"TensorMap {name};"
         if isinstance(member, Pointer):
             self.pointers.append((at, member))
             self.template += bytes(struct.calcsize("Q"))
