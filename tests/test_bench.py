@@ -10,9 +10,9 @@ import torch
 
 import falchion as fl
 from falchion.cli import main
-from falchion.cli.bench import cases, command, measure, timing
+from falchion.cli.bench import cases, command, host, measure, timing, tuning
 from falchion.cli.bench.epilogues import EPILOGUES
-from falchion.cli.bench.report import Result, summarise
+from falchion.cli.bench.report import HostTimes, Result, summarise
 from falchion.cli.bench.timing import Rotating, time_alternating
 from falchion.cli.bench.workloads import TYPES, Row, hardware_limit, select, suites
 from falchion.core.target import TYPICAL
@@ -191,7 +191,7 @@ def bench(make_case, monkeypatch, capsys):
         return {name: {"ours": 10, "plain": 8}.get(name, 15) for name in sides}
 
     def run(*arguments):
-        status = main(["bench", "48x80x64", "--json", *arguments])
+        status = main(["bench", "48x80x64", *arguments, "--json"])
         out, err = capsys.readouterr()
         return status, json.loads(out), err
 
@@ -218,6 +218,18 @@ def test_a_wrong_row_gets_no_time_and_fails_the_command(bench, monkeypatch):
     status, report, tables = bench()
     assert (status, report["results"][0]["microseconds"], report["summaries"]) == (1, None, [])
     assert "FAILED" in tables and "is nan" in tables
+
+
+def test_a_part_that_fails_leaves_the_other_figures(bench, monkeypatch):
+    def fail(*_):
+        raise fl.DeviceError("it [/broke]")
+
+    monkeypatch.setattr(host, "measure_host", lambda: HostTimes(5, 10, 1, 0.1))
+    monkeypatch.setattr(host, "_list_microseconds", fail)
+    monkeypatch.setattr(tuning, "run_child", fail)
+    status, report, tables = bench("host", "tuning", "--family", "simt")
+    assert (status, report["host"]["call_microseconds"], report["tuning"]) == (1, 5, None)
+    assert report["results"][0]["speedup"] == 1.5 and tables.count("FAILED: it [/broke]") == 2
 
 
 @pytest.mark.parametrize(

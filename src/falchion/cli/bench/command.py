@@ -2,9 +2,11 @@
 
 import argparse
 import json
+from collections.abc import Callable
 from contextlib import nullcontext
 from dataclasses import fields
 from itertools import groupby
+from typing import Any
 
 from rich.progress import MofNCompleteColumn, Progress
 
@@ -13,7 +15,7 @@ from falchion.cli.bench import report
 from falchion.cli.bench.workloads import LAYOUTS, TYPES, select, suites
 from falchion.cli.console import make_console
 from falchion.core.config import FAMILIES, SCHEDULES, Config
-from falchion.core.errors import DeviceError
+from falchion.core.errors import DeviceError, Error
 from falchion.core.target import Target
 from falchion.devices.cuda import driver, nvrtc
 
@@ -60,7 +62,7 @@ def run(options: argparse.Namespace) -> int:
     console = make_console(stderr=options.json)
     console.print("{gpu}, PyTorch {torch}, NVRTC {nvrtc}".format(**setup))
     results: list[report.Result] = []
-    host_times, usable = None, True
+    usable = True
     columns = [*Progress.get_default_columns()[:2], MofNCompleteColumn()]
     with Progress(
         *columns, console=console, transient=True, redirect_stdout=False, disable=not console.is_terminal
@@ -85,16 +87,28 @@ def run(options: argparse.Namespace) -> int:
                 break
     if not options.compile and any(row.epilogue for row in rows):
         console.print("torch.compile was not among the peers; --compile adds it.")
-    if "host" in options.what and usable:
-        host_times = host.measure_host()
+    failures = []
+
+    def attempt(name: str, measure_part: Callable[[], Any]) -> Any:
+        """A part that fails must not cost the figures of the others."""
+        try:
+            return measure_part()
+        except (Error, RuntimeError) as error:
+            failures.append(name)
+            console.print(f"{name}: FAILED: {error}", style="red", soft_wrap=True, markup=False)
+            return None
+
+    host_times = attempt("host", host.measure_host) if "host" in options.what and usable else None
+    if host_times:
+        host_times = host_times._replace(lists=attempt("host lists", host.measure_lists) or {})
         report.print_host(console, host_times)
-    costs = tuning.measure_tuning() if "tuning" in options.what and usable else None
+    costs = attempt("tuning", tuning.measure_tuning) if "tuning" in options.what and usable else None
     if costs:
         report.print_tuning(console, costs)
     if options.json:
         setup_and_options = {**setup, "forced": forced.given(), "torch_compile": options.compile}
         print(json.dumps(report.as_json(setup_and_options, results, host_times, costs), indent=1))
-    return int(not usable or any(result.error for result in results))
+    return int(not usable or bool(failures) or any(result.error for result in results))
 
 
 def _describe_setup() -> tuple[dict[str, str], Target]:

@@ -47,9 +47,12 @@ def measure_host() -> HostTimes:
 
     rounds = [(microseconds(fl.matmul), microseconds(torch.mm)) for _ in range(_ROUNDS)]
     ours, peer = map(statistics.median, zip(*rounds, strict=True))
-    lists = {"multiples of 8": _list_microseconds(8), "any": _list_microseconds(1)}
     with tempfile.TemporaryDirectory() as cache:
-        return HostTimes(ours, peer, run_child(_FIRST_CALL, cache), run_child(_FIRST_CALL, cache), lists)
+        return HostTimes(ours, peer, run_child(_FIRST_CALL, cache), run_child(_FIRST_CALL, cache))
+
+
+def measure_lists() -> dict[str, tuple[float, float]]:
+    return {"multiples of 8": _list_microseconds(8), "any": _list_microseconds(1)}
 
 
 def _list_microseconds(multiple: int) -> tuple[float, float]:
