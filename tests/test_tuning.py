@@ -257,7 +257,7 @@ def test_a_block_tunes_each_distinct_problem_once(timer, configs):
 
 
 def test_a_range_is_tuned_in_buckets(timer):
-    result = tune(mode="first", vary={"m": (20, 136)})
+    result = tune(mode="first", vary={"m": (20, np.int64(136))})
     assert [x.title.split()[1] for x in (*result.buckets, result)] == [
         f"{m}x88x72" for m in (32, 64, 128, 136)
     ]

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import replace
+from numbers import Integral
 from typing import Any
 
 from falchion.codegen.axes import simplified, with_arrays
@@ -24,9 +25,9 @@ def buckets(problem: Problem, vary: Any) -> list[Problem]:
     if not isinstance(vary, Mapping) or len(vary) != 1 or next(iter(vary)) not in extents:
         raise ArgumentError(f"vary is {vary!r}; expected one of {list(extents)}, as in {{'m': (1, 4096)}}")
     ((name, ends),) = vary.items()
-    if not isinstance(ends, tuple | list) or [type(end) for end in ends] != [int, int]:
+    if not isinstance(ends, tuple | list) or [isinstance(end, Integral) for end in ends] != [True, True]:
         raise ArgumentError(f"vary[{name!r}] is {ends!r}; expected two integers, the least and the most")
-    low, high = ends
+    low, high = map(int, ends)
     if not 1 <= low <= high <= extents[name]:
         raise ArgumentError(
             f"vary[{name!r}] is {ends!r}; expected a range within 1 to {extents[name]}, which the arrays "
