@@ -1,5 +1,6 @@
 """Bound parameters, states and edited headers."""
 
+import copy
 import logging
 import os
 import runpy
@@ -184,3 +185,13 @@ def test_a_prologue_has_tuning_records_of_its_own(monkeypatch):
     plan.prologue_B = lambda b, ones: b | ones
     plan.bind(ones=fl.State(like="B", fill=1))
     assert plan.tune(A, B, mode="first").config
+
+
+def test_a_copied_plan_keeps_the_fractions_that_its_prologue_makes(monkeypatch):
+    monkeypatch.setenv("FALCHION_DEVICE", "cpu")
+    plan = fl.Gemm(element=np.int8, element_C=np.int32, element_D=np.float32)
+    plan.prologue_B = lambda b, scale: (b * scale).astype("f16")
+    plan.bind(scale=0.25)
+    twin = copy.deepcopy(plan)
+    plan.bind(scale=1.0)
+    np.testing.assert_array_equal(twin.run(A, B).D, PRODUCT / 4)

@@ -20,6 +20,8 @@ from falchion.fusion.value import as_number
 from falchion.ops.hooks import BoundName
 from falchion.plans.tensors import element_type, layout_of
 
+_lock = threading.Lock()  # Not a plan's own, which would keep plans from being copied.
+
 
 class State:
     """An array that a plan allocates at its first run and keeps, and that its kernels may write.
@@ -72,7 +74,6 @@ class Bindings(Mapping[str, Any]):
         self._given: dict[str, Any] = {}
         self._arrays: dict[str, Any] = {}
         self._args: dict[Any, Any] | None = None
-        self._lock = threading.Lock()
 
     def __getitem__(self, name: str) -> Any:
         if name not in self._given:
@@ -97,7 +98,7 @@ class Bindings(Mapping[str, Any]):
             if number is None and value is not None and not isinstance(value, State):
                 layout_of(value, name)
             checked[name] = value if number is None else number
-        with self._lock:
+        with _lock:
             self._given = {name: x for name, x in (self._given | checked).items() if x is not None}
             self._arrays = {name: x for name, x in self._arrays.items() if name not in checked}
             self._args = None
@@ -106,7 +107,7 @@ class Bindings(Mapping[str, Any]):
         """For `args`. Any state that has no array yet is allocated."""
         if (args := self._args) is not None:
             return args
-        with self._lock:
+        with _lock:
             for name, state in self._given.items():
                 if isinstance(state, State) and name not in self._arrays:
                     self._arrays[name] = _allocate(name, state, A, B, stream)

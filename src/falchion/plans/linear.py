@@ -40,7 +40,7 @@ def _exact_epilogue(activation: Function, whole: bool) -> Function:
     def linear(accum: Any, alpha: Any, beta: Any, **optional: Any) -> Any:
         # Factors that are known to fit 32 bits multiply in one instruction.
         scales = [x.astype("i32") if whole else x.bitcast("f64") for x in (alpha, beta)]
-        wide = "i64" if whole else "f64"
+        wide = "i64" if whole and accum.dtype.kind == "i" else "f64"  # Prologues may have made floats.
         total = scales[0] * accum.astype(wide)
         if "C" in optional:
             total = total + scales[1] * unless_zero(beta, optional["C"]).astype(wide)
