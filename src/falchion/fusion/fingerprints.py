@@ -18,6 +18,7 @@ import numpy as np
 
 from falchion.core.dtypes import DTYPES, DType
 from falchion.fusion import functions
+from falchion.fusion.recipe import Recipe
 from falchion.fusion.value import Value
 
 _PURE_BUILTINS = (
@@ -70,6 +71,8 @@ def _token(value: Any, callers: tuple[FunctionType, ...]) -> Hashable:
     kind: Any = type(value)
     if kind is FunctionType:
         return _function_token(value, callers)
+    if kind is Recipe:
+        return kind, value.text
     if kind in _PLAIN_TYPES:
         return kind, value
     if kind is float:

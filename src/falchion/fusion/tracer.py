@@ -83,7 +83,7 @@ def trace(
     values = {name: Value(builder, _argument(builder, argument)) for name, argument in args.items()}
     token = CURRENT.set(builder)
     try:
-        returned = _call(identity if fn is None else fn, Value(builder, builder.accum), values)
+        returned = call_by_name(identity if fn is None else fn, Value(builder, builder.accum), values)
         single = not isinstance(returned, tuple | list)
         items = [returned] if single else returned
         if not items or any(item is None for item in items):
@@ -123,7 +123,7 @@ def _argument(builder: Builder, argument: Tensor | ScalarArgument) -> Term:
     return Term("scalar", dtype, (), detail=argument.position)
 
 
-def _call(fn: Callable[..., Any], accum: Value, values: dict[str, Value]) -> Any:
+def call_by_name(fn: Callable[..., Any], accum: Any, values: dict[str, Any]) -> Any:
     """Gives `accum` to the first parameter, and the others their values by name."""
     try:
         parameters = list(inspect.signature(fn).parameters.values())
