@@ -371,8 +371,10 @@ def test_writers_that_race_and_die_mid_write_lose_nothing(tmp_path, monkeypatch,
     assert sorted(records.read(path).sizes[1] for path in records.paths()) == [1, 2, 3, 4, 5, 6, 128]
 
 
-def test_few_kernels_serve_every_m():
+@pytest.mark.parametrize("bandwidth", [3.35e12, 4.81e12], ids=["H100", "H200"])
+def test_few_kernels_serve_every_m(bandwidth):
+    target = replace(TYPICAL[90], memory_bytes_per_second=bandwidth)
     sizes = [*range(1, 129, 4), *range(128, 4097, 64), *range(129, 4097, 64)]
     problems = map(linear, sizes)
-    programs = [codegen.lower(x, tuner.choose(x, TYPICAL[90]).config, TYPICAL[90]) for x in problems]
+    programs = [codegen.lower(x, tuner.choose(x, target).config, target) for x in problems]
     assert len({launch.source for program in programs for launch in program.launches}) <= 12

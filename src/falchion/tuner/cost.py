@@ -32,6 +32,8 @@ BOX_CLOCKS = 48.0  # For TMA to start on a box.
 LOAD_LATENCY = 1200.0
 STEP_CLOCKS = 19.0
 DRAM_EFFICIENCY = 0.95
+# What an operand's bytes cost more if many clusters fetch each. So a cluster shares the larger operand.
+REREAD_COST = 0.05
 START_CLOCKS = 2200.0
 BLOCK_CLOCKS = 14.0  # For each block of the first wave to start.
 CLUSTER_CLOCKS = 190.0
@@ -116,7 +118,8 @@ def estimate(blueprint: Blueprint, schedule: Schedule) -> Estimate:
     if blueprint.transform:
         operands[0] = blueprint.a.tensor.distinct_elements * blueprint.a.tensor.dtype.size
     others = sum(x.distinct_elements * x.dtype.size for x in problem.inputs + problem.outputs)
-    dram = (sum(operands) + others) / dram_rate
+    reread = operands[0] * (1 - 1 / schedule.columns) + operands[1] * (1 - 1 / schedule.rows)
+    dram = (sum(operands) + REREAD_COST * reread + others) / dram_rate
     bound = "DRAM" if dram > clocks else max(limits, key=limits.__getitem__)
 
     clocks = (

@@ -41,18 +41,20 @@ FEWEST_STEPS = 4
 # Nor does stream-K pay unless the last wave leaves more than this share of the GPU's time unused.
 FEWEST_IDLE = 0.08
 # Sizes that vary would otherwise compile many kernels that are nearly tied. So in a matmul, any other
-# Hopper kernel must be predicted to beat these (tile, cluster, schedule), which between them suit every M.
+# Hopper kernel must be predicted to beat these (tile, cluster, schedule, swap), which suit every M.
 # They go with the cost model's constants: after a fit, a test counts the kernels that a changing M needs.
 STAPLES = {
-    ((64, 64), (1, 1), "cooperative"),
-    ((64, 64), (1, 2), "cooperative"),
-    ((128, 64), (1, 1), "cooperative"),
-    ((128, 64), (1, 2), "cooperative"),
-    ((128, 128), (1, 2), "pingpong"),
-    ((128, 160), (1, 2), "pingpong"),
-    ((128, 192), (2, 1), "pingpong"),
-    ((128, 256), (2, 1), "cooperative"),
-    ((192, 192), (2, 1), "cooperative"),
+    ((64, 64), (1, 1), "cooperative", False),
+    ((64, 64), (2, 1), "cooperative", False),
+    ((128, 32), (1, 1), "cooperative", True),
+    ((128, 64), (1, 1), "cooperative", True),
+    ((128, 64), (1, 2), "cooperative", False),
+    ((128, 128), (1, 2), "cooperative", False),
+    ((128, 128), (1, 2), "pingpong", False),
+    ((128, 160), (1, 2), "pingpong", False),
+    ((128, 192), (2, 1), "pingpong", False),
+    ((128, 256), (2, 1), "cooperative", False),
+    ((192, 192), (2, 1), "cooperative", False),
 }
 STAPLE_MARGIN = 1.05
 # A record for other sizes is passed over if it is predicted to take this many times the default's time.
@@ -79,8 +81,8 @@ class _Candidate(NamedTuple):
     @property
     def rank(self) -> float:
         blueprint, config = self.blueprint, self.blueprint.config
-        may_be_staple = blueprint.is_sm90 and not config.swap and not blueprint.problem.patches
-        is_staple = may_be_staple and (blueprint.tile[:2], config.cluster, config.schedule) in STAPLES
+        is_plain = blueprint.is_sm90 and not blueprint.problem.patches and not blueprint.transform
+        is_staple = is_plain and (blueprint.tile[:2], config.cluster, config.schedule, config.swap) in STAPLES
         return self.estimate.seconds / (STAPLE_MARGIN if is_staple else 1)
 
 
