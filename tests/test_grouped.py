@@ -227,6 +227,19 @@ def test_a_list_with_arguments_of_its_own(device, rng):
         np.testing.assert_allclose(tops[i], expected.max(0), atol=1e-3)
 
 
+def test_a_long_list_of_tensors_is_read_as_a_short_one_is(device, rng):
+    torch = gpu_torch() if device == "cuda" else pytest.importorskip("torch")
+    a = [random_array(rng, (9 + i, 16), np.float32) for i in range(6)]
+    b = [random_array(rng, (16, 24), np.float32) for _ in a]
+    x, w = ([torch.from_numpy(m).to("cuda" if device == "cuda" else "cpu") for m in side] for side in (a, b))
+    for change in (None, torch.nn.Parameter, lambda m: m.T.contiguous().T, lambda m: torch._neg_view(-m)):
+        w[3] = change(w[3]) if change else w[3]
+        for got, left, right in zip(fl.grouped_matmul(x, w, device=device), a, b, strict=True):
+            assert_product(to_numpy(got), left, right)
+    with pytest.raises(fl.ArgumentTypeError, match=r"a\[5\]"):
+        fl.grouped_matmul([*x[:5], x[5].to_sparse()], w, device=device)
+
+
 def test_the_maps_of_a_table_are_aligned_to_their_size():
     a = [np.ones((64, 64), np.float16)] * 3
     (launch,) = fl.explain(fl.grouped_matmul, a, a, config=SM90, device="emulator").program.launches

@@ -146,6 +146,18 @@ def each_capture_of_a_list_keeps_its_own_table(driver):
         assert found == {slot: view.address for slot, view in enumerate(views)}
 
 
+def one_copy_brings_every_table_of_a_list(driver):
+    a, b, out = zip(arrays(), arrays(), strict=True)
+    a = [place(A, "cuda", shift=1), a[1]]
+    launches = fl.explain(fl.grouped_matmul, a, b, out=out, config=CONFIG).program.launches
+    driver.capturing.add(64)
+    fl.grouped_matmul(a, b, out=out, config=CONFIG, stream=64)
+    (source,), (realign, product) = driver.captured_sources, (launch.table for launch in launches)
+    assert a[0].address in [word(source + at) for at, _ in realign.contents.pointers]
+    source += product.place.offset - realign.place.offset
+    assert {a[1].address, b[0].address} <= {word(source + at) for at, _ in product.contents.maps}
+
+
 def candidates_are_timed_in_turn_on_more_input_than_l2_holds(driver):
     records.folder = lambda: Path(sys.argv[2], "records")
     driver.microseconds = lambda launch: 8.0 if CLUSTER_DIMENSION in launch.attributes else 10.0
@@ -208,6 +220,7 @@ SCENARIOS = [
     arrays_run_on_their_own_gpu_and_the_context_is_restored,
     a_first_call_can_be_captured,
     each_capture_of_a_list_keeps_its_own_table,
+    one_copy_brings_every_table_of_a_list,
     borrowed_arrays_are_waited_for_and_outlive_the_kernel,
     host_arrays_are_staged_sparingly,
     a_child_of_a_process_that_has_called_is_told_to_spawn,

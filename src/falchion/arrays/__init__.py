@@ -1,7 +1,7 @@
 """Reads and allocates the arrays of each framework. None is imported: an array's type shows which it is."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from falchion.arrays.base import Form, Kind, Layout, Loan, Reading
@@ -11,7 +11,17 @@ from falchion.arrays.pytorch import TorchKind
 from falchion.arrays.streams import stream_handle
 from falchion.core.errors import ArgumentTypeError
 
-__all__ = ["READERS", "DeviceArray", "Form", "Kind", "Layout", "Loan", "reader_for", "stream_handle"]
+__all__ = [
+    "READERS",
+    "DeviceArray",
+    "Form",
+    "Kind",
+    "Layout",
+    "Loan",
+    "read_many",
+    "reader_for",
+    "stream_handle",
+]
 
 # By a base class's package and name.
 _KINDS: dict[tuple[str, str], Callable[[], Kind]] = {
@@ -37,6 +47,12 @@ def reader_for(array_type: type) -> Callable[[Any, int | None], Reading]:
     kind = next((_KINDS[base] for base in bases if base in _KINDS), ForeignKind)
     READERS[array_type] = _instance(kind).read
     return READERS[array_type]
+
+
+def read_many(arrays: Sequence[Any]) -> tuple[list[int], list[Form]] | None:
+    """See `Kind.read_many`."""
+    kind: Kind | None = getattr(READERS.get(type(arrays[0])), "__self__", None)
+    return kind.read_many(arrays) if kind else None
 
 
 @functools.cache

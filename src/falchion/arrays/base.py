@@ -130,6 +130,10 @@ class Kind:
     def read(self, array: Any, stream: int | None) -> Reading:
         raise NotImplementedError
 
+    def read_many(self, arrays: Sequence[Any]) -> tuple[list[int], list[Form]] | None:
+        """Their addresses and forms, if all are of this kind, need no loan, and can be read quickly."""
+        return None
+
     def layout(self, form: Form, name: str) -> Layout:
         raise NotImplementedError
 

@@ -1,12 +1,17 @@
 """PyTorch tensors, read directly: their exports are slow, and refuse some types and all gradients."""
 
 import sys
+from collections.abc import Sequence
+from itertools import repeat
+from operator import attrgetter
 from typing import Any
 
 from falchion.arrays.base import LOW_BITS, Allocator, Form, Kind, Layout, Loan, Memory, Reading
 from falchion.core.dtypes import as_dtype
 from falchion.core.errors import ArgumentError, ArgumentTypeError
 from falchion.devices.cuda.context import LEGACY_STREAM
+
+_DTYPE, _SHAPE, _DEVICE = map(attrgetter, ("dtype", "shape", "device"))
 
 
 class TorchKind(Kind):
@@ -17,6 +22,9 @@ class TorchKind(Kind):
         self._increment_versions = torch._C._increment_version
         # torch.cuda.current_stream takes longer than a launch.
         self.current_stream: Any = getattr(torch._C, "_cuda_getCurrentRawStream", None)
+        self._current_gpu: Any = getattr(torch._C, "_cuda_getDevice", None)
+        # What Inductor allocates with. It skips the dispatcher, and so takes half the time.
+        self._empty_here: Any = getattr(torch._C._dynamo.guards, "_empty_strided_cuda", None)
 
     def read(self, array: Any, stream: int | None) -> Reading:
         if array.is_neg():
@@ -24,6 +32,22 @@ class TorchKind(Kind):
         address = array.data_ptr()
         low_bits = address & LOW_BITS if address else None
         return address, (self, array.dtype, array.shape, array.stride(), array.device, low_bits, True), None
+
+    def read_many(self, arrays: Sequence[Any]) -> tuple[list[int], list[Form]] | None:
+        """The forms that `read` gives, in half the time, since the loops are all in C."""
+        tensor = self._torch.Tensor
+        if not set(map(type, arrays)) <= {tensor, self._torch.nn.Parameter}:
+            return None
+        try:
+            addresses, strides = list(map(tensor.data_ptr, arrays)), list(map(tensor.stride, arrays))
+            low_bits = [address & LOW_BITS if address else None for address in addresses]
+            dtypes, shapes, devices = map(_DTYPE, arrays), map(_SHAPE, arrays), map(_DEVICE, arrays)
+            forms: list[Form] = list(
+                zip(repeat(self), dtypes, shapes, strides, devices, low_bits, repeat(True))
+            )
+        except RuntimeError:  # `read` will say which array it was.
+            return None
+        return None if any(map(tensor.is_neg, arrays)) else (addresses, forms)
 
     def _read_negated(self, array: Any) -> Reading:
         """The memory holds the values' negatives, so a copy is read instead. It cannot serve as `out`."""
@@ -55,14 +79,16 @@ class TorchKind(Kind):
         return _CachingAllocator(self._torch._C, gpu)
 
     def allocator(self, layout: Layout) -> Allocator:
-        torch, gpu, shape = self._torch, layout.gpu, layout.shape
+        torch, gpu, shape = self._torch, layout.gpu, tuple(layout.shape)
         device = torch.device("cpu") if gpu is None else torch.device("cuda", gpu)
         dtype = getattr(torch, layout.dtype.numpy.name)
         strides = tuple(stride // layout.dtype.size for stride in layout.strides)
 
         def allocate(stream: int) -> tuple[Any, int]:
-            if gpu is None or stream == self.current_stream(gpu):
+            if gpu is None:
                 array = torch.empty_strided(shape, strides, dtype=dtype, device=device)
+            elif self._empty_here and gpu == self._current_gpu() and stream == self.current_stream(gpu):
+                array = self._empty_here(shape, strides, dtype)
             else:
                 # Memory is reused in the order of the stream that was current when it was allocated.
                 cuda, legacy = torch.cuda, stream == LEGACY_STREAM

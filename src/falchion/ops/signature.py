@@ -6,7 +6,7 @@ from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
-from falchion.arrays import READERS, Form, Loan, reader_for
+from falchion.arrays import READERS, Form, Loan, read_many, reader_for
 from falchion.core.convolution import Convolution
 from falchion.core.errors import ArgumentError, ArgumentTypeError, DeviceError
 from falchion.core.problem import Groups
@@ -19,6 +19,7 @@ _ENVIRONMENT = os.environ._data  # type: ignore[attr-defined]
 _DEVICE_VARIABLE = os.environ.encodekey("FALCHION_DEVICE")
 # Stands for the fingerprint of a function that has none.
 RETRACE = object()
+FEW_ARRAYS = 8  # More than these are quicker to read together.
 
 
 class Product(NamedTuple):
@@ -91,8 +92,10 @@ def read_call(
     pointers: list[int] = []
     forms: list[Form] = []
     loans = []
+    if len(arrays) > FEW_ARRAYS:
+        pointers, forms = read_many(arrays) or (pointers, forms)
     try:
-        for array in arrays:
+        for array in () if pointers else arrays:
             read = READERS.get(type(array)) or reader_for(type(array))
             pointer, form, loan = read(array, stream)
             pointers.append(pointer)

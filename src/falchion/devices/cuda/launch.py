@@ -109,23 +109,29 @@ class _Blocks:
         self.pointer_fields: list[tuple[ctypes.c_uint64, int, int]] = []
         self.scalar_fields: list[tuple[Any, int]] = []
         self.launches: list[tuple[Any, Any, int]] = []
-        self.tables: list[tuple[int, int, int]] = []  # Host address, offset in the workspace, bytes.
+        self.tables: tuple[int, int, int] | None = None  # Host address, offset in the workspace, bytes.
         self._memory: list[object] = []
         for launch, function in zip(program.launches, functions, strict=True):
-            arguments = ctypes.c_void_p(self._add(cuda, launch.params))
+            arguments = ctypes.c_void_p(self._allocate(len(launch.params.template)))
+            self._fill(cuda, launch.params, arguments.value or 0)
             self._memory.append(arguments)
             config = _launch_config(cuda, launch, starts_early)
             self.launches.append((config, function, ctypes.addressof(arguments)))
-            if launch.table:
-                contents, place = launch.table
-                self.tables.append((self._add(cuda, contents), place.offset, place.elements))
+        if tables := [launch.table for launch in program.launches if launch.table]:
+            # They lie together at the end of the workspace, so one copy moves them all.
+            start = tables[0].place.offset
+            size = program.workspace_bytes - start
+            self.tables = self._allocate(size), start, size
+            for contents, place in tables:
+                self._fill(cuda, contents, self.tables[0] + place.offset - start)
 
-    def _add(self, cuda: Any, params: ParameterBlock) -> int:
-        """Returns the block's address."""
-        memory = ctypes.create_string_buffer(len(params.template) + TENSOR_MAP_BYTES)
-        block = round_up(ctypes.addressof(memory), TENSOR_MAP_BYTES)  # The driver wants maps aligned.
-        ctypes.memmove(block, bytes(params.template), len(params.template))
+    def _allocate(self, size: int) -> int:
+        memory = ctypes.create_string_buffer(size + TENSOR_MAP_BYTES)
         self._memory.append(memory)
+        return round_up(ctypes.addressof(memory), TENSOR_MAP_BYTES)  # The driver wants maps aligned.
+
+    def _fill(self, cuda: Any, params: ParameterBlock, block: int) -> None:
+        ctypes.memmove(block, bytes(params.template), len(params.template))
         self.maps += [_MapField(cuda, declared, block + at) for at, declared in params.maps]
         self.pointer_fields += [
             (ctypes.c_uint64.from_address(block + at), pointer.tensor.slot, pointer.tensor.offset)
@@ -135,7 +141,6 @@ class _Blocks:
             (_SCALAR_TYPES[scalar.dtype].from_address(block + at), scalar.position)
             for at, scalar in params.scalars
         ]
-        return block
 
     def point_at(self, pointers: Sequence[int]) -> None:
         self.pointers = ()  # In case this is interrupted.
@@ -154,7 +159,7 @@ class PreparedProgram:
         self._cuda, self._context, self._context_id = context.cuda, context.handle, int(context.handle)
         self._recipe = context.cuda, program, functions, starts_early
         self._relaxed = context.current  # It allows allocating while a graph is captured.
-        self._kept: dict[bytes, int] = {}  # Where graphs read each table from.
+        self._kept: dict[bytes, int] = {}  # Where graphs read their tables from.
         self._thread = threading.local()
 
     def __call__(self, pointers: Sequence[int], scalars: Sequence[float], stream: int) -> None:
@@ -187,17 +192,15 @@ class PreparedProgram:
             if switched:
                 cuda.cuCtxPopCurrent()
 
-    def _upload(self, tables: Sequence[tuple[int, int, int]], workspace: int, stream: int) -> None:
+    def _upload(self, place: tuple[int, int, int], workspace: int, stream: int) -> None:
         """The driver reads pageable memory at once. A graph reads at each replay, so it gets a copy."""
-        cuda = self._cuda
-        capturing = int(check(cuda.cuStreamIsCapturing(stream), "querying a stream"))
-        for source, offset, size in tables:
-            if capturing:
-                table = ctypes.string_at(source, size)
-                if table not in self._kept:
-                    with self._relaxed():  # Never freed: a graph may be replayed at any time.
-                        kept = int(check(cuda.cuMemHostAlloc(size, 0), "allocating a graph's table"))
-                    ctypes.memmove(kept, source, size)
-                    self._kept[table] = kept
-                source = self._kept[table]
-            check(cuda.cuMemcpyHtoDAsync(workspace + offset, source, size, stream), "copying a table")
+        cuda, (source, offset, size) = self._cuda, place
+        if int(check(cuda.cuStreamIsCapturing(stream), "querying a stream")):
+            tables = ctypes.string_at(source, size)
+            if tables not in self._kept:
+                with self._relaxed():  # Never freed: a graph may be replayed at any time.
+                    kept = int(check(cuda.cuMemHostAlloc(size, 0), "allocating a graph's tables"))
+                ctypes.memmove(kept, source, size)
+                self._kept[tables] = kept
+            source = self._kept[tables]
+        check(cuda.cuMemcpyHtoDAsync(workspace + offset, source, size, stream), "copying a list's tables")
