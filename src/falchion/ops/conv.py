@@ -42,6 +42,17 @@ class Conv2dRules:
             raise ArgumentError(f"groups is {groups!r}; expected a positive integer")
         self._groups = counts[0]
 
+    @property
+    def keywords(self) -> dict[str, Any]:
+        """Those that give these rules again."""
+        return {
+            "stride": self._stride,
+            "padding": self._padding or "same",
+            "dilation": self._dilation,
+            "groups": self._groups,
+            "layout": self.layout,
+        }
+
     def product(self, *operands: Tensor) -> Product:
         given = {name: tensor.shape for name, tensor in zip(self.operands, operands, strict=True)}
         given |= {} if self._shape is None else {self._result: self._shape}

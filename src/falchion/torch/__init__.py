@@ -1,0 +1,1 @@
+"""Falchion's kernels as PyTorch operators and modules. Importing this imports torch."""

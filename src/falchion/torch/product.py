@@ -1,0 +1,47 @@
+"""The one place where the operators call Falchion: on real tensors to compute, on fake ones to describe."""
+
+import os
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch._subclasses.fake_tensor import FakeTensor
+
+from falchion import ops
+from falchion.torch.fake import fake_results
+
+
+def _grouped_matmul(a: Any, b: Any, offsets: Any, **keywords: Any) -> Any:
+    return ops.grouped_matmul(a, b, offsets=offsets, **keywords)
+
+
+FUNCTIONS: dict[str, Callable[..., Any]] = {
+    "matmul": ops.matmul,
+    "conv2d": ops.conv2d,
+    "conv2d_dgrad": ops.conv2d_dgrad,
+    "conv2d_wgrad": ops.conv2d_wgrad,
+    "grouped_matmul": _grouped_matmul,
+}
+
+
+def product(operation: str, *operands: Any, **keywords: Any) -> Any:
+    """`fl.<operation>(*operands, **keywords)`, with recipes for functions and offsets as a third operand."""
+    first = operands[0]
+    if is_fake(first):
+        return fake_results(operation, operands, keywords)
+    if "device" not in keywords:
+        keywords["device"] = device_of(first)
+    if first.dtype is torch.float32 and first.is_cuda and "precision" not in keywords:
+        keywords["precision"] = "tf32" if torch.backends.cuda.matmul.fp32_precision == "tf32" else None
+    return FUNCTIONS[operation](*operands, **keywords)
+
+
+def is_fake(x: torch.Tensor) -> bool:
+    return type(x) is FakeTensor or x.is_meta
+
+
+def device_of(x: torch.Tensor) -> str:
+    if x.is_cuda:
+        return "cuda"
+    named = os.environ.get("FALCHION_DEVICE", "")
+    return named if named.startswith("emulator") else "cpu"

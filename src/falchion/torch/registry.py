@@ -1,0 +1,85 @@
+"""Registers operators. `torch.library.custom_op` would cost more host time than the launches do."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch.autograd import forward_ad
+from torch.utils._pytree import tree_flatten, tree_leaves, tree_unflatten
+
+from falchion.core.errors import ArgumentError
+
+_LIBRARY = torch.library.Library("falchion", "DEF")
+# Inductor must keep the strides that it traced with, since those of a convolution's result follow from them.
+_TAGS = (torch.Tag.needs_exact_strides, torch.Tag.pt2_compliant_tag)
+below_autograd: Any = torch._C._AutoDispatchBelowAutograd
+
+
+def define(
+    schema: str,
+    kernel: Callable[..., Any],
+    differentiable: Callable[..., Any] | None = None,
+    fake: Callable[..., Any] | None = None,
+) -> Any:
+    """Returns the operator. A kernel that computes only through `product` is its own fake kernel.
+
+    `differentiable` runs in the kernel's place if a gradient may be wanted. Without it, wanting one raises.
+    """
+    name = _LIBRARY.define(schema, tags=_TAGS)
+    operator = getattr(torch.ops.falchion, name).default
+
+    def autograd(*args: Any) -> Any:
+        # Tangents count too: PyTorch would take the lack of one for zero.
+        if (torch.is_grad_enabled() and torch._C._any_requires_grad(*args)) or _has_tangent(args):
+            return differentiable(*args) if differentiable else _without_gradient(operator, args)
+        with below_autograd():
+            return operator(*args)
+
+    _LIBRARY.impl(name, kernel, "CompositeExplicitAutograd")
+    _LIBRARY.impl(name, autograd, "Autograd")
+    torch.library.register_fake(operator, fake or kernel, lib=_LIBRARY)
+    return operator
+
+
+def _has_tangent(args: Sequence[Any]) -> bool:
+    return forward_ad._current_level >= 0 and any(
+        isinstance(x, torch.Tensor) and forward_ad.unpack_dual(x).tangent is not None
+        for x in tree_leaves(args)
+    )
+
+
+def _without_gradient(operator: Any, args: Sequence[Any]) -> Any:
+    with below_autograd():
+        results, structure = tree_flatten(operator(*args))
+    tensors = [x for x in tree_leaves(args) if isinstance(x, torch.Tensor)]
+    return tree_unflatten(_NoGradient.apply(results, *tensors), structure)  # type: ignore[no-untyped-call]
+
+
+class _NoGradient(torch.autograd.Function):
+    """The refusal is an operator, so that torch.compile can trace a backward pass that is never run."""
+
+    @staticmethod
+    def forward(ctx: Any, results: list[Any], *inputs: torch.Tensor) -> tuple[Any, ...]:
+        ctx.set_materialize_grads(False)
+        ctx.shapes = [x.shape for x in inputs]
+        return tuple(results)
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Any) -> tuple[Any, ...]:
+        given = [grad for grad in grads if grad is not None]
+        wanted = zip(ctx.shapes, ctx.needs_input_grad[1:], strict=True)
+        return None, *[_REFUSE(given[0], shape) if needed and given else None for shape, needed in wanted]
+
+
+def _refuse(grad: torch.Tensor, shape: Sequence[int]) -> torch.Tensor:
+    raise ArgumentError(
+        "a gradient was asked for through a custom epilogue, which has none; expected the keywords bias and "
+        "activation in its place, or a torch.autograd.Function of your own around the call"
+    )
+
+
+_REFUSE = define(
+    "no_gradient(Tensor grad, SymInt[] shape) -> Tensor",
+    _refuse,
+    fake=lambda grad, shape: grad.new_empty(shape),
+)
