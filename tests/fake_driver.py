@@ -55,6 +55,7 @@ class FakeDriver:
     def __init__(self, folder):
         self.thread = _Thread()
         self.memory = {}  # Address: (buffer, GPU)
+        self.pool = {}  # By CUmemPool_attribute.
         self.capturing = set()
         self.im2col_maps, self.captured_sources = [], []
         self.launches, self.waits, self.uploads, self.synchronized = [], [], [], []
@@ -115,10 +116,14 @@ class FakeDriver:
     cuDevicePrimaryCtxRetain = _entry("qi", False)(lambda self, to, gpu: _put(to, "Q", CONTEXT + gpu))
     cuCtxGetCurrent = _entry("q", False)(lambda self, to: _put(to, "Q", [0, *self.thread.contexts][-1]))
     cuCtxPushCurrent = _entry("q", False)(lambda self, context: self.thread.contexts.append(context))
+    cuCtxSetCurrent = _entry("q", False)(lambda self, context: setattr(self.thread, "contexts", [context]))
     cuCtxPopCurrent = _entry("q")(lambda self, to: _put(to, "Q", self.thread.contexts.pop()))
     cuPointerGetAttribute = _entry("qiq", False)(lambda self, to, key, at: _put(to, "i", self._owner(at)))
     cuMemPoolCreate = _entry("qq", True, True)(lambda self, to, properties: _put(to, "Q", 1))
-    cuMemPoolSetAttribute = _entry("qiq")(lambda self, pool, key, value: None)
+    cuMemPoolSetAttribute = _entry("qiq")(
+        lambda self, pool, key, at: self.pool.update({key: _get(at, "Q")[0]})
+    )
+    cuMemPoolGetAttribute = _entry("qiq")(lambda self, pool, key, to: _put(to, "Q", self.pool[key]))
     cuMemAllocFromPoolAsync = _entry("qqqq")(lambda self, to, size, pool, stream: self.cuMemAlloc(to, size))
     cuMemFreeAsync = _entry("qq")(lambda self, at, stream: self._require(self.memory.pop(at, None)))
     cuFuncGetAttribute = _entry("qiq")(lambda self, to, key, function: _put(to, "i", 0))

@@ -53,6 +53,7 @@ from falchion.ops import (
     grouped_matmul,
     matmul,
     reload,
+    set_allocator,
     tune,
     tuning,
 )
@@ -68,13 +69,31 @@ from falchion.plans.enums import (
     OpcodeClass,
     TileSchedulerType,
 )
+from falchion.plans.environment import (
+    CACHE_FILE,
+    CUTLASS_PATH,
+    create_memory_pool,
+    cuda_install_path,
+    device_cc,
+    device_id,
+    get_memory_pool,
+    initialize_cuda_context,
+    logger,
+    memory_pool,
+    set_log_level,
+    source_path,
+    use_rmm,
+)
 from falchion.plans.gemm import Gemm
 from falchion.plans.grouped import GroupedGemm
+from falchion.plans.registry import get_option_registry
 from falchion.plans.tensors import Tensor
 from falchion.plans.tiles import TileDescription
 
 __version__ = "0.1.0"
 __all__ = [
+    "CACHE_FILE",
+    "CUTLASS_PATH",
     "ArgumentError",
     "ArgumentTypeError",
     "CompileError",
@@ -109,22 +128,31 @@ __all__ = [
     "conv2d",
     "conv2d_dgrad",
     "conv2d_wgrad",
+    "create_memory_pool",
     "cuda",
+    "cuda_install_path",
+    "device_cc",
+    "device_id",
     "epilogue",
     "erf",
     "exp",
     "explain",
     "floor",
     "gelu",
+    "get_memory_pool",
+    "get_option_registry",
     "grouped_matmul",
     "hardswish",
     "identity",
     "index",
+    "initialize_cuda_context",
     "leaky_relu",
     "log",
+    "logger",
     "matmul",
     "max",
     "maximum",
+    "memory_pool",
     "min",
     "minimum",
     "op",
@@ -135,8 +163,11 @@ __all__ = [
     "reshape",
     "round",
     "rsqrt",
+    "set_allocator",
+    "set_log_level",
     "sigmoid",
     "silu",
+    "source_path",
     "sqrt",
     "stats",
     "sum",
@@ -145,5 +176,6 @@ __all__ = [
     "trunc",
     "tune",
     "tuning",
+    "use_rmm",
     "where",
 ]

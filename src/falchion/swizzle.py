@@ -2,6 +2,19 @@
 
 from falchion.plans.options import Swizzle
 
+__all__ = [
+    "HorizontalSwizzle",
+    "IdentitySwizzle1",
+    "IdentitySwizzle2",
+    "IdentitySwizzle4",
+    "IdentitySwizzle8",
+    "StridedDgradHorizontalSwizzle",
+    "StridedDgradIdentitySwizzle1",
+    "StridedDgradIdentitySwizzle4",
+    "ThreadblockSwizzleStreamK",
+    "get_swizzling_functors",
+]
+
 IdentitySwizzle1 = Swizzle.IdentitySwizzle1
 IdentitySwizzle2 = Swizzle.IdentitySwizzle2
 IdentitySwizzle4 = Swizzle.IdentitySwizzle4

@@ -2,6 +2,7 @@
 
 import functools
 import logging
+import os
 import re
 
 from falchion.core.errors import ArgumentError, DeviceError
@@ -59,10 +60,18 @@ def _open(family: str, number: int) -> Device:
 
 
 @functools.cache
+def default_gpu() -> int:
+    number = os.environ.get("CUTLASS_CUDA_DEVICE_ID") or "0"
+    if not _NAME.fullmatch(f"cuda:{number}"):
+        raise ArgumentError(f"CUTLASS_CUDA_DEVICE_ID is {number!r}; expected a GPU's number")
+    return int(number)
+
+
+@functools.cache
 def default_device_name() -> str:
     """Where host arrays run if nothing says otherwise."""
     try:
-        return get_device("cuda").name
+        return get_device(f"cuda:{default_gpu()}").name
     except DeviceError as error:
         logging.getLogger("falchion").warning("Falchion is running on the CPU. %s", error)
         return "cpu"

@@ -1,5 +1,6 @@
 """The operations: each checks its arguments, describes a Problem and dispatches it."""
 
+from falchion.ops.allocator import set_allocator
 from falchion.ops.conv import conv2d, conv2d_dgrad, conv2d_wgrad
 from falchion.ops.dispatch import reload
 from falchion.ops.gemm import matmul
@@ -17,6 +18,7 @@ __all__ = [
     "matmul",
     "prepare",
     "reload",
+    "set_allocator",
     "tune",
     "tuning",
     "waiter",

@@ -9,6 +9,7 @@ from typing import Any
 
 from falchion import devices
 from falchion.arrays import Kind, Loan, stream_handle
+from falchion.arrays.allocator import workspace_memory
 from falchion.arrays.base import HostMemory, Memory
 from falchion.core.errors import ArgumentTypeError
 from falchion.devices.cuda.context import LEGACY_STREAM, get_context
@@ -54,7 +55,7 @@ class Call:
         self.run, self.workspace_bytes = request.guarded(prepared).__call__, prepared.workspace_bytes
         self.memory: Memory = HostMemory()
         if gpu is not None and self.workspace_bytes:
-            self.memory = frameworks[0].workspace(gpu) if frameworks else get_pool(gpu)
+            self.memory = workspace_memory(gpu, frameworks[0].workspace(gpu) if frameworks else get_pool(gpu))
 
 
 def prepared_call(signature: tuple[Any, ...], epilogue: Any) -> Call:

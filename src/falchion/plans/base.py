@@ -1,7 +1,6 @@
 """What every plan has: declared types, options, an epilogue, and the ways to build and run a kernel."""
 
 import copy
-import os
 from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
@@ -10,13 +9,14 @@ from falchion import devices, tuner
 from falchion.arrays import Layout
 from falchion.core.config import Config
 from falchion.core.dtypes import DType
-from falchion.core.errors import ArgumentError, ArgumentTypeError, DeviceError
+from falchion.core.errors import ArgumentError, ArgumentTypeError
 from falchion.core.problem import accumulator_type
 from falchion.core.target import Target, typical_target
 from falchion.ops.signature import Operation as ShapeRules
 from falchion.plans.bindings import Bindings
 from falchion.plans.calls import Call, Settings
 from falchion.plans.enums import MathOperation, OpcodeClass, member
+from falchion.plans.environment import DEFAULT_CAPABILITY, plan_device
 from falchion.plans.linear import ACTIVATIONS, Function, Linear, read_number
 from falchion.plans.operation import Operation, Result
 from falchion.plans.options import Options, Swizzle
@@ -26,8 +26,6 @@ from falchion.plans.tiles import TileDescription, describe, read_tile
 from falchion.plans.visitor import Visitor
 from falchion.tuner.trials import Tuning
 
-# What a plan describes where no kernel runs and `cc` is not given.
-DEFAULT_CAPABILITY = 90
 # Of A, B and C, in elements. None is the most that a kernel can use.
 Alignments = tuple[int | None, int | None, int | None]
 NATURAL: Alignments = (None, None, None)
@@ -101,13 +99,7 @@ class OperationBase:
 
     def _device(self) -> str | None:
         """Where the plan's kernels would run, or None if on the CPU."""
-        if name := os.environ.get("FALCHION_DEVICE"):
-            return None if devices.parse_name(name, "FALCHION_DEVICE")[0] == "cpu" else name
-        gpu = None if self.A is None else layout_of(self.A, "A")[1].gpu
-        try:
-            return devices.get_device(f"cuda:{max(gpu or 0, 0)}").name
-        except DeviceError:
-            return None
+        return plan_device(None if self.A is None else layout_of(self.A, "A")[1].gpu)
 
     def _target(self, options: Options) -> Target:
         device = self._device()

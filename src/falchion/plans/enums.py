@@ -72,6 +72,13 @@ class ConvKind(Enum):
     Wgrad = auto()
 
 
+class ConvMode(Enum):
+    """For `Conv2DProblemSize` only: plans compute cross-correlations."""
+
+    CrossCorrelation = auto()
+    Convolution = auto()
+
+
 class SplitKMode(Enum):
     Serial = auto()
     Parallel = auto()

@@ -19,11 +19,20 @@ class Pool:
         properties.allocType = cuda.CUmemAllocationType.CU_MEM_ALLOCATION_TYPE_PINNED
         properties.location.type = cuda.CUmemLocationType.CU_MEM_LOCATION_TYPE_DEVICE
         properties.location.id = ordinal
+        with self.context.current():
+            self._handle = check(cuda.cuMemPoolCreate(properties), "making a memory pool")
+        self.retain(RETAINED_BYTES)
+
+    def retain(self, size: int) -> None:
+        cuda = self._cuda
         threshold = cuda.CUmemPool_attribute.CU_MEMPOOL_ATTR_RELEASE_THRESHOLD
         with self.context.current():
-            doing = "making a memory pool"
-            self._handle = check(cuda.cuMemPoolCreate(properties), doing)
-            check(cuda.cuMemPoolSetAttribute(self._handle, threshold, cuda.cuuint64_t(RETAINED_BYTES)), doing)
+            check(cuda.cuMemPoolSetAttribute(self._handle, threshold, cuda.cuuint64_t(size)), "sizing a pool")
+
+    def reserved_bytes(self) -> int:
+        reserved = self._cuda.CUmemPool_attribute.CU_MEMPOOL_ATTR_RESERVED_MEM_CURRENT
+        with self.context.current():
+            return int(check(self._cuda.cuMemPoolGetAttribute(self._handle, reserved), "measuring a pool"))
 
     def allocate(self, size: int, stream: int) -> int:
         with self.context.current():

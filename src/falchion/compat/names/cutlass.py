@@ -1,0 +1,3 @@
+from falchion.compat import modules
+
+modules.register(replacing=__name__)
