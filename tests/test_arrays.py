@@ -227,6 +227,89 @@ def test_a_cupy_stream_made_current_by_use_stays_current(cupy):
         cupy.cuda.Stream.null.use()
 
 
+def delay(torch, stream):
+    """Keeps a torch or CuPy stream busy for about half a second."""
+    with torch.cuda.stream(torch.cuda.ExternalStream(stream_handle(stream))):
+        torch.cuda._sleep(10**9)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("torch_cycles", [None, 1, 15 * 10**8])
+def test_cupy_work_is_ordered_before_and_after_a_call(torch, cupy, torch_cycles):
+    """With a torch operand the kernels run on torch's stream, which is ahead of CuPy's, or behind it."""
+    values, b, own = cupy.asarray(B), cupy.asarray(0 * B), cupy.cuda.Stream(non_blocking=True)
+    a = tensor(torch, A, "cuda") if torch_cycles else cupy.asarray(A)
+    out = cupy.asarray(np.zeros((24, 40), np.float16))
+    torch.cuda._sleep(1)  # Loading a kernel may wait for the whole GPU.
+    torch.cuda.synchronize()
+    with own:
+        fl.matmul(a, b, out=out)
+        torch.cuda.synchronize()
+        delay(torch, own)
+        b.data.copy_from_device_async(values.data, b.nbytes, own)
+        if torch_cycles:
+            torch.cuda._sleep(torch_cycles)
+        fl.matmul(a, b, out=out)
+        assert not own.done
+        assert_product(out.get(stream=own), A, B)
+
+
+@pytest.mark.gpu
+def test_jax_work_is_ordered_before_and_after_a_call(torch, jax):
+    if jax.default_backend() != "gpu":
+        pytest.skip("needs a CUDA build of JAX")
+    jnp, side = jax.numpy, torch.cuda.Stream()
+
+    @jax.jit
+    def late(x, ballast):
+        """`x`, after a long queue of work that XLA cannot drop."""
+        ballast = jax.lax.fori_loop(0, 200, lambda _, y: jnp.sin(y + y[::-1]), ballast)
+        return jnp.where(jnp.isnan(ballast[0]), 0, x), ballast
+
+    b, ballast = jnp.asarray(B), jnp.ones(2**25, jnp.float32)
+    torch.cuda._sleep(1)
+    for turn in range(3):  # The first compiles, and so waits. New values make stale memory show.
+        a = random_array(RNG, A.shape, np.float16)
+        given, _ = late(jnp.asarray(a), ballast)
+        if turn == 2:
+            delay(torch, side)
+        got = fl.matmul(given, b, stream=side)
+        assert isinstance(got, jax.Array)
+        del given
+        assert_product(to_numpy(-got), -a, B)
+
+
+@pytest.mark.gpu
+def test_workspace_from_cupys_pool(torch, cupy):
+    pool, sizes = cupy.cuda.MemoryPool(), []
+
+    def allocate(size, stream):
+        sizes.append(size)
+        with cupy.cuda.Stream.from_external(stream):
+            return pool.malloc(size)
+
+    a, b = random_array(RNG, (72, 512), np.float16), random_array(RNG, (512, 136), np.float16)
+    keywords = {"config": fl.Config(split_k=4)}
+    fl.set_allocator(allocate)
+    try:
+        with torch.cuda.stream(torch.cuda.Stream()):
+            x, w = tensor(torch, a, "cuda"), tensor(torch, b, "cuda")
+            assert_product(to_numpy(fl.matmul(x, w, **keywords)), a, b)
+        assert sizes == [fl.explain(fl.matmul, x, w, **keywords).program.workspace_bytes]
+        assert (pool.used_bytes(), pool.total_bytes() >= sizes[0]) == (0, True)
+        assert_product(fl.matmul(cupy.asarray(a), cupy.asarray(b), **keywords).get(), a, b)
+        graph = torch.cuda.CUDAGraph()
+        with torch.cuda.graph(graph):
+            d = fl.matmul(x, w, **keywords)
+        x.neg_()
+        graph.replay()
+        assert_product(to_numpy(d), -a, b)
+        assert len(sizes) == 2
+    finally:
+        fl.set_allocator(None)
+        torch.cuda.synchronize()
+
+
 @pytest.mark.gpu
 def test_results_of_unknown_kinds_speak_both_protocols(torch):
     a, b = Interface(place(A, "cuda", order="column")), OnlyDLPack(tensor(torch, B, "cuda"))

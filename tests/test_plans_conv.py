@@ -57,6 +57,26 @@ def test_options(monkeypatch, kind):
     assert "AsyncPatchLoader" in fl.Conv2d(kind, element=np.float16, cc=80).construct().rt_module.emit()
 
 
+@pytest.mark.parametrize("kind", KINDS)
+def test_a_visitor(monkeypatch, layer, kind):
+    def tail(accum, bias, gain):
+        D = fl.epilogue.relu(accum + bias) * gain
+        peaks = fl.epilogue.max(D, dim=[0, 1, 2])
+        return D, peaks
+
+    monkeypatch.setenv("FALCHION_DEVICE", "cpu")
+    exact = layer.exact[kind]
+    bias, d = layer.rng.standard_normal(exact.shape[3]).astype(np.float32), np.full(exact.shape, np.nan, "f4")
+    args = {"bias": bias, "D": d, "peaks": np.full_like(bias, np.nan)}
+    plan = fl.Conv2d(kind, element=np.float16)
+    plan.epilogue_visitor = fl.epilogue.trace(tail, {"accum": d, "gain": 1.0, **args})
+    plan.bind(gain=2.0)
+    plan.tile_description = {"threadblock_shape": [64, 64, 32]}
+    plan.run(*layer.operands[kind], **GEOMETRY, visitor_args=args)
+    assert_close(d, 2 * np.maximum(exact + bias, 0), 2 * layer.error[kind] + 2.0**-22 * abs(exact + bias))
+    np.testing.assert_array_equal(args["peaks"], d.max((0, 1, 2)))
+
+
 def test_output_size():
     assert fl.Conv2d.output_size((2, 9, 11, 8), (5, 3, 3, 8), (1, 1), (2, 1), (1, 2)) == (2, 5, 9, 5)
 
@@ -86,5 +106,5 @@ def test_refusals(monkeypatch, layer):
         D = 2 * accum
         return D
 
-    with pytest.raises(fl.ArgumentError, match="no epilogue_visitor"):
+    with pytest.raises(fl.ArgumentError, match="expected the four axes"):
         plan.epilogue_visitor = fl.epilogue.trace(doubled, {"accum": accum, "D": accum})

@@ -14,12 +14,13 @@ from pathlib import Path
 import numpy as np
 import pytest
 from fake_driver import CONTEXT, FakeDriver
-from helpers import Interface, Strided, place
+from helpers import Buffer, Interface, Strided, place
 
 import falchion as fl
 from falchion import fusion
 from falchion.cli import main
 from falchion.codegen.headers import PACKAGED
+from falchion.core.tensor import WORKSPACE
 from falchion.devices.cuda import nvrtc
 from falchion.devices.cuda.context import get_context
 from falchion.tuner import records
@@ -212,7 +213,86 @@ def an_imported_binary_needs_no_nvrtc_and_masks_no_edit(driver):
         fl.matmul(a, b, out=out)
 
 
+def workspace_comes_from_the_users_allocator(driver):
+    a, b, out = arrays("cuda:1")
+    keywords, asked, freed = {"out": out, "config": replace(CONFIG, split_k=4), "stream": 64}, [], []
+    planned = fl.explain(fl.matmul, a, b, **keywords).program
+
+    def allocate(size, stream):
+        buffer = Buffer(size, f"cuda:{driver.gpu}")
+        buffer.ptr = buffer.address + shift
+        asked.append((size, stream.__cuda_stream__(), driver.gpu, buffer.ptr))
+        weakref.finalize(buffer, lambda: freed.append(len(driver.launches)))
+        return buffer
+
+    fl.matmul(a, b, **keywords)
+    shift = 0
+    fl.set_allocator(allocate)
+    fl.matmul(a, b, **keywords)
+    ((*request, address),) = asked
+    assert request == [planned.workspace_bytes, (0, 64), 1] and freed == [4]
+    scratch = [(at, x.tensor) for at, x in planned.launches[-1].params.pointers if x.tensor.slot == WORKSPACE]
+    assert scratch and all(word(driver.launches[-1].block + at) == address + x.offset for at, x in scratch)
+
+    held = set(driver.memory)
+    driver.capturing.add(64)
+    fl.matmul(a, b, **keywords)
+    driver.capturing.clear()
+    assert (len(asked), len(driver.launches), set(driver.memory)) == (1, 6, held)
+    shift = 16
+    with pytest.raises(fl.ArgumentTypeError, match="aligned to 256"):
+        fl.matmul(a, b, **keywords)
+    fl.set_allocator(None)
+    fl.matmul(a, b, **keywords)
+    assert (len(asked), len(driver.launches), driver.thread.contexts) == (2, 8, [])
+    with pytest.raises(fl.ArgumentTypeError, match="expected a function"):
+        fl.set_allocator("rmm")
+
+
+def the_interfaces_device_variable_places_host_arrays_and_the_pool(driver):
+    os.environ["CUTLASS_CUDA_DEVICE_ID"] = "1"
+    assert (fl.device_id(), fl.device_cc(), fl.device_cc(0), driver.thread.contexts) == (1, 90, 90, [])
+    with pytest.raises(fl.DeviceError, match="cuda:1"):
+        fl.device_cc(2)
+    plan = fl.Gemm(element=np.float16)
+    plan.tile_description = {"threadblock_shape": [64, 64, 64]}
+    plan.run(A, B)
+    plan.run(*arrays("cuda:0")[:2])
+    assert [launch.gpu for launch in driver.launches] == [1, 0]
+
+    release_threshold, reserved, allocate, sizes = 4, 5, driver.cuMemAlloc, []
+    driver.cuMemAlloc = lambda to, size: (sizes.append((size, driver.gpu)), allocate(to, size))
+    driver.pool[reserved] = 3 << 33
+    assert fl.create_memory_pool(4096, 1 << 35).pool_size() == 3 << 33
+    assert (sizes, driver.pool[release_threshold]) == ([(4096, 1)], 1 << 35)
+    fl.initialize_cuda_context()
+    assert driver.thread.contexts == [CONTEXT + 1]
+
+
+def an_export_carries_gpu_arrays_to_each_gpu(driver):
+    mask = np.random.default_rng(0).standard_normal(B.shape).astype(np.float16)
+    plan = fl.Gemm(element=np.float16)
+    plan.tile_description = {"threadblock_shape": [64, 64, 64]}
+    plan.prologue_B = lambda w, mask: w * mask
+    plan.bind(mask=place(mask, "cuda", order="column", pad=3, flip=[0]))
+    run = fl.emit.pytorch(plan.construct(), "masked", 90, jit=True).run
+    for gpu, uploads in [(1, 1), (0, 1), (1, 0)]:
+        a, b, _ = arrays(f"cuda:{gpu}")
+        driver.uploads.clear()
+        run(a, b)
+        assert (driver.launches[-1].gpu, driver.uploads) == (gpu, [mask.nbytes] * uploads)
+        held = [
+            at
+            for at, (block, home) in driver.memory.items()
+            if (len(block), home) == (mask.nbytes + 256, gpu)
+        ]
+        assert mask.tobytes() in [ctypes.string_at(at, mask.nbytes) for at in held]
+
+
 SCENARIOS = [
+    workspace_comes_from_the_users_allocator,
+    the_interfaces_device_variable_places_host_arrays_and_the_pool,
+    an_export_carries_gpu_arrays_to_each_gpu,
     candidates_are_timed_in_turn_on_more_input_than_l2_holds,
     an_imported_binary_needs_no_nvrtc_and_masks_no_edit,
     launches_follow_their_arrays_and_streams,

@@ -1,6 +1,6 @@
 """Matrix products and convolutions on NVIDIA GPUs, with your arithmetic fused in. Import starts nothing."""
 
-from falchion import epilogue, op, swizzle
+from falchion import emit, epilogue, op, swizzle
 from falchion.arrays.encoded import blocked, packed
 from falchion.core.config import Config
 from falchion.core.errors import (
@@ -13,6 +13,7 @@ from falchion.core.errors import (
     KernelError,
 )
 from falchion.core.stats import stats
+from falchion.emit import pytorch
 from falchion.fusion.functions import (
     abs,
     bitcast,
@@ -133,6 +134,7 @@ __all__ = [
     "cuda_install_path",
     "device_cc",
     "device_id",
+    "emit",
     "epilogue",
     "erf",
     "exp",
@@ -158,6 +160,7 @@ __all__ = [
     "op",
     "packed",
     "permute",
+    "pytorch",
     "reload",
     "relu",
     "reshape",

@@ -3,7 +3,7 @@
 import copy
 from collections.abc import Mapping
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 from falchion import devices, tuner
 from falchion.arrays import Layout
@@ -31,12 +31,22 @@ Alignments = tuple[int | None, int | None, int | None]
 NATURAL: Alignments = (None, None, None)
 
 
+class Origin(NamedTuple):
+    """A plan as it was when it made an operation."""
+
+    kind: str
+    declared: Mapping[str, Declared]
+    settings: Settings
+    bound: Bindings
+
+
 class OperationBase:
     """The base of the plans. A subclass names its shape rules, and supplies `_stand_ins`.
 
     A setting that cannot be honoured is refused when it is made, and the plan stays as it was.
     """
 
+    _kind: str  # "gemm", "grouped", or a convolution's.
     _swizzles = tuple(Swizzle)
 
     def __init__(
@@ -82,6 +92,9 @@ class OperationBase:
         options = settings.options
         if options != Options(options.a, options.b, options.tf32):
             self._operation(settings)
+        self._keep(settings)
+
+    def _keep(self, settings: Settings) -> None:
         self._runner = Runner(settings, self._warned, self._bound)
 
     def _current(self) -> Runner:
@@ -121,7 +134,13 @@ class OperationBase:
         return Call(settings, (layouts["A"], layouts["B"]), variant, args, out, device="cpu")
 
     def _operation(self, settings: Settings, alignments: Alignments = NATURAL) -> Operation:
-        return self._rehearsal(settings, alignments).operation(self._target(settings.options))
+        return self._operation_of(self._rehearsal(settings, alignments), settings)
+
+    def _operation_of(self, call: Call, settings: Settings) -> Operation:
+        operation = call.operation(self._target(settings.options))
+        settings = replace(settings, epilogue=copy.copy(settings.epilogue))  # Its argument may be changed.
+        operation.origin = Origin(self._kind, self._declared, settings, self._bound._copy())
+        return operation
 
     def _construct(self, tile: Any = None, alignments: Alignments = NATURAL) -> Operation:
         settings = self._with() if tile is None else self._with_tile(read_tile(tile, self._tile))
@@ -156,6 +175,7 @@ class OperationBase:
         print_module: bool,
         visitor_args: Any,
         stream: Any,
+        named: Any = None,
     ) -> Result:
         result = runner.run(
             self.A if A is None else A,
@@ -166,6 +186,7 @@ class OperationBase:
             self.beta if beta is None else beta,
             visitor_args,
             stream,
+            named,
         )
         self._runner.latest = runner.latest
         if print_module and (operation := self.operation):
@@ -184,11 +205,7 @@ class OperationBase:
     def operation(self) -> Operation | None:
         """The kernel of the last `compile` or `run`, or None if there has been none with these settings."""
         latest = self._runner.latest
-        return (
-            latest.operation(self._target(self._runner.settings.options))
-            if isinstance(latest, Call)
-            else latest
-        )
+        return self._operation_of(latest, self._runner.settings) if isinstance(latest, Call) else latest
 
     @property
     def cc(self) -> int:

@@ -30,6 +30,8 @@ class State:
     `dtype`; `shape=()` makes a flag or a counter. Every element starts as `fill`.
     """
 
+    writable = True
+
     def __init__(
         self,
         shape: int | Sequence[int] | None = None,
@@ -58,9 +60,18 @@ class State:
             assert self.dtype and self.shape is not None
             return Layout.dense(self.dtype, self.shape, gpu)
         model = operands[self.like].tensor(0)
-        order = _slowest_first(model.strides)
-        dense = Layout.dense(self.dtype or arriving_type(model), [model.shape[axis] for axis in order], gpu)
-        return dense._replace(shape=model.shape, strides=tuple(dense.strides[i] for i in np.argsort(order)))
+        return in_order(self.dtype or arriving_type(model), model.shape, slowest_first(model.strides), gpu)
+
+    def values(self, name: str, layout: Layout) -> np.ndarray[Any, Any]:
+        """What the array starts as."""
+        fill = convert(np.array(self.fill), layout.dtype)
+        if not layout.dtype.is_float and fill != self.fill:
+            raise ArgumentTypeError(f"{name} has fill={self.fill}; expected a value of {layout.dtype.numpy}")
+        return np.full(layout.shape, fill)
+
+    def argument(self, array: Any) -> Any:
+        """The array, as `args` takes it."""
+        return array
 
 
 class _NotBound(Error, KeyError):
@@ -110,14 +121,28 @@ class Bindings(Mapping[str, Any]):
         with _lock:
             for name, state in self._given.items():
                 if isinstance(state, State) and name not in self._arrays:
-                    self._arrays[name] = _allocate(name, state, A, B, stream)
-            self._args = {BoundName(name, name in self._arrays): self[name] for name in self._given}
+                    self._arrays[name] = state.argument(_allocate(name, state, A, B, stream))
+            self._args = {self._key(name): self[name] for name in self._given}
             return self._args
+
+    def _key(self, name: str) -> BoundName:
+        given = self._given.get(name)
+        return BoundName(name, isinstance(given, State) and given.writable)
+
+    def _overridden(self, args: dict[Any, Any], named: Mapping[str, Any]) -> dict[Any, Any]:
+        """What `_arguments` returned, with other values for one run."""
+        return args | {self._key(name): value for name, value in named.items()}
+
+    def _copy(self) -> "Bindings":
+        """Later calls of `bind` do not reach it. The arrays are shared."""
+        other = Bindings()
+        other._given, other._arrays = dict(self._given), dict(self._arrays)
+        return other
 
     def _check_shapes(self, operands: Mapping[str, Layout]) -> None:
         for name, array in self._arrays.items():
-            state, shape = self._given[name], tuple(array.shape)
-            if (wanted := state.layout(operands).shape) != shape:
+            state = self._given[name]
+            if state.like and (wanted := state.layout(operands).shape) != (shape := tuple(array.shape)):
                 raise ArgumentError(
                     f"{name} was made like {state.like} with shape {shape}, and {state.like} now has shape "
                     f"{wanted}; expected the same, or a new State to be bound"
@@ -135,8 +160,14 @@ class Bindings(Mapping[str, Any]):
         return args
 
 
-def _slowest_first(strides: Sequence[int]) -> list[int]:
+def slowest_first(strides: Sequence[int]) -> list[int]:
     return sorted(range(len(strides)), key=lambda axis: -abs(strides[axis]))
+
+
+def in_order(dtype: DType, shape: Sequence[int], order: Sequence[int], gpu: int | None) -> Layout:
+    """Dense, with the axes in memory as `order` lists them."""
+    dense = Layout.dense(dtype, [shape[axis] for axis in order], gpu)
+    return dense._replace(shape=tuple(shape), strides=tuple(dense.strides[i] for i in np.argsort(order)))
 
 
 def _allocate(name: str, state: State, A: Any, B: Any, stream: int | None) -> Any:
@@ -144,9 +175,10 @@ def _allocate(name: str, state: State, A: Any, B: Any, stream: int | None) -> An
     read = {"A": layout_of(A, "A", stream), "B": layout_of(B, "B", stream)}
     layout = state.layout({operand: x for operand, (_, x) in read.items()})
     kind: Kind = next((kind for kind, x in read.values() if x.gpu is not None), read["A"][0])
-    fill = convert(np.array(state.fill), layout.dtype)
-    if not layout.dtype.is_float and fill != state.fill:
-        raise ArgumentTypeError(f"{name} has fill={state.fill}; expected a value of {layout.dtype.numpy}")
+    if isinstance(kind, ForeignKind):
+        kind, layout = ForeignKind(), Layout.dense(layout.dtype, layout.shape, layout.gpu)
+    order = slowest_first(layout.strides)
+    values = state.values(name, layout).view(f"u{layout.dtype.size}")
     if stream is None:
         stream = (
             kind.current_stream(layout.gpu)
@@ -159,17 +191,14 @@ def _allocate(name: str, state: State, A: Any, B: Any, stream: int | None) -> An
             f"{name} would be filled by every replay; expected a run before the graph's capture"
         )
 
-    if isinstance(kind, ForeignKind):
-        array, address = ForeignKind().allocator(Layout.dense(layout.dtype, layout.shape, layout.gpu))(stream)
-    elif kind.allocates_any_order:
+    if isinstance(kind, ForeignKind) or kind.allocates_any_order:
         array, address = kind.allocator(layout)(stream)
     else:
-        order = _slowest_first(layout.strides)
         dense = Layout.dense(layout.dtype, [layout.shape[axis] for axis in order], layout.gpu)
         array, address = kind.allocator(dense)(stream)
         array = array.transpose(np.argsort(order).tolist())
-    values = np.full(layout.shape, fill).view(f"u{layout.dtype.size}")
     if pool and values.size:
+        values = np.ascontiguousarray(values.transpose(order))
         pool.upload(address, values.ctypes.data, values.nbytes, stream)
         pool.context.synchronize(stream)  # The next run may be on another stream.
     elif values.size:

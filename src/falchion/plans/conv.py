@@ -1,6 +1,6 @@
 """The plans for a convolution and its two gradients."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any, ClassVar
 
@@ -8,8 +8,8 @@ from falchion.arrays import Layout
 from falchion.core.errors import ArgumentError, ArgumentTypeError
 from falchion.fusion.shaping import integers
 from falchion.ops import conv
-from falchion.plans.base import Alignments, OperationBase
-from falchion.plans.calls import Settings
+from falchion.plans.base import NATURAL, Alignments, OperationBase
+from falchion.plans.calls import Call, Settings
 from falchion.plans.enums import ConvKind, DataType, IteratorAlgorithm, SplitKMode, StrideSupport, member
 from falchion.plans.operation import Operation, Result
 from falchion.plans.options import BANDS, Swizzle
@@ -71,13 +71,22 @@ class Conv2d(OperationBase):
         )
 
     def _adopt(self, settings: Settings) -> None:
-        if isinstance(settings.epilogue, Visitor):
+        if isinstance(settings.epilogue, Visitor) and len(settings.epilogue.shape) != 4:
             raise ArgumentError(
-                "a convolution plan takes no epilogue_visitor; expected an activation, "
-                "or a call to falchion.conv2d with an epilogue"
+                f"the epilogue_visitor's accum has shape {settings.epilogue.shape}; "
+                "expected the four axes of a convolution's result"
             )
         super()._adopt(settings)
+
+    def _keep(self, settings: Settings) -> None:
+        super()._keep(settings)
         self._runners: dict[object, Runner] = {}  # One for each geometry and split.
+
+    def _rehearsal(self, settings: Settings, alignments: Alignments = NATURAL) -> Call:
+        """Without any visitor, whose examples would not fit the typical layer."""
+        if isinstance(settings.epilogue, Visitor):
+            settings = replace(settings, epilogue=self._linear("identity"))
+        return super()._rehearsal(settings, alignments)
 
     def _stand_ins(self, alignments: Alignments, shape: tuple[int, ...] | None) -> dict[str, Layout]:
         shapes, given = _TYPICAL_SHAPES[self._kind], dict(zip("ABC", alignments, strict=True))
@@ -143,10 +152,12 @@ class Conv2d(OperationBase):
         sync: bool = True,
         print_module: bool = False,
         stream: Any = None,
+        *,
+        visitor_args: Any = None,
     ) -> Result:
         """A gradient's shape is that of D, or else of C. With one slice, how to cut the sum is chosen."""
-        runner = self._runner_for(A, B, C, D, stride, padding, dilation, split_k)
-        return self._run(runner, A, B, C, D, alpha, beta, sync, print_module, None, stream)
+        runner = self._runner_for(A, B, self._shape(C, D, visitor_args), stride, padding, dilation, split_k)
+        return self._run(runner, A, B, C, D, alpha, beta, sync, print_module, visitor_args, stream)
 
     def tune(
         self,
@@ -160,24 +171,29 @@ class Conv2d(OperationBase):
         alpha: float | None = None,
         beta: float | None = None,
         split_k: Any = ("serial", 1),
+        *,
+        visitor_args: Any = None,
         **how: Any,
     ) -> Tuning:
         """Tunes what `run` would do, and writes no array. `how` is the options of `falchion.tune`."""
-        runner = self._runner_for(A, B, C, D, stride, padding, dilation, split_k)
-        return self._tune(runner, (A, B, C, D, alpha, beta), None, how)
+        runner = self._runner_for(A, B, self._shape(C, D, visitor_args), stride, padding, dilation, split_k)
+        return self._tune(runner, (A, B, C, D, alpha, beta), visitor_args, how)
+
+    def _shape(self, C: Any, D: Any, visitor_args: Any) -> Any:
+        """A gradient's, which does not follow from the operands."""
+        if self._kind == "fprop":
+            return None
+        if D is None and isinstance(visitor_args, Mapping):
+            D = visitor_args.get("D")
+        result = next((x for x in (D, self.D, C, self.C) if x is not None), None)
+        if result is None:
+            raise ArgumentError(f"D is missing; expected it, or a C, to give {self._kind}'s result its shape")
+        return getattr(result, "shape", None) or layout_of(result, "D")[1].shape
 
     def _runner_for(
-        self, A: Any, B: Any, C: Any, D: Any, stride: Any, padding: Any, dilation: Any, split_k: Any
+        self, A: Any, B: Any, shape: Any, stride: Any, padding: Any, dilation: Any, split_k: Any
     ) -> Runner:
         A, B = self.A if A is None else A, self.B if B is None else B
-        shape = None
-        if self._kind != "fprop":
-            result = next((x for x in (D, self.D, C, self.C) if x is not None), None)
-            if result is None:
-                raise ArgumentError(
-                    f"D is missing; expected it, or a C, to give {self._kind}'s result its shape"
-                )
-            shape = getattr(result, "shape", None) or layout_of(result, "D")[1].shape
         rules = conv.rules(
             self._kind, [x for x in (A, B) if x is not None], shape, stride, padding, dilation, 1, None
         )

@@ -26,6 +26,7 @@ class Gemm(OperationBase):
     for, and `kernel_cc` the newest kernel family to use.
     """
 
+    _kind = "gemm"
     _rules: ShapeRules = MATMUL
     _swizzles = tuple(swizzle for swizzle in Swizzle if "Dgrad" not in swizzle.name)
 

@@ -4,6 +4,8 @@ import os
 from functools import partial
 from typing import Any
 
+import numpy as np
+
 from falchion import ops
 from falchion.arrays import Layout, stream_handle
 from falchion.core.errors import ArgumentError
@@ -13,7 +15,8 @@ from falchion.plans.gemm import TYPICAL_EXTENT, Gemm
 from falchion.plans.linear import read_number
 from falchion.plans.operation import Result, wait_for
 from falchion.plans.runner import Runner
-from falchion.plans.tensors import layout_of
+from falchion.plans.tensors import NOT_ARRAYS, layout_of
+from falchion.plans.visitor import Visitor
 from falchion.tuner.trials import Tuning
 
 
@@ -23,6 +26,7 @@ class GroupedGemm(Gemm):
     It is made as a `Gemm` is. Arrays given then only declare types and layouts.
     """
 
+    _kind = "grouped"
     _rules = list_rules(1)
     _latest: tuple[Any, Any] = (None, None)  # What was last checked, and the outcome.
 
@@ -40,25 +44,45 @@ class GroupedGemm(Gemm):
         sync: bool = True,
         print_module: bool = False,
         stream: Any = None,
+        *,
+        visitor_args: Any = None,
     ) -> Result:
-        """C counts only if beta is not 0, and D is allocated if missing: the result's `D` is the list."""
-        if not (prepared := self._prepare(A, B, C, D, alpha, beta, stream)):
-            return Result([], None)
-        runner, (call, _, gpu, current_stream, warnings), keywords = prepared
+        """C counts only if beta is not 0, and D is allocated if missing: the result's `D` is the list.
+
+        In `visitor_args` each output is a list, and so is any input that differs between the products.
+        """
+        return self._run(self._current(), A, B, C, D, alpha, beta, sync, print_module, visitor_args, stream)
+
+    def _run(
+        self,
+        runner: Runner,
+        A: Any,
+        B: Any,
+        C: Any,
+        D: Any,
+        alpha: Any,
+        beta: Any,
+        sync: bool,
+        print_module: bool,
+        visitor_args: Any,
+        stream: Any,
+        named: Any = None,
+    ) -> Result:
+        if not (prepared := self._prepare(runner, A, B, C, D, alpha, beta, visitor_args, stream, named)):
+            return Result([], tuple([] for _ in runner.settings.epilogue.outputs), None)
+        (call, _, gpu, current_stream, warnings), keywords = prepared
         stream = keywords["stream"]
         results = ops.grouped_matmul(A, B, **keywords)
         runner.latest = call
         runner.warn(warnings, reads_c="C" in keywords["args"])
         if print_module:
             print(ops.explain(ops.grouped_matmul, A, B, **keywords).source or self.construct().emit())
+        wait: Any = None
         if gpu is not None and (stream is not None or current_stream):
-            result = Result(
-                results, partial(wait_for, gpu, current_stream(gpu) if stream is None else stream)
-            )
-        else:
-            result = Result(
-                results, None if gpu is None else ops.waiter(ops.grouped_matmul, A, B, **keywords)
-            )
+            wait = partial(wait_for, gpu, current_stream(gpu) if stream is None else stream)
+        elif gpu is not None:
+            wait = ops.waiter(ops.grouped_matmul, A, B, **keywords)
+        result = Result(results[runner.main_output] if type(results) is tuple else results, results, wait)
         if sync:
             result.sync()
         return result
@@ -71,50 +95,71 @@ class GroupedGemm(Gemm):
         D: Any = None,
         alpha: float | None = None,
         beta: float | None = None,
+        *,
+        visitor_args: Any = None,
         **how: Any,
     ) -> Tuning:
         """Tunes what `run` would do, and writes no array. `how` is the options of `falchion.tune`."""
-        if not (prepared := self._prepare(A, B, C, D, alpha, beta, how.pop("stream", None))):
+        stream = how.pop("stream", None)
+        if not (prepared := self._prepare(self._current(), A, B, C, D, alpha, beta, visitor_args, stream)):
             raise ArgumentError("A is an empty list; expected at least one product to tune")
-        return ops.tune(ops.grouped_matmul, A, B, **prepared[2], **how)
+        return ops.tune(ops.grouped_matmul, A, B, **prepared[1], **how)
 
     def _prepare(
-        self, A: Any, B: Any, C: Any, D: Any, alpha: Any, beta: Any, stream: Any
-    ) -> tuple[Runner, Any, dict[str, Any]] | None:
-        """The runner, what it checked, and the keywords of `grouped_matmul`; or None for empty lists."""
-        runner, count = self._current(), len(checked_list(A, "A"))
-        if self.epilogue_visitor:
-            raise ArgumentError("GroupedGemm takes no epilogue_visitor; give grouped_matmul an epilogue")
+        self,
+        runner: Runner,
+        A: Any,
+        B: Any,
+        C: Any,
+        D: Any,
+        alpha: Any,
+        beta: Any,
+        visitor_args: Any,
+        stream: Any,
+        named: Any = None,
+    ) -> tuple[Any, dict[str, Any]] | None:
+        """What the runner checked, and the keywords of `grouped_matmul`; or None for empty lists."""
+        epilogue, count = runner.settings.epilogue, len(checked_list(A, "A"))
         alpha, beta = self.alpha if alpha is None else alpha, self.beta if beta is None else beta
         checked_list(B, "B", count)
         C, D = (x if x is None else checked_list(x, name, count) for name, x in (("C", C), ("D", D)))
         if not count:
             return None
-        C = C if read_number(beta, "beta") else None
         stream = None if stream is None else stream_handle(stream)
+        bound = self._bound._overridden(self._bound._arguments(A[0], B[0], stream), named or {})
+        if isinstance(epilogue, Visitor):
+            visitor_args = epilogue.with_defaults(visitor_args, self._bound)
+        elif not read_number(beta, "beta"):
+            C = None
+        args: dict[Any, Any]
+        variant, args, out = epilogue.bind(C, D, alpha, beta, visitor_args)
+        args |= bound
+        out = tuple(
+            x if x is None else list(checked_list(x, name, count))
+            for name, x in zip(epilogue.outputs, out, strict=True)
+        )
 
         # The first product is checked against the plan, and `ops` checks the other operands against it.
-        a, b, c, d = (x and x[0] for x in (A, B, C, D))
-        variant, args, out = runner.settings.epilogue.bind(c, d, alpha, beta, None)
-        bound = self._bound._arguments(a, b, stream)
-        args |= bound
-        layouts = [
-            x if x is None else layout_of(x, name, stream)
-            for name, x in zip("ABCD", (a, b, c, d), strict=True)
+        firsts = {name: _first(x, getattr(name, "name", name), count) for name, x in args.items()}
+        first_out = tuple(x and x[0] for x in out)
+        arrays = ("A", A[0]), ("B", B[0]), *firsts.items(), *zip(epilogue.outputs, first_out, strict=True)
+        forms = [
+            (name, type(x) if type(x) in NOT_ARRAYS else layout_of(x, getattr(name, "name", name), stream))
+            for name, x in arrays
         ]
-        key = runner, variant, layouts, tuple(bound), os.environ.get("FALCHION_DEVICE")
+        key = runner, variant, forms, os.environ.get("FALCHION_DEVICE")
         latest, checked = self._latest
         if key != latest:
-            checked = runner.check((a, b), variant, args, out, stream)
+            checked = runner.check((A[0], B[0]), variant, firsts, first_out, stream)
             self._latest = key, checked
         call, config = checked[:2]
 
-        args |= {"C": C} if "C" in args else {}
-        keywords: dict[str, Any] = {
-            "out": D and list(D),
-            "out_dtype": call.out_dtype,
-            "epilogue": call.epilogue,
-            "args": args,
-        }
-        keywords |= {"precision": call.precision, "config": config, "stream": stream}
-        return runner, checked, keywords
+        keywords = {"out": out if any(out) else None, "out_dtype": call.out_dtype, "epilogue": call.epilogue}
+        keywords |= {"args": args, "precision": call.precision, "config": config, "stream": stream}
+        return checked, keywords
+
+
+def _first(value: Any, name: str, count: int) -> Any:
+    """The first product's."""
+    value = checked_list(value, name, count)[0] if isinstance(value, list | tuple) else value
+    return value.item() if isinstance(value, np.generic) else value

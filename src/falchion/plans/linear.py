@@ -8,7 +8,7 @@ from itertools import zip_longest
 from typing import Any
 
 from falchion.arrays import Layout
-from falchion.core.dtypes import F64, I32, I64, DType
+from falchion.core.dtypes import F32, F64, I32, I64, DType
 from falchion.core.errors import ArgumentError, ArgumentTypeError
 from falchion.fusion import functions, unless_zero
 from falchion.fusion.value import as_number
@@ -102,14 +102,19 @@ def read_activation(given: Any) -> tuple[Function, float | None]:
 class Linear:
     """`declared` has D, and C unless it is void."""
 
+    outputs: tuple[str, ...] = ("D",)
+    allocated = outputs  # Those that need not be given.
+
     def __init__(self, accumulator: DType, declared: Mapping[str, Declared], activation: Any) -> None:
         self.activation, self.argument = read_activation(activation)
         self.declared = declared
-        self.outputs: tuple[str, ...] = ("D",)
         c, d = declared.get("C"), declared["D"]
         keeps_integers = self.activation in (functions.identity, functions.relu)
         self._may_be_whole = accumulator is I32 and keeps_integers and not (c and c.dtype.is_float)
         self._needs_f64 = accumulator is not F64 and d.dtype in (I32, I64, F64)
+        self.float_type = (
+            F64 if self._needs_f64 or accumulator is F64 else F32
+        )  # What a user's activation sees.
 
     def bind(
         self, C: Any, D: Any, alpha: Any, beta: Any, visitor_args: Any

@@ -17,6 +17,8 @@ from falchion.plans.tiles import describe
 class Operation:
     """One kernel. `config` is the `fl.Config` that it was built from."""
 
+    origin: Any = None  # The plan's `Origin`, for `emit`.
+
     def __init__(self, problem: Problem, config: Config, target: Target, operation: MathOperation) -> None:
         self.problem, self.config, self.target = problem, config, target
         self.tile_description = describe(config, problem, target, operation)
@@ -51,10 +53,10 @@ class Operation:
 class Result:
     """A run. `D` is its output; of a visitor's outputs, the one named D, or else the first."""
 
-    __slots__ = ("D", "_wait")
+    __slots__ = ("D", "_outputs", "_wait")
 
-    def __init__(self, D: Any, wait: Callable[[], None] | None) -> None:
-        self.D, self._wait = D, wait
+    def __init__(self, D: Any, outputs: Any, wait: Callable[[], None] | None) -> None:
+        self.D, self._outputs, self._wait = D, outputs, wait
 
     def sync(self) -> None:
         """Waits until the outputs are written."""

@@ -41,12 +41,24 @@ class Runner:
         # Which of several configs is taken depends on the device.
         self._asks_device = len(settings.options.configs(column_major=False)) > 1
         outputs = settings.epilogue.outputs
-        self._main_output = outputs.index("D") if "D" in outputs else 0
+        self.main_output = outputs.index("D") if "D" in outputs else 0
 
     def run(
-        self, A: Any, B: Any, C: Any, D: Any, alpha: Any, beta: Any, visitor_args: Any, stream: Any
+        self,
+        A: Any,
+        B: Any,
+        C: Any,
+        D: Any,
+        alpha: Any,
+        beta: Any,
+        visitor_args: Any,
+        stream: Any,
+        named: Any = None,
     ) -> Result:
-        """Written flat, as each function call here is a few percent of a run's host time."""
+        """Written flat, as each function call here is a few percent of a run's host time.
+
+        `named` has values that are bound for this run alone.
+        """
         settings = self.settings
         epilogue = settings.epilogue
         if stream is not None:
@@ -54,6 +66,8 @@ class Runner:
         bound = self._bound._arguments(A, B, stream) if self._bound._given else None
         if bound and isinstance(epilogue, Visitor):
             visitor_args = epilogue.with_defaults(visitor_args, self._bound)
+        if named:
+            bound = self._bound._overridden(bound or {}, named)
         args: dict[Any, Any]
         variant, args, out = epilogue.bind(C, D, alpha, beta, visitor_args)
         key = [variant, self._asks_device and os.environ.get("FALCHION_DEVICE")]
@@ -91,7 +105,7 @@ class Runner:
         except (ArgumentError, ArgumentTypeError) as error:
             # Nothing was launched, and the fault may be that of a C which counts for nothing.
             if isinstance(epilogue, Linear) and "C" in args and not beta:
-                return self.run(A, B, None, D, alpha, beta, visitor_args, stream)
+                return self.run(A, B, None, D, alpha, beta, visitor_args, stream, named)
             error.args = (_renamed(str(error), epilogue.outputs),)
             raise
 
@@ -107,7 +121,7 @@ class Runner:
                 name: getattr(call, name) for name in ("out_dtype", "epilogue", "precision", "config")
             }
             wait = ops.waiter(settings.rules, A, B, out=out, args=args, **keywords)
-        return Result(results[self._main_output] if type(results) is tuple else results, wait)
+        return Result(results[self.main_output] if type(results) is tuple else results, results, wait)
 
     def tune(
         self,
@@ -164,7 +178,7 @@ class Runner:
             for name, x in args.items()
         }
         outputs = tuple(
-            None if x is None and name == "D" else read(name, x, epilogue.declared[name])
+            None if x is None and name in epilogue.allocated else read(name, x, epilogue.declared[name])
             for name, x in zip(epilogue.outputs, out, strict=True)
         )
         call = Call(self.settings, (a, b), variant, inputs, outputs)

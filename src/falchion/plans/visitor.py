@@ -14,6 +14,8 @@ from falchion import fusion
 from falchion.arrays import Layout
 from falchion.core.dtypes import F32, F64, I32
 from falchion.core.errors import ArgumentError, ArgumentTypeError
+from falchion.fusion.shaping import integers
+from falchion.fusion.symbol import Symbol
 from falchion.fusion.value import Value, as_number
 from falchion.fusion.views import Shape
 from falchion.plans.linear import Function, with_rank
@@ -24,7 +26,7 @@ _OTHER_NUMBERS = (int, np.generic)
 
 def reduction(reduce: Function, x: Any, dim: Any) -> Any:
     """A traced one is left pending, for the shape of its output to settle the axes."""
-    return partial(reduce, x) if isinstance(x, Value) else reduce(x, dim)
+    return partial(reduce, x, axis=dim) if isinstance(x, (Value, Symbol)) else reduce(x, dim)
 
 
 def _fitted(fn: Function, shapes: tuple[Shape | None, ...]) -> Function:
@@ -44,20 +46,30 @@ def _fit(returned: Any, shapes: tuple[Shape | None, ...]) -> tuple[Any, ...]:
         if isinstance(value, partial):
             rank = value.args[0].ndim
             padded = (1,) * rank + (shape or ())
-            value = value([axis for axis in range(-rank, 0) if padded[axis] == 1], keepdims=True)
+            value = value(axis=[axis for axis in range(-rank, 0) if padded[axis] == 1], keepdims=True)
         results.append(
             with_rank(value, len(shape)) if shape is not None and isinstance(value, Value) else value
         )
     return tuple(results)
 
 
+def _meant_axes(pending: Any, shape: Shape) -> list[int]:
+    """Those to reduce at any size. Along an axis of extent 1 the example cannot tell, but `dim` can."""
+    whole, dim = pending.args[0].shape, pending.keywords["axis"]
+    rank, padded = len(whole), (1,) * len(whole) + shape
+    named = range(rank) if dim is None else [axis % rank for axis in integers(dim, "dim")]
+    return [a for a in range(-rank, 0) if padded[a] == 1 and (whole[a] > 1 or a + rank in named)]
+
+
 class Visitor:
     """What `trace` returns. Calling it calls the function, so that it is its own reference."""
+
+    allocated: tuple[str, ...] = ("D",)  # The outputs that need not be given.
 
     def __init__(self, fn: Function, example_tensors: Mapping[str, Any]) -> None:
         if not callable(fn) or not isinstance(example_tensors, Mapping):
             raise ArgumentTypeError("trace takes a function, and a dict from names to example tensors")
-        self._fn = fn
+        self.fn = fn
         parameters = inspect.signature(fn).parameters
         if next(iter(parameters), None) != "accum":
             raise ArgumentError(f"the epilogue's parameters are {list(parameters)}; expected accum first")
@@ -66,12 +78,15 @@ class Visitor:
             raise ArgumentError(f"example_tensors lacks {missing}; expected every parameter of the epilogue")
         examples = {name: _read_example(name, example) for name, example in example_tensors.items()}
         accum = examples.pop("accum")
-        if not isinstance(accum, Tensor) or len(accum.shape) not in (2, 3):
-            raise ArgumentError(f"the example of accum is {accum!r}; expected a shape (m, n) or (l, m, n)")
+        if not isinstance(accum, Tensor) or len(accum.shape) not in (2, 3, 4):
+            raise ArgumentError(
+                f"the example of accum is {accum!r}; expected a shape (m, n) or (l, m, n), or a convolution's"
+            )
         self.shape = accum.shape
-        self._accumulator = element_type(accum.element, "accum")
-        self._inputs = tuple(name for name in examples if name in parameters)
-        self._floats = {name for name in self._inputs if isinstance(examples[name], float)}
+        given = element_type(accum.element, "accum")
+        self.accumulator = F64 if given is F64 else F32 if given.is_float else I32
+        self.inputs = tuple(name for name in examples if name in parameters)
+        self._floats = {name for name in self.inputs if isinstance(examples[name], float)}
         tensors = {name: x for name, x in examples.items() if isinstance(x, Tensor)}
         self.declared = {name: Declared(element_type(x.element, name)) for name, x in tensors.items()}
         self.examples: dict[str, Any] = examples | {
@@ -92,22 +107,21 @@ class Visitor:
         return self.outputs
 
     def __call__(self, *args: Any, **keywords: Any) -> Any:
-        return self._fn(*args, **keywords)
+        return self.fn(*args, **keywords)
 
     def _trace(self, fn: Function) -> fusion.Trace:
         args: dict[str, Any] = {}
-        for position, name in enumerate(self._inputs):
+        for position, name in enumerate(self.inputs):
             example = self.examples[name]
             is_array = isinstance(example, Layout)
             args[name] = (
                 example.tensor(position) if is_array else fusion.ScalarArgument(position, type(example))
             )
-        accumulator = F64 if self._accumulator is F64 else F32 if self._accumulator.is_float else I32
-        return fusion.trace(fn, accumulator, accumulator, self.shape, self.shape, args)
+        return fusion.trace(fn, self.accumulator, self.accumulator, self.shape, self.shape, args)
 
     def _naming(self, accum: Any, /, **inputs: Any) -> Any:
         try:
-            returned, variables = _call_keeping_locals(self._fn, accum, inputs)
+            returned, variables = _call_keeping_locals(self.fn, accum, inputs)
         except (TypeError, AttributeError) as error:
             if "partial" not in str(error):  # Which is what a pending reduction is.
                 raise
@@ -120,6 +134,11 @@ class Visitor:
         if len(set(self.outputs)) < len(values):
             raise ArgumentError(f"the epilogue returns {self.outputs}; expected each variable once")
         results = _fit(returned, tuple(self.examples[name].shape for name in self.outputs))
+        self.reduced_axes = {
+            name: _meant_axes(value, self.examples[name].shape)
+            for name, value in zip(self.outputs, values, strict=True)
+            if isinstance(value, partial)
+        }
         self._fits_as_it_is = all(map(operator.is_, results, values))
         return results
 
@@ -127,7 +146,7 @@ class Visitor:
         if value is None:
             raise ArgumentTypeError("the epilogue returned None; expected its outputs, as in `return D, F`")
         holders = [name for name, held in variables.items() if held is value]
-        spare = [name for name in self.declared if name not in self._inputs]
+        spare = [name for name in self.declared if name not in self.inputs]
         names = [name for name in holders if name in spare] or [
             name for name in holders if name in self.declared
         ]
@@ -150,7 +169,7 @@ class Visitor:
         """What the plan has bound serves for any input that `visitor_args` lacks."""
         if not isinstance(visitor_args, Mapping | None):
             return visitor_args
-        return {**{name: bound[name] for name in self._inputs if name in bound}, **(visitor_args or {})}
+        return {**{name: bound[name] for name in self.inputs if name in bound}, **(visitor_args or {})}
 
     def bind(
         self, C: Any, D: Any, alpha: Any, beta: Any, visitor_args: Any
@@ -163,7 +182,7 @@ class Visitor:
             if name not in self.examples and name not in ("C", "D", "accum"):
                 raise ArgumentError(f"visitor_args has {name!r}; expected names among {list(self.examples)}")
         args = {}
-        for name in self._inputs:
+        for name in self.inputs:
             value = given.get(name)
             if isinstance(value, _OTHER_NUMBERS):
                 value = float(value) if name in self._floats else as_number(value)
@@ -178,8 +197,8 @@ class Visitor:
         ranks = [(_rank(x), _rank(self.examples[name])) for name, x in given if x is not None]
         # The bare function's fingerprint is quicker to take.
         if self._fits_as_it_is and len(shape) == len(self.shape) and all(own == its for own, its in ranks):
-            return self._fn
-        return _fitted(self._fn, tuple(layout.shape if layout else None for layout in out))
+            return self.fn
+        return _fitted(self.fn, tuple(layout.shape if layout else None for layout in out))
 
 
 def _rank(value: Any) -> int:
