@@ -277,7 +277,11 @@ def test_options_are_kept():
     a, b = A.astype(np.float32), B.astype(np.float32, order="F")
     assert_product(run(a, b), a, b, "tf32")
     operation = run.__self__._plan.operation
-    assert (operation.problem.precision, operation.config.family, operation.config.band) == ("tf32", "sm80", 4)
+    assert (operation.problem.precision, operation.config.family, operation.config.band) == (
+        "tf32",
+        "sm80",
+        4,
+    )
     assert operation.tile_description.threadblock_shape == tile.threadblock_shape
     with pytest.raises(fl.ConfigError, match="sm_70"):
         fl.emit.pytorch(plan.construct(), "layer", 70)
