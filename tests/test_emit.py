@@ -1,6 +1,6 @@
 """`emit.pytorch`: what the module computes, the package around it, and the format inside."""
 
-import importlib.util
+import importlib.metadata
 import inspect
 import json
 import os
@@ -326,8 +326,9 @@ def test_a_graph_and_a_side_stream(monkeypatch):
 
 
 def test_the_package_installs_with_pip_and_no_compiler(tmp_path):
-    if not all(map(importlib.util.find_spec, ("pip", "setuptools"))):
-        pytest.skip("needs pip and setuptools")
+    versions = {x.name: x.version for x in importlib.metadata.distributions()}
+    if "pip" not in versions or int(versions.get("setuptools", "0").split(".")[0]) < 71:
+        pytest.skip("needs pip, and setuptools 71 to build with no index")
     plan = fl.Gemm(element=np.float32)
     plan.prologue_A = lambda x, offset: x + offset
     plan.bind(offset=np.float32([1, 2, 3]))

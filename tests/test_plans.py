@@ -1,5 +1,6 @@
 """`Gemm`: its constructor, `run`, alpha and beta, and activations."""
 
+import copy
 import inspect
 import logging
 import math
@@ -400,6 +401,15 @@ def test_print_module_and_the_operation_of_a_run(where, capsys):
     assert (result.sync(), result.sync()) == (None, None)
     assert_product(result.D, A, B)
     assert "FL_KERNEL" in plan.operation.rt_module.emit() in capsys.readouterr().out
+
+
+def test_a_copied_plan_runs_with_settings_of_its_own():
+    plan = half_plan()
+    plan.compile()
+    other = copy.deepcopy(plan)
+    other.activation = lambda x: -x
+    assert_product(other.run(A, B).D, -A, B)
+    assert_product(plan.run(A, B).D, A, B)
 
 
 def test_the_manuals_examples_run():

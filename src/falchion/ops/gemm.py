@@ -16,6 +16,9 @@ from falchion.ops.signature import Product
 class _Matmul:
     operands: tuple[str, ...] = ("a", "b")
 
+    def __reduce__(self) -> str:
+        return "MATMUL"  # It is told by identity, so a copied plan must have this one too.
+
     def product(self, *operands: Tensor) -> Product:
         a, b = operands
         shapes = f"cannot multiply a of shape {a.shape} by b of shape {b.shape}"
