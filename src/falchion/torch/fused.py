@@ -15,7 +15,8 @@ from falchion.torch.product import FUNCTIONS, product
 from falchion.torch.registry import define
 
 _HOOKS = ("epilogue", "prologue_a", "prologue_b")
-_KEYWORDS = {*_HOOKS, "out_dtype", "precision", "device", "stride", "padding", "dilation", "groups", "layout"}
+_GEOMETRY = ("stride", "padding", "dilation", "groups", "layout")
+_KEYWORDS = {*_HOOKS, *_GEOMETRY, "out_dtype", "precision", "like_cudnn", "device"}
 
 
 class _Call(NamedTuple):

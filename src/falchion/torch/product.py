@@ -24,15 +24,19 @@ FUNCTIONS: dict[str, Callable[..., Any]] = {
 }
 
 
-def product(operation: str, *operands: Any, **keywords: Any) -> Any:
-    """`fl.<operation>(*operands, **keywords)`, with recipes for functions and offsets as a third operand."""
+def product(operation: str, *operands: Any, like_cudnn: bool = False, **keywords: Any) -> Any:
+    """`fl.<operation>(*operands, **keywords)`, with recipes for functions and offsets as a third operand.
+
+    TF32 follows PyTorch's setting for matrix products, or with `like_cudnn` that for its convolutions.
+    """
     first = operands[0]
     if is_fake(first):
         return fake_results(operation, operands, keywords)
     if "device" not in keywords:
         keywords["device"] = device_of(first)
     if first.dtype is torch.float32 and first.is_cuda and "precision" not in keywords:
-        keywords["precision"] = "tf32" if torch.backends.cuda.matmul.fp32_precision == "tf32" else None
+        setting: Any = torch.backends.cudnn.conv if like_cudnn else torch.backends.cuda.matmul  # type: ignore[attr-defined]
+        keywords["precision"] = "tf32" if setting.fp32_precision == "tf32" else None
     return FUNCTIONS[operation](*operands, **keywords)
 
 

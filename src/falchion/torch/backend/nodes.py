@@ -1,0 +1,58 @@
+"""Questions about the nodes of an ATen graph. None adds a guard, so none causes a recompile."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch.fx import Node
+from torch.fx.experimental.symbolic_shapes import statically_known_true
+
+aten = torch.ops.aten
+FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
+RESHAPES = (aten.view.default, aten.reshape.default, aten._unsafe_view.default)
+_AXES_FROM_INNERMOST = {torch.channels_last: (1, 3, 2, 0)}
+
+
+def value(node: Any) -> Any:
+    """The fake tensor or symbolic number that the node gives."""
+    return node.meta.get("val")
+
+
+def example(size: Any) -> Any:
+    """What a size was when the graph was traced, or None if it depends on data."""
+    return size.node.hint if isinstance(size, torch.SymInt) else size
+
+
+def is_tensor(node: Node) -> bool:
+    """Whether it is a strided tensor whose sizes do not depend on data."""
+    tensor = value(node)
+    if not isinstance(tensor, torch.Tensor) or tensor.layout is not torch.strided:
+        return False
+    return None not in map(example, (*tensor.shape, *tensor.stride()))
+
+
+def same_shape(first: Sequence[Any], second: Sequence[Any]) -> bool:
+    """For every size that the graph may be given."""
+    pairs = zip(first, second, strict=False)
+    return len(first) == len(second) and all(statically_known_true(x == y) for x, y in pairs)
+
+
+def is_dense(node: Node, order: torch.memory_format) -> bool:
+    tensor, step = value(node), 1
+    for axis in _AXES_FROM_INNERMOST.get(order, reversed(range(tensor.ndim))):
+        extent = example(tensor.shape[axis])
+        if extent != 1 and example(tensor.stride(axis)) != step:
+            return False
+        step *= extent
+    return True
+
+
+def memory_format(node: Node) -> torch.memory_format | None:
+    if is_dense(node, torch.contiguous_format):
+        return torch.contiguous_format
+    return torch.channels_last if value(node).ndim == 4 and is_dense(node, torch.channels_last) else None
+
+
+def readers(node: Node) -> list[Node]:
+    """The users that need more than its sizes."""
+    return [user for user in node.users if user.target is not aten.sym_size.int]

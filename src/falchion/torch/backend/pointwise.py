@@ -1,0 +1,126 @@
+"""The ATen operations that an epilogue can hold. Inductor has decomposed most others into these."""
+
+import operator
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+import torch
+from torch.fx import Node, map_arg
+
+from falchion.core.dtypes import as_dtype
+from falchion.fusion import functions as fl
+from falchion.torch.backend.nodes import FLOATS, aten, is_tensor, value
+
+CAST = torch.ops.prims.convert_element_type.default
+Rule = Callable[..., Any]
+
+
+def scaled(x: Any, factor: Any) -> Any:
+    return x if factor == 1 else x * factor
+
+
+def _table(rules: Mapping[str, Rule]) -> dict[Any, Rule]:
+    """A name with no overload stands for those that take a tensor or a number."""
+    table = {}
+    for name, rule in rules.items():
+        packet, _, overload = name.partition(".")
+        for each in [overload] if overload else ["default", "Tensor", "Scalar"]:
+            if each in getattr(aten, packet).overloads():
+                table[getattr(getattr(aten, packet), each)] = rule
+    return table
+
+
+_ARITHMETIC = _table(
+    {
+        "add": lambda x, y, alpha=1: x + scaled(y, alpha),
+        "sub": lambda x, y, alpha=1: x - scaled(y, alpha),
+        "mul": operator.mul,
+        "div": operator.truediv,
+        "pow.Tensor_Scalar": operator.pow,
+        "neg": operator.neg,
+        "reciprocal": lambda x: 1 / x,
+        "clamp_min": fl.maximum,
+        "clamp_max": fl.minimum,
+        **{
+            name: getattr(fl, name)
+            for name in "abs erf exp log maximum minimum relu rsqrt sigmoid sqrt tanh".split()
+        },
+    }
+)
+_ROUNDING = _table({name: getattr(fl, name) for name in ("ceil", "floor", "round", "trunc")})
+_COMPARISONS = _table({name: getattr(operator, name) for name in ("eq", "ne", "lt", "le", "gt", "ge")})
+_LOGIC = _table(
+    {
+        f"{prefix}_{name}": rule
+        for prefix in ("bitwise", "logical")
+        for name, rule in (("and", operator.and_), ("or", operator.or_), ("not", operator.invert))
+    }
+)
+_RULES = _ARITHMETIC | _ROUNDING | _COMPARISONS | _LOGIC | {aten.where.self: fl.where}
+_FILLS: dict[Any, int] = {aten.full.default: 1, aten.scalar_tensor.default: 0}  # Where the number is.
+
+
+def constant(node: Node) -> Any:
+    """The number in every element, if the graph gives it."""
+    position = _FILLS.get(node.target)
+    if position is None or isinstance(node.args[position], Node) or value(node).dtype not in FLOATS:
+        return None
+    return _rounded(node.args[position], value(node).dtype)
+
+
+def is_supported(node: Node, product: Node) -> bool:
+    """Whether the epilogue of `product` computes it as PyTorch does, shapes aside."""
+    inputs = node.all_input_nodes
+    if (node.target not in _RULES and node.target is not CAST) or not all(map(is_tensor, [node, *inputs])):
+        return False
+    if any(value(x).device != value(product).device for x in [node, *inputs]):
+        return False
+    if all(constant(x) is not None for x in inputs):
+        return False
+    # Integers wrap, saturate and divide by other rules than ours, so they can only be read as floats.
+    floats = {dtype for dtype in FLOATS if dtype != torch.float64 or value(product).dtype == dtype}
+    result, types = value(node).dtype, {value(x).dtype for x in inputs}
+    if node.target in _LOGIC:
+        return {result, *types} == {torch.bool}
+    if node.target in _COMPARISONS:
+        return len(types) == 1 and types <= floats
+    return result in floats and types <= {
+        *floats,
+        torch.bool,
+        torch.int8,
+        torch.uint8,
+        torch.int32,
+        torch.int64,
+    }
+
+
+def evaluate(node: Node, values: Mapping[Node, Any]) -> Any:
+    """Floats are left unrounded, but for an operation whose result would jump with their rounding."""
+    inputs, dtype = node.all_input_nodes, value(node).dtype
+    if node.target is CAST:
+        return cast(values[inputs[0]], dtype)
+    if node.target in _COMPARISONS or node.target in _ROUNDING:
+        dtype = value(inputs[0]).dtype
+        given = [values[x] if isinstance(x, Node) else x for x in node.args]
+        return _RULES[node.target](*(cast(x, dtype) for x in given))
+    first = inputs[0]
+    if node.target is aten.add.Tensor and first.target is aten.tanh.default and first.args[0] in values:
+        # GELU's 1 + tanh(x) needs none of tanh's care near zero, which is most of its cost.
+        if node.args[1:] == (1,) and not node.kwargs and len(first.users) == 1:
+            return 2 * fl.sigmoid(2 * values[first.all_input_nodes[0]])
+
+    def read(x: Node) -> Any:
+        is_condition = node.target is aten.where.self and value(x).dtype == torch.bool
+        return values[x] if is_condition or value(x).dtype in FLOATS else cast(values[x], dtype)
+
+    return _RULES[node.target](*map_arg(node.args, read), **node.kwargs)
+
+
+def cast(x: Any, dtype: torch.dtype) -> Any:
+    return _rounded(x, dtype) if isinstance(x, int | float) else x.astype(dtype)
+
+
+def _rounded(number: Any, dtype: torch.dtype) -> float:
+    with np.errstate(over="ignore"):
+        return float(np.array(float(number)).astype(as_dtype(dtype, "a constant").numpy))

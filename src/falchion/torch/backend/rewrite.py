@@ -1,0 +1,174 @@
+"""Replaces each product and its group by one call of our operator."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch._inductor.custom_graph_pass import CustomGraphPass, get_hash_for_files
+from torch._inductor.pattern_matcher import stable_topological_sort
+from torch.fx import Graph, Node, map_arg
+
+from falchion.fusion.recipe import Recipe, record
+from falchion.torch.backend import pointwise, report
+from falchion.torch.backend.groups import Group, base, group_of
+from falchion.torch.backend.nodes import RESHAPES, aten, example, is_dense, memory_format, same_shape, value
+from falchion.torch.backend.products import Product, as_product
+from falchion.torch.fused import add_node
+
+_BIAS = "bias"
+_NAMES = {"to_copy": "cast", "native_batch_norm_legit_no_training": "batch_norm"}
+_UNCOPIED = "falchion_uncopied"  # In the meta of a copy that only restores eager's strides: its source.
+
+
+class FuseProducts(CustomGraphPass):
+    """Runs on the forward graph and on the backward one, once Inductor has decomposed and parted them."""
+
+    def __call__(self, graph: Graph) -> None:
+        for node in list(graph.nodes):
+            product = as_product(node)
+            if product and (reason := product.why_not()):
+                report.add(f"{_title(product)} is left to PyTorch: {reason}")
+            elif product:
+                group = group_of(product)
+                report.add(_describe(group))
+                with graph.inserting_before(node):
+                    _replace(group)
+                # An argument may have been made after the product.
+                stable_topological_sort(graph)
+
+    def uuid(self) -> bytes | None:
+        """Part of the keys of PyTorch's caches. None bypasses them, since a hit would report nothing."""
+        package = Path(__file__).parents[2]
+        files = [str(file) for folder in ("torch", "fusion") for file in (package / folder).rglob("*.py")]
+        return None if report.is_wanted() else get_hash_for_files(tuple(sorted(files)))
+
+
+def _replace(group: Group) -> None:
+    product, view = group.product, group.view
+    own = value(product.node).shape
+    leading = list(view.args[1][: len(group.shape) - len(own) + 1]) if view else []  # type: ignore[arg-type, index]
+
+    def split(node: Node) -> Node:
+        """An epilogue knows no sizes, so it is the product that is given the view's shape."""
+        return _call(aten.reshape.default, node, leading + _sizes(node)[1:]) if view else node
+
+    def as_argument(node: Node, reader: Node) -> Node:
+        node, shape = _uncopied(node), value(node).shape
+        if product.geometry:
+            return _call(aten.unsqueeze.default, node, 0) if len(shape) == 1 else node
+        has_rows = len(shape) == len(own) and example(shape[0]) != 1
+        return split(node) if has_rows and same_shape(value(reader).shape, own) else node
+
+    first, second = map(_uncopied, product.operands)
+    if product.geometry:
+        first, second = _channels_last(first), _channels_last(second) if product.like else second
+    else:
+        first, second = split(first), split(second) if len(own) > 2 else second
+    names: dict[Node, str] = {}
+    args: dict[str, Node] = {}
+    for node, reader in group.arguments:
+        if node not in names:
+            names[node] = f"x{len(names)}"
+            args[names[node]] = as_argument(node, reader)
+    if product.bias and product.geometry:
+        args[_BIAS] = _call(aten.reshape.default, product.bias, [-1, 1, 1])
+    elif product.bias:
+        args[_BIAS] = as_argument(product.bias, product.node)
+    keywords = {"epilogue": _recipe(group, names), "args": args, **product.geometry}
+    keywords |= {"like_cudnn": True} if product.geometry else {}
+    shape = _sizes(product.like) if product.like else []
+    results = add_node(product.node.graph, product.function, (first, second), shape=shape, **keywords)
+    call = results[0].all_input_nodes[0]
+    call.meta["eager_input_vals"] = map_arg(call.args, value), {}  # Inductor then keeps to these strides.
+    _reconnect(group, dict(zip(group.outputs, results, strict=True)))
+
+
+def _recipe(group: Group, names: dict[Node, str]) -> Recipe:
+    product, outputs = group.product, group.outputs
+
+    def epilogue(accum: Any, /, **args: Any) -> Any:
+        values = {node: args[name] for node, name in names.items()}
+        for node in group.computed:
+            constants = {x: pointwise.constant(x) for x in node.all_input_nodes}
+            if node is product.node:
+                result = pointwise.scaled(accum, product.alpha)
+                result = result + pointwise.scaled(args[_BIAS], product.beta) if product.bias else result
+            elif node.target in RESHAPES:
+                result = values[base(node)]
+            else:
+                result = pointwise.evaluate(node, constants | values)
+            # What follows a stored value sees it rounded, as a backward pass that recomputes it will.
+            values[node] = result.astype(value(node).dtype) if node in outputs else result
+        return tuple(values[node] for node in outputs)
+
+    return record(epilogue, [*names.values(), *[_BIAS] * bool(product.bias)])
+
+
+def _reconnect(group: Group, results: dict[Node, Node]) -> None:
+    """Gives the members' other users the results, with the shapes and strides that they had."""
+    product = group.product
+    for member in group.members:
+        if member.users.keys() <= set(group.members):
+            continue
+        # A member that is not stored has only users that ask for its sizes.
+        result = results.get(base(member)) or next(iter(results.values()))
+        if not same_shape(value(result).shape, value(member).shape):
+            first, second = product.operands
+            result = _call(aten.reshape.default, result, [*_sizes(first)[:-1], _sizes(second)[-1]])
+        if (order := memory_format(member)) and not is_dense(result, order):
+            result, source = _call(aten.clone.default, result, memory_format=order), result
+            result.meta[_UNCOPIED] = source
+        member.replace_all_uses_with(result, lambda user: user not in group.members)
+    for member in reversed(group.members):
+        _erase_if_unused(member)
+
+
+def _erase_if_unused(node: Node) -> None:
+    """With all that only it used, which would otherwise count as users of other groups' members."""
+    if not (node.users or node._erased or node.is_impure()):
+        inputs = node.all_input_nodes
+        node.graph.erase_node(node)
+        for source in inputs:
+            _erase_if_unused(source)
+
+
+def _call(target: Any, tensor: Node, *args: Any, **kwargs: Any) -> Node:
+    """Adds a node at the insertion point, with its fake value."""
+    node = tensor.graph.call_function(target, (tensor, *args), kwargs)
+    with value(tensor).fake_mode:
+        node.meta["val"] = target(*map_arg(node.args, value), **kwargs)
+    return node
+
+
+def _sizes(node: Node) -> list[Any]:
+    extents = enumerate(value(node).shape)
+    return [x if isinstance(x, int) else _call(aten.sym_size.int, node, axis) for axis, x in extents]
+
+
+def _uncopied(node: Node) -> Node:
+    source: Node = node.meta.get(_UNCOPIED, node)
+    return source
+
+
+def _channels_last(node: Node) -> Node:
+    """Inductor can fuse this copy into the kernel before it. Our own would be one more."""
+    if is_dense(node, torch.channels_last):
+        return node
+    return _call(aten.clone.default, node, memory_format=torch.channels_last)
+
+
+def _title(product: Product) -> str:
+    first, second = map(value, product.operands)
+    name = str(first.dtype).removeprefix("torch.")
+    return f"{product.function} {name} {tuple(first.shape)} x {tuple(second.shape)}"
+
+
+def _describe(group: Group) -> str:
+    """Operations are named as they were before Inductor decomposed them."""
+    operations = [x for x in group.computed[1:] if x.target not in RESHAPES]
+    targets: Sequence[Any] = [x.meta.get("original_aten") or x.target for x in operations]
+    names = [target.__name__.partition(".")[0].strip("_") for target in targets]
+    fused = [_BIAS] * bool(group.product.bias) + [_NAMES.get(name, name) for name in dict.fromkeys(names)]
+    outputs = f", with {len(group.outputs)} outputs" if len(group.outputs) > 1 else ""
+    return f"{_title(group.product)} fuses {', '.join(fused) or 'nothing'}{outputs}"
