@@ -195,7 +195,8 @@ def test_groups_on_other_gpus(capability, dtype, form):
 
 
 @pytest.mark.parametrize(
-    ("bits", "rows", "capability"), [(8, 1, 90), (4, 16, 90), (4, 128, 90), (4, 4096, 80)]
+    ("bits", "rows", "capability"),
+    [(8, 1, 90), (4, 16, 90), (4, 128, 90), (4, 1, 80), (8, 64, 89), (4, 4096, 80)],
 )
 @pytest.mark.parametrize("hook", [lambda w, s: w * s, lambda w, s: (w - s) * s], ids=["scale", "general"])
 def test_quantised_weights(bits, rows, capability, hook):

@@ -6,6 +6,8 @@ import pytest
 from helpers import assert_product
 
 import falchion as fl
+from falchion import codegen, tuner
+from falchion.core.target import TYPICAL
 
 BF16 = ml_dtypes.bfloat16
 
@@ -194,11 +196,16 @@ def times(w, s):
         ("int4", "C", np.float16, 256, times, {"tile": (64, 32, 128), "cluster": (1, 2)}),
         ("uint4", "F", np.float16, 64, lambda w, s: (w - 8) * s, {"stream_k": True}),
         ("int8", "F", np.float16, 128, lambda w, s: (w + s) * 0.5, {}),
+        ("int8", "F", BF16, None, times, {"family": "sm80"}),
+        ("int4", "F", BF16, 128, times, {"family": "sm80", "tile": (128, 16, 128), "split_k": 2}),
+        ("uint8", "C", BF16, 32, times, {"family": "sm80", "tile": (32, 64, 64)}),
+        ("uint4", "C", np.float16, 64, lambda w, s: (w - 8) * s, {"family": "sm80", "stream_k": True}),
     ],
 )
 def test_weights_are_transformed_in_the_mainloop(kind, order, dtype, block, hook, config, kernel_device, rng):
-    if fl.devices.get_target(kernel_device).capability != 90:
-        pytest.skip("needs Hopper")
+    capability = fl.devices.get_target(kernel_device).capability
+    if capability < 80 or (capability != 90 and "family" not in config):
+        pytest.skip("this GPU lacks the family")
     keywords = {"prologue_b": hook, "out_dtype": np.float32, "device": kernel_device}
     keywords["config"] = fl.Config(**config, swap=True if config else None)
     for m, n, k in [(13, 200, 1024), (5, 330, 298 + ("8" in kind))]:
@@ -213,7 +220,17 @@ def test_weights_are_transformed_in_the_mainloop(kind, order, dtype, block, hook
         assert_product(fl.matmul(a, w, args=args, **keywords), a, weights)
 
 
-def test_what_a_prologue_makes_of_padding_is_not_multiplied(kernel_device, rng):
+@pytest.mark.parametrize("capability", [80, 90])
+@pytest.mark.parametrize("rows", [1, 128])
+def test_memory_bound_weights_are_never_copied_by_default(capability, rows):
+    a, w = np.empty((rows, 4096), BF16), np.empty((4096, 4096), np.int8).T
+    keywords = {"prologue_b": times, "args": {"s": np.empty(4096, BF16)}, "device": "cpu"}
+    problem, target = fl.explain(fl.matmul, a, w, **keywords).problem, TYPICAL[capability]
+    assert not codegen.lower(problem, tuner.choose(problem, target).config, target).copies
+
+
+@pytest.mark.parametrize("config", [None, fl.Config(family="sm80", tile=(64, 16, 128), swap=True)], ids=str)
+def test_what_a_prologue_makes_of_padding_is_not_multiplied(config, kernel_device, rng):
     a = rng.standard_normal((2, 3, 48)).astype(np.float16)[..., :33]
     w = integers(rng, 90, 48, low=1)[:, :33].T
     d, peaks = fl.matmul(
@@ -223,6 +240,7 @@ def test_what_a_prologue_makes_of_padding_is_not_multiplied(kernel_device, rng):
         epilogue=lambda accum: (accum, fl.max(accum, axis=-1)),
         args={"top": 4.0},
         out_dtype=(np.float32, None),
+        config=config,
         device=kernel_device,
     )
     assert_product(d, a, (np.float32(4) / w).astype(np.float16))

@@ -37,13 +37,15 @@ class Blueprint:
 
         type_a, type_b = families.multiplied_types(self.family, problem)
         self.promotes = type_a in FP8 and problem.precision != "fast_fp8"
+        self.transform = None if self.pingpong else transform_of(problem, self.family, self.tile)
         if self.is_sm90:
             self.threads = families.sm90_threads(self.tile, type_a, self.pingpong, self.promotes)
         else:
-            self.threads = families.multistage_threads(self.family, self.tile, type_a, problem.precision)
+            self.threads = families.multistage_threads(
+                self.family, self.tile, type_a, problem.precision, bool(self.transform)
+            )
         if problem.is_depthwise:  # Its threads keep no slices of operands, and so need half the registers.
             self.threads = self.threads._replace(resident=2 * self.threads.resident)
-        self.transform = transform_of(problem, self.tile) if self.is_sm90 and not self.pingpong else None
         self.a_packing = 2 if self.transform and self.transform.nibbles else 1  # Values in a stored element.
         self.a = self._place(problem.a, type_a, 0)
         self.b = self._place(problem.b.transposed(), type_b, 1)

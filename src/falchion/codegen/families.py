@@ -128,13 +128,14 @@ def sm90_threads(tile: tuple[int, int, int], dtype: DType, pingpong: bool, promo
 
 
 def multistage_threads(
-    family: str, tile: tuple[int, int, int], dtype: DType, precision: str | None
+    family: str, tile: tuple[int, int, int], dtype: DType, precision: str | None, transforms: bool
 ) -> Threads:
     m, n, k = tile
     _require(
         {m, n} <= {16, 32, 64, 128, 256}, tile, f"{family} takes powers of two from 16 to 256 for M and N"
     )
-    _require(k * dtype.size in (32, 64, 128), tile, f"{family} takes 32, 64 or 128 bytes along K")
+    depths = (32, 64, 128, 256) if transforms else (32, 64, 128)
+    _require(k * dtype.size in depths, tile, f"{family} takes 32, 64 or 128 bytes along K")
     words = 2 if dtype is F64 else 1
     # Larger shares read less shared memory for each product, but these two need registers and warps more.
     most_sums = 32 if precision == "3xtf32" else 64 if family == "simt" and m * n * words <= 2**14 else 128
@@ -143,7 +144,8 @@ def multistage_threads(
     rows, columns = m, n
     while rows * columns * warps > m * n:
         # A thread has a quarter of the columns but an eighth of the rows, so simt prefers tall shares.
-        if columns > 16 and columns * (2 if family == "simt" else 1) >= rows:
+        is_wide = columns > 16 and columns * (2 if family == "simt" else 1) >= rows
+        if is_wide and not (transforms and rows > 16):  # Warps side by side would transform the same rows.
             columns //= 2
         else:
             rows //= 2

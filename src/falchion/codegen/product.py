@@ -27,9 +27,9 @@ FL_KERNEL(falchion_sm90, Config::threads, 1) {{
 _MULTISTAGE = """\
 #include "{header}"
 #include "mainloop/{family}.cuh"
-
+{transform}
 FL_KERNEL(falchion_{family}, Config::threads, 1) {{
-  using Math = multistage::{math}<Config::A, Config::B>;
+  using Math = multistage::{math}<Config::A, Config::B{transform_type}>;
   using Epilogue = WarpEpilogue<Fusion, multistage::strips, 16, multistage::warp_columns>;
   multistage::run<Math, {scheduler}, {loaders}, Epilogue>(p);
 }}
@@ -112,24 +112,21 @@ def product_launches(
 def _mainloop(blueprint: Blueprint, schedule: Schedule) -> str:
     if blueprint.problem.is_depthwise:
         return _DEPTHWISE.format(over_pixels=str(bool(blueprint.problem.patches[0].pitch)).lower())
-    header, loaders = loader_header(blueprint), f"{loader_type(blueprint, 0)}, {loader_type(blueprint, 1)}"
-    if blueprint.is_sm90:
-        transform = ""
-        if blueprint.transform:
-            struct = transform_source(blueprint.transform, blueprint.tile[2])
-            transform = f'#include "mainloop/sm90_transform.cuh"\n\n{struct}\n'
-        return _SM90.format(
-            transform=transform,
-            transform_type=transform and ", Transform",
-            header=header,
-            scheduler=schedule.scheduler,
-            loaders=loaders,
-            variant=wgmma_variant(blueprint),
-        )
+    parts = {
+        "header": loader_header(blueprint),
+        "scheduler": schedule.scheduler,
+        "loaders": f"{loader_type(blueprint, 0)}, {loader_type(blueprint, 1)}",
+        "transform": "",
+        "transform_type": "",
+    }
     math = "TensorCoreMath" if blueprint.family == "sm80" else "ScalarMath"
-    return _MULTISTAGE.format(
-        header=header, scheduler=schedule.scheduler, loaders=loaders, family=blueprint.family, math=math
-    )
+    if blueprint.transform:
+        struct, math = transform_source(blueprint.transform, blueprint.tile[2]), "TransformingMath"
+        parts["transform"] = f'#include "mainloop/transform.cuh"\n\n{struct}\n'
+        parts["transform_type"] = ", Transform"
+    if blueprint.is_sm90:
+        return _SM90.format(**parts, variant=wgmma_variant(blueprint))
+    return _MULTISTAGE.format(**parts, family=blueprint.family, math=math)
 
 
 def _config_struct(blueprint: Blueprint, tma_outputs: int) -> str:
@@ -177,7 +174,8 @@ def _config_struct(blueprint: Blueprint, tma_outputs: int) -> str:
             "triple_tf32": problem.precision == "3xtf32",
             "ragged_rows": bool(problem.forms)
             or problem.groups_split("k")
-            or any(x.stored.shape[-1] * x.dtype.size % VECTOR_BYTES for x in (blueprint.a, blueprint.b)),
+            or bool(blueprint.a.stored.shape[-1] * types["StoredA"].size % VECTOR_BYTES)
+            or bool(blueprint.b.stored.shape[-1] * types["B"].size % VECTOR_BYTES),
         }
     lines = [f"using {name} = {dtype};" for name, dtype in types.items()]
     lines += [f"static constexpr {type(v).__name__} {name} = {str(v).lower()};" for name, v in values.items()]

@@ -1,4 +1,4 @@
-"""A prologue inside the Hopper mainloop: when it can run there, and the C++ struct `Transform`."""
+"""A prologue inside a mainloop: when it can run there, and the C++ struct `Transform`."""
 
 import math
 from dataclasses import replace
@@ -19,10 +19,12 @@ DEPTH = 128
 MAX_COLUMNS = 256
 # A thread keeps its rows' arguments for two steps in registers, which limits how many a step can have.
 MAX_VALUES = 8
+# Larger ones leave no registers for it. simt has none: arithmetic binds it even at its narrowest tile.
+LARGEST_TILES = {"sm90": (192, 128), "sm80": (128, 64)}
 
 
-def transform_of(problem: Problem, tile: tuple[int, int, int]) -> Prologue | None:
-    """What cooperative sm90 consumers do to A between shared memory and wgmma, if anything.
+def transform_of(problem: Problem, family: str, tile: tuple[int, int, int]) -> Prologue | None:
+    """What a cooperative kernel does to A between shared memory and the tensor cores, if anything.
 
     That is A's prologue if it can be, and otherwise the widening of an 8-bit A.
     """
@@ -33,7 +35,8 @@ def transform_of(problem: Problem, tile: tuple[int, int, int]) -> Prologue | Non
     is_grouped = problem.groups or problem.members or problem.forms
     if any(problem.views) or is_grouped or not problem.k or problem.n > MAX_COLUMNS:
         return None
-    if tile[0] > 192 or tile[1] > 128 or tile[2] < 64:
+    rows, columns = LARGEST_TILES.get(family, (0, 0))
+    if tile[0] > rows or tile[1] > columns or tile[2] < 64:
         return None
     if a.dtype is not dtype:
         prologue = Prologue(a, Graph((Node("accum", a.dtype),), (Result(0),)), (), replace(a, dtype=dtype))
@@ -73,7 +76,7 @@ def transform_members(prologue: Prologue) -> dict[str, Member]:
 
 
 def transform_source(prologue: Prologue, depth: int) -> str:
-    """kernels/mainloop/sm90_transform.cuh says what the struct is for."""
+    """kernels/mainloop/transform.cuh says what the struct is for."""
     names = [f"a_in{i}" for i in range(len(prologue.inputs))]
     inputs = zip(names, prologue.inputs, strict=True)
     body = [f"StepInput<{tensor.dtype}, {_span(tensor, depth)}> {name};" for name, tensor in inputs]

@@ -150,7 +150,7 @@ def _step_limits(blueprint: Blueprint, occupancy: float) -> dict[str, float]:
         feed *= (3 if blueprint.family == "simt" else 1) / SHARED_BYTES_PER_CLOCK
     arithmetic = tile_m * tile_n * tile_k / _multiply_adds(blueprint) + FEED_COST * feed
     if blueprint.transform:
-        alone = LONE_WARP_PENALTY if threads.multiplying_warps == 4 else 1
+        alone = LONE_WARP_PENALTY if blueprint.is_sm90 and threads.multiplying_warps == 4 else 1
         arithmetic = max(arithmetic, alone * tile_m * tile_k / TRANSFORMS_PER_CLOCK)
     if not blueprint.is_sm90 and threads.total * together < 256:
         arithmetic *= LONE_WARP_PENALTY

@@ -31,6 +31,8 @@ TILES = {
 }  # fmt: skip
 # Layers have few channels and many pixels, so more shapes are needed to fill the waves.
 CONVOLUTION_TILES = [(256, 64), (256, 16), (64, 192), (192, 128)]
+# For sm80, where quantised weights are the tile's rows and a few tokens its columns.
+NARROW_TILES = [(128, 32), (128, 16), (64, 32), (64, 16)]
 CLUSTERS = [(1, 1), (2, 1), (1, 2)]
 # A step along K is one swizzled row. simt unrolls a step, so narrow types take half, to keep the code small.
 STEP_BYTES = 128
@@ -145,13 +147,17 @@ def _ranked_by_family(problem: Problem, target: Target, wanted: Config) -> Itera
 
 
 def _may_gain_from_swap(problem: Problem) -> bool:
-    """A tile can be narrow but not short, and the epilogue is fastest along rows."""
+    """A tile can be narrow but not short, the epilogue is fastest along rows, and only A is transformed."""
     if why_not_swapped(problem) or problem.members:
         return False
     by_columns = any(
         x.strides[-2] == 1 and not x.has_contiguous_rows for x in problem.inputs + problem.outputs
     )
-    return by_columns or problem.m < min(128, problem.n)
+    return by_columns or problem.m < min(128, problem.n) or _can_transform(swapped(problem))
+
+
+def _can_transform(problem: Problem) -> bool:
+    return bool(transform_of(problem, "sm80", (*NARROW_TILES[0], DEPTH)))
 
 
 def _sides(problem: Problem, family: str, schedule: str) -> list[tuple[int, int]]:
@@ -160,6 +166,8 @@ def _sides(problem: Problem, family: str, schedule: str) -> list[tuple[int, int]
         return [(16 if problem.patches[0].pitch else 64, 64)]
     if multiplied_types(family, problem)[0] is I16:  # Unpacking them takes registers from the sums.
         return [(m, n) for m, n in sides if m <= 64]
+    if family == "sm80" and _can_transform(problem):
+        return sides + NARROW_TILES
     return sides + CONVOLUTION_TILES if family == "sm90" and problem.patches else sides
 
 
@@ -175,8 +183,8 @@ def _shapes(problem: Problem, target: Target, family: str, swap: bool, wanted: C
         wanted.schedule, ["cooperative", "pingpong"][: 1 + (is_sm90 and not problem.members)]
     ):
         for tile in _or(wanted.tile, [(m, n, depth) for m, n in _sides(problem, family, schedule)]):
-            if is_sm90 and schedule == "cooperative" and not wanted.tile:
-                tile = (*tile[:2], DEPTH) if transform_of(problem, (*tile[:2], DEPTH)) else tile
+            if schedule == "cooperative" and not wanted.tile:
+                tile = (*tile[:2], DEPTH) if transform_of(problem, family, (*tile[:2], DEPTH)) else tile
             # A cluster's second block needs a tile to work on.
             useful = [
                 (m, n) for m, n in CLUSTERS if (m - 1) * tile[0] < problem.m and (n - 1) * tile[1] < problem.n

@@ -21,7 +21,7 @@ struct AsyncMatrixLoader {
   template <class Matrix>
   FL_DEVICE AsyncMatrixLoader(const Matrix& matrix, const Work& work) : row_stride(matrix.row_stride) {
     const Position start = stored_position<Operand>(work).moved(row, column);
-    from = address_of(matrix, start);
+    from = reinterpret_cast<const T*>(address_of(matrix, start));  // Packed bytes may differ in sign.
     rows_left = matrix.rows - start.row;
     columns_left = matrix.columns - start.column;
   }

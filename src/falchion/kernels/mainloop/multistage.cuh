@@ -20,7 +20,7 @@ FL_DEVICE u32 next_stage(u32 offset) {
 }
 
 template <class Math, class LoaderA, class LoaderB>
-FL_DEVICE void accumulate(Sums& sums, LoaderA a, LoaderB b, int row, int column, int steps) {
+FL_DEVICE void accumulate(Sums& sums, Math math, LoaderA a, LoaderB b, int row, int column, int steps) {
   const u32 base = hw::shared_base();
   u32 writing = 0, reading = 0;
   // A group is committed even when there is nothing left to load, so that the waits can count groups.
@@ -39,7 +39,7 @@ FL_DEVICE void accumulate(Sums& sums, LoaderA a, LoaderB b, int row, int column,
   FL_NO_UNROLL
   for (int step = 0; step < Config::stages - 1; ++step) load_step(step);
   wait_for_step();
-  auto next = Math::read(base, row, column, 0);
+  auto next = math.read(base, row, column, 0);
   FL_NO_UNROLL
   for (int step = 0; step < steps; ++step) {
     load_step(step + Config::stages - 1);
@@ -50,7 +50,7 @@ FL_DEVICE void accumulate(Sums& sums, LoaderA a, LoaderB b, int row, int column,
         wait_for_step();
         reading = next_stage(reading);
       }
-      next = Math::read(base + reading, row, column, slice % Math::slices);
+      next = math.read(base + reading, row, column, slice % Math::slices);
       Math::multiply(sums, current);
     }
   }
@@ -66,7 +66,7 @@ FL_DEVICE void run(const Params& p) {
   hw::await_earlier_kernels();
   for (Work work; scheduler.next(p.schedule, work);) {
     Sums sums = {};
-    accumulate<Math>(sums, LoaderA(p.a, work), LoaderB(p.b, work), row, column, work.steps);
+    accumulate(sums, Math(p, work, row), LoaderA(p.a, work), LoaderB(p.b, work), row, column, work.steps);
     // Shared memory passes from the stages to the epilogue, and back.
     hw::wait_for_copies<0>();
     hw::sync_block();

@@ -31,6 +31,8 @@ struct ScalarMath {
     Vector<Term, terms> a[rows], b[columns];
   };
 
+  FL_DEVICE ScalarMath(const Params&, const Work&, int) {}
+
   template <class Tile>
   static FL_DEVICE Vector<Term, terms> read_terms(u32 tile, u32 first, u32 ahead, u32 k) {
     if constexpr (Tile::mn_major) {

@@ -15,6 +15,8 @@ struct TensorCoreMath {
     Bytes16 a[strips], b[warp_columns / 16];
   };
 
+  FL_DEVICE TensorCoreMath(const Params&, const Work&, int) {}
+
   // The block that starts `ahead` after `first`. Its four words are its quarters, in hw::mma's order.
   template <class Tile, bool IsA>
   static FL_DEVICE Bytes16 read_block(u32 tile, int first, int ahead, int slice) {
@@ -45,13 +47,17 @@ struct TensorCoreMath {
     }
   }
 
+  static FL_DEVICE void read_b(Slice& operands, u32 stage, int column, int slice) {
+    FL_UNROLL
+    for (int j = 0; j < warp_columns / 16; ++j)
+      operands.b[j] = read_block<TileB, false>(stage + b_offset, column, 16 * j, slice);
+  }
+
   static FL_DEVICE Slice read(u32 stage, int row, int column, int slice) {
     Slice operands;
     FL_UNROLL
     for (int i = 0; i < strips; ++i) operands.a[i] = read_block<TileA, true>(stage, row, 16 * i, slice);
-    FL_UNROLL
-    for (int j = 0; j < warp_columns / 16; ++j)
-      operands.b[j] = read_block<TileB, false>(stage + b_offset, column, 16 * j, slice);
+    read_b(operands, stage, column, slice);
     return operands;
   }
 
@@ -98,6 +104,39 @@ struct TensorCoreMath {
           hw::mma<A, B>(sums[i] + 4 * j, operands.a[i], b);
       }
     }
+  }
+};
+
+// The same, with A made by a prologue out of what the stage holds: see mainloop/transform.cuh.
+template <class A, class B, class Transform>
+struct TransformingMath : TensorCoreMath<A, B> {
+  using Plain = TensorCoreMath<A, B>;
+
+  const Params& p;
+  int k;  // Where the step that is being read starts.
+  Transform transforms[strips];
+
+  FL_DEVICE TransformingMath(const Params& p, const Work& work, int row)
+      : Plain(p, work, row), p(p), k((work.first_step - 1) * Config::tile_k) {
+    Position at = work.tile.moved(row + hw::lane_index() / 4, 0);
+    at.column = k + Config::tile_k;
+    FL_UNROLL
+    for (int i = 0; i < strips; ++i) transforms[i].start(p, at.moved(16 * i, 0));
+  }
+
+  // Slices must be read in order.
+  FL_DEVICE typename Plain::Slice read(u32 stage, int row, int column, int slice) {
+    if (slice == 0) k += Config::tile_k;
+    typename Plain::Slice operands;
+    FL_UNROLL
+    for (int i = 0; i < strips; ++i) {
+      if (slice == 0) transforms[i].step(p, k);
+      u32 a[1][4];
+      transform_slices(a, transforms[i], p, stage, row + 16 * i + u32(hw::lane_index()) / 4, k, 16 * slice);
+      operands.a[i] = {a[0][0], a[0][1], a[0][2], a[0][3]};
+    }
+    Plain::read_b(operands, stage, column, slice);
+    return operands;
   }
 };
 

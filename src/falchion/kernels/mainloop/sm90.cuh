@@ -119,19 +119,7 @@ FL_DEVICE void accumulate_transformed(Strip (&all_sums)[strips], Pipeline& pipel
     const u64 b = descriptor<TileB>(stage + b_offset);
     FL_UNROLL
     for (int part = 0; part < 2; ++part) {
-      FL_UNROLL
-      for (int i = 0; i < 4 * slices; ++i) {
-        const int ahead = 16 * slices * part + i / 2 * 8;
-        a[part][i / 4][i % 4] = transform.apply(p, {stage, u32(row), i % 2, ahead}, i % 2, ahead);
-      }
-      // Past the end of K, a prologue may have made infinities or NaN of TMA's zeros.
-      if (p.k - k < Config::tile_k) {
-        FL_UNROLL
-        for (int i = 0; i < 4 * slices; ++i) {
-          const int left = p.k - k - 16 * slices * part - i / 2 * 8 - hw::lane_index() % 4 * 2;
-          a[part][i / 4][i % 4] &= left > 1 ? ~0u : left > 0 ? 0xFFFF : 0;
-        }
-      }
+      transform_slices(a[part], transform, p, stage, row, k, 16 * slices * part);
       FL_UNROLL
       for (int s = 0; s < slices; ++s) hw::pin_registers(a[part][s]);
       hw::wgmma_fence();

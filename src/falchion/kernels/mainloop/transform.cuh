@@ -1,5 +1,5 @@
-// What a prologue inside the Hopper mainloop is made of. A stage then holds A as it is stored, say as int4,
-// and each consumer thread turns its own elements into the 16-bit pairs that wgmma takes from registers.
+// What a prologue inside a mainloop is made of. A stage then holds A as it is stored, say as int4, and each
+// thread turns its own elements into the 16-bit pairs that wgmma and mma.sync take from registers.
 //
 // The generated struct `Transform` has `start` for each tile, `step` before each step along K, and `apply`
 // for each pair. A thread has two rows, 8 apart, and `half` says which.
@@ -22,7 +22,7 @@ struct StoredPair {
 
   u32 bits;
 
-  // `k` is constant. The thread's pair is at `k + 2 * (lane % 4)`, as wgmma wants it.
+  // `k` is constant. The thread's pair is at `k + 2 * (lane % 4)`, as tensor cores want it.
   FL_DEVICE StoredPair(u32 tile, u32 row, int half, int k) {
     constexpr int per_piece = 16 / size_of<T>;
     const u32 own = u32(hw::lane_index()) % 4 * 2 / Config::a_packing, ahead = k / Config::a_packing;
@@ -132,3 +132,23 @@ struct StepInput {
       next[i % 2][i / 2] = hw::load_global(rows[i % 2] + offset(p, array, k + i / 2 * span));
   }
 };
+
+// A's registers for several instructions, each 16 deep. They start `first` into the step, which starts at
+// `k`.
+template <class Transform, int Slices>
+FL_DEVICE void transform_slices(u32 (&a)[Slices][4], const Transform& transform, const Params& p, u32 stage,
+                                u32 row, int k, int first) {
+  FL_UNROLL
+  for (int i = 0; i < 4 * Slices; ++i) {
+    const int ahead = first + i / 2 * 8;
+    a[i / 4][i % 4] = transform.apply(p, {stage, row, i % 2, ahead}, i % 2, ahead);
+  }
+  // Past the end of K, a prologue may have made infinities or NaN of the loader's zeros.
+  if (p.k - k < Config::tile_k) {
+    FL_UNROLL
+    for (int i = 0; i < 4 * Slices; ++i) {
+      const int left = p.k - k - first - i / 2 * 8 - hw::lane_index() % 4 * 2;
+      a[i / 4][i % 4] &= left > 1 ? ~0u : left > 0 ? 0xFFFF : 0;
+    }
+  }
+}
