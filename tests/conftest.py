@@ -12,6 +12,10 @@ def _why_no_gpu():
     return None
 
 
+def pytest_addoption(parser):
+    parser.addoption("--stress", action="store_true", help="run test_stress.py at full size, for a GPU")
+
+
 def pytest_collection_modifyitems(items):
     marked = [item for item in items if item.get_closest_marker("gpu")]
     reason = _why_no_gpu() if marked else None

@@ -285,6 +285,7 @@ REFUSALS = {
     "reduces over rows": (X, W, {"offsets": [1, 2], "epilogue": lambda x: fl.sum(x, axis=0)}),
     "first axis of 2": (X, W, {"offsets": [1, 2], "epilogue": lambda x, y: x + y, "args": {"y": X[:, None]}}),
     "take no offsets": (X, W, {"offsets": [1, 2], "config": fl.Config(split_k=2)}),
+    "expected at most 10000": ([X] * 10_001, [X] * 10_001, {}),
     "b has 1 entries; expected 2": ([X, X], [X], {}),
     r"args\['y'\] has 1 entries": ([X, X], [X, X], {"epilogue": lambda x, y: x + y, "args": {"y": [X]}}),
     r"args\['y'\]\[1\], of type str": (

@@ -172,6 +172,24 @@ def test_a_side_stream_is_ordered_and_not_waited_for(torch, explicit):
 
 
 @pytest.mark.gpu
+@pytest.mark.parametrize("explicit", [False, True])
+def test_arrays_may_be_freed_as_soon_as_the_call_returns(torch, explicit):
+    side = torch.cuda.Stream()
+    with torch.cuda.stream(None if explicit else side):
+        a, b = on_gpu(torch, A, B)
+        fl.matmul(a, b, config=SPLIT, stream=side)
+        torch.cuda.synchronize()
+        with torch.cuda.stream(side):
+            torch.cuda._sleep(SLOW_CYCLES)
+        got = fl.matmul(a, b, config=SPLIT, stream=side if explicit else None)
+        del a, b
+        spoilers = [torch.full(x.shape, torch.nan, dtype=torch.half, device="cuda") for x in [A, B] * 8]
+    torch.cuda.synchronize()
+    assert all(x.isnan().all() for x in spoilers)
+    assert_product(to_numpy(got), A, B)
+
+
+@pytest.mark.gpu
 @pytest.mark.parametrize("split_k", [1, 4])
 def test_a_first_call_inside_graph_capture(split_k):
     gpu_torch()

@@ -121,6 +121,8 @@ def dispatch(
         stream, others = _join_streams(call, loans, stream)
     elif stream is None:
         stream = call.current_stream(call.gpu) if call.current_stream else LEGACY_STREAM
+    elif call.current_stream and stream != call.current_stream(call.gpu):
+        others = set()  # The framework would reuse a freed array's memory without waiting for this stream.
     for allocate in call.allocators:
         array, pointer = allocate(stream)
         arrays.append(array)

@@ -20,6 +20,9 @@ from falchion.ops.overlap import Pair, Sweep
 from falchion.ops.request import Request
 from falchion.ops.signature import Product
 
+# A list's first call takes a few milliseconds of the host's time for each.
+MAX_PRODUCTS = 10_000
+
 
 class _Item(NamedTuple):
     """The key in `args` of one product's own value."""
@@ -187,6 +190,8 @@ def flattened(a: Any, b: Any, out: Any, args: Any) -> tuple[ListRules, list[Any]
     if not isinstance(a, list | tuple):
         raise ArgumentTypeError(f"a is of type {type(a).__name__}; expected a list of matrices, or offsets")
     count = len(a)
+    if count > MAX_PRODUCTS:
+        raise ArgumentError(f"a has {count} entries; expected at most {MAX_PRODUCTS}, or else offsets")
     arrays = [*a, *checked_list(b, "b", count)]
     if out is not None:
         several = isinstance(out, tuple) and all(x is None or isinstance(x, list) for x in out)
