@@ -16,7 +16,9 @@ def test_example(path, device, monkeypatch, capsys):
     assert capsys.readouterr().out
 
 
-@pytest.mark.parametrize("name", ["epilogues.md", "convolution.md", "grouped.md", "customising.md"])
+@pytest.mark.parametrize(
+    "name", ["epilogues.md", "convolution.md", "grouped.md", "customising.md", "pytorch.md"]
+)
 def test_the_manual_runs(name, monkeypatch):
     monkeypatch.setenv("FALCHION_DEVICE", "cpu")
     blocks = re.findall(r"```python\n(.*?)```", (ROOT / "docs" / name).read_text("utf-8"), re.DOTALL)

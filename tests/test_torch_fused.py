@@ -70,11 +70,11 @@ CALLS = {
 @pytest.mark.parametrize("name", CALLS)
 def test_fake_results_follow_symbolic_sizes(name):
     operation, operands, keywords = CALLS[name](11)
-    tensors, scalars, shape, text = fused_arguments(operation, operands, **keywords)
+    tensors, *scalars, shape, text = fused_arguments(operation, operands, **keywords)
 
     def run(tensors):
         return FUSED(
-            tensors, scalars, shape and [tensors[0].shape[operation == "conv2d_wgrad"], *shape[1:]], text
+            tensors, *scalars, shape and [tensors[0].shape[operation == "conv2d_wgrad"], *shape[1:]], text
         )
 
     graph = make_fx(run, tracing_mode="symbolic")(tensors).graph

@@ -1,5 +1,8 @@
 """Matrix products and convolutions on NVIDIA GPUs, with your arithmetic fused in. Import starts nothing."""
 
+import importlib as _importlib
+import typing as _typing
+
 from falchion import emit, epilogue, op, swizzle
 from falchion.arrays.encoded import blocked, packed
 from falchion.core.config import Config
@@ -182,3 +185,13 @@ __all__ = [
     "use_rmm",
     "where",
 ]
+
+if _typing.TYPE_CHECKING:
+    from falchion import torch as torch
+else:
+
+    def __getattr__(name):
+        """`fl.torch` imports PyTorch, so it waits until it is used."""
+        if name == "torch":
+            return _importlib.import_module("falchion.torch")
+        raise AttributeError(f"module 'falchion' has no attribute {name!r}")

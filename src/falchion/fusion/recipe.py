@@ -14,7 +14,7 @@ from falchion.core.errors import ArgumentError, ArgumentTypeError
 from falchion.core.tensor import Tensor, dense_strides
 from falchion.fusion import functions
 from falchion.fusion.operations import OPERATIONS
-from falchion.fusion.symbol import RECORDING, SUBSCRIPTS, Describe, Step, Tape
+from falchion.fusion.symbol import SUBSCRIPTS, Describe, Step, Tape, recording
 from falchion.fusion.tracer import ScalarArgument, call_by_name, trace
 
 VERSION = 1
@@ -122,11 +122,8 @@ def record(
     if accum is not None:
         examples = (accum, *args.values()) if isinstance(args, Mapping) else (accum,)
         describe = functools.partial(described, names, examples)
-    token = RECORDING.set(True)
-    try:
+    with recording():
         return Recipe.parse(as_text(names, *steps_of(fn, names, describe)))
-    finally:
-        RECORDING.reset(token)
 
 
 def steps_of(fn: Any, names: Sequence[str], describe: Describe | None) -> tuple[tuple[Step, ...], Any]:
@@ -170,7 +167,7 @@ def _encoded(x: Any) -> Any:
     """JSON has no infinity and no NaN."""
     if isinstance(x, tuple | list):
         return [_encoded(item) for item in x]
-    return {"float": repr(x)} if isinstance(x, float) and not math.isfinite(x) else x
+    return {"float": str(float(x))} if isinstance(x, float) and not math.isfinite(x) else x
 
 
 def _decoded(x: Any) -> Any:

@@ -4,10 +4,11 @@ torch.compile traces this module along with the user's function, and so guards w
 Hence the plain Python: no ufunc stands behind an operator, and a step holds only strings and numbers.
 """
 
+import contextlib
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextvars import ContextVar
-from typing import Any, NoReturn
+from typing import Any, NoReturn, TypeVar
 
 import numpy as np
 
@@ -31,7 +32,17 @@ SUBSCRIPTS: dict[str, Any] = {
     "0::2": slice(0, None, 2),
     "1::2": slice(1, None, 2),
 }
-RECORDING = ContextVar("recording", default=False)
+_Function = TypeVar("_Function", bound=Callable[..., Any])
+_RECORDING = ContextVar("recording", default=False)
+
+
+@contextlib.contextmanager
+def recording() -> Iterator[None]:
+    token = _RECORDING.set(True)
+    try:
+        yield
+    finally:
+        _RECORDING.reset(token)
 
 
 def in_dynamo() -> bool:
@@ -40,7 +51,14 @@ def in_dynamo() -> bool:
 
 def is_recording() -> bool:
     """For the functions that may have no operand to tell by."""
-    return in_dynamo() or (RECORDING.get() and CURRENT.get() is None)
+    if in_dynamo():
+        return True
+    # After a graph break, parts of a recording that torch.compile began run as plain Python.
+    resumed = (
+        "torch._dynamo" in sys.modules
+        and sys.modules["torch"]._C._dynamo.eval_frame.get_eval_frame_callback()
+    )
+    return CURRENT.get() is None and bool(_RECORDING.get() or resumed)
 
 
 class Tape:
@@ -58,7 +76,7 @@ class Tape:
     def operand(self, x: Any) -> Any:
         """How a step refers to `x`, which is written down first if it has not been."""
         if not isinstance(x, Symbol):
-            return x if type(x) in (bool, int, float) else as_operand(x)
+            return x if isinstance(x, (int, float)) else as_operand(x)
         if x.tape is None:
             self.steps.append((x.op, tuple([self.operand(operand) for operand in x.operands]), x.detail))
             x.tape, x.name = self, f"%{self._first + len(self.steps) - 1}"
@@ -135,12 +153,15 @@ class Symbol:
         Value.__getattr__(self, name)  # type: ignore[arg-type]
 
 
+def constant_to_dynamo(function: _Function) -> _Function:
+    """`torch.compiler.assume_constant_result`, without importing torch: the function is run, not traced."""
+    function._dynamo_marked_constant = True  # type: ignore[attr-defined]
+    return function
+
+
+@constant_to_dynamo
 def type_name(dtype: Any) -> str:
     return as_dtype(dtype, "the epilogue's type").name
-
-
-# What torch.compiler.assume_constant_result does, without importing it: NumPy's types cannot be traced.
-type_name._dynamo_marked_constant = True  # type: ignore[attr-defined]
 
 
 def _subscript_name(item: Any) -> str:
@@ -172,9 +193,9 @@ def _define_operators() -> None:
         "neg:negative abs:absolute invert:invert "
         "eq:equal ne:not_equal lt:less le:less_equal gt:greater ge:greater_equal"
     )
-    for prefix, pairs in (("", f"{arithmetic} {others}"), ("r", arithmetic)):
+    for prefix, pairs in (("", f"{arithmetic} {others}"), ("r", arithmetic), ("i", arithmetic)):
         for name, op in (pair.split(":") for pair in pairs.split()):
-            setattr(Symbol, f"__{prefix}{name}__", _operator(op, bool(prefix)))
+            setattr(Symbol, f"__{prefix}{name}__", _operator(op, prefix == "r"))
     for refusal in ("setitem", "array", "bool", "float", "int", "index", "round", "trunc", "iter"):
         setattr(Symbol, f"__{refusal}__", vars(Value)[f"__{refusal}__"])
 

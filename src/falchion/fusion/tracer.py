@@ -13,6 +13,7 @@ from falchion.core.problem import Copy, Problem
 from falchion.core.tensor import Tensor, Workspace
 from falchion.fusion.builder import CURRENT, Builder, Read, Term, check_converted_once, is_reduced
 from falchion.fusion.functions import identity
+from falchion.fusion.symbol import in_dynamo
 from falchion.fusion.value import Value, as_term
 from falchion.fusion.views import Route, Shape, follow
 
@@ -125,6 +126,8 @@ def _argument(builder: Builder, argument: Tensor | ScalarArgument) -> Term:
 
 def call_by_name(fn: Callable[..., Any], accum: Any, values: dict[str, Any]) -> Any:
     """Gives `accum` to the first parameter, and the others their values by name."""
+    if in_dynamo():  # It cannot trace `inspect`. Python's own errors will do.
+        return fn(accum, **values)
     try:
         parameters = list(inspect.signature(fn).parameters.values())
     except ValueError:  # Some built-in functions have no signature.

@@ -34,7 +34,7 @@ class Conv2dRules:
         self.kind, self.layout = kind, layout
         self.operands: tuple[str, ...] = OPERAND_NAMES[kind]
         self._result = {"fprop": "y", "dgrad": "x", "wgrad": "w"}[kind]
-        self._shape = None if kind == "fprop" else integers(shape, f"{self._result}_shape")
+        self.shape = None if kind == "fprop" else integers(shape, f"{self._result}_shape")
         self._stride, self._dilation = _pair(stride, "stride", 1), _pair(dilation, "dilation", 1)
         self._padding = _read_padding(padding)
         counts = integers(groups, "groups")
@@ -55,7 +55,7 @@ class Conv2dRules:
 
     def product(self, *operands: Tensor) -> Product:
         given = {name: tensor.shape for name, tensor in zip(self.operands, operands, strict=True)}
-        given |= {} if self._shape is None else {self._result: self._shape}
+        given |= {} if self.shape is None else {self._result: self.shape}
         windows, shapes = self.geometry(given)
         first = self.layout == "NCHW"
         a, b = (tensor.permuted(CHANNELS_LAST) if first else tensor for tensor in operands)

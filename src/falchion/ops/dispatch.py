@@ -92,6 +92,12 @@ def dispatch(
 ) -> Any:
     """Each function call here is a few percent of the host time of a product, hence the length."""
     if "torch._dynamo" in modules and modules["torch"].compiler.is_dynamo_compiling():
+        from falchion.torch.custom import plain_call
+
+        if out is None and config is None and stream is None:
+            results = plain_call(operation, arrays, out_dtype, epilogue, args, precision, device)
+            if results is not None:
+                return results
         # torch.compile would otherwise trace all that follows, and turn its NumPy into PyTorch.
         untraced = modules["torch"].compiler.disable(dispatch)
         return untraced(operation, arrays, out, out_dtype, epilogue, args, precision, config, device, stream)

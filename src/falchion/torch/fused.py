@@ -4,12 +4,13 @@ import functools
 import json
 import operator
 from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
+import numpy as np
 import torch
 
 from falchion.core.dtypes import as_dtype
-from falchion.core.errors import ArgumentError
+from falchion.core.errors import ArgumentError, ArgumentTypeError
 from falchion.fusion.recipe import Recipe
 from falchion.torch.product import FUNCTIONS, product
 from falchion.torch.registry import define
@@ -19,51 +20,65 @@ _GEOMETRY = ("stride", "padding", "dilation", "groups", "layout")
 _KEYWORDS = {*_HOOKS, *_GEOMETRY, "out_dtype", "precision", "like_cudnn", "device"}
 
 
-class _Call(NamedTuple):
-    operation: str
-    tensor_names: tuple[str, ...]  # Of the tensors that follow the operands.
-    scalar_names: tuple[str, ...]
-    keywords: dict[str, Any]
+# The operator has a list for each, since torch.export cannot save one of mixed scalars.
+_KINDS: Any = (torch.Tensor, (bool, torch.SymBool), (int, torch.SymInt), (float, torch.SymFloat))
 
 
-def call_text(
-    operation: str, tensor_names: Sequence[str], scalar_names: Sequence[str], keywords: Mapping[str, Any]
-) -> str:
+def sorted_args(args: Mapping[str, Any]) -> tuple[tuple[str, ...], list[list[Any]]]:
+    """The tensors, bools, ints and floats, and their names in that order."""
+    groups: list[dict[str, Any]] = [{} for _ in _KINDS]
+    for name, given in args.items():
+        x = given.item() if isinstance(given, np.generic) else given
+        fitting = [group for group, kind in zip(groups, _KINDS, strict=True) if isinstance(_value(x), kind)]
+        if not fitting:
+            raise ArgumentTypeError(f"args[{name!r}] is a {type(x).__name__}; expected a tensor or a number")
+        fitting[0][name] = x
+    return tuple([name for group in groups for name in group]), [list(group.values()) for group in groups]
+
+
+def call_text(operation: str, names: Sequence[str], keywords: Mapping[str, Any]) -> str:
     """All that is constant about a call. As a string it survives Inductor's caches and torch.export."""
 
     def plain(value: Any) -> Any:
         return value.text if isinstance(value, Recipe) else as_dtype(value, "out_dtype").name
 
-    text = json.dumps([operation, tensor_names, scalar_names, keywords], separators=(",", ":"), default=plain)
+    text = json.dumps([operation, names, keywords], separators=(",", ":"), default=plain)
     _parsed(text)
     return text
 
 
 @functools.lru_cache(maxsize=4096)
-def _parsed(text: str) -> _Call:
+def _parsed(text: str) -> tuple[str, tuple[str, ...], dict[str, Any]]:
     def frozen(value: Any) -> Any:
         return tuple(map(frozen, value)) if isinstance(value, list) else value
 
-    operation, tensor_names, scalar_names, given = frozen(json.loads(text))
+    operation, names, given = frozen(json.loads(text))
     if operation not in FUNCTIONS or not given.keys() <= _KEYWORDS:
         raise ArgumentError(
             f"got {operation!r} with the keywords {list(given)}; "
             f"expected one of {list(FUNCTIONS)}, with keywords among {sorted(_KEYWORDS)}"
         )
     keywords = {key: Recipe.parse(x) if x and key in _HOOKS else frozen(x) for key, x in given.items()}
-    return _Call(operation, tensor_names, scalar_names, keywords)
+    return operation, names, keywords
 
 
-def _run(tensors: list[torch.Tensor], scalars: list[Any], shape: list[int], call: str) -> list[torch.Tensor]:
-    operation, tensor_names, scalar_names, keywords = _parsed(call)
-    count = len(tensors) - len(tensor_names)
-    args = dict(zip(tensor_names + scalar_names, tensors[count:] + scalars, strict=True))
-    operands = (*tensors[:count], tuple(shape)) if shape else tensors[:count]
+def _run(
+    tensors: list[Any], bools: list[bool], ints: list[int], floats: list[float], shape: list[int], call: str
+) -> list[torch.Tensor]:
+    operation, names, keywords = _parsed(call)
+    values = [*tensors, *bools, *ints, *floats]
+    count = len(values) - len(names)
+    args = dict(zip(names, values[count:], strict=True))
+    operands = (*values[:count], tuple(shape)) if shape else values[:count]
     results = product(operation, *operands, args=args, **keywords)
     return list(results) if isinstance(results, tuple) else [results]
 
 
-FUSED = define("fused(Tensor[] tensors, Scalar[] scalars, SymInt[] shape, str call) -> Tensor[]", _run)
+FUSED = define(
+    "fused(Tensor[] tensors, bool[] bools, SymInt[] ints, float[] floats, SymInt[] shape, str call) "
+    "-> Tensor[]",
+    _run,
+)
 
 
 def fused_arguments(
@@ -73,18 +88,15 @@ def fused_arguments(
     args: Mapping[str, Any] | None = None,
     shape: Sequence[Any] = (),
     **keywords: Any,
-) -> tuple[list[Any], list[Any], list[Any], str]:
+) -> tuple[Any, ...]:
     """What `FUSED` takes to compute `fl.<operation>(*operands, args=args, **keywords)`, as a list.
 
     Functions are recipes, offsets are a third operand, and `shape` is that of a convolution's gradient.
     Tensors, scalars and sizes may be nodes of a graph. Unless the keywords say otherwise, the device
     follows the tensors, and the precision PyTorch's setting for TF32.
     """
-    args = args or {}
-    tensors = {name: x for name, x in args.items() if isinstance(_value(x), torch.Tensor)}
-    scalars = {name: x for name, x in args.items() if name not in tensors}
-    text = call_text(operation, list(tensors), list(scalars), keywords)
-    return [*operands, *tensors.values()], list(scalars.values()), list(shape), text
+    names, (tensors, *scalars) = sorted_args(args or {})
+    return [*operands, *tensors], *scalars, list(shape), call_text(operation, names, keywords)
 
 
 def add_node(

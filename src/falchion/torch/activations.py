@@ -1,0 +1,89 @@
+"""The epilogues of the differentiable operators.
+
+The forward pass stores an activation's slope, which shares most of its arithmetic with the value. The
+backward pass then needs one multiply, so its epilogue is short enough to hide behind the next tile.
+"""
+
+import functools
+import math
+from collections.abc import Callable
+from typing import Any
+
+from falchion.core.errors import ArgumentError
+from falchion.fusion import functions as fl
+from falchion.fusion.recipe import Recipe, record
+
+
+def _sigmoid(z: Any) -> tuple[Any, Any]:
+    y = fl.sigmoid(z)
+    return y, y - y * y
+
+
+def _tanh(z: Any) -> tuple[Any, Any]:
+    y = fl.tanh(z)
+    return y, 1 - y * y
+
+
+def _silu(z: Any) -> tuple[Any, Any]:
+    gate = fl.sigmoid(z)
+    y = z * gate
+    return y, gate + (y - y * gate)
+
+
+def _gelu(z: Any) -> tuple[Any, Any]:
+    gate = 0.5 * (1 + fl.erf(z * math.sqrt(0.5)))
+    return z * gate, gate + z * fl.exp(-0.5 * (z * z)) * (2 * math.pi) ** -0.5
+
+
+def _gelu_tanh(z: Any) -> tuple[Any, Any]:
+    linear = math.sqrt(8 / math.pi)
+    cubic, square = 0.044715 * linear, z * z
+    gate = fl.sigmoid(z * (square * cubic + linear))
+    y = z * gate
+    return y, gate + (y - y * gate) * (square * (3 * cubic) + linear)
+
+
+# Each gives its value and its slope.
+ACTIVATIONS: dict[str, Callable[[Any], tuple[Any, Any]]] = {
+    "relu": lambda z: (fl.relu(z), fl.where(z <= 0, 0.0, 1.0)),
+    "gelu": _gelu,
+    "gelu_tanh": _gelu_tanh,
+    "silu": _silu,
+    "sigmoid": _sigmoid,
+    "tanh": _tanh,
+}
+
+
+def check_activation(activation: Any) -> None:
+    if activation is not None and not (isinstance(activation, str) and activation in ACTIVATIONS):
+        raise ArgumentError(f"activation is {activation!r}; expected None or one of {list(ACTIVATIONS)}")
+
+
+def activated(z: Any, activation: str | None) -> Any:
+    return z if activation is None else ACTIVATIONS[activation](z)[0]
+
+
+@functools.cache
+def forward_recipe(has_bias: bool, activation: str | None, with_slope: bool) -> Recipe:
+    check_activation(activation)
+
+    def epilogue(accum: Any, bias: Any = None) -> Any:
+        z = accum + bias if has_bias else accum
+        return ACTIVATIONS[activation](z) if activation and with_slope else (activated(z, activation),)
+
+    return record(epilogue, ["bias"] * has_bias)
+
+
+@functools.cache
+def backward_recipe(names: tuple[str, ...], with_sum: bool) -> Recipe:
+    """Gives the gradient before the activation, if there is one, and then its sum over rows.
+
+    `names` may have "slope", and "dy" if that takes the accumulator's place.
+    """
+
+    def epilogue(accum: Any, dy: Any = None, slope: Any = None) -> Any:
+        dz = accum if dy is None else dy
+        dz = dz if slope is None else dz * slope
+        return [dz] * (dz is not dy) + [fl.sum(dz, 0)] * with_sum
+
+    return record(epilogue, names)

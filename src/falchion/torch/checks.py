@@ -1,0 +1,33 @@
+"""What the operators ask of their tensors, beyond what a plain call does."""
+
+from torch import Tensor
+
+from falchion.core.errors import ArgumentError, ArgumentTypeError
+
+
+def check_device(a: Tensor, b: Tensor, names: tuple[str, str]) -> None:
+    if a.device != b.device:
+        raise ArgumentError(
+            f"{names[0]} is on {a.device} and {names[1]} is on {b.device}; expected one device"
+        )
+
+
+def check_layer(x: Tensor, weight: Tensor, bias: Tensor | None) -> None:
+    for name, tensor in (("weight", weight), ("bias", bias)):
+        if tensor is not None:
+            check_device(x, tensor, ("x", name))
+            if tensor.dtype != x.dtype or not x.is_floating_point():
+                raise ArgumentTypeError(
+                    f"x has type {x.dtype} and {name} has type {tensor.dtype}; expected one floating type"
+                )
+    if bias is not None and bias.shape != weight.shape[:1]:
+        raise ArgumentError(f"bias has shape {tuple(bias.shape)}; expected {tuple(weight.shape[:1])}")
+
+
+def check_linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> None:
+    if weight.dim() != 2 or x.shape[-1:] != weight.shape[1:]:
+        raise ArgumentError(
+            f"x has shape {tuple(x.shape)} and weight has shape {tuple(weight.shape)}; "
+            "expected (..., inputs) and (outputs, inputs)"
+        )
+    check_layer(x, weight, bias)

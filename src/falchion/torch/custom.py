@@ -1,0 +1,135 @@
+"""Turns a call with the user's own epilogue into one of `FUSED`.
+
+torch.compile traces all of this but the functions marked constant. It runs the epilogue as it would any
+other code, and so compiles again if a closure, a global or a default changes.
+"""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+from torch.fx.experimental.symbolic_shapes import guard_scalar
+
+from falchion.fusion import fingerprint
+from falchion.fusion.recipe import Recipe, as_text, steps_of
+from falchion.fusion.symbol import constant_to_dynamo, in_dynamo, recording
+from falchion.fusion.tracer import call_by_name
+from falchion.ops.conv import Conv2dRules
+from falchion.ops.dispatch import MAX_PREPARED_CALLS
+from falchion.ops.gemm import MATMUL
+from falchion.ops.grouped import OFFSETS_RULES
+from falchion.ops.hooks import Hooks
+from falchion.torch.activations import activated
+from falchion.torch.fake import Example, request_for
+from falchion.torch.fused import FUSED, call_text, sorted_args
+
+_SCALARS = (int, float, torch.SymInt, torch.SymFloat, torch.SymBool)
+_BIAS = "falchion_bias"
+_CONVOLUTIONS = {"fprop": "conv2d", "dgrad": "conv2d_dgrad", "wgrad": "conv2d_wgrad"}
+# A call's text and whether it has a single result, by all that they depend on.
+_texts: dict[object, tuple[str, bool]] = {}
+
+
+def call_fused(
+    operation: str,
+    operands: Sequence[torch.Tensor],
+    epilogue: Any,
+    args: Mapping[str, Any],
+    keywords: Mapping[str, Any],
+    shape: Sequence[int] = (),
+    bias: torch.Tensor | None = None,
+    activation: str | None = None,
+) -> Any:
+    """The bias and the activation come before the epilogue."""
+    names, (tensors, *scalars) = sorted_args(args if bias is None else {_BIAS: bias, **args})
+    items = tuple(keywords.items())
+
+    # The annotations of these functions are evaluated at each call, and so must be traceable.
+    def whole(accum: Any, /, **values: Any) -> Any:
+        accum = accum if bias is None else accum + values.pop(_BIAS)
+        return call_by_name(epilogue, activated(accum, activation), values)
+
+    def describe(steps: Any, value: str) -> Any:
+        given = ((*operands, shape) if shape else operands), [x for kind in (tensors, *scalars) for x in kind]
+        return _described(operation, names, _fixed(items), _fixed(steps), value, *_fixed(given))
+
+    def recorded() -> Any:
+        steps, results = steps_of(whole if callable(epilogue) else epilogue, names, describe)
+        text = _text(operation, names, _fixed(items), _fixed(steps), _fixed(results))
+        return text, not isinstance(results, tuple), any(step[0] == "expect" for step in steps)
+
+    if in_dynamo():
+        text, single, _ = recorded()
+    else:
+        key = fingerprint(epilogue), activation, operation, names, items
+        text, single = _texts.get(key) or _record_and_keep(key, recorded)
+    results = FUSED([*operands, *tensors], *scalars, list(shape), text)
+    return results[0] if single else tuple(results)
+
+
+def _record_and_keep(key: tuple[Any, ...], recorded: Any) -> tuple[str, bool]:
+    with recording():
+        text, single, reads_shapes = recorded()
+    if key[0] is not None and not reads_shapes:
+        if len(_texts) >= MAX_PREPARED_CALLS:
+            _texts.clear()
+        _texts[key] = text, single
+    return text, single
+
+
+def _fixed(x: Any) -> Any:
+    """With no symbol left: the compiled graph is tied to the present value of each."""
+    if isinstance(x, torch.Tensor):
+        return x.dtype, _fixed(tuple(x.shape))
+    if isinstance(x, (tuple, list)):
+        return tuple([_fixed(item) for item in x])
+    return guard_scalar(x) if isinstance(x, _SCALARS) else x
+
+
+@constant_to_dynamo
+def _text(operation: str, names: Any, keywords: Any, steps: Any, results: Any) -> str:
+    recipe = Recipe.parse(as_text(names, steps, results))
+    return call_text(operation, names, {**dict(keywords), "epilogue": recipe})
+
+
+@constant_to_dynamo
+def _described(
+    operation: str, names: Any, keywords: Any, steps: Any, value: str, operands: Any, args: Any
+) -> tuple[tuple[int, ...], str]:
+    def example(x: Any) -> Any:
+        is_tensor = isinstance(x, tuple) and isinstance(x[0], torch.dtype)
+        return Example(x[0], x[1], torch.empty(x[1], device="meta").stride()) if is_tensor else x
+
+    def probe(accum: Any, /, **args: Any) -> Any:
+        found.append(Recipe.parse(as_text(names, steps, value))(accum, **args))
+        return accum
+
+    found: list[Any] = []
+    given = {"epilogue": probe, "args": dict(zip(names, map(example, args), strict=True)), "out_dtype": None}
+    request_for(operation, list(map(example, operands)), {**dict(keywords), **given})
+    return found[0].shape, found[0].term.dtype.name
+
+
+def plain_call(
+    rules: Any, operands: list[Any], out_dtype: Any, epilogue: Any, args: Any, precision: Any, device: Any
+) -> Any:
+    """A call such as `fl.matmul` as a node of the graph that is being compiled, or None if it cannot be."""
+    args = {} if args is None else args
+    if isinstance(epilogue, Hooks) or not isinstance(args, dict):
+        return None
+    if not all(isinstance(x, torch.Tensor) for x in operands):
+        return None
+    if not all(type(name) is str and isinstance(x, (torch.Tensor, *_SCALARS)) for name, x in args.items()):
+        return None
+    keywords = {"out_dtype": out_dtype, "precision": precision, "device": device and str(device)}
+    if isinstance(rules, Conv2dRules):
+        operation, shape = _CONVOLUTIONS[rules.kind], rules.shape or ()
+        keywords.update(rules.keywords)
+    elif rules is MATMUL or rules is OFFSETS_RULES:
+        operation, shape = "matmul" if rules is MATMUL else "grouped_matmul", ()
+    else:
+        return None
+    # A plain call records no gradients.
+    args = {name: x.detach() if isinstance(x, torch.Tensor) else x for name, x in args.items()}
+    epilogue = (lambda accum: accum) if epilogue is None else epilogue
+    return call_fused(operation, [x.detach() for x in operands], epilogue, args, keywords, shape)

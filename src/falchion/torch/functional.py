@@ -1,0 +1,138 @@
+"""The functions of `fl.torch`: each applies autocast, and calls one operator."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from falchion.core.errors import ArgumentError, ArgumentTypeError
+from falchion.ops.conv import Padding, Pair, rules
+from falchion.torch.activations import check_activation
+from falchion.torch.checks import check_device, check_layer, check_linear
+from falchion.torch.conv_ops import CONV2D
+from falchion.torch.custom import call_fused
+from falchion.torch.linear_ops import LINEAR, MLP
+from falchion.torch.matmul_ops import GROUPED_MATMUL, MATMUL
+
+Epilogue = Callable[..., Any] | None
+Args = Mapping[str, Any] | None
+_AUTOCAST_TYPES = (torch.float32, torch.float16, torch.bfloat16)
+
+
+def matmul(a: Tensor, b: Tensor, *, epilogue: Epilogue = None, args: Args = None) -> Any:
+    """`torch.matmul(a, b)`. An epilogue and its `args` are as in `fl.matmul`, and leave no gradient."""
+    a, b = _prepared({"a": a, "b": b})
+    if epilogue is None and not args:
+        return MATMUL(a, b)
+    check_device(a, b, ("a", "b"))
+    return _custom("matmul", (a, b), None, None, epilogue, args, {})
+
+
+def grouped_matmul(
+    a: Tensor, b: Tensor, offsets: Tensor, *, epilogue: Epilogue = None, args: Args = None
+) -> Any:
+    """`fl.grouped_matmul(a, b, offsets=offsets)`, with groups that split M or K."""
+    a, b, offsets = _prepared({"a": a, "b": b, "offsets": offsets})
+    if epilogue is None and not args:
+        return GROUPED_MATMUL(a, b, offsets)
+    check_device(a, b, ("a", "b"))
+    return _custom("grouped_matmul", (a, b, offsets), None, None, epilogue, args, {})
+
+
+def linear(
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    activation: str | None = None,
+    *,
+    epilogue: Epilogue = None,
+    args: Args = None,
+) -> Any:
+    """`activation(x @ weight.T + bias)`, in one kernel. An epilogue is given that, and leaves no gradient.
+
+    activation  "relu", "gelu", "gelu_tanh", "silu", "sigmoid", "tanh" or None
+    """
+    check_activation(activation)
+    x, weight, bias = _prepared({"x": x, "weight": weight, "bias": bias}, ("bias",))
+    if epilogue is None and not args:
+        return LINEAR(x, weight, bias, activation)
+    check_linear(x, weight, bias)
+    return _custom("matmul", (x, weight.t()), bias, activation, epilogue, args, {})
+
+
+def mlp(
+    x: Tensor,
+    w1: Tensor,
+    b1: Tensor | None,
+    w2: Tensor,
+    b2: Tensor | None,
+    activation: str | None = "gelu_tanh",
+) -> Any:
+    """`linear(linear(x, w1, b1, activation), w2, b2)`.
+
+    The activation's backward and b1's gradient are fused into the product that gives the hidden gradient.
+    """
+    check_activation(activation)
+    return MLP(*_prepared({"x": x, "w1": w1, "b1": b1, "w2": w2, "b2": b2}, ("b1", "b2")), activation)
+
+
+def conv2d(
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    stride: Pair = 1,
+    padding: Padding = 0,
+    dilation: Pair = 1,
+    groups: int = 1,
+    activation: str | None = None,
+    *,
+    epilogue: Epilogue = None,
+    args: Args = None,
+) -> Any:
+    """`torch.nn.functional.conv2d`, and then an activation and an epilogue as in `linear`."""
+    check_activation(activation)
+    x, weight, bias = _prepared({"x": x, "weight": weight, "bias": bias}, ("bias",))
+    keywords = rules("fprop", (), None, stride, padding, dilation, groups, "NCHW").keywords
+    if epilogue is None and not args:
+        sides: Sequence[int] = () if keywords["padding"] == "same" else sum(keywords["padding"], ())
+        geometry = keywords["stride"], sides, keywords["dilation"], keywords["groups"]
+        if x.dim() == 3:
+            return CONV2D(x[None], weight, bias, activation, *geometry)[0]
+        return CONV2D(x, weight, bias, activation, *geometry)
+    check_layer(x, weight, bias)
+    bias = None if bias is None else bias[:, None, None]
+    return _custom("conv2d", (x, weight), bias, activation, epilogue, args, keywords)
+
+
+def _prepared(tensors: dict[str, Any], optional: tuple[str, ...] = ()) -> list[Any]:
+    """Checked, and converted as autocast asks."""
+    for name, x in tensors.items():
+        if not isinstance(x, Tensor) and not (x is None and name in optional):
+            raise ArgumentTypeError(f"{name} is a {type(x).__name__}; expected a torch tensor")
+    given = list(tensors.values())
+    device = "cuda" if given[0].is_cuda else "cpu"
+    if not torch.is_autocast_enabled(device):
+        return given
+    dtype = torch.get_autocast_dtype(device)
+    return [x.to(dtype) if x is not None and x.dtype in _AUTOCAST_TYPES else x for x in given]
+
+
+def _custom(
+    operation: str,
+    operands: Sequence[Tensor],
+    bias: Tensor | None,
+    activation: str | None,
+    epilogue: Epilogue,
+    args: Args,
+    keywords: Mapping[str, Any],
+) -> Any:
+    args = {} if args is None else args
+    if not isinstance(args, Mapping):
+        raise ArgumentTypeError(f"args is of type {type(args).__name__}; expected a dict of names to values")
+    if epilogue is None:
+        raise ArgumentError(f"args has {list(args)}, but there is no epilogue to take them")
+    for name, x in args.items():
+        if isinstance(x, Tensor):
+            check_device(operands[0], x, ("the first operand", f"args[{name!r}]"))
+    return call_fused(operation, operands, epilogue, args, keywords, bias=bias, activation=activation)

@@ -1,0 +1,47 @@
+"""What the backward passes of `linear`, `mlp` and `conv2d` share."""
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from falchion.core.errors import ArgumentError
+from falchion.torch.activations import backward_recipe
+from falchion.torch.product import product
+from falchion.torch.registry import define
+
+
+def as_matrix(x: Tensor) -> Tensor:
+    return x if x.dim() == 2 else x.reshape(math.prod(x.shape[:-1]), x.shape[-1])
+
+
+def check_first_order(name: str) -> None:
+    if torch.is_grad_enabled():
+        raise ArgumentError(
+            f"the gradient of fl.torch.{name} cannot itself be differentiated; expected create_graph=False"
+        )
+
+
+def _activation_backward(dy: Tensor, slope: Tensor | None, with_sum: bool) -> tuple[Any, Any]:
+    """`dy * slope` if there is a slope, and its sum over all axes but the last: the bias's gradient."""
+    matrix = as_matrix(dy)
+    args = {"dy": matrix} if slope is None else {"dy": matrix, "slope": as_matrix(slope)}
+    recipe = backward_recipe(tuple(args), with_sum)
+    types = (dy.dtype,) * len(recipe.results)
+    # A product with K = 0 is its epilogue alone.
+    results = product("matmul", matrix[:, :0], matrix[:0], epilogue=recipe, args=args, out_dtype=types)
+    return None if slope is None else results[0].view(dy.shape), results[-1] if with_sum else None
+
+
+ACTIVATION_BACKWARD = define(
+    "activation_backward(Tensor dy, Tensor? slope, bool with_sum) -> (Tensor, Tensor)", _activation_backward
+)
+
+
+def before_activation(dy: Tensor, slope: Tensor | None, with_sum: bool) -> tuple[Tensor, Tensor | None]:
+    """The gradients of the product and of the bias."""
+    if slope is None and not with_sum:
+        return dy, None
+    dz, dbias = ACTIVATION_BACKWARD(dy, slope, with_sum)
+    return dy if slope is None else dz, dbias

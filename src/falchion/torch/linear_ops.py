@@ -1,0 +1,112 @@
+"""The operators `linear` and `mlp`, with their gradients."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from falchion.torch.activations import backward_recipe, forward_recipe
+from falchion.torch.checks import check_linear
+from falchion.torch.gradients import as_matrix, before_activation, check_first_order
+from falchion.torch.product import product
+from falchion.torch.realign import realigned
+from falchion.torch.registry import below_autograd, define
+
+
+def _forward(
+    x: Tensor, weight: Tensor, bias: Any, with_slope: bool, activation: str | None
+) -> tuple[Any, Any]:
+    check_linear(x, weight, bias)
+    recipe = forward_recipe(bias is not None, activation, with_slope)
+    results = product("matmul", x, weight.t(), epilogue=recipe, args=None if bias is None else {"bias": bias})
+    return results[0], results[1] if with_slope else None
+
+
+def _backward(
+    dz: Tensor, x: Tensor, weight: Tensor, slope: Any, with_dx: bool, with_dweight: bool, with_sum: bool
+) -> tuple[Any, Any, Any]:
+    """If x came from an activation with this slope, dx goes on through it, and is summed for its bias."""
+    dz, dx, dweight, dx_sum = as_matrix(dz), None, None, None
+    if (with_dx or with_sum) and with_dweight:
+        dz = realigned(dz)
+    if with_dx or with_sum:
+        args = {} if slope is None else {"slope": as_matrix(slope)}
+        recipe = backward_recipe(tuple(args), with_sum)
+        types = (dz.dtype,) * len(recipe.results)
+        results = product("matmul", dz, weight, epilogue=recipe, args=args, out_dtype=types)
+        dx = results[0] if x.dim() == 2 else results[0].view(x.shape)
+        dx_sum = results[1] if with_sum else None
+    if with_dweight:
+        dweight = product("matmul", dz.t(), as_matrix(x))
+    return dx, dweight, dx_sum
+
+
+LINEAR_FORWARD = define(
+    "linear_forward(Tensor x, Tensor weight, Tensor? bias, bool with_slope, str? activation) "
+    "-> (Tensor, Tensor)",
+    _forward,
+)
+LINEAR_BACKWARD = define(
+    "linear_backward(Tensor dz, Tensor x, Tensor weight, Tensor? slope, bool with_dx, bool with_dweight, "
+    "bool with_sum) -> (Tensor, Tensor, Tensor)",
+    _backward,
+)
+
+
+def _gradients(dz: Tensor, x: Tensor, weight: Tensor, slope: Any, *wanted: bool) -> Any:
+    return LINEAR_BACKWARD(dz, x, weight, slope, *wanted) if any(wanted) else (None, None, None)
+
+
+class _Linear(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Any, activation: str | None) -> Any:
+        with below_autograd():
+            y, slope = LINEAR_FORWARD(x, weight, bias, activation is not None, activation)
+        ctx.save_for_backward(x, weight, slope)
+        return y
+
+    @staticmethod
+    def backward(ctx: Any, dy: Any) -> Any:
+        check_first_order("linear")
+        (x, weight, slope), needs = ctx.saved_tensors, ctx.needs_input_grad
+        with below_autograd():
+            dz, dbias = before_activation(dy, slope, needs[2])
+            dx, dweight, _ = _gradients(dz, x, weight, None, needs[0], needs[1], False)
+        return dx, dweight, dbias, None
+
+
+class _Mlp(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, w1: Tensor, b1: Any, w2: Tensor, b2: Any, activation: str | None) -> Any:
+        with_slope = activation is not None and any(ctx.needs_input_grad[:3])
+        with below_autograd():
+            hidden, slope = LINEAR_FORWARD(x, w1, b1, with_slope, activation)
+            y, _ = LINEAR_FORWARD(hidden, w2, b2, False, None)
+        ctx.save_for_backward(x, w1, w2, hidden, slope)
+        return y
+
+    @staticmethod
+    def backward(ctx: Any, dy: Any) -> Any:
+        check_first_order("mlp")
+        (x, w1, w2, hidden, slope), needs = ctx.saved_tensors, ctx.needs_input_grad
+        with below_autograd():
+            dz, dw2, db1 = _gradients(dy, hidden, w2, slope, needs[0] or needs[1], needs[3], needs[2])
+            dx, dw1, _ = _gradients(dz, x, w1, None, needs[0], needs[1], False)
+            _, db2 = before_activation(dy, None, needs[4])
+        return dx, dw1, db1, dw2, db2, None
+
+
+def _linear(x: Tensor, weight: Tensor, bias: Any, activation: str | None) -> Any:
+    return _forward(x, weight, bias, False, activation)[0]
+
+
+def _mlp(x: Tensor, w1: Tensor, b1: Any, w2: Tensor, b2: Any, activation: str | None) -> Any:
+    return _linear(_linear(x, w1, b1, activation), w2, b2, None)
+
+
+LINEAR = define(
+    "linear(Tensor x, Tensor weight, Tensor? bias, str? activation) -> Tensor", _linear, _Linear.apply
+)
+MLP = define(
+    "mlp(Tensor x, Tensor w1, Tensor? b1, Tensor w2, Tensor? b2, str? activation) -> Tensor", _mlp, _Mlp.apply
+)

@@ -1,0 +1,71 @@
+"""The operators `matmul` and `grouped_matmul`. Their gradients are calls of themselves, to any order."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from falchion.torch.checks import check_device
+from falchion.torch.gradients import as_matrix
+from falchion.torch.product import product
+from falchion.torch.registry import below_autograd, define
+
+
+class _Matmul(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, a: Tensor, b: Tensor) -> Any:
+        ctx.save_for_backward(a, b)
+        with below_autograd():
+            return MATMUL(a, b)
+
+    @staticmethod
+    def backward(ctx: Any, dy: Any) -> Any:
+        (a, b), da, db = ctx.saved_tensors, None, None
+        right, dy = (b.unsqueeze(1), dy.unsqueeze(-1)) if b.dim() == 1 else (b, dy)
+        left, dy = (a.unsqueeze(0), dy.unsqueeze(-2)) if a.dim() == 1 else (a, dy)
+        if ctx.needs_input_grad[0]:
+            da = _summed_product(dy, right.mT, left).view(a.shape)
+        if ctx.needs_input_grad[1]:
+            db = _summed_product(left.mT, dy, right).view(b.shape)
+        return da, db
+
+
+def _summed_product(a: Tensor, b: Tensor, like: Tensor) -> Any:
+    """`a @ b`, summed over the axes along which `like` was broadcast."""
+    if like.dim() == 2:  # The batch joins K, so that it is summed before anything is rounded.
+        return MATMUL(as_matrix(a.mT).mT, as_matrix(b))
+    return MATMUL(a, b).sum_to_size(like.shape)
+
+
+class _GroupedMatmul(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, a: Tensor, b: Tensor, offsets: Tensor) -> Any:
+        ctx.save_for_backward(a, b, offsets)
+        with below_autograd():
+            return GROUPED_MATMUL(a, b, offsets)
+
+    @staticmethod
+    def backward(ctx: Any, dy: Any) -> Any:
+        (a, b, offsets), da, db = ctx.saved_tensors, None, None
+        if ctx.needs_input_grad[0]:
+            da = GROUPED_MATMUL(dy, b.mT, offsets) if b.dim() == 3 else GROUPED_MATMUL(b, dy.mT, offsets).mT
+        if ctx.needs_input_grad[1]:
+            db = GROUPED_MATMUL(a.mT, dy, offsets)
+        return da, db, None
+
+
+def _matmul(a: Tensor, b: Tensor) -> Any:
+    check_device(a, b, ("a", "b"))
+    return product("matmul", a, b)
+
+
+def _grouped_matmul(a: Tensor, b: Tensor, offsets: Tensor) -> Any:
+    check_device(a, b, ("a", "b"))
+    check_device(a, offsets, ("a", "offsets"))
+    return product("grouped_matmul", a, b, offsets)
+
+
+MATMUL = define("matmul(Tensor a, Tensor b) -> Tensor", _matmul, _Matmul.apply)
+GROUPED_MATMUL = define(
+    "grouped_matmul(Tensor a, Tensor b, Tensor offsets) -> Tensor", _grouped_matmul, _GroupedMatmul.apply
+)
