@@ -16,6 +16,7 @@ from falchion.core.errors import (
     KernelError,
 )
 from falchion.core.stats import stats
+from falchion.core.version import __version__
 from falchion.emit import pytorch
 from falchion.fusion.functions import (
     abs,
@@ -94,7 +95,6 @@ from falchion.plans.registry import get_option_registry
 from falchion.plans.tensors import Tensor
 from falchion.plans.tiles import TileDescription
 
-__version__ = "0.1.0"
 __all__ = [
     "CACHE_FILE",
     "CUTLASS_PATH",

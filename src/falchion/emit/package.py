@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from falchion.core.errors import ArgumentError, ArgumentTypeError
+from falchion.core.version import __version__
 from falchion.emit.format import FORMAT
 
 _MARK = "# Written by falchion.emit.pytorch, which replaces this file while this line is here.\n"
@@ -56,8 +57,6 @@ def check_name(name: Any) -> None:
 
 
 def write(sourcedir: Any, name: str, text: str) -> None:
-    from falchion import __version__
-
     if not isinstance(sourcedir, str | os.PathLike):
         raise ArgumentTypeError(f"sourcedir is {sourcedir!r}; expected a folder's path")
     root = Path(sourcedir)

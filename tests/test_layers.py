@@ -1,0 +1,51 @@
+"""A layer imports only those below it, as docs/architecture.md says."""
+
+import ast
+from pathlib import Path
+
+import pytest
+
+PACKAGE = Path(__file__).parent.parent / "src" / "falchion"
+# From the bottom up. Those on one line know nothing of each other.
+LAYERS = [
+    ["core"],
+    ["fusion"],
+    ["codegen"],
+    ["devices"],
+    ["arrays", "tuner"],
+    ["ops"],
+    ["plans", "torch"],
+    ["emit", "epilogue", "op", "swizzle"],
+    ["__init__"],
+    ["cli", "compat"],
+    ["__main__"],
+]
+HEIGHTS = {name: height for height, names in enumerate(LAYERS) for name in names}
+
+
+def imported_layers(source):
+    for node in ast.walk(ast.parse(source)):
+        if isinstance(node, ast.Import | ast.ImportFrom):
+            assert not getattr(node, "level", 0), "imports are absolute"
+            prefix = f"{node.module}." if isinstance(node, ast.ImportFrom) else ""
+            for package, layer, *_ in (f"{prefix}{alias.name}.".split(".") for alias in node.names):
+                if package == "falchion":
+                    yield layer if layer in HEIGHTS else "__init__"
+
+
+def test_every_form_of_import_is_seen():
+    source = "import falchion as fl, os\nfrom falchion import ops, matmul\ndef f(): import falchion.cli.demo"
+    assert list(imported_layers(source)) == ["__init__", "ops", "__init__", "cli"]
+
+
+@pytest.mark.parametrize("layer", HEIGHTS)
+def test_a_layer_imports_only_those_below_it(layer):
+    for path in [*PACKAGE.glob(f"{layer}.py"), *PACKAGE.glob(f"{layer}/**/*.py")]:
+        above = {x for x in imported_layers(path.read_text("utf-8")) if HEIGHTS[x] >= HEIGHTS[layer]}
+        assert above <= {layer}, f"{path} imports {above}"
+
+
+def test_every_module_is_in_a_layer():
+    assert {path.relative_to(PACKAGE).with_suffix("").parts[0] for path in PACKAGE.rglob("*.py")} == set(
+        HEIGHTS
+    )
