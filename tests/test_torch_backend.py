@@ -36,6 +36,9 @@ def fresh_compiler():
 def _rewritten(graph, example_inputs):
     FuseProducts()(graph.graph)
     graph.graph.lint()
+    assert not any(
+        type(node.meta.get("val")) is int for node in graph.graph.nodes if node.args
+    )  # As Inductor does.
     graph.recompile()
     return make_boxed_func(graph)
 
@@ -319,12 +322,12 @@ def random_program(generator):
     return program, inputs
 
 
-@pytest.mark.parametrize("seed", range(18))
+@pytest.mark.parametrize("seed", [*range(18), 237])  # In 237 a dynamic size turns out to be fixed.
 def test_random_graphs(seed):
     torch.manual_seed(seed)
     program, inputs = random_program(random.Random(seed))
     inputs = [x.requires_grad_(seed % 3 == 0) for x in inputs]
-    with torch._dynamo.config.patch(assume_static_by_default=seed % 8 != 1):
+    with torch._dynamo.config.patch(assume_static_by_default=seed % 4 != 1):
         assert any("fuses" in line for line in fused(program, *inputs, rtol=1e-6, atol=1e-6))
 
 

@@ -8,6 +8,7 @@ import torch
 from torch._inductor.custom_graph_pass import CustomGraphPass, get_hash_for_files
 from torch._inductor.pattern_matcher import stable_topological_sort
 from torch.fx import Graph, Node, map_arg
+from torch.fx.experimental.symbolic_shapes import is_concrete_int
 
 from falchion.fusion.recipe import Recipe, record
 from falchion.torch.backend import pointwise, report
@@ -142,8 +143,11 @@ def _call(target: Any, tensor: Node, *args: Any, **kwargs: Any) -> Node:
 
 
 def _sizes(node: Node) -> list[Any]:
-    extents = enumerate(value(node).shape)
-    return [x if isinstance(x, int) else _call(aten.sym_size.int, node, axis) for axis, x in extents]
+    """Inductor refuses a node for a size that has turned out to be fixed."""
+    return [
+        example(size) if is_concrete_int(size) else _call(aten.sym_size.int, node, axis)
+        for axis, size in enumerate(value(node).shape)
+    ]
 
 
 def _uncopied(node: Node) -> Node:
