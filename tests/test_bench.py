@@ -10,7 +10,7 @@ import torch
 
 import falchion as fl
 from falchion.cli import main
-from falchion.cli.bench import cases, command, host, measure, timing, tuning
+from falchion.cli.bench import cases, command, host, measure, models, timing, tuning
 from falchion.cli.bench.epilogues import EPILOGUES
 from falchion.cli.bench.report import HostTimes, Result, summarise
 from falchion.cli.bench.timing import Rotating, time_alternating
@@ -232,10 +232,64 @@ def test_a_part_that_fails_leaves_the_other_figures(bench, monkeypatch):
     assert report["results"][0]["speedup"] == 1.5 and tables.count("FAILED: it [/broke]") == 2
 
 
+@pytest.fixture
+def bench_models(bench, monkeypatch):
+    """Every row at a tiny size, and compiled without Inductor, whose C++ build is slow."""
+    compile_, rows = torch.compile, models.WORKLOADS
+    sizes = {
+        "models.head": {"tokens": 24, "width": 16, "words": 51},
+        "models.mlp": {"tokens": 24, "width": 16, "hidden": 40},
+        "models.resnet50": {"batch": 2, "side": 32, "depths": (2, 1), "width": 8, "classes": 10},
+    }
+    for name, given in sizes.items():
+        monkeypatch.setitem(rows, name, functools.partial(rows[name], **given))
+    monkeypatch.setattr(
+        torch, "compile", lambda f, backend=None, **given: compile_(f, backend="aot_eager", **given)
+    )
+    monkeypatch.setattr(models, "measure_model", functools.partial(models.measure_model, device="cpu"))
+    monkeypatch.setattr(models, "time_alternating", measure.time_alternating)
+    monkeypatch.setattr(command, "select", lambda *_: [])
+    monkeypatch.setenv("FALCHION_DEVICE", "cpu")
+    return bench
+
+
+def test_the_models_pass_their_checks(bench_models):
+    status, report, lines = bench_models("models")
+    *compared, emit = report["models"]
+    assert [(row["error"], row["notes"]) for row in report["models"]] == [(None, [])] * 4
+    assert [(row["speedup"], list(row["peers"])) for row in compared] == [
+        (1.5, ["eager"]),
+        (1.5, ["eager", "compiled"]),
+        (1.5, ["compiled"]),
+    ]
+    assert (status, emit["name"], lines.count("speed-up 1.500")) == (0, "models.emit", 3)
+    assert emit["microseconds"] > 0
+
+
+def test_a_model_with_one_wrong_gradient_fails_alone(bench_models, monkeypatch):
+    def linear(x, w):
+        w.register_hook(lambda dw: dw.index_put((torch.tensor(3), torch.tensor(5)), dw[3, 5] + 1))
+        return x @ w.T
+
+    monkeypatch.setattr(models.ft, "linear", linear)
+    status, report, lines = bench_models("models.head", "models.mlp")
+    assert (status, [row["speedup"] for row in report["models"]]) == (1, [None, 1.5])
+    assert "result 2 is wrong in 1 of" in lines
+
+
+def test_the_network_is_resnet_50():
+    with torch.device("meta"):
+        layers = list(models.resnet().modules())
+    filters = sum(layer.out_channels for layer in layers if isinstance(layer, torch.nn.Conv2d))
+    # The published count has two parameters of a batch norm where we have one bias.
+    assert sum(weights.numel() for weights in layers[0].parameters()) + filters == 25_557_032
+
+
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
         (["gemm.huge"], "no suite or shape"),
+        (["models.huge"], "no suite or shape"),
         (["0x4x4"], "no suite or shape"),
         (["gemm.small", "--type", "f64"], "no row of gemm.small"),
         (["4x4x4", "--type", "int8", "--epilogue", "swiglu"], "bf16 or f16"),

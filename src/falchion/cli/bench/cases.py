@@ -40,7 +40,7 @@ _TYPES = {
     "f64": _Type(torch.float64, torch.float64, 2**-53),
 }
 _ACTIVATION_ROUNDOFF = 2**-10  # The hardware's tanh is good to 2**-11.
-_PEER_ROUNDOFF = 2**-5  # PyTorch rounds partial sums, and the values between its kernels, to 16 bits.
+PEER_ROUNDOFF = 2**-5  # PyTorch rounds partial sums, and the values between its kernels, to 16 bits.
 
 
 class Case:
@@ -116,11 +116,11 @@ class Case:
         expected = self._reference(exact=True)(*inputs)
         roundoff = _ACTIVATION_ROUNDOFF if self._epilogue else self._type.product_roundoff
         if is_peer and self._type.result.itemsize == 2:
-            roundoff = _PEER_ROUNDOFF
+            roundoff = PEER_ROUNDOFF
         # Tensor cores truncate as they add, so the error grows with K and not with its root.
         sum_error = (self._terms + 256) * self._type.sum_roundoff
         for position, pair in enumerate(zip(as_tuple(side.result), as_tuple(expected), strict=True)):
-            _compare(f"result {position}", *pair, relative=roundoff, of_typical=sum_error + 2 * roundoff)
+            compare(f"result {position}", *pair, relative=roundoff, of_typical=sum_error + 2 * roundoff)
 
     @property
     def _function(self) -> Callable[..., Any]:
@@ -210,7 +210,7 @@ def _torch_matmul(library: str, tf32: bool, a: Tensor, b: Tensor, out: Tensor) -
         torch.backends.cuda.preferred_blas_library(preferred)
 
 
-def _compare(name: str, actual: Tensor, expected: Tensor, relative: float, of_typical: float) -> None:
+def compare(name: str, actual: Tensor, expected: Tensor, relative: float, of_typical: float) -> None:
     """An element may be off by a share of its own size, and by a share of the typical element's."""
     if actual.shape != expected.shape:
         raise WrongResult(f"{name} has shape {tuple(actual.shape)}; expected {tuple(expected.shape)}")

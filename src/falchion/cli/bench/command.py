@@ -12,12 +12,14 @@ from rich.progress import MofNCompleteColumn, Progress
 
 from falchion import ops
 from falchion.cli.bench import report
-from falchion.cli.bench.workloads import LAYOUTS, TYPES, select, suites
+from falchion.cli.bench.workloads import LAYOUTS, MODELS, TYPES, select, suites
 from falchion.cli.console import make_console
 from falchion.core.config import FAMILIES, SCHEDULES, Config
 from falchion.core.errors import DeviceError, Error
 from falchion.core.target import Target
 from falchion.devices.cuda import driver, nvrtc
+
+_STOPPED = "Stopped: CUDA is unusable after that fault."
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -27,7 +29,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         nargs="*",
         default=["gemm"],
         metavar="SUITE|SHAPE",
-        help=f"gemm (the default: every gemm.*), conv, {', '.join(known)}, host, tuning, MxNxK or BxMxNxK",
+        help=f"gemm (the default: every gemm.*), conv, {', '.join(known)}, models, {', '.join(MODELS)}, "
+        "host, tuning, MxNxK or BxMxNxK",
     )
     parser.add_argument("--compile", action="store_true", help="add torch.compile to the fused peers (slow)")
     parser.add_argument("--tune", action="store_true", help="tune each row first, and keep its record")
@@ -52,7 +55,7 @@ def sides(text: str) -> tuple[int, ...]:
 
 
 def run(options: argparse.Namespace) -> int:
-    names = [name for name in options.what if name not in ("host", "tuning")]
+    names = [name for name in options.what if name not in ("host", "tuning", "models", *MODELS)]
     rows = select(names, options.layout, options.type, options.epilogue)
     forced = Config(**{field.name: getattr(options, field.name, None) for field in fields(Config)})
     config = forced if forced.given() else None
@@ -83,11 +86,22 @@ def run(options: argparse.Namespace) -> int:
                     break
             report.print_suite(console, results[first:])
             if not usable:
-                console.print("Stopped: CUDA is unusable after that fault.", style="red")
+                console.print(_STOPPED, style="red")
                 break
     if not options.compile and any(row.epilogue for row in rows):
         console.print("torch.compile was not among the peers; --compile adds it.")
-    failures = []
+    models: list[report.ModelResult] = []
+    for name in MODELS:
+        if usable and {name, "models"} & {*options.what}:
+            from falchion.cli.bench.models import measure_model  # Slow: it imports PyTorch's compiler.
+
+            with ops.tuning() if options.tune else nullcontext():
+                models.append(measure_model(name))
+            report.print_model(console, models[-1])
+            usable = measure.release_memory()
+            if not usable:
+                console.print(_STOPPED, style="red")
+    failures = [result.name for result in models if result.error]
 
     def attempt(name: str, measure_part: Callable[[], Any]) -> Any:
         """A part that fails must not cost the figures of the others."""
@@ -107,7 +121,7 @@ def run(options: argparse.Namespace) -> int:
         report.print_tuning(console, costs)
     if options.json:
         setup_and_options = {**setup, "forced": forced.given(), "torch_compile": options.compile}
-        print(json.dumps(report.as_json(setup_and_options, results, host_times, costs), indent=1))
+        print(json.dumps(report.as_json(setup_and_options, results, host_times, costs, models), indent=1))
     return int(not usable or bool(failures) or any(result.error for result in results))
 
 

@@ -110,6 +110,11 @@ def _working_peers(case: Case, torch_compile: bool, notes: list[str]) -> dict[st
     peers = dict(case.peers)
     if torch_compile and case.row.epilogue:
         peers["compiled"] = case.compiled_peer()
+    return drop_failing(peers, notes)
+
+
+def drop_failing(peers: dict[str, Rotating], notes: list[str]) -> dict[str, Rotating]:
+    """Calls each peer once. One that raises is left out, with a note."""
     for name in list(peers):
         try:
             peers[name]()

@@ -33,6 +33,19 @@ class Result:
         return _ratio(min(self.peers.values(), default=None), self.microseconds)
 
 
+@dataclass
+class ModelResult:
+    name: str
+    microseconds: float | None = None
+    peers: dict[str, float] = field(default_factory=dict)
+    notes: list[str] = field(default_factory=list)
+    error: str | None = None
+
+    @property
+    def speedup(self) -> float | None:
+        return _ratio(min(self.peers.values(), default=None), self.microseconds)
+
+
 class Summary(NamedTuple):
     name: str
     rows: int
@@ -107,6 +120,15 @@ def print_suite(console: Console, results: Sequence[Result]) -> None:
         console.print(line, style="bold", soft_wrap=True)
 
 
+def print_model(console: Console, result: ModelResult) -> None:
+    line = f"FAILED: {result.error}" if result.microseconds is None else f"{result.microseconds / 1e3:.3f} ms"
+    if result.speedup:
+        peers = ", ".join(f"{name} {time / 1e3:.3f} ms" for name, time in result.peers.items())
+        line += f", speed-up {result.speedup:.3f} ({peers})"
+    for text, style in [(line, "red" if result.error else "bold"), *((x, "yellow") for x in result.notes)]:
+        console.print(f"{result.name}: {text}", style=style, soft_wrap=True, markup=False)
+
+
 def print_host(console: Console, times: HostTimes) -> None:
     ours, peer, cold, warm, lists = times
     console.print(
@@ -134,6 +156,7 @@ def as_json(
     results: Sequence[Result],
     host: HostTimes | None,
     tuning: TuningCosts | None = None,
+    models: Sequence[ModelResult] = (),
 ) -> dict[str, Any]:
     return {
         "version": JSON_VERSION,
@@ -142,6 +165,7 @@ def as_json(
         "summaries": [summary._asdict() for summary in summarise(results)],
         "host": host._asdict() if host else None,
         "tuning": tuning._asdict() if tuning else None,
+        "models": [asdict(result) | {"speedup": result.speedup} for result in models],
     }
 
 

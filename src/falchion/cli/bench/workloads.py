@@ -16,6 +16,7 @@ else:
     import tomli as tomllib
 
 TYPES = ("bf16", "f16", "e4m3", "int8", "tf32", "f32", "f64")
+MODELS = ("models.head", "models.mlp", "models.resnet50", "models.emit")
 LAYOUTS = ("rc", "rr", "cr", "cc")
 # Dense operations that one multiprocessor does in a clock, in the order of TYPES, where the GPU has
 # instructions for the type. GeForce cards have half the rate for floats on tensor cores.
@@ -110,7 +111,7 @@ def select(
         if not members:
             raise ArgumentError(
                 f"{name!r} is no suite or shape; expected gemm, conv, {', '.join(known)}, "
-                "host, tuning, MxNxK or BxMxNxK"
+                f"models, {', '.join(MODELS)}, host, tuning, MxNxK or BxMxNxK"
             )
         wanted = [
             row

@@ -1,0 +1,169 @@
+"""Layers and a whole network in PyTorch, beside PyTorch's own; and the time that an export takes."""
+
+import copy
+import functools
+import math
+import tempfile
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+import falchion.torch as ft
+from falchion.cli.bench.cases import PEER_ROUNDOFF, WrongResult, as_tuple, compare, poison
+from falchion.cli.bench.host import run_child
+from falchion.cli.bench.measure import drop_failing
+from falchion.cli.bench.report import ModelResult
+from falchion.cli.bench.resnet import resnet
+from falchion.cli.bench.timing import Rotating, time_alternating
+
+_OURS = "ours"
+_EMIT = """
+import os, time, torch, falchion as fl
+a, b = (torch.randn(1024, 1024, dtype=torch.float16, device="{device}") for _ in range(2))
+cc = int("%d%d" % torch.cuda.get_device_capability()) if a.is_cuda else 90
+folder = os.path.join(os.environ["FALCHION_CACHE_DIR"], "exported")
+a[0, 0].item()  # Waits for the GPU.
+start = time.perf_counter()
+plan = fl.op.Gemm(element=torch.float16, element_accumulator=torch.float32, layout=fl.LayoutType.RowMajor)
+d = fl.emit.pytorch(plan.construct(), "exported_gemm", cc, jit=True, sourcedir=folder).run(a, b)
+d[0, 0].item()
+print(time.perf_counter() - start)
+torch.testing.assert_close(d.double(), a.double() @ b.double(), rtol=2**-10, atol=2**-8)
+"""
+
+
+class Workload(NamedTuple):
+    """Each function takes what `new_inputs` returns. The reference is given it in f32."""
+
+    new_inputs: Callable[[], Sequence[Tensor]]
+    ours: Callable[..., Any]
+    peers: dict[str, Callable[..., Any]]
+    reference: Callable[..., Any]
+    tolerance: float  # For each element, beyond its own rounding, as a share of the typical element.
+
+
+def _with_gradients(layer: Callable[..., Tensor]) -> Callable[..., tuple[Tensor, ...]]:
+    def step(dy: Tensor, *inputs: Tensor) -> tuple[Tensor, ...]:
+        # Autograd ties a leaf to the stream of its first use, which a capture could not wait for.
+        # So each step has new leaves, and nothing that it returns keeps them alive.
+        leaves = [tensor.detach().requires_grad_() for tensor in inputs]
+        y = layer(*leaves)
+        return y.detach(), *torch.autograd.grad(y, leaves, dy)
+
+    return step
+
+
+def _random(device: str, *shape: int, terms: int = 1) -> Tensor:
+    return torch.randn(shape, dtype=torch.bfloat16, device=device).div_(math.sqrt(terms))
+
+
+def head(device: str, tokens: int = 8192, width: int = 768, words: int = 50257) -> Workload:
+    def new_inputs() -> list[Tensor]:
+        dy, x = _random(device, tokens, words), _random(device, tokens, width)
+        return [dy, x, _random(device, words, width, terms=width)]
+
+    eager = _with_gradients(functional.linear)
+    # Tensor cores truncate as they add, by up to 2**-24 for each of the words.
+    return Workload(new_inputs, _with_gradients(ft.linear), {"eager": eager}, eager, 2**-8)
+
+
+def _eager_mlp(x: Tensor, w1: Tensor, b1: Tensor, w2: Tensor, b2: Tensor) -> Tensor:
+    return functional.linear(functional.gelu(functional.linear(x, w1, b1), approximate="tanh"), w2, b2)
+
+
+def mlp(device: str, tokens: int = 8192, width: int = 768, hidden: int = 3072) -> Workload:
+    def new_inputs() -> list[Tensor]:
+        first = _random(device, hidden, width, terms=width), _random(device, hidden)
+        second = _random(device, width, hidden, terms=hidden), _random(device, width)
+        return [_random(device, tokens, width), _random(device, tokens, width), *first, *second]
+
+    eager = _with_gradients(_eager_mlp)
+    compiled = _with_gradients(torch.compile(_eager_mlp, dynamic=False, fullgraph=True))
+    ours = _with_gradients(functools.partial(ft.mlp, activation="gelu_tanh"))
+    # Every side rounds the hidden values, and their gradients, to bf16.
+    return Workload(new_inputs, ours, {"eager": eager, "compiled": compiled}, eager, 2**-5)
+
+
+def resnet50(device: str, batch: int = 128, side: int = 224, **sizes: Any) -> Workload:
+    with torch.device(device):
+        network: Any = resnet(**sizes).half().requires_grad_(False).eval()
+    network.to(memory_format=torch.channels_last)
+
+    def new_inputs() -> list[Tensor]:
+        # Pooling averages noise away. A colour for each image keeps their results apart.
+        images = _random(device, batch, side, side, 3) + _random(device, batch, 1, 1, 3)
+        return [images.half().permute(0, 3, 1, 2)]
+
+    def inference(model: Callable[[Tensor], Tensor], benchmark: bool = True) -> Callable[[Tensor], Tensor]:
+        def run(images: Tensor) -> Tensor:
+            with torch.backends.cudnn.flags(enabled=True, benchmark=benchmark, allow_tf32=False):
+                return model(images)
+
+        return run
+
+    ours, peer = (
+        inference(torch.compile(network, backend=backend, dynamic=False, fullgraph=True))
+        for backend in ("falchion", "inductor")
+    )
+    reference = inference(copy.deepcopy(network).float(), benchmark=False)
+    return Workload(new_inputs, ours, {"compiled": peer}, reference, 2**-6)
+
+
+WORKLOADS: dict[str, Callable[[str], Workload]] = {
+    "models.head": head,
+    "models.mlp": mlp,
+    "models.resnet50": resnet50,
+}
+
+
+def measure_model(name: str, device: str = "cuda") -> ModelResult:
+    """A row that is refused, faults or comes out wrong has `error` set, and no time."""
+    try:
+        if name == "models.emit":
+            with tempfile.TemporaryDirectory() as cache:
+                return ModelResult(name, 1e6 * run_child(_EMIT.format(device=device), cache))
+        # Inductor's cache key tells whether this was ever set, so set it alike in every process.
+        torch.set_float32_matmul_precision("highest")
+        torch.manual_seed(0)
+        return _measure(name, WORKLOADS[name](device))
+    except Exception as error:  # PyTorch's compilers raise every kind.
+        return ModelResult(name, error=f"{type(error).__name__}: {error}")
+
+
+def _measure(name: str, workload: Workload) -> ModelResult:
+    inputs = [workload.new_inputs()]
+    if inputs[0][0].is_cuda:
+        l2_bytes = torch.cuda.get_device_properties(inputs[0][0].device).L2_cache_size
+        sets = math.ceil(2 * l2_bytes / sum(array.nbytes for array in inputs[0]))
+        inputs += [workload.new_inputs() for _ in range(sets - 1)]
+
+    def rotating(function: Callable[..., Any]) -> Rotating:
+        return Rotating(lambda index: function(*inputs[index]), len(inputs))
+
+    result, ours = ModelResult(name), rotating(workload.ours)
+    ours()
+    torch.cuda.synchronize()  # So that a fault of ours is not put down to a peer.
+    peers = drop_failing({peer: rotating(way) for peer, way in workload.peers.items()}, result.notes)
+    sides = {_OURS: ours, **peers}
+
+    def poison_results() -> None:
+        for side in sides.values():
+            poison(as_tuple(side.result))
+
+    def verify(side: Rotating, tolerance: float) -> None:
+        expected = as_tuple(workload.reference(*(array.float() for array in inputs[side.index])))
+        for position, pair in enumerate(zip(as_tuple(side.result), expected, strict=True)):
+            compare(f"result {position}", *pair, relative=0, of_typical=tolerance)
+
+    times = time_alternating(sides, before_replays=poison_results)
+    verify(ours, workload.tolerance)
+    for peer, side in peers.items():
+        try:
+            verify(side, PEER_ROUNDOFF)
+        except WrongResult as error:
+            result.notes.append(f"{peer} is timed, but its {error}")
+    result.microseconds, result.peers = times[_OURS], {peer: times[peer] for peer in peers}
+    return result
