@@ -50,7 +50,7 @@ def test_training_with_dynamic_shapes():
 @pytest.mark.parametrize("place", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 def test_inductor_under_autocast(place):
     shapes = (2, 75, 64), (136, 64), (136,), (40, 136), (40,)
-    inputs = [torch.randn(shape, device=place, dtype=torch.bfloat16, requires_grad=True) for shape in shapes]
+    inputs = [torch.randn(shape, device=place, requires_grad=True) for shape in shapes]
 
     def step(x, w1, b1, w2, b2):
         with torch.autocast(place, torch.bfloat16):

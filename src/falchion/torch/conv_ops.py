@@ -11,7 +11,7 @@ from falchion.torch.activations import forward_recipe
 from falchion.torch.checks import check_layer
 from falchion.torch.gradients import before_activation, check_first_order
 from falchion.torch.product import product
-from falchion.torch.registry import below_autograd, define
+from falchion.torch.registry import Inner, define
 
 _GEOMETRY = "int[] stride, int[] padding, int[] dilation, int groups"
 
@@ -43,12 +43,12 @@ def _backward(
     )
 
 
-CONV2D_FORWARD = define(
+CONV2D_FORWARD = Inner(
     f"conv2d_forward(Tensor x, Tensor weight, Tensor? bias, bool with_slope, str? activation, {_GEOMETRY}) "
     "-> (Tensor, Tensor)",
     _forward,
 )
-CONV2D_BACKWARD = define(
+CONV2D_BACKWARD = Inner(
     f"conv2d_backward(Tensor dz, Tensor x, Tensor weight, bool with_dx, bool with_dweight, {_GEOMETRY}) "
     "-> (Tensor, Tensor)",
     _backward,
@@ -60,8 +60,7 @@ class _Conv2d(torch.autograd.Function):
     def forward(
         ctx: Any, x: Tensor, weight: Tensor, bias: Any, activation: str | None, *geometry: Any
     ) -> Any:
-        with below_autograd():
-            y, slope = CONV2D_FORWARD(x, weight, bias, activation is not None, activation, *geometry)
+        y, slope = CONV2D_FORWARD(x, weight, bias, activation is not None, activation, *geometry)
         ctx.save_for_backward(x, weight, slope)
         ctx.geometry = geometry
         return y

@@ -9,7 +9,7 @@ from torch import Tensor
 from falchion.core.errors import ArgumentError
 from falchion.torch.activations import backward_recipe
 from falchion.torch.product import product
-from falchion.torch.registry import define
+from falchion.torch.registry import Inner
 
 
 def as_matrix(x: Tensor) -> Tensor:
@@ -34,7 +34,7 @@ def _activation_backward(dy: Tensor, slope: Tensor | None, with_sum: bool) -> tu
     return None if slope is None else results[0].view(dy.shape), results[-1] if with_sum else None
 
 
-ACTIVATION_BACKWARD = define(
+ACTIVATION_BACKWARD = Inner(
     "activation_backward(Tensor dy, Tensor? slope, bool with_sum) -> (Tensor, Tensor)", _activation_backward
 )
 

@@ -10,7 +10,7 @@ from falchion.torch.checks import check_linear
 from falchion.torch.gradients import as_matrix, before_activation, check_first_order
 from falchion.torch.product import product
 from falchion.torch.realign import realigned
-from falchion.torch.registry import below_autograd, define
+from falchion.torch.registry import Inner, define
 
 
 def _forward(
@@ -41,12 +41,12 @@ def _backward(
     return dx, dweight, dx_sum
 
 
-LINEAR_FORWARD = define(
+LINEAR_FORWARD = Inner(
     "linear_forward(Tensor x, Tensor weight, Tensor? bias, bool with_slope, str? activation) "
     "-> (Tensor, Tensor)",
     _forward,
 )
-LINEAR_BACKWARD = define(
+LINEAR_BACKWARD = Inner(
     "linear_backward(Tensor dz, Tensor x, Tensor weight, Tensor? slope, bool with_dx, bool with_dweight, "
     "bool with_sum) -> (Tensor, Tensor, Tensor)",
     _backward,
@@ -60,8 +60,7 @@ def _gradients(dz: Tensor, x: Tensor, weight: Tensor, slope: Any, *wanted: bool)
 class _Linear(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Any, activation: str | None) -> Any:
-        with below_autograd():
-            y, slope = LINEAR_FORWARD(x, weight, bias, activation is not None, activation)
+        y, slope = LINEAR_FORWARD(x, weight, bias, activation is not None, activation)
         ctx.save_for_backward(x, weight, slope)
         return y
 
@@ -69,9 +68,8 @@ class _Linear(torch.autograd.Function):
     def backward(ctx: Any, dy: Any) -> Any:
         check_first_order("linear")
         (x, weight, slope), needs = ctx.saved_tensors, ctx.needs_input_grad
-        with below_autograd():
-            dz, dbias = before_activation(dy, slope, needs[2])
-            dx, dweight, _ = _gradients(dz, x, weight, None, needs[0], needs[1], False)
+        dz, dbias = before_activation(dy, slope, needs[2])
+        dx, dweight, _ = _gradients(dz, x, weight, None, needs[0], needs[1], False)
         return dx, dweight, dbias, None
 
 
@@ -79,9 +77,8 @@ class _Mlp(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, w1: Tensor, b1: Any, w2: Tensor, b2: Any, activation: str | None) -> Any:
         with_slope = activation is not None and any(ctx.needs_input_grad[:3])
-        with below_autograd():
-            hidden, slope = LINEAR_FORWARD(x, w1, b1, with_slope, activation)
-            y, _ = LINEAR_FORWARD(hidden, w2, b2, False, None)
+        hidden, slope = LINEAR_FORWARD(x, w1, b1, with_slope, activation)
+        y, _ = LINEAR_FORWARD(hidden, w2, b2, False, None)
         ctx.save_for_backward(x, w1, w2, hidden, slope)
         return y
 
@@ -89,10 +86,9 @@ class _Mlp(torch.autograd.Function):
     def backward(ctx: Any, dy: Any) -> Any:
         check_first_order("mlp")
         (x, w1, w2, hidden, slope), needs = ctx.saved_tensors, ctx.needs_input_grad
-        with below_autograd():
-            dz, dw2, db1 = _gradients(dy, hidden, w2, slope, needs[0] or needs[1], needs[3], needs[2])
-            dx, dw1, _ = _gradients(dz, x, w1, None, needs[0], needs[1], False)
-            _, db2 = before_activation(dy, None, needs[4])
+        dz, dw2, db1 = _gradients(dy, hidden, w2, slope, needs[0] or needs[1], needs[3], needs[2])
+        dx, dw1, _ = _gradients(dz, x, w1, None, needs[0], needs[1], False)
+        _, db2 = before_activation(dy, None, needs[4])
         return dx, dw1, db1, dw2, db2, None
 
 

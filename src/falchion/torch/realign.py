@@ -1,47 +1,41 @@
-"""A product copies an operand whose rows are not aligned. One that two products read is copied once."""
+"""A product copies an operand whose rows are not aligned. One that two products read is copied once, here."""
 
 import functools
-from dataclasses import replace
+from typing import Any
 
 import torch
 
-from falchion.core.problem import Copy, Problem
-from falchion.core.tensor import VECTOR_BYTES, Tensor, round_up
-from falchion.ops.dispatch import dispatch
-from falchion.ops.request import Request
-from falchion.ops.signature import Product
+from falchion import devices
+from falchion.codegen.copies import repack
+from falchion.codegen.operands import place_operand
+from falchion.codegen.program import Program
+from falchion.core.dtypes import as_dtype
+from falchion.core.tensor import VECTOR_BYTES, Tensor, Workspace
+from falchion.devices.base import Prepared
+from falchion.ops.dispatch import MAX_PREPARED_CALLS
 from falchion.torch.product import device_of, is_fake
-
-_CACHE_LINE_BYTES = 128
-
-
-class _CopyRequest(Request):
-    @functools.cached_property
-    def problem(self) -> Problem:
-        return replace(super().problem, copies_before=(Copy(*self.tensors[:2]),))
-
-
-class _CopyRules:
-    """An empty product, before which the first operand is copied to the second."""
-
-    operands: tuple[str, ...] = ("source", "destination")
-    request = _CopyRequest
-
-    def product(self, *operands: Tensor) -> Product:
-        empty = operands[0].with_axes([(0, 1), (0, 1)])
-        return Product(empty, empty, (0, 0))
-
-
-_COPY = _CopyRules()
 
 
 def realigned(matrix: torch.Tensor) -> torch.Tensor:
-    size = matrix.element_size()
-    if is_fake(matrix) or matrix.stride(1) != 1 or not matrix.stride(0) * size % VECTOR_BYTES:
+    row_stride, column_stride = matrix.stride()
+    if is_fake(matrix) or column_stride != 1 or not row_stride * matrix.itemsize % VECTOR_BYTES:
         return matrix
-    rows, columns = matrix.shape
-    if columns * size < _CACHE_LINE_BYTES:
+    device: Any = devices.get_device(str(matrix.device) if matrix.is_cuda else device_of(matrix))
+    if device.target is None or min(matrix.shape) <= 1 or matrix.is_neg():
         return matrix
-    twin = matrix.new_empty_strided((rows, columns), (round_up(columns * size, _CACHE_LINE_BYTES) // size, 1))
-    dispatch(_COPY, [matrix, twin], None, None, None, None, None, None, device_of(matrix), None)
-    return twin
+    copy, strides = _prepared(device, matrix.dtype, tuple(matrix.shape), row_stride)
+    # The twin is the only thing in the copy's workspace.
+    memory = matrix.new_empty(copy.workspace_bytes // matrix.itemsize)
+    stream = torch.cuda.current_stream(matrix.device).cuda_stream if matrix.is_cuda else 0
+    copy([matrix.data_ptr(), memory.data_ptr()], [], stream)
+    return memory.as_strided(matrix.shape, strides)
+
+
+@functools.lru_cache(maxsize=MAX_PREPARED_CALLS)
+def _prepared(
+    device: Any, torch_dtype: torch.dtype, shape: tuple[int, ...], row_stride: int
+) -> tuple[Prepared, tuple[int, ...]]:
+    dtype, workspace = as_dtype(torch_dtype, "a gradient"), Workspace()
+    source = Tensor(0, dtype, shape, (row_stride, 1), slot_aligned=False)
+    twin, launch = repack(place_operand(source, dtype, mn_major_allowed=False), workspace)
+    return device.load(Program((launch,), workspace.used, "", ())), twin.strides

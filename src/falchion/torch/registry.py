@@ -13,6 +13,8 @@ _LIBRARY = torch.library.Library("falchion", "DEF")
 # Inductor must keep the strides that it traced with, since those of a convolution's result follow from them.
 _TAGS = (torch.Tag.needs_exact_strides, torch.Tag.pt2_compliant_tag)
 below_autograd: Any = torch._C._AutoDispatchBelowAutograd
+_below_views: Any = torch._C._AutoDispatchBelowADInplaceOrView
+_ORDINARY = frozenset({torch.Tensor, torch.nn.Parameter, type(None), bool, int, str, list})
 
 
 def define(
@@ -39,6 +41,23 @@ def define(
     _LIBRARY.impl(name, autograd, "Autograd")
     torch.library.register_fake(operator, fake or kernel, lib=_LIBRARY)
     return operator
+
+
+class Inner:
+    """An operator that a forward or backward pass calls, below autograd.
+
+    On plain tensors that no mode is watching, it is its kernel: the dispatcher would cost as much again.
+    """
+
+    def __init__(self, schema: str, kernel: Callable[..., Any]) -> None:
+        self.operator, self._kernel = define(schema, kernel), kernel
+
+    def __call__(self, *args: Any) -> Any:
+        if torch._C._len_torch_dispatch_stack() or not _ORDINARY.issuperset(map(type, args)):
+            with below_autograd():
+                return self.operator(*args)
+        with _below_views():
+            return self._kernel(*args)
 
 
 def _has_tangent(args: Sequence[Any]) -> bool:

@@ -52,7 +52,7 @@ def _given(present: Any, labels: Labels) -> Labels:
     return None if present is None or present is False else labels
 
 
-@_rule(LINEAR_FORWARD)
+@_rule(LINEAR_FORWARD.operator)
 def _linear_forward(x: Any, weight: Any, bias: Any, with_slope: bool, activation: str | None) -> list[Any]:
     rows = range(x.ndim - 1)
     along, results = (*rows, *("n" if activation else "nk")), [(*rows, "n"), _given(with_slope, (*rows, "n"))]
@@ -64,7 +64,7 @@ def _linear(x: Any, weight: Any, bias: Any, activation: str | None) -> list[Any]
     return [(results[:1], inputs) for results, inputs in _linear_forward(x, weight, bias, False, activation)]
 
 
-@_rule(LINEAR_BACKWARD)
+@_rule(LINEAR_BACKWARD.operator)
 def _linear_backward(dz: Any, x: Any, weight: Any, slope: Any, *wanted: bool) -> list[Any]:
     rows = range(x.ndim - 1)
     inputs = [(*rows, "n"), (*rows, "k"), ("n", "k"), _given(slope, (*rows, "k"))]
@@ -72,7 +72,7 @@ def _linear_backward(dz: Any, x: Any, weight: Any, slope: Any, *wanted: bool) ->
     return _splits((*rows, "n", "k"), inputs, results)
 
 
-@_rule(ACTIVATION_BACKWARD)
+@_rule(ACTIVATION_BACKWARD.operator)
 def _activation_backward(dy: Any, slope: Any, with_sum: bool) -> list[Any]:
     axes = range(dy.ndim)
     return _splits(axes, [axes, _given(slope, axes)], [_given(slope, axes), _given(with_sum, axes[-1:])])
@@ -88,7 +88,7 @@ def _mlp(x: Any, w1: Any, b1: Any, w2: Any, b2: Any, activation: str | None) -> 
 _X, _WEIGHT, _Y = ("n", "c", None, None), ("k", "c", None, None), ("n", "k", None, None)
 
 
-@_rule(CONV2D_FORWARD)
+@_rule(CONV2D_FORWARD.operator)
 def _conv2d_forward(x: Any, weight: Any, bias: Any, with_slope: bool, activation: Any, *geometry: Any) -> Any:
     along = "n" if geometry[-1] > 1 else "nk" if activation else "nkc"
     return _splits(along, [_X, _WEIGHT], [_Y, _given(with_slope, _Y)], _given(bias, ("k",)))
@@ -99,7 +99,7 @@ def _conv2d(x: Any, weight: Any, bias: Any, *others: Any) -> list[Any]:
     return [(results[:1], inputs) for results, inputs in _conv2d_forward(x, weight, bias, False, *others)]
 
 
-@_rule(CONV2D_BACKWARD)
+@_rule(CONV2D_BACKWARD.operator)
 def _conv2d_backward(dz: Any, x: Any, weight: Any, with_dx: bool, with_dweight: bool, *geometry: Any) -> Any:
     results = [_given(with_dx, _X), _given(with_dweight, _WEIGHT)]
     return _splits("n" if geometry[-1] > 1 else "nkc", [_Y, _X, _WEIGHT], results)

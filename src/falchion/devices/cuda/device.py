@@ -6,7 +6,7 @@ from dataclasses import replace
 from typing import Any
 
 from falchion import codegen
-from falchion.codegen.program import Launch
+from falchion.codegen.program import Launch, Program
 from falchion.core.config import Config
 from falchion.core.problem import Problem
 from falchion.core.target import Target
@@ -30,7 +30,9 @@ class CudaDevice:
 
     def prepare(self, problem: Problem, config: Config | None) -> PreparedProgram:
         assert config is not None
-        program = codegen.lower(problem, config, self._target)
+        return self.load(codegen.lower(problem, config, self._target))
+
+    def load(self, program: Program) -> PreparedProgram:
         for launch in program.launches:  # Outside the lock, so that threads compile in parallel.
             if launch.source not in self._binaries:
                 self._binaries[launch.source] = nvrtc.loadable_cubin(launch.source, self._target)
