@@ -17,7 +17,7 @@ def test_example(path, device, monkeypatch, capsys):
 
 
 @pytest.mark.parametrize(
-    "name", ["epilogues.md", "convolution.md", "grouped.md", "customising.md", "pytorch.md"]
+    "name", ["epilogues.md", "convolution.md", "grouped.md", "customising.md", "pytorch.md", "compile.md"]
 )
 def test_the_manual_runs(name, monkeypatch):
     monkeypatch.setenv("FALCHION_DEVICE", "cpu")

@@ -1,6 +1,7 @@
 """`torch.compile(model, backend="falchion")`: Inductor, with products and their epilogues taken out."""
 
 from collections.abc import Mapping, Sequence
+from importlib.metadata import entry_points
 from typing import Any
 
 import torch
@@ -32,6 +33,6 @@ def compile_graph(
     return compile_fx(graph, example_inputs, config_patches=settings)
 
 
-# An installed package is listed through its entry point, and PyTorch refuses a name for a second time.
-if "falchion" not in torch.compiler.list_backends():
+# PyTorch registers an entry point itself, and refuses a name that it has already.
+if "falchion" not in entry_points(group="torch_dynamo_backends").names:
     torch._dynamo.register_backend(compile_graph, name="falchion")
