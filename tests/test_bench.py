@@ -156,7 +156,7 @@ def test_tf32_does_not_pass_for_f32(make_case):
 
 def test_suites_and_shapes_are_selected():
     sizes = {name: len(rows) for name, rows in suites().items()}
-    assert list(sizes.values()) == [24, 10, 6, 3, 15, 10, 3, 4, 4, 12, 12, 12, 12, 12]
+    assert list(sizes.values()) == [24, 10, 6, 3, 15, 10, 3, 4, 4, 12, 40, 20, 12, 12, 12, 12]
     assert {row.epilogue for row in select(["fused"])} == set(EPILOGUES)
     assert len(select(["gemm", "gemm.small"])) == 58
     assert [row.shape for row in select(["gemm.large"], "cr", "f16")] == [(4096,) * 3, (14336, 4096, 8192)]

@@ -1,6 +1,7 @@
 """The rows to measure, and the least time that a GPU could take over each."""
 
 import math
+import random
 import re
 import sys
 from collections.abc import Sequence
@@ -82,6 +83,7 @@ def suites() -> dict[str, list[Row]]:
     return (
         products
         | {"prologue.masks": masked}
+        | _random_suites()
         | {
             f"conv.{name}": [
                 Row(tuple(shape), "nhwc", element, epilogue, f"conv.{name}", kind)
@@ -91,6 +93,24 @@ def suites() -> dict[str, list[Row]]:
             for name, (kind, epilogue) in kinds.items()
         }
     )
+
+
+def _random_suites() -> dict[str, list[Row]]:
+    """Problems that nothing was fitted to. A third of the products each have sides in 1s, 8s and 64s."""
+    generator = random.Random(0)
+
+    def size(least: int, most: int, unit: int = 1) -> int:
+        return unit * math.ceil(least * math.pow(most / least, generator.random()) / unit)
+
+    products, layers = [], []
+    for unit in ([1, 8, 64] * 14)[:40]:
+        shape = tuple(size(least, 8192, unit) for least in (16, 256, 256))
+        products.append(Row(shape, generator.choice(LAYOUTS[:3]), suite="random.gemm"))
+    for kind in (["fprop", "dgrad", "wgrad"] * 7)[:20]:
+        taps, stride = generator.choice([1, 3, 3, 5]), generator.choice([1, 1, 2])
+        shape = (size(8, 128), size(7, 96), size(16, 512, 8), size(16, 512, 8), taps, stride, taps // 2)
+        layers.append(Row(shape, "nhwc", "f16", None, "random.conv", kind))
+    return {"random.gemm": products, "random.conv": layers}
 
 
 def select(
