@@ -211,7 +211,7 @@ def test_cupy_arrays(cupy):
         assert_product(got.get(), A[::-1], B)
     a, b, side = cupy.asarray(A), cupy.asarray(B), cupy.cuda.Stream()
     assert_product(fl.matmul(a, b, stream=side).get(stream=side), A, B)
-    assert not fl.matmul(cupy.empty((24, 0), "f2"), cupy.empty((0, 40), "f2")).any()
+    assert not fl.matmul(cupy.empty((24, 0), "f2"), cupy.empty((0, 40), "f2")).get().any()
 
 
 @pytest.mark.gpu

@@ -140,7 +140,7 @@ def test_nothing_to_sum(device):
     out = Strided(device, (224, 256), BF16)
     fl.grouped_matmul(a, b, offsets=[3, 3, 101, 200], out=out.array, device=device)
     assert not out.read().any()
-    dw = fl.grouped_matmul(a, b[0], offsets=[0, 0], device=device)
+    dw = fl.grouped_matmul(a, place(np.ones((0, 256), BF16), device), offsets=[0, 0], device=device)
     assert dw.shape == (2, 224, 256) and not to_numpy(dw).any()
     ones = [np.ones(shape, np.float16) for shape in ((300, 0), (8, 8), (0, 300), (8, 8))]
     empty, small = fl.grouped_matmul(ones[:2], ones[2:], device=device)
@@ -203,7 +203,7 @@ def test_weight_gradients_accumulate_in_place(device, rng):
     before = random_array(rng, (3, 40, 40), np.float32)
     dw = place(before, device)
     keywords = {"out": dw, "epilogue": lambda accum, dw: accum + dw, "args": {"dw": dw}, "device": device}
-    fl.grouped_matmul(place(x, device).T, place(dy, device), offsets=ends, **keywords)
+    fl.grouped_matmul(place(x.T, device, order="column"), place(dy, device), offsets=ends, **keywords)
     expected = before + [x[own].T.astype(np.float64) @ dy[own] for own in ranges(ends)]
     np.testing.assert_allclose(to_numpy(dw), expected, atol=1e-3)
 

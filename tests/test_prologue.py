@@ -3,7 +3,7 @@
 import ml_dtypes
 import numpy as np
 import pytest
-from helpers import assert_product
+from helpers import assert_product, place, to_numpy
 
 import falchion as fl
 from falchion import codegen, tuner
@@ -171,15 +171,12 @@ def test_grouped_products(device, rng, monkeypatch):
         np.testing.assert_array_equal(d, product(x, (w ^ 9) >> 1))
 
 
-def quantised(rng, kind, order, k, n):
+def quantised(rng, device, kind, order, k, n):
     """The values, and the operand that holds them with aligned rows."""
     low, high = {"int4": (-8, 8), "uint4": (0, 16), "int8": (-128, 128), "uint8": (0, 256)}[kind]
     values = rng.integers(low, high, (k, n)).astype(np.uint8 if kind == "uint8" else np.int8)
     stored = pack(values, 0) if "4" in kind else values
-    operand = np.zeros([-(-extent // 16) * 16 for extent in stored.shape], stored.dtype, order)[
-        : len(stored), :n
-    ]
-    operand[...] = stored
+    operand = place(stored, device, order={"C": "row", "F": "column"}[order], pad="aligned")
     return values, fl.packed(operand, kind, 0) if "4" in kind else operand
 
 
@@ -209,15 +206,15 @@ def test_weights_are_transformed_in_the_mainloop(kind, order, dtype, block, hook
     keywords = {"prologue_b": hook, "out_dtype": np.float32, "device": kernel_device}
     keywords["config"] = fl.Config(**config, swap=True if config else None)
     for m, n, k in [(13, 200, 1024), (5, 330, 298 + ("8" in kind))]:
-        a = np.zeros((m, 1024), dtype)[:, :k]
-        a[...] = rng.standard_normal((m, k))
-        values, w = quantised(rng, kind, order, k, n)
+        a = rng.standard_normal((m, k)).astype(dtype)
+        x = place(a, kernel_device, pad="aligned")  # A host array would lose its padding on the way to a GPU.
+        values, w = quantised(rng, kernel_device, kind, order, k, n)
         scales = rng.standard_normal((-(-k // (block or k)), n)).astype(dtype)
         args = {"s": fl.blocked(scales, block, 0) if block else scales}
-        explained = fl.explain(fl.matmul, a, w, args=args, **keywords)
+        explained = fl.explain(fl.matmul, x, w, args=args, **keywords)
         assert not explained.program.copies and "Transform" in explained.source
         weights = np.float32(hook(values, scales.repeat(block or k, 0)[:k].astype(np.float32))).astype(dtype)
-        assert_product(fl.matmul(a, w, args=args, **keywords), a, weights)
+        assert_product(to_numpy(fl.matmul(x, w, args=args, **keywords)), a, weights)
 
 
 @pytest.mark.parametrize("capability", [80, 90])
@@ -231,11 +228,10 @@ def test_memory_bound_weights_are_never_copied_by_default(capability, rows):
 
 @pytest.mark.parametrize("config", [None, fl.Config(family="sm80", tile=(64, 16, 128), swap=True)], ids=str)
 def test_what_a_prologue_makes_of_padding_is_not_multiplied(config, kernel_device, rng):
-    a = rng.standard_normal((2, 3, 48)).astype(np.float16)[..., :33]
-    w = integers(rng, 90, 48, low=1)[:, :33].T
-    d, peaks = fl.matmul(
-        a,
-        w,
+    a, w = rng.standard_normal((2, 3, 33)).astype(np.float16), integers(rng, 33, 90, low=1)
+    results = fl.matmul(
+        place(a, kernel_device, pad="aligned"),
+        place(w, kernel_device, order="column", pad="aligned"),
         prologue_b=lambda w, top: top / w,
         epilogue=lambda accum: (accum, fl.max(accum, axis=-1)),
         args={"top": 4.0},
@@ -243,5 +239,6 @@ def test_what_a_prologue_makes_of_padding_is_not_multiplied(config, kernel_devic
         config=config,
         device=kernel_device,
     )
+    d, peaks = map(to_numpy, results)
     assert_product(d, a, (np.float32(4) / w).astype(np.float16))
     np.testing.assert_array_equal(peaks, d.max(-1))
