@@ -1,18 +1,209 @@
-"""The README and the pages under docs/ are true."""
+"""The README and the pages under docs/ are true: their code runs, and what they list or quote exists."""
 
+import ast
+import functools
+import importlib
+import inspect
 import re
+import zipfile
 from pathlib import Path
 
+import numpy as np
 import pytest
 
+import falchion as fl
+from falchion.tuner import bundle
+
 ROOT = Path(__file__).parent.parent
+PAGES = {path.relative_to(ROOT).as_posix(): path for path in [ROOT / "README.md", *ROOT.glob("docs/**/*.md")]}
+FENCE = re.compile(r"^ *```(\w*)\n(.*?)^ *```$", re.DOTALL | re.MULTILINE)
+# The one way to keep a block from running, which its reader sees too.
+NEEDS = re.compile(r"# (Needs .*)")
+
+
+def text_of(page):
+    return PAGES[page].read_text("utf-8")
+
+
+def prose_of(page):
+    return FENCE.sub("", text_of(page))
+
+
+def blocks_of(page):
+    """Each Python block, padded so that a traceback has the page's line, and why it cannot run."""
+    text = text_of(page)
+    for fence in FENCE.finditer(text):
+        assert fence[1] in ("python", "sh", "json", ""), f"{page} has a {fence[1]} block, which nothing runs"
+        if fence[1] == "python":
+            needs = NEEDS.match(fence[2])
+            yield "\n" * text.count("\n", 0, fence.start(2)) + fence[2], needs and needs[1]
+
+
+@pytest.fixture
+def newcomer(monkeypatch, tmp_path):
+    """No GPU, an empty working directory that must stay so, and logging put back afterwards."""
+    monkeypatch.setenv("FALCHION_DEVICE", "cpu")
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(fl.logger, "handlers", list(fl.logger.handlers))
+    level = fl.logger.level
+    yield
+    fl.logger.setLevel(level)
+    assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize("page", sorted(PAGES))
+def test_the_manual_runs(page, newcomer):
+    scope = {}
+    for source, needs in blocks_of(page):
+        code = compile(source, PAGES[page], "exec")
+        if not needs:
+            exec(code, scope)
 
 
 @pytest.mark.parametrize(
-    "name", ["epilogues.md", "convolution.md", "grouped.md", "customising.md", "pytorch.md", "compile.md"]
+    ("page", "needs"), [(page, needs) for page in sorted(PAGES) for _, needs in blocks_of(page) if needs]
 )
-def test_the_manual_runs(name, monkeypatch):
-    monkeypatch.setenv("FALCHION_DEVICE", "cpu")
-    blocks = re.findall(r"```python\n(.*?)```", (ROOT / "docs" / name).read_text("utf-8"), re.DOTALL)
-    assert blocks
-    exec("\n".join(blocks), {})
+def test_a_block_that_is_only_parsed(page, needs):
+    pytest.skip(f"a block of {page}: {needs}")
+
+
+def anchors_of(page):
+    headings = re.findall(r"^#+ (.*)", prose_of(page), re.MULTILINE)
+    return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
+
+
+@pytest.mark.parametrize("page", sorted(PAGES))
+def test_links_lead_somewhere(page):
+    for name, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", prose_of(page)):
+        path = (PAGES[page].parent / name if name else PAGES[page]).resolve()
+        assert path.exists(), name
+        assert not anchor or anchor in anchors_of(path.relative_to(ROOT.resolve()).as_posix()), anchor
+
+
+def test_the_readme_lists_every_page():
+    listed = re.findall(r"^\| \[.*?\]\((docs/.*?)\)", text_of("README.md"), re.MULTILINE)
+    assert sorted(listed) == sorted(PAGES.keys() - {"README.md"})
+
+
+def first_cells(text):
+    """What the rows of tables start with, if it is in backticks."""
+    return re.findall(r"^\| `(.*?)`", text, re.MULTILINE)
+
+
+@pytest.mark.parametrize("name", ["falchion", "falchion.torch", "falchion.emit", "falchion.compat"])
+def test_the_reference_has_every_public_name_and_no_other(name):
+    if name == "falchion.torch":
+        pytest.importorskip("torch")
+    module = importlib.import_module(name)
+    section = text_of("docs/reference.md").split(f"\n## `{name}`\n")[1].split("\n## ")[0]
+    entries = [re.findall(r"\w+", cell) for cell in first_cells(section)]
+    assert sorted(entry[0] for entry in entries) == sorted(module.__all__)
+    for public, *parameters in entries:
+        if parameters:
+            assert (
+                list(inspect.signature(getattr(module, public)).parameters)[: len(parameters)] == parameters
+            )
+
+
+def pattern_of(quote):
+    return re.compile(".*".join(map(re.escape, quote.split("…"))))
+
+
+@functools.cache
+def strings_in_the_source():
+    """With … for each value in an f-string."""
+
+    def spelt(node):
+        parts = node.values if isinstance(node, ast.JoinedStr) else [node]
+        return "".join(str(part.value) if isinstance(part, ast.Constant) else "…" for part in parts)
+
+    trees = [ast.parse(path.read_text("utf-8")) for path in (ROOT / "src").rglob("*.py")]
+    nodes = [node for tree in trees for node in ast.walk(tree)]
+    docstrings = {node.value for node in nodes if isinstance(node, ast.Expr)}
+    return [spelt(x) for x in nodes if isinstance(x, ast.Constant | ast.JoinedStr) and x not in docstrings]
+
+
+def test_troubleshooting_quotes_real_messages():
+    quotes = first_cells(text_of("docs/troubleshooting.md"))
+    assert quotes
+    assert [
+        quote for quote in quotes if not any(map(pattern_of(quote).search, strings_in_the_source()))
+    ] == []
+
+
+def ones(*shape, dtype=np.float16):
+    """Of any size, in no memory."""
+    return np.broadcast_to(dtype(1), shape)
+
+
+def product(a=(8, 8), b=(8, 8), **keywords):
+    fl.explain(fl.matmul, ones(*a), ones(*b), device="emulator", **keywords)
+
+
+def convolution(x, w):
+    fl.explain(fl.conv2d, ones(*x), ones(*w), device="emulator")
+
+
+def operations(count):
+    product(epilogue=lambda x: functools.reduce(lambda y, _: y * y, range(count - 1), x))  # accum is one.
+
+
+def arguments(count):
+    product(epilogue=lambda x, **given: sum(given.values(), x), args={f"x{i}": 1.0 for i in range(count)})
+
+
+def groups(count):
+    offsets = ones(count, dtype=np.int32)
+    fl.explain(fl.grouped_matmul, ones(8, 8), ones(count, 8, 8), offsets=offsets, device="emulator")
+
+
+def products(count):
+    if count > 10_000:  # Preparing the longest list would take seconds.
+        fl.grouped_matmul([ones(8, 8)] * count, [ones(8, 8)] * count)
+    else:
+        with pytest.raises(fl.ArgumentError, match=f"b has 0 entries; expected {count}"):
+            fl.grouped_matmul([ones(8, 8)] * count, [])
+
+
+def bundle_of(size):
+    """Its directory claims that size, and it has no manifest."""
+    with zipfile.ZipFile("bundle.zip", "w") as archive:
+        archive.writestr("member", b"")
+        archive.getinfo("member").file_size = size
+    try:
+        bundle.import_from(Path("bundle.zip"))
+    except fl.ArgumentError as error:
+        if "a part is missing" not in str(error):
+            raise
+    finally:
+        Path("bundle.zip").unlink()
+
+
+NUMBERS = {"2³¹ − 4096": 2**31 - 4096, "2³⁰ − 2048": 2**30 - 2048, "2 GiB": 2**31}  # noqa: RUF001
+# By the words that its row of docs/limits.md starts with: a call of a given size.
+LIMITS = {
+    "Operations": operations,
+    "Its arguments": arguments,
+    "Results": lambda count: product(epilogue=lambda x: tuple(x + i for i in range(count))),
+    "Products": products,
+    "Groups": groups,
+    "M, N and K": lambda count: product(a=(count, 8)),
+    "Tiles": lambda count: product(a=(count, 8, 8), b=(count, 8, 8)),
+    "Elements": lambda count: product(a=(-(-count // 4096), 4096, 8), epilogue=lambda x: fl.sum(x, axis=-1)),
+    "Pixels": lambda count: convolution((count, 1, 1, 8), (8, 1, 1, 8)),
+    "A filter's taps": lambda count: convolution((1, 1, 1, count), (8, 1, 1, count)),
+    "An image's": lambda count: convolution((1, count, 1, 8), (8, 1, 1, 8)),
+    "An [imported bundle]": bundle_of,
+}
+
+
+@pytest.mark.parametrize("start", LIMITS)
+def test_a_stated_limit_is_reached_and_not_passed(start, newcomer):
+    rows = re.findall(r"^\| (.*) \| (.*) \| `(.*)` \|$", text_of("docs/limits.md"), re.MULTILINE)
+    assert len(rows) == len(LIMITS)
+    ((most, quote),) = [row[1:] for row in rows if row[0].startswith(start)]
+    most, before = NUMBERS.get(most) or int(most.replace(",", "")), fl.stats()
+    LIMITS[start](most)
+    with pytest.raises(fl.ArgumentError, match=pattern_of(quote)):
+        LIMITS[start](most + 1)
+    assert fl.stats() == before
