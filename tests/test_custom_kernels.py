@@ -97,6 +97,7 @@ def test_mistakes_are_named(monkeypatch):
     with pytest.raises(fl.ArgumentError, match=r"zeros has shape \(9, 32\)"):
         plan.run(A, B)
     plan.bind(zeros=0)
+    plan.run(A, B)
     with pytest.raises(fl.ArgumentError, match="zeroes was made like B"):
         plan.run(A, B[:, :8])
     plan.bind(zeroes=fl.State(like="B", fill=200))
@@ -110,6 +111,34 @@ def test_mistakes_are_named(monkeypatch):
     for keywords in ({}, {"shape": ()}, {"like": "E"}, {"like": "A", "shape": 3}, {"like": "A", "fill": "0"}):
         with pytest.raises(fl.ArgumentError, match=r"fl\.State got"):
             fl.State(**keywords)
+
+
+@pytest.mark.parametrize("method", ["run", "tune"])
+@pytest.mark.parametrize("kind", [fl.Gemm, fl.GroupedGemm])
+@pytest.mark.parametrize("wrong", [B.T, B.astype(np.float32)], ids=["shape", "type"])
+def test_a_refused_call_neither_makes_nor_drops_a_state(kind, method, wrong, monkeypatch):
+    monkeypatch.setenv("FALCHION_DEVICE", "cpu")
+    plan = kind(element=np.int8, element_C=np.int32, element_D=np.int32)
+    plan.prologue_B = lambda b, ones: b | ones
+    plan.bind(ones=fl.State(like="B", fill=5))
+    given = (lambda x: [x]) if kind is fl.GroupedGemm else (lambda x: x)
+    for ones in (5, 6):
+        plan.bind(unused=ones)
+        with pytest.raises(fl.Error):
+            getattr(plan, method)(given(A), given(wrong))
+        np.testing.assert_array_equal(plan.run(given(A), given(B)).D, given(A.astype(np.int32) @ (B | ones)))
+        plan.bound["ones"][...] = 6
+
+
+@pytest.mark.parametrize("prologue", [lambda b, alpha: b ^ alpha, lambda b, alpha=2: b ^ alpha])
+def test_a_prologue_is_never_handed_the_plans_own_alpha(prologue, monkeypatch):
+    monkeypatch.setenv("FALCHION_DEVICE", "cpu")
+    plan = gemm()
+    plan.prologue_B = prologue
+    with pytest.raises(fl.ArgumentError, match="prologue_B takes 'alpha', which is not bound"):
+        plan.run(A, B, alpha=0.5)
+    plan.bind(alpha=1)
+    np.testing.assert_array_equal(plan.run(A, B, alpha=3).D, 3 * (A.astype(np.int32) @ (B ^ 1)))
 
 
 def test_an_edit_writes_a_state_after_reload(folder, kernel_device, monkeypatch):

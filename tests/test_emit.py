@@ -390,6 +390,9 @@ def test_bad_exports_write_nothing():
     plan.prologue_A = lambda x: x / x.shape[-1]
     with pytest.raises(fl.ArgumentError, match="prologue_A reads the shape"):
         fl.emit.pytorch(plan.construct(), "x", 90)
+    plan.prologue_A = lambda x, alpha: x * alpha
+    with pytest.raises(fl.ArgumentError, match=r"named \['alpha'\] already"):
+        fl.emit.pytorch(plan.construct(), "x", 90)
     plan.prologue_A = None
     plan.bind(beta=2.0)
     with pytest.raises(fl.ArgumentError, match=r"named \['beta'\] already"):

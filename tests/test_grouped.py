@@ -336,6 +336,27 @@ def test_the_plan(device, rng, monkeypatch):
         plan.run([a.astype(np.float32) for a in A], B)
 
 
+def test_the_plan_binds_a_value_for_each_product(device, rng, monkeypatch):
+    monkeypatch.setenv("FALCHION_DEVICE", device)
+    A, B, masks = (
+        [random_array(rng, shape, np.int8) for shape in shapes]
+        for shapes in ([(9, 32), (20, 48)], [(32, 16), (48, 32)], [(32, 16), (48, 32)])
+    )
+    plan = fl.GroupedGemm(element=np.int8, element_C=np.int32, element_D=np.int32)
+    plan.prologue_B = lambda b, mask, shift: (b ^ mask) >> shift
+    plan.bind(mask=masks, shift=(1, np.int32(2)))
+    for d, a, b, mask, shift in zip(plan.run(A, B).D, A, B, masks, (1, 2), strict=True):
+        assert_product(d, a, (b ^ mask) >> shift)
+    for refused, message in [
+        (lambda: plan.run(A[:1], B[:1]), "mask has 2 entries; expected 1"),
+        (lambda: plan.run(A, B, D=[np.empty((9, 16), np.int32)] * 2), r"D\[1\] has shape"),
+        (lambda: plan.bind(mask=[masks[0], fl.State(like="B")]), r"mask\[1\], of type State"),
+        (lambda: fl.emit.pytorch(plan.construct(), "x", 90, jit=True), "mask is bound to a list"),
+    ]:
+        with pytest.raises(fl.Error, match=message):
+            refused()
+
+
 @pytest.mark.gpu
 def test_a_graph_replays_with_new_offsets_and_its_own_list(rng):
     torch = gpu_torch()

@@ -9,7 +9,7 @@ import numpy as np
 
 from falchion.core.errors import ArgumentError, ArgumentTypeError
 from falchion.core.prologue import check_identifier
-from falchion.emit.format import COMMON_INPUTS, LINEAR_ARGUMENTS
+from falchion.emit.format import COMMON_INPUTS
 from falchion.emit.reading import make_plan, parse
 from falchion.plans.base import OperationBase
 from falchion.plans.bindings import State
@@ -36,7 +36,7 @@ class _Exported:
         self._has_arrays = any(isinstance(value, State) for value in plan.bound.values())
         self._plans: dict[object, OperationBase] = {}
         self._inputs = plan.epilogue_visitor.inputs if plan.epilogue_visitor else None
-        own = LINEAR_ARGUMENTS if self._inputs is None else self._inputs
+        own = self._inputs or ()
         recipes: list[Any] = [plan.prologue_A, plan.prologue_B]
         unbound = [name for recipe in recipes if recipe for name in recipe.names if name not in own]
         self._bound = list(dict.fromkeys([*plan.bound, *unbound]))

@@ -6,7 +6,5 @@ from falchion.plans.options import Swizzle
 FORMAT, VERSION = "falchion export", 1
 # The options that are members of enums, which are stored by name.
 ENUM_OPTIONS = {"opclass": OpcodeClass, "math_operation": MathOperation, "swizzle": Swizzle}
-# What a plan's usual epilogue has, and so what its prologues may take without a binding.
-LINEAR_ARGUMENTS = ("alpha", "beta", "C", "argument")
 # What a visitor may take from the parameters that every `run` has.
 COMMON_INPUTS = ("alpha", "beta", "C")

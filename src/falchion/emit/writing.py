@@ -15,7 +15,7 @@ from falchion.core.errors import ArgumentError, ArgumentTypeError
 from falchion.core.target import typical_target
 from falchion.devices.cuda.context import LEGACY_STREAM
 from falchion.devices.cuda.memory import get_pool
-from falchion.emit.format import ENUM_OPTIONS, FORMAT, LINEAR_ARGUMENTS, VERSION
+from falchion.emit.format import ENUM_OPTIONS, FORMAT, VERSION
 from falchion.fusion.recipe import Example, record
 from falchion.fusion.value import as_number
 from falchion.ops.hooks import _parameters
@@ -51,7 +51,6 @@ def describe(op: Any, cc: Any) -> str:
         examples = {name: _sizeless(epilogue.examples[name]) for name in epilogue.inputs} | examples
     else:
         content["activation"] = _activation(epilogue)
-        examples = dict.fromkeys(LINEAR_ARGUMENTS) | examples
     content["prologues"] = [
         fn and _prologue(fn, f"prologue_{name}", origin.declared[name].dtype, examples)
         for name, fn in zip("AB", origin.settings.prologues, strict=True)
@@ -106,6 +105,8 @@ def _sizeless(value: Any) -> Example:
 
 def _example(origin: Origin, name: str) -> Example:
     value = origin.bound[name]
+    if isinstance(value, list):
+        raise ArgumentError(f"{name} is bound to a list; expected it to be left unbound, and given to run")
     if isinstance(value, State):
         return (1, 1), value.dtype or origin.declared[value.like or ""].dtype
     return _sizeless(layout_of(value, name)[1] if as_number(value) is None else value)

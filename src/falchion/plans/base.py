@@ -199,7 +199,8 @@ class OperationBase:
         """`given` is A, B, C, D, alpha and beta."""
         defaults = self.A, self.B, self.C, self.D, self.alpha, self.beta
         A, B, C, D, alpha, beta = (d if x is None else x for x, d in zip(given, defaults, strict=True))
-        return runner.tune(A, B, C, D, alpha, beta, visitor_args, how.pop("stream", None), **how)
+        with self._bound._on_trial():
+            return runner.tune(A, B, C, D, alpha, beta, visitor_args, how.pop("stream", None), **how)
 
     @property
     def operation(self) -> Operation | None:
@@ -258,8 +259,9 @@ class OperationBase:
         """Attaches arrays, scalars and `State`s for every later run. None takes a name away.
 
         The prologues and the `epilogue_visitor` take them by name, and C++ finds them all in `p.bound`.
+        A `GroupedGemm` also takes a list, with an array or a scalar for each product.
         """
-        self._bound._update(values)
+        self._bound._update(values, takes_lists=self._kind == "grouped")
 
     @property
     def bound(self) -> Mapping[str, Any]:

@@ -3,6 +3,7 @@
 import difflib
 import threading
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
@@ -101,14 +102,14 @@ class Bindings(Mapping[str, Any]):
     def __repr__(self) -> str:
         return repr(dict(self))
 
-    def _update(self, values: Mapping[str, Any]) -> None:
-        checked = {}
+    def _update(self, values: Mapping[str, Any], takes_lists: bool) -> None:
+        checked: dict[str, Any] = {}
         for name, value in values.items():
             check_identifier(name, "a bound value")
-            number = as_number(value)
-            if number is None and value is not None and not isinstance(value, State):
-                layout_of(value, name)
-            checked[name] = value if number is None else number
+            if takes_lists and isinstance(value, list | tuple) and value:
+                checked[name] = [_number_or_array(x, f"{name}[{i}]") for i, x in enumerate(value)]
+            else:
+                checked[name] = value if isinstance(value, State | None) else _number_or_array(value, name)
         with _lock:
             self._given = {name: x for name, x in (self._given | checked).items() if x is not None}
             self._arrays = {name: x for name, x in self._arrays.items() if name not in checked}
@@ -124,6 +125,18 @@ class Bindings(Mapping[str, Any]):
                     self._arrays[name] = state.argument(_allocate(name, state, A, B, stream))
             self._args = {self._key(name): self[name] for name in self._given}
             return self._args
+
+    @contextmanager
+    def _on_trial(self) -> Iterator[None]:
+        """Drops the states that a refused call made: they may be like the very operand that was wrong."""
+        known = set(self._arrays)
+        try:
+            yield
+        except Error:
+            with _lock:
+                self._arrays = {name: x for name, x in self._arrays.items() if name in known}
+                self._args = None
+            raise
 
     def _key(self, name: str) -> BoundName:
         given = self._given.get(name)
@@ -155,9 +168,17 @@ class Bindings(Mapping[str, Any]):
             if isinstance(value, State):
                 args[BoundName(name, True)] = value.layout(operands)
             else:
+                value = value[0] if isinstance(value, list) else value
                 is_array = as_number(value) is None
                 args[BoundName(name)] = layout_of(value, name)[1]._replace(gpu=None) if is_array else value
         return args
+
+
+def _number_or_array(value: Any, name: str) -> Any:
+    if (number := as_number(value)) is not None:
+        return number
+    layout_of(value, name)  # Refuses anything else.
+    return value
 
 
 def slowest_first(strides: Sequence[int]) -> list[int]:

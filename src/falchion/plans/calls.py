@@ -1,6 +1,6 @@
 """One combination of settings and arrays, as a call of `ops`."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from functools import cached_property, partial
 from typing import Any
@@ -8,10 +8,10 @@ from typing import Any
 from falchion import devices, ops
 from falchion.arrays import Layout
 from falchion.core.config import Config
-from falchion.core.errors import ConfigError
+from falchion.core.errors import ArgumentError, ConfigError
 from falchion.core.problem import Problem, stand_in
 from falchion.core.target import Target
-from falchion.ops.hooks import BoundName, hooks
+from falchion.ops.hooks import BoundName, _parameters, hooks
 from falchion.ops.signature import Operation as ShapeRules
 from falchion.plans.enums import LayoutType, MathOperation
 from falchion.plans.linear import Function, Linear
@@ -47,6 +47,8 @@ class Call:
         if self._options.math_operation is MathOperation.multiply_add_saturate:
             _refuse_overflow(self._options, product.a.shape[-1])
         own = {name: x for name, x in args.items() if type(name) is not BoundName}
+        if isinstance(epilogue, Linear):
+            _refuse_unbound(settings.prologues, own.keys() - {x.name for x in args if type(x) is BoundName})
         self.epilogue = hooks(epilogue.function(variant, product.shape, own, out), *settings.prologues)
         self.precision = self._options.precision
         self.out_dtype = tuple(epilogue.declared[name].dtype for name in epilogue.outputs)
@@ -82,6 +84,16 @@ class Call:
         """The kernel for the call's device or, if that is the cpu, for `target`."""
         target = devices.get_target(self._explanation.device) or target
         return Operation(self.problem, self._choose(target)[1], target, self._options.operation)
+
+
+def _refuse_unbound(prologues: Iterable[Function | None], reserved: set[str]) -> None:
+    """A prologue would be handed the epilogue's own alpha, which may be the bits of a number."""
+    for side, prologue in zip("AB", prologues, strict=True):
+        for name in reserved & {parameter.name for parameter in _parameters(prologue)[0]}:
+            raise ArgumentError(
+                f"prologue_{side} takes {name!r}, which is not bound; expected it to be bound or renamed, "
+                "as the plan's epilogue has a value of that name"
+            )
 
 
 def _refuse_overflow(options: Options, k: int) -> None:

@@ -8,13 +8,13 @@ import numpy as np
 
 from falchion import ops
 from falchion.arrays import Layout, stream_handle
-from falchion.core.errors import ArgumentError
+from falchion.core.errors import ArgumentError, ArgumentTypeError
 from falchion.ops.lists import checked_list, list_rules
 from falchion.plans.base import Alignments
 from falchion.plans.gemm import TYPICAL_EXTENT, Gemm
 from falchion.plans.linear import read_number
 from falchion.plans.operation import Result, wait_for
-from falchion.plans.runner import Runner
+from falchion.plans.runner import Runner, renamed
 from falchion.plans.tensors import NOT_ARRAYS, layout_of
 from falchion.plans.visitor import Visitor
 from falchion.tuner.trials import Tuning
@@ -68,11 +68,17 @@ class GroupedGemm(Gemm):
         stream: Any,
         named: Any = None,
     ) -> Result:
-        if not (prepared := self._prepare(runner, A, B, C, D, alpha, beta, visitor_args, stream, named)):
-            return Result([], tuple([] for _ in runner.settings.epilogue.outputs), None)
-        (call, _, gpu, current_stream, warnings), keywords = prepared
+        outputs = runner.settings.epilogue.outputs
+        with self._bound._on_trial():
+            if not (prepared := self._prepare(runner, A, B, C, D, alpha, beta, visitor_args, stream, named)):
+                return Result([], tuple([] for _ in outputs), None)
+            (call, _, gpu, current_stream, warnings), keywords = prepared
+            try:
+                results = ops.grouped_matmul(A, B, **keywords)
+            except (ArgumentError, ArgumentTypeError) as error:
+                error.args = (renamed(str(error), [f"{x}[{i}]" for x in outputs for i in range(len(A))]),)
+                raise
         stream = keywords["stream"]
-        results = ops.grouped_matmul(A, B, **keywords)
         runner.latest = call
         runner.warn(warnings, reads_c="C" in keywords["args"])
         if print_module:
@@ -100,10 +106,11 @@ class GroupedGemm(Gemm):
         **how: Any,
     ) -> Tuning:
         """Tunes what `run` would do, and writes no array. `how` is the options of `falchion.tune`."""
-        stream = how.pop("stream", None)
-        if not (prepared := self._prepare(self._current(), A, B, C, D, alpha, beta, visitor_args, stream)):
-            raise ArgumentError("A is an empty list; expected at least one product to tune")
-        return ops.tune(ops.grouped_matmul, A, B, **prepared[1], **how)
+        runner, stream = self._current(), how.pop("stream", None)
+        with self._bound._on_trial():
+            if not (prepared := self._prepare(runner, A, B, C, D, alpha, beta, visitor_args, stream)):
+                raise ArgumentError("A is an empty list; expected at least one product to tune")
+            return ops.tune(ops.grouped_matmul, A, B, **prepared[1], **how)
 
     def _prepare(
         self,

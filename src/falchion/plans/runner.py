@@ -3,6 +3,7 @@
 import logging
 import os
 import re
+from collections.abc import Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -63,7 +64,11 @@ class Runner:
         epilogue = settings.epilogue
         if stream is not None:
             stream = stream_handle(stream)
-        bound = self._bound._arguments(A, B, stream) if self._bound._given else None
+        bound = self._bound._args
+        if bound is None and self._bound._given:
+            with self._bound._on_trial():
+                self._bound._arguments(A, B, stream)
+                return self.run(A, B, C, D, alpha, beta, visitor_args, stream, named)
         if bound and isinstance(epilogue, Visitor):
             visitor_args = epilogue.with_defaults(visitor_args, self._bound)
         if named:
@@ -106,7 +111,7 @@ class Runner:
             # Nothing was launched, and the fault may be that of a C which counts for nothing.
             if isinstance(epilogue, Linear) and "C" in args and not beta:
                 return self.run(A, B, None, D, alpha, beta, visitor_args, stream, named)
-            error.args = (_renamed(str(error), epilogue.outputs),)
+            error.args = (renamed(str(error), epilogue.outputs),)
             raise
 
         self.latest = call
@@ -195,7 +200,7 @@ class Runner:
                 _log.warning("%s Its strides decide: it is not reinterpreted.", message)
 
 
-def _renamed(message: str, outputs: tuple[str, ...]) -> str:
+def renamed(message: str, outputs: Sequence[str]) -> str:
     """A message of `ops`, with the names that the plan's user knows."""
     message = message.replace("prologue_a", "prologue_A").replace("prologue_b", "prologue_B")
     message = re.sub(r"args\['(\w+)'\]", r"\1", message)
