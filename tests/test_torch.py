@@ -140,6 +140,36 @@ def test_conv2d(shapes, keywords):
     check(fl.torch.conv2d, conv2d, tensors(*shapes), **keywords)
 
 
+def test_relu_stops_an_infinite_gradient():
+    x, one = torch.tensor([[-1.0], [4.0]], requires_grad=True), torch.ones(1, 1)
+    for y in (
+        fl.torch.linear(x, one, None, "relu"),
+        fl.torch.mlp(x, one, None, one, None, "relu"),
+        fl.torch.conv2d(x[None], one[None, None], activation="relu"),
+    ):
+        assert torch.autograd.grad(y.sqrt().sum(), x)[0].tolist() == [[0], [0.25]]
+
+
+@pytest.mark.parametrize("position", range(2))
+@pytest.mark.parametrize(
+    ("ours", "reference", "shapes"),
+    [
+        (fl.torch.linear, linear, ((2, 3, 7), (5, 7))),
+        (fl.torch.mlp, mlp, ((3, 7), (9, 7), None, (5, 9), None)),
+        (fl.torch.matmul, torch.matmul, ((2, 3, 7), (7, 5))),
+        (our_grouped, grouped, ((11, 5), (3, 5, 4))),
+    ],
+)
+def test_an_operand_is_not_saved_for_a_frozen_partners_gradient(ours, reference, shapes, position):
+    inputs = [x if x is None else x.requires_grad_(at == position) for at, x in enumerate(tensors(*shapes))]
+    learned = inputs[position]
+    expected = torch.autograd.grad(reference(*inputs).sum(), learned)
+    y = ours(*inputs)
+    learned.detach().zero_()
+    y.add_(1)
+    torch.testing.assert_close(torch.autograd.grad(y.sum(), learned), expected)
+
+
 def test_the_kernels(where):
     """bf16 keeps 8 bits, and a gradient is rounded up to four times on its way."""
     make = partial(tensors, dtype=torch.bfloat16, device=where)
@@ -179,10 +209,22 @@ OPERATORS = {
 
 @pytest.mark.parametrize("name", OPERATORS)
 def test_opcheck_and_gradcheck(name):
-    fl.torch  # noqa: B018
     operator = getattr(torch.ops.falchion, name).default
     torch.library.opcheck(operator, tuple(OPERATORS[name]()))
     assert torch.autograd.gradcheck(operator, OPERATORS[name](), fast_mode=True)
+
+
+@pytest.mark.parametrize("name", OPERATORS)
+def test_the_operators_themselves_follow_autocast(name):
+    """An exported program calls them directly."""
+    operator, given = getattr(torch.ops.falchion, name).default, OPERATORS[name]()
+
+    def run(dtype):
+        return operator(*[x.to(dtype) if getattr(x, "requires_grad", False) else x for x in given])
+
+    with torch.autocast("cpu", torch.float16):
+        y = run(torch.float32)
+    torch.testing.assert_close(y, run(torch.float16), rtol=0, atol=0)
 
 
 @pytest.mark.parametrize("place", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
@@ -303,6 +345,31 @@ def test_modules_load_pytorchs_state():
         ours.load_state_dict(theirs.state_dict())
         with torch.inference_mode():
             torch.testing.assert_close(ours(image), (reference or theirs)(image))
+
+
+class Adapted(fl.torch.Linear):
+    def forward(self, input):
+        return super().forward(input) + 1
+
+
+@pytest.mark.parametrize("name", ["fc1", "fc2"])
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda layer: layer.register_forward_pre_hook(lambda _, inputs: inputs[0] * 2),
+        lambda layer: layer.register_forward_hook(lambda _, inputs, y: y * 2),
+        lambda layer: layer.register_full_backward_pre_hook(lambda _, dy: (dy[0] * 2,)),
+        lambda layer: layer.register_full_backward_hook(lambda _, dx, dy: (dx[0] * 2,)),
+        lambda layer: setattr(layer, "__class__", Adapted),
+        lambda layer: setattr(layer, "forward", torch.tanh),
+        lambda layer: setattr(layer, "activation", "relu"),
+    ],
+)
+def test_an_mlp_heeds_changes_to_its_layers(change, name):
+    model, (x,) = fl.torch.MLP(7, 7).double(), tensors((3, 7))
+    assert "Mlp" in model(x).grad_fn.name()
+    change(getattr(model, name))
+    check(model, torch.nn.Sequential(model.fc1, model.fc2), [x])
 
 
 def test_torch_is_imported_late_and_cpu_tensors_run_without_a_warning():

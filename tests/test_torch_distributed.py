@@ -33,7 +33,7 @@ def test_two_processes(tmp_path):
 
 def check_parallel_layers(mesh):
     """Column-parallel and then row-parallel, with one all-reduce each way, as in Megatron."""
-    from torch.distributed.tensor import DTensor, Replicate
+    from torch.distributed.tensor import DTensor
     from torch.distributed.tensor.debug import CommDebugMode
     from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 
@@ -46,9 +46,9 @@ def check_parallel_layers(mesh):
     parallelize_module(model, mesh, {"fc1": ColwiseParallel(), "fc2": RowwiseParallel()})
 
     def fused(x):
-        return model(DTensor.from_local(x, mesh, [Replicate()])).full_tensor()
+        return fl.torch.mlp(DTensor.from_local(x, mesh), *model.parameters(), "silu").full_tensor()
 
-    for function in (lambda x: model.fc2(model.fc1(x)), fused):
+    for function in (model, fused):
         x.grad = None
         model.zero_grad()
         with CommDebugMode() as communication:
@@ -100,6 +100,7 @@ def work(rank, store):
         (fl.torch.linear, (5, 7), (3, 7), (3,)),
         (lambda *tensors: fl.torch.linear(*tensors, "tanh"), (5, 7), (3, 7), (3,)),
         (fl.torch.mlp, (5, 7), (9, 7), (9,), (3, 9), (3,)),
+        (lambda x, w: fl.torch.linear(x, w.detach()) + fl.torch.linear(x.detach(), w), (5, 7), (3, 7)),
         (fl.torch.matmul, (2, 5, 7), (1, 7, 3)),
         (fl.torch.matmul, (5, 7), (7,)),
         (grouped, (6, 7), (3, 7, 4)),

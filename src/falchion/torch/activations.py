@@ -1,7 +1,7 @@
 """The epilogues of the differentiable operators.
 
 The forward pass stores an activation's slope, which shares most of its arithmetic with the value. The
-backward pass then needs one multiply, so its epilogue is short enough to hide behind the next tile.
+backward pass then needs little but a multiply, so its epilogue is short enough to hide behind the next tile.
 """
 
 import functools
@@ -83,7 +83,8 @@ def backward_recipe(names: tuple[str, ...], with_sum: bool) -> Recipe:
 
     def epilogue(accum: Any, dy: Any = None, slope: Any = None) -> Any:
         dz = accum if dy is None else dy
-        dz = dz if slope is None else dz * slope
+        if slope is not None:  # ReLU stops even an infinite gradient, as a square root after it gives.
+            dz = fl.where(slope == 0, 0.0, dz * slope)
         return [dz] * (dz is not dy) + [fl.sum(dz, 0)] * with_sum
 
     return record(epilogue, names)

@@ -1,9 +1,8 @@
-"""The functions of `fl.torch`: each applies autocast, and calls one operator."""
+"""The functions of `fl.torch`: each checks its arguments, and calls one operator."""
 
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from falchion.core.errors import ArgumentError, ArgumentTypeError
@@ -14,30 +13,30 @@ from falchion.torch.conv_ops import CONV2D
 from falchion.torch.custom import call_fused
 from falchion.torch.linear_ops import LINEAR, MLP
 from falchion.torch.matmul_ops import GROUPED_MATMUL, MATMUL
+from falchion.torch.registry import autocast
 
 Epilogue = Callable[..., Any] | None
 Args = Mapping[str, Any] | None
-_AUTOCAST_TYPES = (torch.float32, torch.float16, torch.bfloat16)
 
 
 def matmul(a: Tensor, b: Tensor, *, epilogue: Epilogue = None, args: Args = None) -> Any:
     """`torch.matmul(a, b)`. An epilogue and its `args` are as in `fl.matmul`, and leave no gradient."""
-    a, b = _prepared({"a": a, "b": b})
+    _check_tensors({"a": a, "b": b})
     if epilogue is None and not args:
         return MATMUL(a, b)
     check_device(a, b, ("a", "b"))
-    return _custom("matmul", (a, b), None, None, epilogue, args, {})
+    return _custom("matmul", autocast(a, b), None, None, epilogue, args, {})
 
 
 def grouped_matmul(
     a: Tensor, b: Tensor, offsets: Tensor, *, epilogue: Epilogue = None, args: Args = None
 ) -> Any:
     """`fl.grouped_matmul(a, b, offsets=offsets)`, with groups that split M or K."""
-    a, b, offsets = _prepared({"a": a, "b": b, "offsets": offsets})
+    _check_tensors({"a": a, "b": b, "offsets": offsets})
     if epilogue is None and not args:
         return GROUPED_MATMUL(a, b, offsets)
     check_device(a, b, ("a", "b"))
-    return _custom("grouped_matmul", (a, b, offsets), None, None, epilogue, args, {})
+    return _custom("grouped_matmul", autocast(a, b, offsets), None, None, epilogue, args, {})
 
 
 def linear(
@@ -54,9 +53,10 @@ def linear(
     activation  "relu", "gelu", "gelu_tanh", "silu", "sigmoid", "tanh" or None
     """
     check_activation(activation)
-    x, weight, bias = _prepared({"x": x, "weight": weight, "bias": bias}, ("bias",))
+    _check_tensors({"x": x, "weight": weight, "bias": bias}, ("bias",))
     if epilogue is None and not args:
         return LINEAR(x, weight, bias, activation)
+    x, weight, bias = autocast(x, weight, bias)
     check_linear(x, weight, bias)
     return _custom("matmul", (x, weight.t()), bias, activation, epilogue, args, {})
 
@@ -74,7 +74,8 @@ def mlp(
     The activation's backward and b1's gradient are fused into the product that gives the hidden gradient.
     """
     check_activation(activation)
-    return MLP(*_prepared({"x": x, "w1": w1, "b1": b1, "w2": w2, "b2": b2}, ("b1", "b2")), activation)
+    _check_tensors({"x": x, "w1": w1, "b1": b1, "w2": w2, "b2": b2}, ("b1", "b2"))
+    return MLP(x, w1, b1, w2, b2, activation)
 
 
 def conv2d(
@@ -92,7 +93,7 @@ def conv2d(
 ) -> Any:
     """`torch.nn.functional.conv2d`, and then an activation and an epilogue as in `linear`."""
     check_activation(activation)
-    x, weight, bias = _prepared({"x": x, "weight": weight, "bias": bias}, ("bias",))
+    _check_tensors({"x": x, "weight": weight, "bias": bias}, ("bias",))
     keywords = rules("fprop", (), None, stride, padding, dilation, groups, "NCHW").keywords
     if epilogue is None and not args:
         sides: Sequence[int] = () if keywords["padding"] == "same" else sum(keywords["padding"], ())
@@ -100,22 +101,16 @@ def conv2d(
         if x.dim() == 3:
             return CONV2D(x[None], weight, bias, activation, *geometry)[0]
         return CONV2D(x, weight, bias, activation, *geometry)
+    x, weight, bias = autocast(x, weight, bias)
     check_layer(x, weight, bias)
     bias = None if bias is None else bias[:, None, None]
     return _custom("conv2d", (x, weight), bias, activation, epilogue, args, keywords)
 
 
-def _prepared(tensors: dict[str, Any], optional: tuple[str, ...] = ()) -> list[Any]:
-    """Checked, and converted as autocast asks."""
+def _check_tensors(tensors: dict[str, Any], optional: tuple[str, ...] = ()) -> None:
     for name, x in tensors.items():
         if not isinstance(x, Tensor) and not (x is None and name in optional):
             raise ArgumentTypeError(f"{name} is a {type(x).__name__}; expected a torch tensor")
-    given = list(tensors.values())
-    device = "cuda" if given[0].is_cuda else "cpu"
-    if not torch.is_autocast_enabled(device):
-        return given
-    dtype = torch.get_autocast_dtype(device)
-    return [x.to(dtype) if x is not None and x.dtype in _AUTOCAST_TYPES else x for x in given]
 
 
 def _custom(

@@ -16,6 +16,11 @@ def as_matrix(x: Tensor) -> Tensor:
     return x if x.dim() == 2 else x.reshape(math.prod(x.shape[:-1]), x.shape[-1])
 
 
+def kept(x: Tensor, wanted: bool) -> Any:
+    """What to save of x. Beside a frozen weight it is not needed, and may be freed or overwritten."""
+    return x if wanted else None
+
+
 def check_first_order(name: str) -> None:
     if torch.is_grad_enabled():
         raise ArgumentError(

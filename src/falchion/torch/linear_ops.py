@@ -7,7 +7,7 @@ from torch import Tensor
 
 from falchion.torch.activations import backward_recipe, forward_recipe
 from falchion.torch.checks import check_linear
-from falchion.torch.gradients import as_matrix, before_activation, check_first_order
+from falchion.torch.gradients import as_matrix, before_activation, check_first_order, kept
 from falchion.torch.product import product
 from falchion.torch.realign import realigned
 from falchion.torch.registry import Inner, define
@@ -22,21 +22,22 @@ def _forward(
     return results[0], results[1] if with_slope else None
 
 
-def _backward(
-    dz: Tensor, x: Tensor, weight: Tensor, slope: Any, with_dx: bool, with_dweight: bool, with_sum: bool
-) -> tuple[Any, Any, Any]:
-    """If x came from an activation with this slope, dx goes on through it, and is summed for its bias."""
-    dz, dx, dweight, dx_sum = as_matrix(dz), None, None, None
-    if (with_dx or with_sum) and with_dweight:
+def _backward(dz: Tensor, x: Any, weight: Any, slope: Any, with_sum: bool) -> tuple[Any, Any, Any]:
+    """dx if the weight is given, and the weight's gradient if x is.
+
+    If x came from an activation with this slope, dx goes on through it, and is summed for its bias.
+    """
+    rows, dz, dx, dweight, dx_sum = dz.shape[:-1], as_matrix(dz), None, None, None
+    if x is not None and weight is not None:
         dz = realigned(dz)
-    if with_dx or with_sum:
+    if weight is not None:
         args = {} if slope is None else {"slope": as_matrix(slope)}
         recipe = backward_recipe(tuple(args), with_sum)
         types = (dz.dtype,) * len(recipe.results)
         results = product("matmul", dz, weight, epilogue=recipe, args=args, out_dtype=types)
-        dx = results[0] if x.dim() == 2 else results[0].view(x.shape)
+        dx = results[0] if len(rows) == 1 else results[0].view(*rows, weight.shape[1])
         dx_sum = results[1] if with_sum else None
-    if with_dweight:
+    if x is not None:
         dweight = product("matmul", dz.t(), as_matrix(x))
     return dx, dweight, dx_sum
 
@@ -47,21 +48,24 @@ LINEAR_FORWARD = Inner(
     _forward,
 )
 LINEAR_BACKWARD = Inner(
-    "linear_backward(Tensor dz, Tensor x, Tensor weight, Tensor? slope, bool with_dx, bool with_dweight, "
-    "bool with_sum) -> (Tensor, Tensor, Tensor)",
+    "linear_backward(Tensor dz, Tensor? x, Tensor? weight, Tensor? slope, bool with_sum) "
+    "-> (Tensor, Tensor, Tensor)",
     _backward,
 )
 
 
-def _gradients(dz: Tensor, x: Tensor, weight: Tensor, slope: Any, *wanted: bool) -> Any:
-    return LINEAR_BACKWARD(dz, x, weight, slope, *wanted) if any(wanted) else (None, None, None)
+def _gradients(dz: Tensor, x: Any, weight: Any, slope: Any = None, with_sum: bool = False) -> Any:
+    if x is None and weight is None:
+        return None, None, None
+    return LINEAR_BACKWARD(dz, x, weight, slope, with_sum)
 
 
 class _Linear(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Any, activation: str | None) -> Any:
         y, slope = LINEAR_FORWARD(x, weight, bias, activation is not None, activation)
-        ctx.save_for_backward(x, weight, slope)
+        needs = ctx.needs_input_grad
+        ctx.save_for_backward(kept(x, needs[1]), kept(weight, needs[0]), slope)
         return y
 
     @staticmethod
@@ -69,25 +73,26 @@ class _Linear(torch.autograd.Function):
         check_first_order("linear")
         (x, weight, slope), needs = ctx.saved_tensors, ctx.needs_input_grad
         dz, dbias = before_activation(dy, slope, needs[2])
-        dx, dweight, _ = _gradients(dz, x, weight, None, needs[0], needs[1], False)
+        dx, dweight, _ = _gradients(dz, x, weight)
         return dx, dweight, dbias, None
 
 
 class _Mlp(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, w1: Tensor, b1: Any, w2: Tensor, b2: Any, activation: str | None) -> Any:
-        with_slope = activation is not None and any(ctx.needs_input_grad[:3])
-        hidden, slope = LINEAR_FORWARD(x, w1, b1, with_slope, activation)
+        needs = ctx.needs_input_grad
+        hidden, slope = LINEAR_FORWARD(x, w1, b1, activation is not None and any(needs[:3]), activation)
         y, _ = LINEAR_FORWARD(hidden, w2, b2, False, None)
-        ctx.save_for_backward(x, w1, w2, hidden, slope)
+        first = kept(x, needs[1]), kept(w1, needs[0])
+        ctx.save_for_backward(*first, kept(w2, any(needs[:3])), kept(hidden, needs[3]), slope)
         return y
 
     @staticmethod
     def backward(ctx: Any, dy: Any) -> Any:
         check_first_order("mlp")
         (x, w1, w2, hidden, slope), needs = ctx.saved_tensors, ctx.needs_input_grad
-        dz, dw2, db1 = _gradients(dy, hidden, w2, slope, needs[0] or needs[1], needs[3], needs[2])
-        dx, dw1, _ = _gradients(dz, x, w1, None, needs[0], needs[1], False)
+        dz, dw2, db1 = _gradients(dy, hidden, w2, slope, needs[2])
+        dx, dw1, _ = _gradients(dz, x, w1)
         _, db2 = before_activation(dy, None, needs[4])
         return dx, dw1, db1, dw2, db2, None
 

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from falchion.torch.checks import check_device
-from falchion.torch.gradients import as_matrix
+from falchion.torch.gradients import as_matrix, kept
 from falchion.torch.product import product
 from falchion.torch.registry import below_autograd, define
 
@@ -14,33 +14,35 @@ from falchion.torch.registry import below_autograd, define
 class _Matmul(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, a: Tensor, b: Tensor) -> Any:
-        ctx.save_for_backward(a, b)
+        ctx.save_for_backward(*map(kept, (a, b), ctx.needs_input_grad[::-1]))
+        ctx.shapes = a.shape, b.shape
         with below_autograd():
             return MATMUL(a, b)
 
     @staticmethod
     def backward(ctx: Any, dy: Any) -> Any:
         (a, b), da, db = ctx.saved_tensors, None, None
-        right, dy = (b.unsqueeze(1), dy.unsqueeze(-1)) if b.dim() == 1 else (b, dy)
-        left, dy = (a.unsqueeze(0), dy.unsqueeze(-2)) if a.dim() == 1 else (a, dy)
-        if ctx.needs_input_grad[0]:
-            da = _summed_product(dy, right.mT, left).view(a.shape)
-        if ctx.needs_input_grad[1]:
-            db = _summed_product(left.mT, dy, right).view(b.shape)
+        a_shape, b_shape = ctx.shapes
+        dy = dy.unsqueeze(-1) if len(b_shape) == 1 else dy
+        dy = dy.unsqueeze(-2) if len(a_shape) == 1 else dy
+        if b is not None:
+            da = _summed_product(dy, b.unsqueeze(0) if b.dim() == 1 else b.mT, a_shape)
+        if a is not None:
+            db = _summed_product(a.unsqueeze(1) if a.dim() == 1 else a.mT, dy, b_shape)
         return da, db
 
 
-def _summed_product(a: Tensor, b: Tensor, like: Tensor) -> Any:
-    """`a @ b`, summed over the axes along which `like` was broadcast."""
-    if like.dim() == 2:  # The batch joins K, so that it is summed before anything is rounded.
-        return MATMUL(as_matrix(a.mT).mT, as_matrix(b))
-    return MATMUL(a, b).sum_to_size(like.shape)
+def _summed_product(a: Tensor, b: Tensor, shape: torch.Size) -> Any:
+    """`a @ b`, summed over the axes along which an operand of this shape was broadcast."""
+    if len(shape) <= 2:  # The batch joins K, so that it is summed before anything is rounded.
+        return MATMUL(as_matrix(a.mT).mT, as_matrix(b)).view(shape)
+    return MATMUL(a, b).sum_to_size(shape)
 
 
 class _GroupedMatmul(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, a: Tensor, b: Tensor, offsets: Tensor) -> Any:
-        ctx.save_for_backward(a, b, offsets)
+        ctx.save_for_backward(*map(kept, (a, b), ctx.needs_input_grad[1::-1]), offsets)
         with below_autograd():
             return GROUPED_MATMUL(a, b, offsets)
 

@@ -46,7 +46,7 @@ class Conv2d(torch.nn.Conv2d):
 
 
 class MLP(torch.nn.Module):
-    """`fc2(activation(fc1(x)))`, computed by `mlp`. The two layers hold the parameters and are not called."""
+    """`fc2(activation(fc1(x)))`, computed by `mlp` unless a layer has been replaced or given a hook."""
 
     def __init__(
         self,
@@ -65,4 +65,16 @@ class MLP(torch.nn.Module):
         self.fc2 = Linear(hidden_features, out_features, bias, device, dtype)
 
     def forward(self, input: Tensor) -> Any:
-        return mlp(input, self.fc1.weight, self.fc1.bias, self.fc2.weight, self.fc2.bias, self.fc1.activation)
+        first, second = self.fc1, self.fc2
+        if _is_plain(first) and _is_plain(second) and second.activation is None:
+            return mlp(input, first.weight, first.bias, second.weight, second.bias, first.activation)
+        return second(first(input))
+
+
+def _is_plain(layer: Linear) -> bool:
+    """Adapters, pruning and sharding all act when a layer is called, so its weight alone would mislead."""
+    if type(layer) is not Linear or "forward" in layer.__dict__:
+        return False
+    return not (
+        layer._forward_pre_hooks or layer._forward_hooks or layer._backward_pre_hooks or layer._backward_hooks
+    )

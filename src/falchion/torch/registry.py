@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
+from torch._C import DispatchKey, DispatchKeySet
 from torch.autograd import forward_ad
 from torch.utils._pytree import tree_flatten, tree_leaves, tree_unflatten
 
@@ -15,6 +16,17 @@ _TAGS = (torch.Tag.needs_exact_strides, torch.Tag.pt2_compliant_tag)
 below_autograd: Any = torch._C._AutoDispatchBelowAutograd
 _below_views: Any = torch._C._AutoDispatchBelowADInplaceOrView
 _ORDINARY = frozenset({torch.Tensor, torch.nn.Parameter, type(None), bool, int, str, list})
+_AUTOCAST_TYPES = (torch.float32, torch.float16, torch.bfloat16)
+_AUTOCAST_KEYS = DispatchKeySet(DispatchKey.AutocastCPU) | DispatchKeySet(DispatchKey.AutocastCUDA)
+
+
+def autocast(*args: Any) -> Sequence[Any]:
+    """With the tensors converted as `torch.autocast` asks on the first one's device."""
+    device = "cuda" if args[0].is_cuda else "cpu"
+    if not torch.is_autocast_enabled(device):
+        return args
+    dtype = torch.get_autocast_dtype(device)
+    return [x.to(dtype) if isinstance(x, torch.Tensor) and x.dtype in _AUTOCAST_TYPES else x for x in args]
 
 
 def define(
@@ -26,6 +38,7 @@ def define(
     """Returns the operator. A kernel that computes only through `product` is its own fake kernel.
 
     `differentiable` runs in the kernel's place if a gradient may be wanted. Without it, wanting one raises.
+    An operator that has it is one that users call, and so also follows autocast.
     """
     name = _LIBRARY.define(schema, tags=_TAGS)
     operator = getattr(torch.ops.falchion, name).default
@@ -37,6 +50,13 @@ def define(
         with below_autograd():
             return operator(*args)
 
+    def with_autocast(*args: Any) -> Any:
+        converted = autocast(*args)
+        with torch._C._ExcludeDispatchKeyGuard(_AUTOCAST_KEYS):
+            return operator(*converted)
+
+    for key in ("AutocastCPU", "AutocastCUDA") if differentiable else ():
+        _LIBRARY.impl(name, with_autocast, key)
     _LIBRARY.impl(name, kernel, "CompositeExplicitAutograd")
     _LIBRARY.impl(name, autograd, "Autograd")
     torch.library.register_fake(operator, fake or kernel, lib=_LIBRARY)

@@ -65,10 +65,10 @@ def _linear(x: Any, weight: Any, bias: Any, activation: str | None) -> list[Any]
 
 
 @_rule(LINEAR_BACKWARD.operator)
-def _linear_backward(dz: Any, x: Any, weight: Any, slope: Any, *wanted: bool) -> list[Any]:
-    rows = range(x.ndim - 1)
-    inputs = [(*rows, "n"), (*rows, "k"), ("n", "k"), _given(slope, (*rows, "k"))]
-    results = list(map(_given, (wanted[0] or wanted[2], *wanted[1:]), [(*rows, "k"), ("n", "k"), ("k",)]))
+def _linear_backward(dz: Any, x: Any, weight: Any, slope: Any, with_sum: bool) -> list[Any]:
+    rows = range(dz.ndim - 1)
+    inputs = [(*rows, "n"), _given(x, (*rows, "k")), _given(weight, ("n", "k")), _given(slope, (*rows, "k"))]
+    results = [_given(weight, (*rows, "k")), _given(x, ("n", "k")), _given(with_sum, ("k",))]
     return _splits((*rows, "n", "k"), inputs, results)
 
 
