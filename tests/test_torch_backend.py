@@ -4,6 +4,7 @@ import logging
 import random
 import subprocess
 import sys
+from collections import Counter
 from pathlib import Path
 
 import pytest
@@ -18,6 +19,7 @@ from torch.nn import functional as F
 from torch.utils._pytree import tree_leaves
 
 import falchion as fl
+from falchion.cli.bench.resnet import resnet
 from falchion.torch import fusion_report
 from falchion.torch.backend.rewrite import FuseProducts
 from falchion.torch.product import FUNCTIONS
@@ -234,6 +236,22 @@ def test_convolutions_fuse_batch_norm_and_keep_eagers_strides(order):
     assert not any("PyTorch" in line for line in report)
 
 
+def test_a_resnet_leaves_inductor_nothing_but_its_pooling():
+    def compiler(graph, example_inputs):
+        rewritten = _rewritten(graph, example_inputs)
+        left.update(
+            str(node.meta.get("original_aten", node.target)) for node in graph.graph.nodes if node.args
+        )
+        return rewritten
+
+    left, order = Counter(), torch.channels_last
+    model = resnet((2, 1), 8, 10).requires_grad_(False).to(memory_format=order)
+    backend = aot_autograd(fw_compiler=compiler, decompositions=select_decomp_table())
+    fused(model, randn(2, 3, 32, 24).to(memory_format=order), backend=backend)
+    assert left["falchion.fused.default"] == 13
+    assert not any(name in target for target in left for name in ("clone", "relu", "add", "convolution"))
+
+
 @pytest.mark.parametrize("kind", ["linear", "conv2d"])
 def test_one_graph_serves_every_size(kind):
     if kind == "linear":
@@ -393,6 +411,36 @@ def test_dynamic_shapes_and_tuning_under_inductor(device, tmp_path, monkeypatch)
     with fl.tuning(mode="first") as tunings:
         torch.testing.assert_close(compiled(x, w, b, r).double(), expected, rtol=2**-8, atol=1e-4)
     assert (counter.frame_count, len(tunings)) == (1, 1)
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_inductor_reads_and_writes_a_changed_input_in_order(device):
+    def step(a, b, cache, rows):
+        y = a @ b + cache
+        cache.index_put_((rows,), y[:2])
+        a.mul_(2)
+        return y, (a @ b) * cache
+
+    inputs = [x.to(device) for x in (randn(10, 24), randn(24, 18), randn(10, 18), torch.tensor([1, 3]))]
+    copies = [x.clone() for x in inputs]
+    ours = torch.compile(step, backend="falchion", fullgraph=True)(*copies)
+    torch.testing.assert_close((ours, copies), (step(*inputs), inputs), rtol=1e-4, atol=1e-3)
+
+
+@pytest.mark.gpu
+def test_training_in_inductors_cuda_graphs():
+    """The bias's gradient needs workspace, which must come from the graph's pool and go back to it."""
+    model = nn.Sequential(nn.Linear(24, 40), nn.Tanh(), fl.torch.Linear(40, 16, activation="silu")).cuda()
+    compiled = torch.compile(model, backend="falchion", mode="reduce-overhead", fullgraph=True)
+    for _ in range(4):  # A warm-up, the capture, and replays.
+        torch.compiler.cudagraph_mark_step_begin()
+        x = randn(300, 24, device="cuda")
+        launches = fl.stats().launches
+        ours = tree_leaves(results(compiled, [x]))
+        launched = fl.stats().launches - launches
+        torch.testing.assert_close(ours, tree_leaves(results(model, [x])), rtol=1e-3, atol=1e-3)
+        del ours
+    assert launched == 0
 
 
 def test_pytorchs_caches_serve_the_backend_and_keep_it_apart_from_inductor(tmp_path, monkeypatch):
