@@ -262,10 +262,12 @@ def test_a_training_step_in_a_cuda_graph():
 
 
 @pytest.mark.gpu
-def test_tf32_only_when_pytorch_is_told(monkeypatch):
+def test_tf32_only_when_pytorch_is_told(request):
     a, b = tensors((150, 64), (64, 136), dtype=torch.float32, device="cuda")
+    settings = torch.backends.cuda.matmul  # monkeypatch would try to delete the setting, and leave it on.
+    request.addfinalizer(partial(setattr, settings, "fp32_precision", settings.fp32_precision))
     for setting, precision in (("ieee", None), ("tf32", "tf32")):
-        monkeypatch.setattr(torch.backends.cuda.matmul, "fp32_precision", setting)
+        settings.fp32_precision = setting
         assert torch.equal(fl.torch.matmul(a, b), fl.matmul(a, b, precision=precision))
 
 
