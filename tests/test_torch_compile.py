@@ -176,3 +176,14 @@ def test_an_exported_program_holds_the_epilogue():
     torch.export.save(program, file)
     x = torch.randn(3, 8, 7, 9)
     assert torch.equal(torch.export.load(file).module()(x), model(x))
+
+
+@pytest.mark.filterwarnings("error:.*lru_cache")
+def test_a_convolution_outside_the_graph_is_prepared_once():
+    x, w, out = torch.randn(2, 4, 6, 5), torch.randn(3, 4, 3, 3), torch.empty(2, 3, 4, 3)
+    compiled = torch.compile(lambda x: fl.conv2d(x + 1, w, out=out, device="cpu"), backend="eager")
+    fl.reload()
+    for _ in range(3):
+        compiled(x)
+    assert len(fl.ops.dispatch._calls) == 1
+    torch.testing.assert_close(out, torch.nn.functional.conv2d(x + 1, w))

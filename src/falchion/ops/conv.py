@@ -14,6 +14,7 @@ from falchion.core.errors import ArgumentError
 from falchion.core.problem import MAX_EXTENT, stand_in
 from falchion.core.tensor import Tensor, ceil_div, round_up
 from falchion.fusion.shaping import integers
+from falchion.fusion.symbol import in_dynamo
 from falchion.ops.dispatch import dispatch
 from falchion.ops.hooks import hooks
 from falchion.ops.signature import Product
@@ -24,7 +25,7 @@ Shape = tuple[int, ...]
 
 
 class Conv2dRules:
-    """`shape` is a gradient's. `rules` makes one for each geometry, so that they can hash by identity."""
+    """`shape` is a gradient's. `rules` keeps one for each geometry, since making one is slow."""
 
     def __init__(
         self, kind: str, layout: Any, shape: Any, stride: Any, padding: Any, dilation: Any, groups: Any
@@ -41,6 +42,14 @@ class Conv2dRules:
         if len(counts) != 1 or counts[0] < 1:
             raise ArgumentError(f"groups is {groups!r}; expected a positive integer")
         self._groups = counts[0]
+        self._key = kind, layout, self.shape, self._stride, self._dilation, self._padding, self._groups
+
+    def __eq__(self, other: object) -> bool:
+        """torch.compile makes its own, which must still find the prepared call."""
+        return isinstance(other, Conv2dRules) and self._key == other._key
+
+    def __hash__(self) -> int:
+        return hash(self._key)
 
     @property
     def keywords(self) -> dict[str, Any]:
@@ -174,6 +183,8 @@ def default_layout(operands: Sequence[Any]) -> str:
 def rules(kind: str, operands: Sequence[Any], *geometry: Any) -> Conv2dRules:
     """`geometry` is the result's shape, stride, padding, dilation, groups and layout."""
     arguments = kind, default_layout(operands) if geometry[-1] is None else geometry[-1], *geometry[:-1]
+    if in_dynamo():  # It would skip the cache anyway, with a warning.
+        return Conv2dRules(*arguments)
     try:
         return _cached_rules(*arguments)
     except TypeError:
