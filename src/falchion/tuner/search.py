@@ -217,8 +217,9 @@ def _cuts(whole: Blueprint, wanted: Config) -> Iterator[_Candidate]:
         configs.append(replace(whole.config, split_k=parts))
     idle = -schedule.tiles % schedule.wave / round_up(schedule.tiles, schedule.wave)
     shared_steps = schedule.tiles % schedule.wave * schedule.steps
-    # Beside a gathering loader and the largest sums, stream-K's scheduler would spill.
-    has_room = whole.is_sm90 or not whole.problem.patches or whole.threads.sum_registers < 128
+    # Beside the largest sums and a gathering loader or a reduction, stream-K's scheduler would spill.
+    is_crowded = whole.problem.patches or any(result.reduction for result in whole.problem.epilogue.results)
+    has_room = whole.is_sm90 or not is_crowded or whole.threads.sum_registers < 128
     if (
         wanted.stream_k is None
         and has_room
