@@ -45,7 +45,7 @@ PARTIAL_BYTES_PER_CLOCK = 10.0
 STORE_BYTES_PER_CLOCK = 27.0
 # For a warp to compute one node of the epilogue's graph.
 NODE_CLOCKS = 1.1
-FUNCTION_CLOCKS = 16.0
+FUNCTION_CLOCKS = 60.0
 LONE_WARP_PENALTY = 1.7  # With one warp on each scheduler, nothing hides its latencies.
 # For a warp to move one value of each lane.
 PORT_CLOCKS = {

@@ -48,10 +48,10 @@ FEWEST_IDLE = 0.08
 STAPLES = {
     ((64, 64), (1, 1), "cooperative", False),
     ((64, 64), (2, 1), "cooperative", False),
+    ((128, 32), (1, 1), "cooperative", False),
     ((128, 32), (1, 1), "cooperative", True),
-    ((128, 64), (1, 1), "cooperative", True),
-    ((128, 64), (1, 2), "cooperative", False),
-    ((128, 128), (1, 2), "cooperative", False),
+    ((128, 64), (1, 1), "cooperative", False),
+    ((128, 128), (1, 1), "cooperative", False),
     ((128, 128), (1, 2), "pingpong", False),
     ((128, 160), (1, 2), "pingpong", False),
     ((128, 192), (2, 1), "pingpong", False),
