@@ -81,12 +81,6 @@ class Blueprint:
         return bool(self.config.stream_k) or not self.has_whole_tiles
 
     @property
-    def rolls_epilogue(self) -> bool:
-        """A long epilogue loops over its chunks, if there are registers for a copy of one."""
-        is_long = any(node.is_function and not node.halved for node in self.problem.epilogue.nodes)
-        return is_long and self.spare_registers >= self.chunk_columns // 2
-
-    @property
     def cluster_size(self) -> int:
         return self.cluster[0] * self.cluster[1]
 
