@@ -280,7 +280,7 @@ REFUSALS = {
     r"offsets\[0\] is -1": (X, W, {"offsets": np.array([-1, 3], ">i4")}),
     "int32 or int64": (X, W, {"offsets": [1.0, 2.0]}),
     r"\(3, K, N\)": (X, W, {"offsets": [1, 2, 3]}),
-    "at least one group": (X, X, {"offsets": []}),
+    "with 1 to 2147479552 groups": (X, X, {"offsets": []}),
     "or offsets": (X, W, {}),
     "reduces over rows": (X, W, {"offsets": [1, 2], "epilogue": lambda x: fl.sum(x, axis=0)}),
     "first axis of 2": (X, W, {"offsets": [1, 2], "epilogue": lambda x, y: x + y, "args": {"y": X[:, None]}}),

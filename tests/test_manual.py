@@ -157,6 +157,12 @@ def groups(count):
     fl.explain(fl.grouped_matmul, ones(8, 8), ones(count, 8, 8), offsets=offsets, device="emulator")
 
 
+def bound(count):
+    plan, a = fl.Gemm(element=np.float16), np.ones((8, 8), np.float16)
+    plan.bind(**{f"x{i}": a for i in range(count)})
+    plan.run(a, a)
+
+
 def products(count):
     if count > 10_000:  # Preparing the longest list would take seconds.
         fl.grouped_matmul([ones(8, 8)] * count, [ones(8, 8)] * count)
@@ -185,6 +191,7 @@ LIMITS = {
     "Operations": operations,
     "Its arguments": arguments,
     "Results": lambda count: product(epilogue=lambda x: tuple(x + i for i in range(count))),
+    "Values": bound,
     "Products": products,
     "Groups": groups,
     "M, N and K": lambda count: product(a=(count, 8)),

@@ -129,7 +129,9 @@ class _OffsetsRules:
         if offsets.dtype not in (I32, I64):
             raise ArgumentTypeError(f"offsets has type {offsets.dtype.numpy}; expected int32 or int64")
         if len(offsets.shape) != 1 or not 0 < offsets.elements <= MAX_EXTENT:
-            raise ArgumentError(f"offsets has shape {offsets.shape}; expected (G,), with at least one group")
+            raise ArgumentError(
+                f"offsets has shape {offsets.shape}; expected (G,), with 1 to {MAX_EXTENT} groups"
+            )
         (groups,) = offsets.shape
         if len(a.shape) != 2 or len(b.shape) < 2 or b.shape[:-2] not in ((), (groups,)):
             raise ArgumentError(

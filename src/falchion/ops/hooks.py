@@ -14,6 +14,7 @@ from falchion.core.errors import ArgumentError, ArgumentTypeError
 from falchion.core.problem import Copy, Problem
 from falchion.core.prologue import Bound, Prologue, arriving_type, check_identifier
 from falchion.core.tensor import Tensor, Workspace
+from falchion.fusion.tracer import MAX_ARGUMENTS
 from falchion.fusion.views import follow
 
 Argument = Tensor | fusion.ScalarArgument
@@ -79,6 +80,8 @@ class Tracing:
             if isinstance(value, Blocked) and value.nibbles:
                 raise ArgumentError(f"args[{name!r}] is packed; expected only operands to be")
         self._bound = {key.name: value for key, value in args.items() if type(key) is BoundName}
+        if len(self._bound) > MAX_ARGUMENTS:
+            raise ArgumentError(f"{len(self._bound)} values are bound; expected at most {MAX_ARGUMENTS}")
         self._args = {name: value for name, value in args.items() if type(name) is not BoundName}
         self._float = F64 if any(x.dtype is F64 for x in operands) else F32
         self.bound = tuple(self._member(key, value) for key, value in args.items() if type(key) is BoundName)
