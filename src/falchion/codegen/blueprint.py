@@ -81,6 +81,13 @@ class Blueprint:
         return bool(self.config.stream_k) or not self.has_whole_tiles
 
     @property
+    def rolls_epilogue(self) -> bool:
+        """A long epilogue loops over its chunks, if there are registers for a copy of one."""
+        is_long = any(node.is_function and not node.halved for node in self.problem.epilogue.nodes)
+        # Off: on an H200 it helps only a very long epilogue with a short K, and slows others by 4 to 9%.
+        return False and is_long and self.spare_registers >= self.chunk_columns // 2
+
+    @property
     def cluster_size(self) -> int:
         return self.cluster[0] * self.cluster[1]
 

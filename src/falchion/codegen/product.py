@@ -155,6 +155,7 @@ def _config_struct(blueprint: Blueprint, tma_outputs: int) -> str:
         "staging_bytes": blueprint.staging.bytes,
         "store_buffers": blueprint.store_buffers,
         "tma_outputs": tma_outputs,
+        "rolls_epilogue": blueprint.rolls_epilogue,
         "groups_split_m": problem.groups_split("m"),
     }
     if problem.groups:  # What a step's start along K must be a multiple of.

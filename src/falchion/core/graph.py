@@ -4,6 +4,9 @@ from dataclasses import dataclass
 
 from falchion.core.dtypes import DType
 
+_FUNCTIONS = {"divide", "floor_divide", "remainder", "power", "exp", "log", "sqrt", "rsqrt", "erf"}
+_FUNCTIONS |= {"one_plus_erf", "tanh", "sigmoid", "silu", "gelu", "gelu_tanh"}
+
 
 @dataclass(frozen=True)
 class Node:
@@ -27,6 +30,11 @@ class Node:
     detail: int = 0
     halved: bool = False  # Whether there is one value for each pair of columns.
     code: str = ""
+
+    @property
+    def is_function(self) -> bool:
+        """Whether it takes many instructions rather than one or two."""
+        return self.op in _FUNCTIONS
 
 
 @dataclass(frozen=True)

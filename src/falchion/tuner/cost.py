@@ -46,8 +46,6 @@ STORE_BYTES_PER_CLOCK = 27.0
 # For a warp to compute one node of the epilogue's graph.
 NODE_CLOCKS = 1.1
 FUNCTION_CLOCKS = 60.0
-FUNCTIONS = {"divide", "floor_divide", "remainder", "power", "exp", "log", "sqrt", "rsqrt", "erf"}
-FUNCTIONS |= {"one_plus_erf", "tanh", "sigmoid", "silu", "gelu", "gelu_tanh"}
 LONE_WARP_PENALTY = 1.7  # With one warp on each scheduler, nothing hides its latencies.
 # For a warp to move one value of each lane.
 PORT_CLOCKS = {
@@ -198,7 +196,7 @@ def _epilogue_clocks(blueprint: Blueprint, elements: int) -> float:
     """For one tile, of which `elements` are inside the product."""
     problem, threads = blueprint.problem, blueprint.threads
     per_value = sum(
-        (FUNCTION_CLOCKS if node.op in FUNCTIONS else NODE_CLOCKS) / (1 + node.halved)
+        (FUNCTION_CLOCKS if node.is_function else NODE_CLOCKS) / (1 + node.halved)
         for node in problem.epilogue.nodes
         if node.args and node.op != "pick"
     )

@@ -40,16 +40,37 @@ struct WarpEpilogue {
 
   FL_DEVICE void run(const Params& p, const Work& work, const Config::Sum (&sums)[Strips][Columns / 2]) {
     if (work.is_partial) return store_partial(p, work, sums);
-    store_results(p, work, sums);
+    if constexpr (Config::rolls_epilogue)
+      run_rolled(p, work, sums);
+    else
+      run_unrolled(p, work, sums);
   }
 
-  FL_DEVICE void store_results(const Params& p, const Work& work,
-                               const Config::Sum (&sums)[Strips][Columns / 2]) {
+  FL_DEVICE void run_unrolled(const Params& p, const Work& work,
+                              const Config::Sum (&sums)[Strips][Columns / 2]) {
     FL_UNROLL
     for (int i = 0; i < chunks; ++i) {
       const auto inputs = fusion.read(p, chunk(p, work, i));
       if (i + 1 < chunks) fusion.fetch(p, chunk(p, work, i + 1));
       fusion.apply(p, chunk(p, work, i), sums[i / per_strip] + i % per_strip * Full::count, inputs);
+    }
+  }
+
+  // A long epilogue would outgrow the instruction cache. Registers cannot be indexed, so they are selected.
+  FL_DEVICE void run_rolled(const Params& p, const Work& work,
+                            const Config::Sum (&sums)[Strips][Columns / 2]) {
+    FL_NO_UNROLL
+    for (int i = 0; i < chunks; ++i) {
+      Fragment<Config::Sum, Full> own;
+      FL_UNROLL
+      for (int other = 0; other < chunks; ++other) {
+        FL_UNROLL
+        for (int j = 0; j < Full::count; ++j)
+          if (other == 0 || other == i) own[j] = sums[other / per_strip][other % per_strip * Full::count + j];
+      }
+      const auto inputs = fusion.read(p, chunk(p, work, i));
+      if (i + 1 < chunks) fusion.fetch(p, chunk(p, work, i + 1));
+      fusion.apply(p, chunk(p, work, i), own.values, inputs);
     }
   }
 
