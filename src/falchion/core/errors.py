@@ -1,5 +1,8 @@
 """Every exception derives from `Error` and from the built-in that fits it."""
 
+import difflib
+from collections.abc import Iterable
+
 
 class Error(Exception):
     """Base of everything that Falchion raises."""
@@ -27,3 +30,8 @@ class CompileError(DeviceError):
 
 class KernelError(DeviceError):
     """A kernel faulted while it ran."""
+
+
+def did_you_mean(name: object, known: Iterable[str]) -> str:
+    """To end a message with. It is empty if no known name is close."""
+    return "".join(f"; did you mean {guess!r}?" for guess in difflib.get_close_matches(str(name), known, 1))

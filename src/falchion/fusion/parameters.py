@@ -1,12 +1,11 @@
 """A user's function takes accum or an operand first. Its other parameters are looked up by name."""
 
-import difflib
 import inspect
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from inspect import Parameter
 from typing import Any
 
-from falchion.core.errors import ArgumentError, ArgumentTypeError
+from falchion.core.errors import ArgumentError, ArgumentTypeError, did_you_mean
 from falchion.fusion.symbol import in_dynamo
 
 
@@ -46,8 +45,3 @@ def call_by_name(fn: Callable[..., Any], accum: Any, values: dict[str, Any]) -> 
         raise ArgumentError(f"the epilogue needs {missing}, but args has {list(values)}")
     positional = [values.pop(p.name, p.default) for p in named if p.kind is p.POSITIONAL_ONLY]
     return fn(accum, *positional, **values)
-
-
-def did_you_mean(name: object, known: Iterable[str]) -> str:
-    """To end a message with. It is empty if no known name is close."""
-    return "".join(f"; did you mean {guess!r}?" for guess in difflib.get_close_matches(str(name), known, 1))

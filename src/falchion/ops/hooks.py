@@ -1,6 +1,5 @@
 """A call's functions: shares its arguments out among them, and traces the prologues."""
 
-import difflib
 import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
@@ -9,11 +8,11 @@ from typing import Any, NamedTuple
 from falchion import fusion
 from falchion.core.blocked import Blocked, stored
 from falchion.core.dtypes import BOOL, F32, F64, I64, DType
-from falchion.core.errors import ArgumentError, ArgumentTypeError
+from falchion.core.errors import ArgumentError, ArgumentTypeError, did_you_mean
 from falchion.core.problem import Copy, Problem
 from falchion.core.prologue import Bound, Prologue, arriving_type, check_identifier
 from falchion.core.tensor import Tensor, Workspace
-from falchion.fusion.parameters import did_you_mean, named_parameters
+from falchion.fusion.parameters import named_parameters
 from falchion.fusion.tracer import MAX_ARGUMENTS
 from falchion.fusion.views import follow
 
@@ -129,10 +128,9 @@ class Tracing:
         args = self._taken(hook, self._args | self._bound)
         for p in named_parameters(hook)[0]:
             if p.name not in args and p.default is p.empty:
-                given = [*(self._bound or self._args)]
                 raise ArgumentError(
                     f"{keyword} needs {p.name!r}, which is neither bound nor in args"
-                    + "".join(f"; is {x!r} meant?" for x in difflib.get_close_matches(p.name, given, 1))
+                    + did_you_mean(p.name, self._bound or self._args)
                 )
         self.taken |= {self._keys[name] for name in args}
         own, shape = arriving_type(operand), operand.shape

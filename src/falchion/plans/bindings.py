@@ -10,12 +10,11 @@ import numpy as np
 from falchion.arrays import Kind, Layout
 from falchion.arrays.foreign import ForeignKind
 from falchion.core.dtypes import DType
-from falchion.core.errors import ArgumentError, ArgumentTypeError, Error
+from falchion.core.errors import ArgumentError, ArgumentTypeError, Error, did_you_mean
 from falchion.core.prologue import arriving_type, check_identifier
 from falchion.devices.cuda.context import LEGACY_STREAM
 from falchion.devices.cuda.memory import get_pool
 from falchion.fusion import convert
-from falchion.fusion.parameters import did_you_mean
 from falchion.fusion.shaping import integers
 from falchion.fusion.value import as_number
 from falchion.ops.hooks import BoundName
