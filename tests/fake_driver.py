@@ -201,6 +201,7 @@ class FakeDriver:
         _put(to, "Q", address)
 
     cuMemHostAlloc = _entry("qqi", True, True)(lambda self, to, size, flags: self.cuMemAlloc(to, size))
+    cuMemFreeHost = _entry("q", True, True)(lambda self, at: self._require(self.memory.pop(at, None)))
 
     @_entry("qqqq")
     def cuMemcpyHtoDAsync(self, to, source, size, stream):

@@ -21,9 +21,9 @@ from falchion import fusion
 from falchion.cli import main
 from falchion.codegen.headers import PACKAGED
 from falchion.core.tensor import WORKSPACE
-from falchion.devices.cuda import nvrtc
+from falchion.devices.cuda import nvrtc, timing
 from falchion.devices.cuda.context import get_context
-from falchion.tuner import records
+from falchion.tuner import records, rig
 
 A, B = np.ones((256, 512), np.float16), np.ones((512, 64), np.float16)
 CONFIG = fl.Config(family="sm90", tile=(64, 64, 64), cluster=(2, 1), split_k=1, stream_k=False, swap=False)
@@ -196,6 +196,15 @@ def candidates_are_timed_in_turn_on_more_input_than_l2_holds(driver):
     )
 
 
+def tuning_a_long_list_leaves_no_pinned_table(driver):
+    records.folder = lambda: Path(sys.argv[2], "records")
+    rig.MAX_SETS, timing.MAX_REPEATS = 2, 2
+    a, b, out = long_list()
+    held = set(driver.memory)
+    result = fl.tune(fl.grouped_matmul, a, b, out=out, config=CONFIG, mode="first")
+    assert result.microseconds and driver.captured_sources and set(driver.memory) == held
+
+
 def an_imported_binary_needs_no_nvrtc_and_masks_no_edit(driver):
     folder = Path(sys.argv[2])
     os.environ["FALCHION_CACHE_DIR"] = str(folder / "builder")
@@ -299,6 +308,7 @@ SCENARIOS = [
     the_interfaces_device_variable_places_host_arrays_and_the_pool,
     an_export_carries_gpu_arrays_to_each_gpu,
     candidates_are_timed_in_turn_on_more_input_than_l2_holds,
+    tuning_a_long_list_leaves_no_pinned_table,
     an_imported_binary_needs_no_nvrtc_and_masks_no_edit,
     launches_follow_their_arrays_and_streams,
     im2col_maps_are_encoded_width_first,

@@ -5,6 +5,7 @@ import logging
 import shutil
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from pathlib import Path
 
@@ -20,7 +21,7 @@ from falchion.core.target import TYPICAL
 from falchion.devices import get_target
 from falchion.devices.emulator import EmulatorDevice
 from falchion.ops.dispatch import forget_calls
-from falchion.tuner import records, trials
+from falchion.tuner import answer, records, rig, trials
 from falchion.tuner.rig import Rig
 
 RANDOM = np.random.default_rng(0)
@@ -157,6 +158,67 @@ def test_a_candidate_that_skips_its_last_tile_is_rejected_untimed(skipper, timer
     assert result.rejected == {configs[skipper]: f"{8 * 88} elements are wrong or unwritten"}
     assert result.config == configs[1 - skipper]
     assert all(configs[skipper] not in batch for batch in timer.batches)
+
+
+def sabotage(monkeypatch, change):
+    """Every kernel but the reference then runs the problem as `change` returns it."""
+    prepare = EmulatorDevice.prepare
+
+    def sabotaged(device, problem, config):
+        return prepare(device, problem if config.family == "simt" else change(problem), config)
+
+    monkeypatch.setattr(EmulatorDevice, "prepare", sabotaged)
+
+
+def test_an_integer_product_that_lacks_one_term_is_rejected(timer, monkeypatch):
+    sabotage(
+        monkeypatch, lambda x: replace(x, a=replace(x.a, shape=(40, 63)), b=replace(x.b, shape=(63, 32)))
+    )
+    a, b = np.ones((40, 64), np.int8), np.ones((32, 64), np.int8).T
+    with pytest.raises(fl.KernelError, match="elements are wrong"):
+        fl.tune(fl.matmul, a, b, config=replace(FEW, tile=(64, 64, 128)), device="emulator")
+
+
+@pytest.mark.parametrize(("dtype", "value"), [(np.int8, 0), (np.int32, -1), (np.uint8, 255)])
+def test_unwritten_integers_do_not_pass_for_common_values(dtype, value, timer, monkeypatch):
+    def fewer_rows(x):
+        return replace(x, a=replace(x.a, shape=(128, 72)), outputs=(replace(x.outputs[0], shape=(128, 88)),))
+
+    sabotage(monkeypatch, fewer_rows)
+    keywords = KEYWORDS | {"config": replace(FEW, cluster=(1, 1)), "out_dtype": dtype, "args": {"c": value}}
+    with pytest.raises(fl.KernelError, match=f"{8 * 88} elements are wrong"):
+        fl.tune(fl.matmul, A, B, epilogue=lambda accum, c: 0 * accum + c, **keywords)
+
+
+@pytest.mark.parametrize("position", [0, 7, 8, 20])
+def test_a_wrong_element_is_found_in_any_piece_whatever_was_accepted_before(position, monkeypatch):
+    monkeypatch.setattr(answer, "PIECE", 8)
+    right = np.arange(100, 121, dtype=np.float16)
+    expected, got = answer.Answer(right, has_floats=True), np.nextafter(right, np.float16(np.inf))
+    with ThreadPoolExecutor() as pool:
+        assert expected.count_wrong(got, pool) == expected.count_wrong(got, pool) == 0
+        got[position] += 1
+        assert expected.count_wrong(got, pool) == expected.count_wrong(got, pool) == 1
+        assert expected.count_wrong(right, pool) == 0
+
+
+@pytest.mark.parametrize("dtype", [np.uint8, np.int8])
+def test_both_halves_of_packed_bytes_vary_to_the_operands_end(dtype, timer, monkeypatch):
+    monkeypatch.setattr(rig, "PERIOD", 1009)
+    prepare, seen = EmulatorDevice.prepare, []
+
+    def watched(device, problem, config):
+        def run(pointers, scalars, stream):
+            seen.append(np.frombuffer(ctypes.string_at(pointers[1], 72 * 128), np.uint8))
+
+        run.workspace_bytes = prepare(device, problem, config).workspace_bytes
+        return run
+
+    monkeypatch.setattr(EmulatorDevice, "prepare", watched)
+    weights = fl.packed(np.zeros((72, 128), dtype).T, "int4", 0)
+    fl.tune(fl.matmul, np.ones((16, 256), np.float16), weights, mode="first", device="emulator")
+    assert set(seen[0]) == {low + 16 * high for low in (0, 1, 15) for high in (0, 1, 15)}
+    np.testing.assert_array_equal(seen[0], np.resize(seen[0][:1009], 72 * 128))
 
 
 def test_one_wrong_element_in_every_candidate_is_an_error(timer, monkeypatch):

@@ -150,9 +150,11 @@ class _Job:
         sources = [y.source if y else x for x, y in zip(operands, problem.prologues, strict=True)]
         read_bytes = sum(x.distinct_elements * x.dtype.size for x in sources)
         slots, reference = self._slots, tuner.candidates(problem, target, REFERENCE)[0]
+        epilogues = [problem.epilogue, *(member.problem.epilogue for member in problem.members)]
+        has_floats = any(node.dtype.is_float for graph in epilogues for node in graph.nodes)
         with Rig() if gpu is None else GpuRig(gpu) as rig:
             rotation = 1 if gpu is None else ceil_div(2 * target.l2_bytes, read_bytes)
-            rig.load(slots, self._given.scalars, rotation)
+            rig.load(slots, self._given.scalars, rotation, has_floats)
             trials = Trials(rig, partial(device.prepare, problem))
             try:
                 trials.run(records.title(record.key, record.sizes), configs, reference, record.mode, budget)
@@ -170,12 +172,13 @@ class _Job:
             for stream in self._streams():
                 get_context(request.gpu).synchronize(stream)
         for slot, layout in enumerate(request.layouts):
+            is_packed = bool(layout.encoding and layout.encoding.nibbles)
             layout = request.twins[slot].layout if slot in request.twins else layout
             span, is_output = (0, 0) if layout.is_empty else layout.span, slot >= request.first_output
             is_operand = slot < len(request.signature.operation.operands)
             is_random = is_operand and (layout.dtype.is_float or layout.dtype in INT8)
             contents = None if is_output or is_random else self._contents(slot, span)
-            slots.append(Slot(layout.dtype, span, layout.misalignment, is_output, contents))
+            slots.append(Slot(layout.dtype, span, layout.misalignment, is_output, contents, is_packed))
         return slots
 
     def _contents(self, slot: int, span: tuple[int, int]) -> np.ndarray[Any, Any]:

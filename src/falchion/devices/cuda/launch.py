@@ -198,9 +198,15 @@ class PreparedProgram:
         if int(check(cuda.cuStreamIsCapturing(stream), "querying a stream")):
             tables = ctypes.string_at(source, size)
             if tables not in self._kept:
-                with self._relaxed():  # Never freed: a graph may be replayed at any time.
+                with self._relaxed():  # It outlives the call: a graph may be replayed at any time.
                     kept = int(check(cuda.cuMemHostAlloc(size, 0), "allocating a graph's tables"))
                 ctypes.memmove(kept, source, size)
                 self._kept[tables] = kept
             source = self._kept[tables]
         check(cuda.cuMemcpyHtoDAsync(workspace + offset, source, size, stream), "copying a list's tables")
+
+    def free_captured_tables(self) -> None:
+        """Only for a caller that owns every graph that captured this, and will never replay them again."""
+        with self._relaxed():
+            while self._kept:
+                check(self._cuda.cuMemFreeHost(self._kept.popitem()[1]), "freeing a graph's tables")
