@@ -108,10 +108,23 @@ def test_a_record_is_reused_unless_more_is_asked_for(timer, configs):
     assert not timer.batches
 
 
+def test_a_fresh_process_reuses_the_record(timer, configs):
+    timer.times[configs[1]] = 50.0
+    tune()
+    program = f"""
+import pathlib, numpy as np
+from falchion import Config, matmul, tune, tuner
+tuner.records.folder = lambda: pathlib.Path({str(records.folder())!r})
+result = tune(matmul, np.ones({A.shape}, np.float16), np.ones({B.shape}, np.float16), **{KEYWORDS})
+print(result.config, result.microseconds)
+"""
+    assert subprocess.check_output([sys.executable, "-c", program], text=True) == f"{configs[1]} {{}}\n"
+
+
 def test_a_spent_budget_starts_no_other_batch(timer, configs, monkeypatch):
     monkeypatch.setattr(trials, "LARGEST_BATCH", 2)
     assert list(tune(mode="budget", budget=0).microseconds) == configs[:2]
-    assert list(tune(mode="budget", budget=1000, again=True).microseconds) == configs
+    assert list(tune(mode="budget", budget=np.int64(1000), again=True).microseconds) == configs
 
 
 def test_a_gpu_that_slows_down_does_not_favour_early_batches(configs, monkeypatch):
@@ -293,6 +306,16 @@ def test_grouped_products_are_tuned_with_their_own_offsets(form, timer):
     assert [records.read(path).key["operation"] for path in records.paths()] == [f"grouped {form}"]
 
 
+@pytest.mark.parametrize("offsets", [[61, 13], [13, 137]])
+def test_offsets_that_a_call_refuses_are_not_tuned(offsets, timer):
+    operands, keywords = (A, np.stack([B, B])), {"offsets": offsets, "device": "emulator"}
+    with pytest.raises(fl.ArgumentError, match=r"offsets\[1\]"):
+        fl.tune(fl.grouped_matmul, *operands, mode="first", **keywords)
+    with fl.tuning(mode="first"), pytest.raises(fl.ArgumentError, match=r"offsets\[1\]"):
+        fl.grouped_matmul(*operands, **keywords)
+    assert not timer.batches and not records.paths()
+
+
 def test_quantised_weights_are_tuned_over_m(timer):
     x, w = np.ones((16, 256), np.float16), RANDOM.integers(0, 256, (72, 128), np.uint8)
     scales = fl.blocked(RANDOM.random((72, 2)).astype(np.float16).T, 128, 0)
@@ -318,13 +341,17 @@ def test_a_block_tunes_each_distinct_problem_once(timer, configs):
     assert not timer.batches
 
 
-def test_a_range_is_tuned_in_buckets(timer):
+def test_a_range_is_tuned_in_buckets(timer, caplog):
     result = tune(mode="first", vary={"m": (20, np.int64(136))})
     assert [x.title.split()[1] for x in (*result.buckets, result)] == [
         f"{m}x88x72" for m in (32, 64, 128, 136)
     ]
-    assert "near matmul 64x88x72" in chosen(A[:40]).reason
-    assert "cost model" in chosen(A[:10]).reason
+    timer.batches.clear()
+    for m, reason in {40: "near matmul 64x88x72", 10: "cost model"}.items():
+        with caplog.at_level(logging.INFO, "falchion"):
+            fl.matmul(A[:m], B, **KEYWORDS)
+        assert reason in caplog.messages[-1]
+    assert not timer.batches
 
 
 def test_a_range_covers_sizes_whose_blocks_have_short_rows(timer):
@@ -354,7 +381,7 @@ def test_a_convolution_varies_in_its_batch(kind, timer):
     [
         ({"mode": "all"}, "mode is 'all'"),
         ({"budget": float("nan")}, "budget is nan"),
-        ({"vary": {"rows": (1, 2)}}, "vary is"),
+        ({"vary": {"rows": (1, 2)}}, r"vary is .* as in \{'m': \(1, 136\)\}"),
         ({"vary": {"m": 64}}, "two integers"),
         ({"vary": {"m": (1, 137)}}, "give arrays of the largest size"),
     ],

@@ -98,7 +98,8 @@ def test_a_truncated_or_missing_bundle_is_refused(folder, tmp_path):
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 def test_tune_takes_shapes_and_files_and_its_records_serve_calls(encoding, own_records, tmp_path, capsys):
-    lines = "# Two layers\r\n\r\n32..40X88x72 --layout RR\r\n\t3x6x5x16 --filters 8x3x3 --kind wgrad\r\n"
+    lines = "# Two layers\r\n\r\n32..40X88x72 --layout RR --out-type F16\r\n"
+    lines += "\t3x6x5x16 --filters 8x3x3 --kind wgrad\r\n"
     (tmp_path / "model.txt").write_bytes(lines.encode(encoding))
     options = ["--type", "f16", "--mode", "first", "--device", "emulator"]
     assert main(["tune", str(tmp_path / "model.txt"), "2x24x88x72", *options]) == 0
@@ -127,6 +128,11 @@ def test_a_bad_line_is_named_before_anything_is_tuned(line, message, own_records
     assert main(["tune", str(tmp_path / "model.txt"), "--device", "emulator"]) == 2
     error = capsys.readouterr().err
     assert "line 2" in error and message in error and not records.paths()
+
+
+def test_a_shape_that_outgrows_memory_fails_with_a_message(own_records, capsys):
+    assert main(["tune", "2000000000x8x2000000000", "--device", "emulator"]) == 1
+    assert "out of memory" in capsys.readouterr().err and not records.paths()
 
 
 def test_an_unknown_type_is_a_bad_argument(capsys):

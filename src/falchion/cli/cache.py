@@ -51,10 +51,12 @@ def describe() -> str:
 
 
 def _clear(options: argparse.Namespace) -> str:
-    doomed = records.paths() if options.records else []
-    for path in doomed:
-        path.unlink(missing_ok=True)
-    removed = _count(cache.clear()) + options.records * f" and {_plural(len(doomed), 'record', 'records')}"
+    removed = _count(cache.clear())
+    if options.records:
+        paths = records.paths()
+        for path in paths:
+            path.unlink(missing_ok=True)
+        removed += f" and {_plural(len(paths), 'record', 'records')}"
     if left := cache.entries():
         raise DeviceError(f"{_count(left)} remain: they are new, or you may not remove them")
     return f"Removed {removed} from {cache.folder()}"
@@ -101,7 +103,9 @@ def _build(options: argparse.Namespace) -> str:
 def _contents(names: Sequence[str]) -> str:
     count = sum(name.startswith("records/") for name in names)
     built_for = ", ".join(f"{arch} and CUDA {major}" for arch, major in sorted(bundle.platforms(names)))
-    binaries = _plural(len(names) - count, "binary", "binaries") + (built_for and f" (for {built_for})")
+    binaries = _plural(len(names) - count, "binary", "binaries")
+    if built_for:
+        binaries += f" (for {built_for})"
     return f"{_plural(count, 'record', 'records')} and {binaries}"
 
 

@@ -29,9 +29,6 @@ def run(options: argparse.Namespace) -> int:
         raise ArgumentError(f"--device is {options.device!r}; expected one that runs kernels")
     how = {name: getattr(options, name) for name in ("mode", "budget", "again", "device")}
     for job in jobs:
-        print(
-            ops.tune(job.function, *job.operands, **job.keywords, vary=job.vary, **how),
-            end="\n\n",
-            flush=True,
-        )
+        result = ops.tune(job.function, *job.operands, **job.keywords, vary=job.vary, **how)
+        print(result, end="\n\n", flush=True)
     return 0

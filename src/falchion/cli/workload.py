@@ -24,6 +24,9 @@ _CONVOLUTIONS: dict[str, Callable[..., Any]] = {
     "dgrad": ops.conv2d_dgrad,
     "wgrad": ops.conv2d_wgrad,
 }
+_GEOMETRY = {"stride": 1, "padding": 0, "dilation": 1, "groups": 1}
+
+Range = tuple[int, int]  # The least and the most.
 
 
 class Job(NamedTuple):
@@ -32,7 +35,7 @@ class Job(NamedTuple):
     function: Callable[..., Any]
     operands: tuple[Any, ...]
     keywords: dict[str, Any]
-    vary: dict[str, tuple[int, int]] | None
+    vary: dict[str, Range] | None
 
     def problems(self) -> list[Problem]:
         explanation = ops.explain(self.function, *self.operands, **self.keywords, device="cpu")
@@ -57,11 +60,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def _add_options(group: Any) -> None:
     group.add_argument("--type", type=str.lower, choices=TYPES, default="bf16", help="(bf16)")
-    group.add_argument("--out-type", metavar="TYPE", help="(the function's default)")
+    group.add_argument("--out-type", type=str.lower, metavar="TYPE", help="(the function's default)")
     group.add_argument("--layout", type=str.lower, choices=LAYOUTS, default="rc", help="of A and B (rc)")
     group.add_argument("--filters", metavar="KxRxS", help="make it a convolution, with channels last")
     group.add_argument("--kind", type=str.lower, choices=list(_CONVOLUTIONS), default="fprop", help="(fprop)")
-    for name, default in {"stride": 1, "padding": 0, "dilation": 1, "groups": 1}.items():
+    for name, default in _GEOMETRY.items():
         group.add_argument(f"--{name}", type=int, default=default, metavar="N", help=f"({default})")
 
 
@@ -99,8 +102,7 @@ def _plain(shape: str) -> str:
     return shape.lower().replace("\N{MULTIPLICATION SIGN}", "x")
 
 
-def _sizes(shape: str, name: str, *counts: int) -> list[tuple[int, int]]:
-    """The least and the most of each."""
+def _sizes(shape: str, name: str, *counts: int) -> list[Range]:
     parts = [part.split("..") for part in _plain(shape).split("x")]
     if not _SHAPE.fullmatch(_plain(shape)) or len(parts) not in counts:
         raise ArgumentError(f"{shape!r} is not {name}")
@@ -111,46 +113,51 @@ def _job(shape: str, options: argparse.Namespace) -> Job:
     is_tf32 = options.type == "tf32"
     dtype = as_dtype("f32" if is_tf32 else options.type, "--type")
     keywords = {"out_dtype": options.out_type, "precision": "tf32" if is_tf32 else None}
-    geometry = {name: getattr(options, name) for name in ("stride", "padding", "dilation", "groups")}
-    if options.filters:
-        ranges = _sizes(shape, "NxHxWxC", 4)
-        names = ["batch", "", "", ""]
-    else:
-        ranges = _sizes(shape, _SHAPES, 3, 4)
-        names = ["", "m", "n", "k"][-len(ranges) :]
-        if options.kind != "fprop" or tuple(geometry.values()) != (1, 0, 1, 1):
-            raise ArgumentError(f"{shape} has the options of a convolution; expected --filters KxRxS too")
-    varied = [(name, ends) for name, ends in zip(names, ranges, strict=True) if ends[0] != ends[1]]
-    if len(varied) > 1 or any(not name or low > high for name, (low, high) in varied):
-        raise ArgumentError(f"{shape} has a bad range; expected one, LOW..HIGH, of M, N, K or the images")
-    sizes = tuple(high for _, high in ranges)
-    if options.filters:
-        if ".." in options.filters:
-            raise ArgumentError(f"--filters {options.filters} has a bad range; expected KxRxS, one size each")
-        filters = [high for _, high in _sizes(options.filters, "KxRxS", 3)]
-        operands = _convolution_operands(options.kind, dtype, sizes, filters, geometry)
-        job = Job(_CONVOLUTIONS[options.kind], operands, keywords | geometry, dict(varied) or None)
-    else:
-        *batch, m, n, k = sizes
-        operands = (
-            _matrix(dtype, batch, m, k, options.layout[0]),
-            _matrix(dtype, batch, k, n, options.layout[1]),
-        )
-        job = Job(ops.matmul, operands, keywords, dict(varied) or None)
-    job.problems()
+    job = (_convolution if options.filters else _product)(shape, options, dtype, keywords)
+    job.problems()  # For its checks.
     return job
+
+
+def _product(shape: str, options: argparse.Namespace, dtype: DType, keywords: dict[str, Any]) -> Job:
+    ranges = _sizes(shape, _SHAPES, 3, 4)
+    if options.kind != "fprop" or _geometry(options) != _GEOMETRY:
+        raise ArgumentError(f"{shape} has the options of a convolution; expected --filters KxRxS too")
+    vary = _varied(shape, [None, "m", "n", "k"][-len(ranges) :], ranges)
+    *batch, m, n, k = (high for _, high in ranges)
+    a, b = _matrix(dtype, batch, m, k, options.layout[0]), _matrix(dtype, batch, k, n, options.layout[1])
+    return Job(ops.matmul, (a, b), keywords, vary)
+
+
+def _convolution(shape: str, options: argparse.Namespace, dtype: DType, keywords: dict[str, Any]) -> Job:
+    ranges, geometry = _sizes(shape, "NxHxWxC", 4), _geometry(options)
+    vary = _varied(shape, ["batch", None, None, None], ranges)
+    if ".." in options.filters:
+        raise ArgumentError(f"--filters {options.filters} has a bad range; expected KxRxS, one size each")
+    x_shape = tuple(high for _, high in ranges)
+    filters = [high for _, high in _sizes(options.filters, "KxRxS", 3)]
+    rules = conv.rules("fprop", (), None, *geometry.values(), "NHWC")
+    shapes = rules.geometry({"x": x_shape, "w": (*filters, x_shape[3] // geometry["groups"])})[1]
+    x, w, y = (Layout.dense(dtype, shapes[name]) for name in "xwy")
+    operands = {"fprop": (x, w), "dgrad": (y, w, x.shape), "wgrad": (y, x, w.shape)}[options.kind]
+    return Job(_CONVOLUTIONS[options.kind], operands, keywords | geometry, vary)
+
+
+def _geometry(options: argparse.Namespace) -> dict[str, int]:
+    return {name: getattr(options, name) for name in _GEOMETRY}
+
+
+def _varied(shape: str, names: list[str | None], ranges: list[Range]) -> dict[str, Range] | None:
+    """`names` has None for each size that cannot vary."""
+    varied = [(name, ends) for name, ends in zip(names, ranges, strict=True) if ends[0] != ends[1]]
+    if not varied:
+        return None
+    name, (low, high) = varied[0]
+    if len(varied) > 1 or name is None or low > high:
+        raise ArgumentError(f"{shape} has a bad range; expected one, LOW..HIGH, of M, N, K or the images")
+    return {name: (low, high)}
 
 
 def _matrix(dtype: DType, batch: list[int], rows: int, columns: int, order: str) -> Layout:
     layout = Layout.dense(dtype, (*batch, rows, columns))
     by_columns = (*layout.strides[:-2], dtype.size, rows * dtype.size)
     return layout if order == "r" else layout._replace(strides=by_columns)
-
-
-def _convolution_operands(
-    kind: str, dtype: DType, x_shape: tuple[int, ...], filters: list[int], geometry: dict[str, int]
-) -> tuple[Any, ...]:
-    rules = conv.rules("fprop", (), None, *geometry.values(), "NHWC")
-    shapes = rules.geometry({"x": x_shape, "w": (*filters, x_shape[3] // geometry["groups"])})[1]
-    x, w, y = (Layout.dense(dtype, shapes[name]) for name in "xwy")
-    return {"fprop": (x, w), "dgrad": (y, w, x.shape), "wgrad": (y, x, w.shape)}[kind]

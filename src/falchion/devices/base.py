@@ -30,7 +30,10 @@ class Guarded:
 
 class Device(Protocol):
     name: str  # As the `device` keyword spells it.
-    target: Target | None  # None where no kernel runs, and so no config is chosen.
+
+    @property
+    def target(self) -> Target | None:
+        """None where no kernel runs, and so no config is chosen."""
 
     def prepare(self, problem: Problem, config: Config | None) -> Prepared:
         """Compiles and loads whatever the problem needs. `config` has every field filled in."""

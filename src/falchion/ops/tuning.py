@@ -3,10 +3,11 @@
 import ctypes
 import logging
 import threading
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
+from numbers import Real
 from typing import Any
 
 import numpy as np
@@ -46,7 +47,7 @@ class _Effort:
     def __post_init__(self) -> None:
         if self.mode not in records.MODES:
             raise ArgumentError(f"mode is {self.mode!r}; expected one of {records.MODES}")
-        if not isinstance(self.budget, int | float) or not self.budget >= 0:
+        if not isinstance(self.budget, Real) or not float(self.budget) >= 0:
             raise ArgumentError(f"budget is {self.budget!r}; expected a number of seconds")
 
 
@@ -104,9 +105,21 @@ def tuning(*, mode: str = "budget", budget: float = DEFAULT_BUDGET) -> Iterator[
         dispatch.PREPARERS.remove(prepare)
 
 
+class _NoLaunch:
+    workspace_bytes = 0
+
+    def __call__(self, pointers: Sequence[int], scalars: Sequence[float], stream: int) -> None:
+        pass
+
+
 class _Job:
     def __init__(self, given: Arguments) -> None:
         self._given, self.request = given, given.request()
+        # Values that the call would refuse, such as offsets out of order, must not shape a record.
+        # A Layout in an array's place has no address, and so none to check.
+        layouts = self.request.layouts[: self.request.given]
+        if all(pointer or layout.is_empty for pointer, layout in zip(given.pointers, layouts, strict=True)):
+            self.request.guarded(_NoLaunch())(given.pointers, given.scalars, 0)
 
     @cached_property
     def call(self) -> dispatch.Call:
@@ -132,7 +145,7 @@ class _Job:
             return Tuning(title, configs[0], "it has no sums, so there is nothing to tune")
         with _one_at_a_time:
             old = None if effort.again else tuner.choose(problem, target, wanted).record
-            if old and old.sizes == sizes and old.mode in records.MODES[records.MODES.index(effort.mode) :]:
+            if old and old.sizes == sizes and old.is_as_thorough_as(effort.mode):
                 return Tuning(title, old.config, f"as recorded in {old.path}")
             record = records.Record(key, sizes, configs[0], effort.mode)
             trials = self._try(problem, target, configs, record, effort.budget)
@@ -146,15 +159,10 @@ class _Job:
         self, problem: Problem, target: Target, configs: list[Config], record: records.Record, budget: float
     ) -> Trials:
         gpu, device = self.request.gpu, devices.get_device(self.request.device)
-        operands = problem.convolution.operands if problem.convolution else (problem.a, problem.b)
-        sources = [y.source if y else x for x, y in zip(operands, problem.prologues, strict=True)]
-        read_bytes = sum(x.distinct_elements * x.dtype.size for x in sources)
         slots, reference = self._slots, tuner.candidates(problem, target, REFERENCE)[0]
-        epilogues = [problem.epilogue, *(member.problem.epilogue for member in problem.members)]
-        has_floats = any(node.dtype.is_float for graph in epilogues for node in graph.nodes)
         with Rig() if gpu is None else GpuRig(gpu) as rig:
-            rotation = 1 if gpu is None else ceil_div(2 * target.l2_bytes, read_bytes)
-            rig.load(slots, self._given.scalars, rotation, has_floats)
+            rotation = 1 if gpu is None else ceil_div(2 * target.l2_bytes, _operand_bytes(problem))
+            rig.load(slots, self._given.scalars, rotation, _has_floats(problem))
             trials = Trials(rig, partial(device.prepare, problem))
             try:
                 trials.run(records.title(record.key, record.sizes), configs, reference, record.mode, budget)
@@ -195,6 +203,17 @@ class _Job:
             pool.download(contents.ctypes.data, pointer + span[0], contents.size, stream)
             pool.context.synchronize(stream)
         return contents
+
+
+def _operand_bytes(problem: Problem) -> int:
+    operands = problem.convolution.operands if problem.convolution else (problem.a, problem.b)
+    sources = [made.source if made else x for x, made in zip(operands, problem.prologues, strict=True)]
+    return sum(x.distinct_elements * x.dtype.size for x in sources)
+
+
+def _has_floats(problem: Problem) -> bool:
+    epilogues = [problem.epilogue, *(member.problem.epilogue for member in problem.members)]
+    return any(node.dtype.is_float for graph in epilogues for node in graph.nodes)
 
 
 def _keep(record: records.Record, trials: Trials) -> None:

@@ -22,8 +22,26 @@ def buckets(problem: Problem, vary: Any) -> list[Problem]:
     else:
         problem = simplified(problem)
         extents = {"m": problem.m, "n": problem.n, "k": problem.k}
+    name, low, high = _read_range(vary, extents)
+    if problem.copies_before or problem.copies_after:
+        raise ArgumentError("vary cannot shrink an epilogue whose arrays are copied; tune each size instead")
+    sizes = sorted({high} | {2**power for power in range(32) if low <= 2**power <= high})
+    cuts_both = name == "k" or (conv and conv.kind == "wgrad")
+    cut_sides = (0, 1) if cuts_both else (1,) if name == "n" else (0,)
+    if any(problem.prologues[side] for side in cut_sides):
+        raise ArgumentError(
+            "vary would cut an operand that has a prologue; expected each size to be tuned apart"
+        )
+    if name == "n" and any(node.halved for node in problem.epilogue.nodes):
+        sizes = [size for size in sizes if size % 2 == 0] or [extents[name]]
+    return [_shrunk(problem, name, extents[name], size) for size in sizes]
+
+
+def _read_range(vary: Any, extents: dict[str, int]) -> tuple[str, int, int]:
     if not isinstance(vary, Mapping) or len(vary) != 1 or next(iter(vary)) not in extents:
-        raise ArgumentError(f"vary is {vary!r}; expected one of {list(extents)}, as in {{'m': (1, 4096)}}")
+        name, extent = next(iter(extents.items()))
+        example = {name: (1, extent)}
+        raise ArgumentError(f"vary is {vary!r}; expected one of {list(extents)}, as in {example}")
     ((name, ends),) = vary.items()
     if not isinstance(ends, tuple | list) or [isinstance(end, Integral) for end in ends] != [True, True]:
         raise ArgumentError(f"vary[{name!r}] is {ends!r}; expected two integers, the least and the most")
@@ -33,17 +51,7 @@ def buckets(problem: Problem, vary: Any) -> list[Problem]:
             f"vary[{name!r}] is {ends!r}; expected a range within 1 to {extents[name]}, which the arrays "
             "have: give arrays of the largest size"
         )
-    if problem.copies_before or problem.copies_after:
-        raise ArgumentError("vary cannot shrink an epilogue whose arrays are copied; tune each size instead")
-    sizes = sorted({high} | {2**power for power in range(32) if low <= 2**power <= high})
-    cuts_both = name == "k" or (conv and conv.kind == "wgrad")
-    if any(problem.prologues) if cuts_both else problem.prologues[name == "n"]:
-        raise ArgumentError(
-            "vary would cut an operand that has a prologue; expected each size to be tuned apart"
-        )
-    if name == "n" and any(node.halved for node in problem.epilogue.nodes):
-        sizes = [size for size in sizes if size % 2 == 0] or [extents[name]]
-    return [_shrunk(problem, name, extents[name], size) for size in sizes]
+    return name, low, high
 
 
 def _shrunk(problem: Problem, name: str, old: int, new: int) -> Problem:

@@ -43,6 +43,9 @@ class Record(NamedTuple):
     def path(self) -> Path:
         return _folder_of(self.key) / f"{spell(self.sizes)}.json"
 
+    def is_as_thorough_as(self, mode: str) -> bool:
+        return MODES.index(self.mode) >= MODES.index(mode)
+
     def text(self) -> str:
         fields = {"version": VERSION, **self._asdict(), "config": self.config.given()}
         return "{\n" + ",\n".join(f'  "{name}": {json.dumps(x)}' for name, x in fields.items()) + "\n}\n"
@@ -57,7 +60,8 @@ def spell(sizes: Sizes) -> str:
 
 
 def title(key: dict[str, str], sizes: Sizes) -> str:
-    return f"{key['operation']} {spell(sizes[sizes[0] == 1 :])} ({key['types']})"
+    shown = sizes[1:] if sizes[0] == 1 else sizes
+    return f"{key['operation']} {spell(shown)} ({key['types']})"
 
 
 def sizes_of(product: Problem) -> Sizes:

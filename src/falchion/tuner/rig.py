@@ -132,7 +132,7 @@ class Rig(ExitStack):
     def _allocate(self, size: int) -> int:
         try:
             block = np.empty(size + 256, np.uint8)
-        except MemoryError as error:
+        except (MemoryError, ValueError) as error:  # The second is for sizes past 2**63.
             raise DeviceError(f"the host is out of memory for a scratch array of {size:,} bytes") from error
         self.callback(lambda: block)
         return round_up(block.ctypes.data, 256)
@@ -203,7 +203,7 @@ def _small_integers(slot: Slot, seed: int) -> NDArray[Any]:
     values = np.rint(_normal(slot, seed)).clip(-1, 1)
     if slot.is_packed:
         nibbles = (values % 16).astype(np.uint8)
-        return nibbles | nibbles[::-1] << 4
+        return np.asarray(nibbles | nibbles[::-1] << 4)
     return _stored(values, slot.dtype)
 
 

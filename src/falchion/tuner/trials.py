@@ -36,10 +36,11 @@ class Tuning:
         lines = [*(f"{bucket}\n" for bucket in self.buckets), f"{self.title}: {self.note}"]
         if self.microseconds:
             default, baseline = next(iter(self.microseconds.items()))
+            marks = {default: "default", self.config: "chosen"}
             lines.append(f"{'µs':>10}  speed-up           config")
             for config in sorted(self.microseconds, key=self.microseconds.__getitem__):
                 taken = self.microseconds[config]
-                mark = "chosen" if config == self.config else "default" if config == default else ""
+                mark = marks.get(config, "")
                 lines.append(f"{taken:10.1f}  {baseline / taken:8.3f}  {mark:7}  {config.brief()}")
         elif self.config:
             lines.append(f"  {self.config.brief()}")
@@ -70,7 +71,9 @@ class Trials:
             with _progress(title, len(configs)) as show:
                 trusted = pool.submit(self._prepare, reference)
                 for start in range(0, len(configs), size):
-                    batch = {config: pool.submit(self._prepare, config) for config in configs[start:][:size]}
+                    batch = {
+                        config: pool.submit(self._prepare, config) for config in configs[start : start + size]
+                    }
                     if not start:
                         self._rig.trust(trusted.result())
                     for config, compiling in batch.items():

@@ -21,27 +21,26 @@ class CudaDevice:
     def __init__(self, ordinal: int) -> None:
         self.name = f"cuda:{ordinal}"
         self.ordinal = ordinal
-        self._target = driver.describe_gpu(ordinal)[1]
-        self.target: Target | None = self._target
-        if not nvrtc.has_imports(self._target):
-            nvrtc.require_usable(self._target)
+        self.target = driver.describe_gpu(ordinal)[1]
+        if not nvrtc.has_imports(self.target):
+            nvrtc.require_usable(self.target)
         self._binaries: dict[str, bytes] = {}  # By source, so that a new size reads no file.
         self._loading = threading.Lock()
 
     def prepare(self, problem: Problem, config: Config | None) -> PreparedProgram:
         assert config is not None
-        return self.load(codegen.lower(problem, config, self._target))
+        return self.load(codegen.lower(problem, config, self.target))
 
     def load(self, program: Program) -> PreparedProgram:
         for launch in program.launches:  # Outside the lock, so that threads compile in parallel.
             if launch.source not in self._binaries:
-                self._binaries[launch.source] = nvrtc.loadable_cubin(launch.source, self._target)
+                self._binaries[launch.source] = nvrtc.loadable_cubin(launch.source, self.target)
         context = get_context(self.ordinal)
         with self._loading, context.current():
             functions = [self._load(context, launch) for launch in program.launches]
-        starts_early = self._target.capability >= 90
+        starts_early = self.target.capability >= 90
         if starts_early:
-            program = replace(program, launches=tuple(_spread(x, self._target) for x in program.launches))
+            program = replace(program, launches=tuple(_spread(x, self.target) for x in program.launches))
         return PreparedProgram(context, program, functions, starts_early)
 
     def _load(self, context: Context, launch: Launch) -> Any:
@@ -54,7 +53,7 @@ class CudaDevice:
             cuda.cuFuncGetAttribute(attributes.CU_FUNC_ATTRIBUTE_SHARED_SIZE_BYTES, function), doing
         )
         limit = attributes.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
-        check(cuda.cuFuncSetAttribute(function, limit, self._target.shared_bytes - fixed), doing)
+        check(cuda.cuFuncSetAttribute(function, limit, self.target.shared_bytes - fixed), doing)
         return function
 
 

@@ -45,7 +45,8 @@ def check(result: tuple[Any, ...], doing: str) -> Any:
         cause += f" [{getattr(status, 'name', 'CUDA error')}, {code}, while {doing}]"
         kind = KernelError if code in diagnosis.KERNEL_FAULTS else DeviceError
         raise kind(str(diagnosis.Diagnosis(cause, fix)))
-    return result[1:] if len(result) > 2 else result[1] if len(result) == 2 else None
+    values = result[1:]
+    return values[0] if len(values) == 1 else values or None
 
 
 def cuda_version() -> tuple[int, int]:

@@ -34,7 +34,8 @@ class Compiler(NamedTuple):
 def find_compiler() -> Compiler:
     """The command in CXX, or else the first of the usual ones."""
     wanted = shlex.split(os.environ.get("CXX", ""))
-    for name, *options in [wanted] if wanted else [[name] for name in _COMPILERS]:
+    commands = [wanted] if wanted else [[name] for name in _COMPILERS]
+    for name, *options in commands:
         if path := shutil.which(name):
             command = (os.path.abspath(path), *options)
             return Compiler(command, _run(command, "--version") + _run(command, "-dumpmachine"))

@@ -41,14 +41,13 @@ class EmulatorDevice:
 
     def __init__(self, capability: int) -> None:
         self.name = "emulator" if capability == 90 else f"emulator:sm{capability}"
-        self._target = emulated_target(capability)
-        self.target: Target | None = self._target
+        self.target = emulated_target(capability)
         self._compiler = find_compiler()
 
     def prepare(self, problem: Problem, config: Config | None) -> EmulatedProgram:
         assert config is not None
-        return self.load(codegen.lower(problem, config, self._target))
+        return self.load(codegen.lower(problem, config, self.target))
 
     def load(self, program: Program) -> EmulatedProgram:
-        launches = (EmulatedLaunch(launch, self._target, self._compiler) for launch in program.launches)
+        launches = (EmulatedLaunch(launch, self.target, self._compiler) for launch in program.launches)
         return EmulatedProgram(tuple(launches), program.workspace_bytes)
