@@ -119,6 +119,7 @@ def test_tune_takes_shapes_and_files_and_its_records_serve_calls(encoding, own_r
         ("64..1x64x64", "bad range"),
         ("2x4x4x8 --filters 1..8x3x3", "bad range"),
         ("2x64x64x64 --stride 2", "--filters"),
+        ("2x4x4x8 --filters 8x3x3 --layout rc", "--layout rc is for products"),
         ("2x4x4x8 --filters 8x9x9", "not empty"),
         ("2x4x4x8 --filters 8x3x3 --groups 0", "groups"),
     ],
@@ -128,6 +129,16 @@ def test_a_bad_line_is_named_before_anything_is_tuned(line, message, own_records
     assert main(["tune", str(tmp_path / "model.txt"), "--device", "emulator"]) == 2
     error = capsys.readouterr().err
     assert "line 2" in error and message in error and not records.paths()
+
+
+def test_the_commands_layout_is_for_products_alone(own_records, tmp_path, capsys):
+    options = ["--layout", "rr", "--type", "f16", "--mode", "first", "--device", "emulator"]
+    assert main(["tune", "3x6x5x16", "--filters", "8x3x3", *options]) == 2
+    assert "--layout rr is for products" in capsys.readouterr().err
+    (tmp_path / "model.txt").write_text("40x88x72\n3x6x5x16 --filters 8x3x3\n")
+    assert main(["tune", str(tmp_path / "model.txt"), *options]) == 0
+    a, b = np.ones((40, 72), np.float16), np.ones((72, 88), np.float16)
+    assert fl.explain(fl.matmul, a, b, device="emulator").reason == "Tuned for these sizes."
 
 
 def test_a_shape_that_outgrows_memory_fails_with_a_message(own_records, capsys):

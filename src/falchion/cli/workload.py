@@ -61,7 +61,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def _add_options(group: Any) -> None:
     group.add_argument("--type", type=str.lower, choices=TYPES, default="bf16", help="(bf16)")
     group.add_argument("--out-type", type=str.lower, metavar="TYPE", help="(the function's default)")
-    group.add_argument("--layout", type=str.lower, choices=LAYOUTS, default="rc", help="of A and B (rc)")
+    group.add_argument("--layout", type=str.lower, choices=LAYOUTS, help="of a product's A and B (rc)")
     group.add_argument("--filters", metavar="KxRxS", help="make it a convolution, with channels last")
     group.add_argument("--kind", type=str.lower, choices=list(_CONVOLUTIONS), default="fprop", help="(fprop)")
     for name, default in _GEOMETRY.items():
@@ -89,7 +89,9 @@ def _read_file(path: Path, defaults: argparse.Namespace) -> list[Job]:
     for number, line in enumerate(data.decode("utf-16" if is_utf16 else "utf-8-sig", "replace").splitlines()):
         if words := line.partition("#")[0].split():
             try:
-                options = parser.parse_args(words, argparse.Namespace(**vars(defaults)))
+                options = parser.parse_args(words, argparse.Namespace(**vars(defaults) | {"layout": None}))
+                if not options.filters:  # The command's layout is a default for products alone.
+                    options.layout = options.layout or defaults.layout
                 jobs.append(_job(options.shape, options))
             except Error as error:
                 raise ArgumentError(f"{path}, line {number + 1} ({' '.join(words)!r}): {error}") from error
@@ -124,12 +126,18 @@ def _product(shape: str, options: argparse.Namespace, dtype: DType, keywords: di
         raise ArgumentError(f"{shape} has the options of a convolution; expected --filters KxRxS too")
     vary = _varied(shape, [None, "m", "n", "k"][-len(ranges) :], ranges)
     *batch, m, n, k = (high for _, high in ranges)
-    a, b = _matrix(dtype, batch, m, k, options.layout[0]), _matrix(dtype, batch, k, n, options.layout[1])
+    layout = options.layout or "rc"
+    a, b = _matrix(dtype, batch, m, k, layout[0]), _matrix(dtype, batch, k, n, layout[1])
     return Job(ops.matmul, (a, b), keywords, vary)
 
 
 def _convolution(shape: str, options: argparse.Namespace, dtype: DType, keywords: dict[str, Any]) -> Job:
     ranges, geometry = _sizes(shape, "NxHxWxC", 4), _geometry(options)
+    if options.layout:
+        raise ArgumentError(
+            f"--layout {options.layout} is for products; expected none with --filters, "
+            "as a convolution's arrays have their channels last"
+        )
     vary = _varied(shape, ["batch", None, None, None], ranges)
     if ".." in options.filters:
         raise ArgumentError(f"--filters {options.filters} has a bad range; expected KxRxS, one size each")
