@@ -157,6 +157,12 @@ def test_explain_shows_copies():
 def test_explain_refuses_what_matmul_would():
     with pytest.raises(fl.ArgumentError, match=r"falchion\.matmul"):
         fl.explain(np.matmul, A, B)
+    with pytest.raises(fl.ArgumentError, match=r"^got '<lambda>' for the function; expected falchion"):
+        fl.explain(lambda: fl.matmul(A, B))
+    with pytest.raises(fl.ArgumentError, match=r"^got an object of type ndarray for the function"):
+        fl.explain(A, B)
+    with pytest.raises(fl.ArgumentTypeError, match=r"^got 1 operands; expected a and b"):
+        fl.explain(fl.grouped_matmul, [A])
     with pytest.raises(fl.ArgumentTypeError, match="outdtype"):
         fl.explain(fl.matmul, A, B, outdtype="f32")
     with pytest.raises(fl.ArgumentError, match="cannot multiply"):

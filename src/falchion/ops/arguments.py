@@ -63,7 +63,9 @@ def read_arguments(function: object, operands: tuple[Any, ...], keywords: dict[s
         operation = MATMUL
     elif isinstance(function, conv.Conv2dRules | lists.ListRules):
         operation = function
-    elif function is grouped.grouped_matmul and len(operands) == 2:
+    elif function is grouped.grouped_matmul:
+        if len(operands) != 2:
+            raise ArgumentTypeError(f"got {len(operands)} operands; expected a and b, and then keywords")
         keywords = dict(keywords)
         own = [keywords.pop(name, None) for name in ("offsets", "out", "args")]
         operation, arrays, keywords["out"], keywords["args"] = grouped.flattened(*operands, *own)
@@ -76,9 +78,11 @@ def read_arguments(function: object, operands: tuple[Any, ...], keywords: dict[s
             shape, operands = operands[-1], operands[:-1]
         operation = conv.rules(kind, operands, shape, *geometry)
     else:
+        name = getattr(function, "__name__", None)
+        given = repr(name) if name else f"an object of type {type(function).__name__}"
         raise ArgumentError(
-            f"the function is a {type(function).__name__}; expected falchion.matmul itself, "
-            "grouped_matmul, or a convolution"
+            f"got {given} for the function; expected falchion.matmul itself, grouped_matmul or a "
+            "convolution, followed by its arguments"
         )
     if len(operands) != len(operation.operands) or not keywords.keys() <= {*_KEYWORDS, *_PROLOGUES}:
         raise ArgumentTypeError(
