@@ -104,6 +104,16 @@ def test_compile_goes_by_the_plans_own_arrays(where):
     assert built() == before
 
 
+def test_compile_leaves_prologues_to_the_first_run():
+    plan = gemm()
+    plan.prologue_B = lambda b, shift: b + shift
+    assert plan.compile().problem.prologues == (None, None)
+    plan.bind(shift=1)
+    a, b = np.ones((8, 16), np.float16), np.ones((16, 8), np.float16)
+    assert_product(plan.run(a, b).D, a, b + 1)
+    assert plan.operation.problem.prologues[1]
+
+
 def test_compile_for_a_gpu_that_is_not_there(monkeypatch, tmp_path):
     monkeypatch.setenv("FALCHION_CACHE_DIR", str(tmp_path))
     before = fl.stats().compiles

@@ -133,7 +133,10 @@ class Conv2d(OperationBase):
         epilogue_functor: Any = None,
         print_module: bool = False,
     ) -> Operation:
-        """Compiles what `construct` describes. The plan keeps the tile, and the result as `operation`."""
+        """Compiles what `construct` describes. The plan keeps the tile, and the result as `operation`.
+
+        Prologues are left out, so a plan that has one builds its kernels at the first run.
+        """
         self._set(iterator_algorithm, stride_support, swizzling_functor, epilogue_functor)
         return self._compile(tile_description, (alignment_A, alignment_B, alignment_C), print_module)
 

@@ -111,7 +111,10 @@ class Gemm(OperationBase):
         alignment_C: int | None = None,
         print_module: bool = False,
     ) -> Operation:
-        """Compiles what `construct` describes. The plan keeps the tile, and the result as `operation`."""
+        """Compiles what `construct` describes. The plan keeps the tile, and the result as `operation`.
+
+        Prologues are left out, so a plan that has one builds its kernels at the first run.
+        """
         return self._compile(tile_description, (alignment_A, alignment_B, alignment_C), print_module)
 
     def run(
