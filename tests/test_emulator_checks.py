@@ -158,6 +158,10 @@ CHECKS = {
         "negative coordinate -1",
     ),
     "misaligned_column": ("load(8192, 8 - faulty); barrier_wait(barrier, 0);", "column 7 of p.tiles"),
+    "misaligned_prefetch": (
+        "tma_prefetch(p.tiles, {8 - faulty, 0, 0});",
+        "column 7 of p.tiles.*tma_prefetch",
+    ),
     "copied_tensor_map": (
         "const TensorMap copy = p.tiles; prefetch_tensor_map(faulty ? copy : p.tiles);",
         "not one of the kernel's parameters",

@@ -190,6 +190,24 @@ def test_arrays_may_be_freed_as_soon_as_the_call_returns(torch, explicit):
 
 
 @pytest.mark.gpu
+@pytest.mark.parametrize("side", [64, 1024])
+@pytest.mark.parametrize("fields", [{}, {"split_k": 4}, {"cluster": (2, 1)}, {"family": "sm80"}], ids=str)
+def test_each_of_a_chain_of_calls_reads_what_the_one_before_wrote(torch, side, fields):
+    """In a graph, each kernel starts, and prefetches, before its operand has been written."""
+    rng, config = np.random.default_rng(side), fl.Config(**fields)
+    expected, order = random_array(rng, (200, side), np.float16), rng.permutation(side)
+    x, y, shuffle = on_gpu(torch, expected, expected * np.nan, np.eye(side, dtype=np.float16)[:, order])
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph, capture_error_mode="thread_local"):
+        for _ in range(100):
+            fl.matmul(x, shuffle, out=y, config=config)
+            x, y = y, x
+            expected = expected[:, order]
+    graph.replay()
+    np.testing.assert_array_equal(to_numpy(x), expected)
+
+
+@pytest.mark.gpu
 @pytest.mark.parametrize("split_k", [1, 4])
 def test_a_first_call_inside_graph_capture(split_k):
     gpu_torch()

@@ -5,9 +5,9 @@
 
 // One instruction for each rank. The coordinates are operands %0 to %4, and the caller's follow.
 // clang-format off
-#define FL_TMA_RANK(rank, coordinates, before, after, ...)                                            \
-  if constexpr (Rank == rank)                                                                         \
-    asm volatile("cp.async.bulk.tensor." #rank "d" before coordinates after                           \
+#define FL_TMA_RANK(rank, coordinates, name, before, after, ...)                                          \
+  if constexpr (Rank == rank)                                                                             \
+    asm volatile("cp.async.bulk." name "." #rank "d" before coordinates after                             \
                  :: "r"(at[0]), "r"(at[1]), "r"(at[2]), "r"(at[3 % Rank]), "r"(at[4 % Rank]), __VA_ARGS__ \
                  : "memory")
 #define FL_TMA(...)                                  \
@@ -30,14 +30,14 @@ FL_DEVICE void acquire_tensor_map(const void* map) {
 // Counts the whole box's bytes on `barrier` when they have landed.
 template <int Rank>
 FL_DEVICE void tma_load(u32 to, const TensorMap& map, const int (&at)[Rank], u32 barrier) {
-  FL_TMA(".shared::cluster.global.mbarrier::complete_tx::bytes [%5], [%6, ", "], [%7];", "r"(to), "l"(&map),
-         "r"(barrier));
+  FL_TMA("tensor", ".shared::cluster.global.mbarrier::complete_tx::bytes [%5], [%6, ", "], [%7];", "r"(to),
+         "l"(&map), "r"(barrier));
 }
 
 // The same, to the same address and barrier in each block of the cluster whose bit is set in `ranks`.
 template <int Rank>
 FL_DEVICE void tma_multicast(u32 to, const TensorMap& map, const int (&at)[Rank], u32 barrier, u16 ranks) {
-  FL_TMA(".shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster [%5], [%6, ",
+  FL_TMA("tensor", ".shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster [%5], [%6, ",
          "], [%7], %8;", "r"(to), "l"(&map), "r"(barrier), "h"(ranks));
 }
 
@@ -61,12 +61,25 @@ FL_DEVICE void tma_multicast_im2col(u32 to, const TensorMap& map, const int (&at
       : "memory");
 }
 
+// These bring a box only as far as L2, and nothing waits for them. Every write goes through L2, so they may
+// come before await_earlier_kernels.
+template <int Rank>
+FL_DEVICE void tma_prefetch(const TensorMap& map, const int (&at)[Rank]) {
+  FL_TMA("prefetch.tensor", ".L2.global [%5, ", "];", "l"(&map));
+}
+FL_DEVICE void tma_prefetch_im2col(const TensorMap& map, const int (&at)[4], u16 across, u16 down) {
+  asm volatile(
+      "cp.async.bulk.prefetch.tensor.4d.L2.global.im2col [%0, {%1, %2, %3, %4}], {%5, %6};" ::"l"(&map),
+      "r"(at[0]), "r"(at[1]), "r"(at[2]), "r"(at[3]), "h"(across), "h"(down)
+      : "memory");
+}
+
 // Shows this thread's writes to shared memory to TMA and wgmma. A sync with the issuing thread must follow.
 FL_DEVICE void fence_async_proxy() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 
 template <int Rank>
 FL_DEVICE void tma_store(const TensorMap& map, const int (&at)[Rank], u32 from) {
-  FL_TMA(".global.shared::cta.bulk_group [%5, ", "], [%6];", "l"(&map), "r"(from));
+  FL_TMA("tensor", ".global.shared::cta.bulk_group [%5, ", "], [%6];", "l"(&map), "r"(from));
 }
 // To successive pixels of an NHWC image, from `at` on.
 FL_DEVICE void tma_store_im2col(const TensorMap& map, const int (&at)[4], u32 from) {

@@ -18,7 +18,8 @@ struct TmaPatchLoader : TmaLoader<Operand> {
         corner(source, this->next.row),
         tap(source, this->next.column) {}
 
-  FL_DEVICE void load_step(u32 tile, u32 barrier) {
+  template <class Into>
+  FL_DEVICE void load_step(Into into) {
     Position& next = this->next;
     FL_UNROLL
     for (int box = 0; box < Tile::boxes; ++box) {
@@ -30,14 +31,16 @@ struct TmaPatchLoader : TmaLoader<Operand> {
       } else {
         own.channel += box * Tile::box_columns;
       }
-      const u32 to = this->own_part(tile, box);
       const int at[4] = {next.batch[0] * source.group_step + own.channel, corner.at[1], corner.at[0],
                          corner.image};
       const u16 across = own.offset(source, 1), down = own.offset(source, 0);
-      if constexpr (Operand::sharers == 1)
-        hw::tma_load_im2col(to, source.map, at, across, down, barrier);
+      if constexpr (same<Into, IntoL2>)
+        hw::tma_prefetch_im2col(source.map, at, across, down);
+      else if constexpr (Operand::sharers == 1)
+        hw::tma_load_im2col(this->own_part(into.tile, box), source.map, at, across, down, into.barrier);
       else
-        hw::tma_multicast_im2col(to, source.map, at, across, down, barrier, this->ranks);
+        hw::tma_multicast_im2col(this->own_part(into.tile, box), source.map, at, across, down, into.barrier,
+                                 this->ranks);
     }
     if constexpr (Tile::mn_major)
       corner = Corner(source, next.row += Tile::depth);
@@ -56,14 +59,15 @@ struct TmaFilterLoader : TmaLoader<Operand> {
   FL_DEVICE TmaFilterLoader(const Source& source, const Work& work)
       : TmaLoader<Operand>(work), source(source), tap(source, work.first_step * Config::tile_k) {}
 
-  FL_DEVICE void load_step(u32 tile, u32 barrier) {
+  template <class Into>
+  FL_DEVICE void load_step(Into into) {
     const Position& first = this->next;
     const int row = Tile::mn_major ? tap.channel + this->first_row : first.row;
     const int column = Tile::mn_major ? first.column : tap.channel;
     FL_UNROLL
     for (int box = 0; box < Tile::boxes; ++box) {
       const int at[5] = {column + box * Tile::box_columns, row, tap.at[1], tap.at[0], first.batch[0]};
-      this->load(this->own_part(tile, box), source.map, at, barrier);
+      this->load(into, box, source.map, at);
     }
     tap.advance(source);
   }

@@ -10,6 +10,12 @@ constexpr bool has_edge_map = false;
 template <class Source>
 constexpr bool has_edge_map<Source, decltype(void(&Source::edge_map))> = true;
 
+// Where a loader's step goes: into a stage's tile, whose barrier counts the bytes, or only as far as L2.
+struct IntoStage {
+  u32 tile, barrier;
+};
+struct IntoL2 {};
+
 // What every TMA loader has. Each of the blocks that need a tile fetches some of its rows, and multicasts
 // them to all.
 template <class Operand>
@@ -41,12 +47,14 @@ struct TmaLoader {
   FL_DEVICE u32 own_part(u32 tile, int box) const {
     return tile + box * Tile::box_bytes + first_row * Tile::box_width;
   }
-  template <int Rank>
-  FL_DEVICE void load(u32 to, const TensorMap& map, const int (&at)[Rank], u32 barrier) const {
-    if constexpr (Operand::sharers == 1)
-      hw::tma_load(to, map, at, barrier);
+  template <class Into, int Rank>
+  FL_DEVICE void load(Into into, int box, const TensorMap& map, const int (&at)[Rank]) const {
+    if constexpr (same<Into, IntoL2>)
+      hw::tma_prefetch(map, at);
+    else if constexpr (Operand::sharers == 1)
+      hw::tma_load(own_part(into.tile, box), map, at, into.barrier);
     else
-      hw::tma_multicast(to, map, at, barrier, ranks);
+      hw::tma_multicast(own_part(into.tile, box), map, at, into.barrier, ranks);
   }
 };
 
@@ -71,12 +79,13 @@ struct TmaMatrixLoader : TmaLoader<Operand> {
     }
   }
 
-  FL_DEVICE void load_step(u32 tile, u32 barrier) {
+  template <class Into>
+  FL_DEVICE void load_step(Into into) {
     Position& next = this->next;
     FL_UNROLL
     for (int box = 0; box < Tile::boxes; ++box) {
       const TmaCoordinates from(next.moved(0, box * Tile::box_columns));
-      if (box < boxes) this->load(this->own_part(tile, box), *map, from.at, barrier);
+      if (box < boxes) this->load(into, box, *map, from.at);
     }
     (Tile::mn_major ? next.row : next.column) += Tile::depth;
   }

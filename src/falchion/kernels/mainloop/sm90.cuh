@@ -6,6 +6,7 @@
 // consumers own every other tile, so that one's epilogue hides behind the other's multiplies.
 #pragma once
 #include "hw/wgmma.cuh"
+#include "load/matrix_tma.cuh"
 #include "mainloop/sm90_pipeline.cuh"
 
 namespace sm90 {
@@ -139,22 +140,33 @@ FL_DEVICE void accumulate_transformed(Strip (&all_sums)[strips], Pipeline& pipel
   pipeline.release(previous);
 }
 
+// While the kernel before this one ends, the first step can come as far as L2. Fetching further ahead
+// is slower. Of the clusters that need a tile, the first fetches it.
+template <class Scheduler, class LoaderA, class LoaderB>
+FL_DEVICE void prefetch_first_step(const Params& p) {
+  Work work;
+  if (Scheduler::reads_memory || !Scheduler(p).next(p.schedule, work)) return;
+  if (work.tile.column < Config::tile_n * Config::cluster_n) LoaderA(p.a, work).load_step(IntoL2{});
+  if (work.tile.row < Config::tile_m * Config::cluster_m) LoaderB(p.b, work).load_step(IntoL2{});
+}
+
 template <class Scheduler, class LoaderA, class LoaderB>
 FL_DEVICE void produce(const Params& p) {
   LoaderA::prefetch_maps(p.a);
   LoaderB::prefetch_maps(p.b);
   Pipeline pipeline = {hw::shared_base()};
   Scheduler scheduler(p, /* whole_warp */ false);
-  hw::await_earlier_kernels();
+  if (Scheduler::reads_memory) hw::await_earlier_kernels();
   for (Work work; scheduler.next(p.schedule, work);) {
     LoaderA a(p.a, work);
     LoaderB b(p.b, work);
+    hw::await_earlier_kernels();  // This late, the first load follows at once. Only the first tile waits.
     FL_NO_UNROLL
     for (int step = 0; step < work.steps; ++step) {
       const u32 stage = pipeline.wait_until_empty();
       hw::barrier_arrive_expecting(pipeline.full(), a.bytes + b.bytes);
-      a.load_step(stage, pipeline.full());
-      b.load_step(stage + b_offset, pipeline.full());
+      a.load_step(IntoStage{stage, pipeline.full()});
+      b.load_step(IntoStage{stage + b_offset, pipeline.full()});
       pipeline.advance();
     }
   }
@@ -195,6 +207,7 @@ template <class Scheduler, class LoaderA, class LoaderB, class Epilogue, class T
 FL_DEVICE void run(const Params& p) {
   const int warp = hw::warp_index();
   if (warp == 0) initialise_barriers();
+  if (warp == 2 && hw::elect_one()) prefetch_first_step<Scheduler, LoaderA, LoaderB>(p);
   hw::sync_warp();
   // Nobody may touch a barrier, this block's or a peer's, before it is initialised.
   if (cluster_size > 1) hw::sync_cluster();

@@ -8,6 +8,8 @@
 #include "schedule/tiles.cuh"
 
 struct GroupScheduler {
+  static constexpr bool reads_memory = true;
+
   u32 item = u32(hw::block_index()) / cluster_size;
   // Items only grow, so one walk through the offsets serves all of a block's tiles.
   int group = -1, begin = 0, end = 0;

@@ -8,6 +8,8 @@
 #include "schedule/work.cuh"
 
 struct TileScheduler {
+  static constexpr bool reads_memory = false;
+
   u32 item;  // Unsigned: the step past the end may exceed 2^31.
   const int clusters;
   int steps_dealt = 0;  // Of the current share.

@@ -27,6 +27,14 @@ inline void tma_multicast_im2col(u32 to, const TensorMap& map, const int (&at)[4
   fl_emulator::tma_multicast_im2col(to, &map, at, across, down, barrier, ranks, site);
 }
 
+template <int Rank>
+void tma_prefetch(const TensorMap& map, const int (&at)[Rank], FL_SITE) {
+  fl_emulator::tma_prefetch(&map, at, Rank, site);
+}
+inline void tma_prefetch_im2col(const TensorMap& map, const int (&at)[4], u16 across, u16 down, FL_SITE) {
+  fl_emulator::tma_prefetch_im2col(&map, at, across, down, site);
+}
+
 inline void fence_async_proxy(FL_SITE) { fl_emulator::fence_async_proxy(site); }
 
 template <int Rank>

@@ -80,6 +80,8 @@ void tma_multicast(u32 to, const void* map, const int* at, int rank, u32 barrier
 void tma_load_im2col(u32 to, const void* map, const int* at, int across, int down, u32 barrier, Site);
 void tma_multicast_im2col(u32 to, const void* map, const int* at, int across, int down, u32 barrier,
                           u32 ranks, Site);
+void tma_prefetch(const void* map, const int* at, int rank, Site);
+void tma_prefetch_im2col(const void* map, const int* at, int across, int down, Site);
 void tma_store(const void* map, const int* at, int rank, u32 from, Site);
 void tma_store_im2col(const void* map, const int* at, u32 from, Site);
 void commit_tma_stores(Site);

@@ -27,8 +27,7 @@ static const TensorMap& find_map(const void* address) {
 static int bytes_of(const Box& box) { return box.map->box_rows * box.map->row_bytes; }
 static const char* name_of(const Box& box) { return launch.arrays[box.map->array].name; }
 
-static Box find_box(const void* map, const int* at, int rank, u32 address, bool im2col = false) {
-  check_may_touch_global();
+static Box find_box(const void* map, const int* at, int rank, bool im2col = false) {
   Box box = {&find_map(map), {}, 0, {}};
   if (im2col != (box.map->traversal[0] > 0))
     fail("uses %s in a mode that it was not encoded for", name_of(box));
@@ -37,6 +36,12 @@ static Box find_box(const void* map, const int* at, int rank, u32 address, bool 
   if (at[0] * box.map->strides[0] % cell_bytes)
     fail("misaligned: column %d of %s is not on 16 bytes", at[0], name_of(box));
   memcpy(box.at, at, rank * sizeof(int));
+  return box;
+}
+
+// A box that is to move between global memory and this address in shared memory.
+static Box placed(Box box, u32 address) {
+  check_may_touch_global();
   box.shared = shared_offset(address, bytes_of(box), 128);
   return box;
 }
@@ -45,8 +50,8 @@ static long long last_corner(const TensorMap& map, int axis) {
   return static_cast<long long>(map.extents[1 + axis]) - 1 + map.upper[axis];
 }
 
-static Box find_patches(const void* map, const int* at, int across, int down, u32 address) {
-  Box box = find_box(map, at, 4, address, true);
+static Box find_patches(const void* map, const int* at, int across, int down) {
+  Box box = find_box(map, at, 4, true);
   box.tap[0] = across, box.tap[1] = down;
   for (int axis = 0; axis < 2; ++axis) {
     if (box.tap[axis] > 255)
@@ -131,23 +136,34 @@ void prefetch_tensor_map(const void* map, Site site) {
 
 void tma_load(u32 to, const void* map, const int* at, int rank, u32 barrier, Site site) {
   require("tma_load", 90, site);
-  start_load(find_box(map, at, rank, to), barrier, self->block->rank);
+  start_load(placed(find_box(map, at, rank), to), barrier, self->block->rank);
 }
 
 void tma_multicast(u32 to, const void* map, const int* at, int rank, u32 barrier, u32 ranks, Site site) {
   require("tma_multicast", 90, site);
-  start_multicast(find_box(map, at, rank, to), barrier, ranks);
+  start_multicast(placed(find_box(map, at, rank), to), barrier, ranks);
 }
 
 void tma_load_im2col(u32 to, const void* map, const int* at, int across, int down, u32 barrier, Site site) {
   require("tma_load_im2col", 90, site);
-  start_load(find_patches(map, at, across, down, to), barrier, self->block->rank);
+  start_load(placed(find_patches(map, at, across, down), to), barrier, self->block->rank);
 }
 
 void tma_multicast_im2col(u32 to, const void* map, const int* at, int across, int down, u32 barrier,
                           u32 ranks, Site site) {
   require("tma_multicast_im2col", 90, site);
-  start_multicast(find_patches(map, at, across, down, to), barrier, ranks);
+  start_multicast(placed(find_patches(map, at, across, down), to), barrier, ranks);
+}
+
+// A prefetch changes nothing that a kernel can see, so only its box is checked.
+void tma_prefetch(const void* map, const int* at, int rank, Site site) {
+  require("tma_prefetch", 90, site);
+  find_box(map, at, rank);
+}
+
+void tma_prefetch_im2col(const void* map, const int* at, int across, int down, Site site) {
+  require("tma_prefetch_im2col", 90, site);
+  find_patches(map, at, across, down);
 }
 
 static void start_store(const Box& box) {
@@ -161,12 +177,12 @@ static void start_store(const Box& box) {
 
 void tma_store(const void* map, const int* at, int rank, u32 from, Site site) {
   require("tma_store", 90, site);
-  start_store(find_box(map, at, rank, from));
+  start_store(placed(find_box(map, at, rank), from));
 }
 
 void tma_store_im2col(const void* map, const int* at, u32 from, Site site) {
   require("tma_store_im2col", 90, site);
-  start_store(find_patches(map, at, 0, 0, from));
+  start_store(placed(find_patches(map, at, 0, 0), from));
 }
 
 void commit_tma_stores(Site site) {
