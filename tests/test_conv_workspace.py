@@ -95,6 +95,15 @@ def test_a_transposed_wgrad_names_the_operand_that_it_copies():
     )
     plan = layer.call("wgrad", "emulator", (NCHW_MEMORY, {}), function=fl.explain, out=out.array)
     assert plan.copies == ("dy is copied: its channels are not its contiguous axis",)
+    plan = layer.call("wgrad", "emulator", function=fl.explain, out=out.array, prologue_a=lambda dy: 2 * dy)
+    assert plan.copies == ("dy is copied: its prologue runs as a pass of its own",)
+
+
+def test_a_depthwise_wgrad_names_the_operand_that_it_copies():
+    layer = Layer((2, 5, 6, 16), (16, 3, 3, 1), groups=16)
+    for name, layouts in {"dy": (NCHW_MEMORY, {}), "x": ({}, NCHW_MEMORY)}.items():
+        plan = layer.call("wgrad", "emulator", layouts, function=fl.explain)
+        assert plan.copies == (f"{name} is copied: its channels are not its contiguous axis",)
 
 
 @pytest.mark.parametrize("kind", ["fprop", "dgrad"])

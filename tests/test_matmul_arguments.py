@@ -154,6 +154,11 @@ def test_explain_shows_copies():
     assert plan.config is None and plan.source == "" and "byte order" in plan.copies[0]
 
 
+def test_an_empty_product_has_no_source_though_its_reduction_runs():
+    plan = fl.explain(fl.matmul, A[:0], B, epilogue=lambda accum: fl.sum(accum, axis=0), device="emulator")
+    assert [launch.name for launch in plan.program.launches] == ["falchion_reduce"] and plan.source == ""
+
+
 def test_explain_refuses_what_matmul_would():
     with pytest.raises(fl.ArgumentError, match=r"falchion\.matmul"):
         fl.explain(np.matmul, A, B)

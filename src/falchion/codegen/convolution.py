@@ -40,7 +40,7 @@ def main_product(problem: Problem, target: Target) -> Problem:
 
 
 class Rewriting:
-    """First come `launches`, then `products` in any order, `between`, and the epilogues of `afterwards`.
+    """First comes `padding`, then `products` in any order, `folding`, and the deferred `epilogues`.
 
     A product with K = 0 is only an epilogue.
     """
@@ -48,9 +48,9 @@ class Rewriting:
     def __init__(self, problem: Problem, target: Target) -> None:
         assert problem.convolution
         self.workspace = Workspace(problem.scratch_bytes)
-        self.launches: list[Launch] = []
-        self.between: list[Launch] = []
-        self.afterwards: list[Problem] = []
+        self.padding: list[Launch] = []
+        self.folding: list[Launch] = []
+        self.epilogues: list[Problem] = []
         self.notes: list[str] = []
         self.names = OPERAND_NAMES[problem.convolution.kind]  # Of the products' A and B.
         self._conv, self._target = problem.convolution, target
@@ -85,7 +85,7 @@ class Rewriting:
             self._problem.accumulator, (images, height, across.positions, w.shape[2])
         )
         sums = self.workspace.allocate(rows.dtype, conv.shape)
-        self.between.append(fold_rows(rows, sums, across))
+        self.folding.append(fold_rows(rows, sums, across))
         epilogue, windows = (
             replace(self._deferred(sums), outputs=(rows,)),
             (down, Window(across.positions, 1, 0)),
@@ -130,6 +130,7 @@ class Rewriting:
             else:
                 epilogue = self._filter_sums((1, filters, patches.taps), (columns, 1), patches.taps)
                 epilogue = with_arrays(epilogue, Tensor.transposed)
+            self.names = ("x", "dy")
             return [_depthwise(epilogue, replace(patches, pitch=1), dy)]
         size = max(x.dtype.size, 2)  # 8-bit operands are widened.
         by_tma = self._target.capability == 90 and size == 2 and self._problem.accumulator.is_float
@@ -199,7 +200,7 @@ class Rewriting:
 
     def _padded(self, tensor: Tensor, name: str, left: int, width: int, channels: int) -> Tensor:
         twin, launch = pad_rows(tensor, left, width, channels, self.workspace)
-        self.launches.append(launch)
+        self.padding.append(launch)
         self.notes.append(
             f"{name} is copied: its {tensor.shape[-1]} channels are laid out as rows of {channels}"
         )
@@ -266,7 +267,7 @@ class Rewriting:
             epilogue=Graph(tuple(nodes), problem.epilogue.results),
             inputs=(*problem.inputs, sums.permuted(CHANNELS_FIRST) if self._conv.channels_first else sums),
         )
-        self.afterwards.append(flattened(afterwards))
+        self.epilogues.append(flattened(afterwards))
         self.notes.append("the sums are copied: the epilogue or its arrays do not follow the product's axes")
         store = Graph((Node("accum", sums.dtype),), (Result(0),))
         return replace(problem, epilogue=store, inputs=(), outputs=(sums,))

@@ -2,7 +2,7 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 from falchion.codegen.axes import simplified, swapped
@@ -17,8 +17,10 @@ from falchion.codegen.product import product_launches
 from falchion.codegen.program import Launch, Program
 from falchion.codegen.reductions import reduction
 from falchion.core.config import Config
+from falchion.core.convolution import OPERAND_NAMES
 from falchion.core.errors import ConfigError
 from falchion.core.problem import Problem
+from falchion.core.prologue import Prologue
 from falchion.core.target import Target
 from falchion.core.tensor import Tensor, Workspace
 
@@ -30,37 +32,39 @@ def lower(problem: Problem, config: Config, target: Target) -> Program:
     if problem.members:
         return _lower_list(problem, config, target)
     if problem.convolution:
-        rewriting = Rewriting(problem, target)
-        products, main = rewriting.products, rewriting.main
-        queue, padding = _Queue(rewriting.workspace, rewriting.names, [], rewriting.notes), rewriting.launches
-        between, afterwards = rewriting.between, rewriting.afterwards
-    else:
-        main, padding, between, afterwards = simplified(problem), [], [], []
-        products, queue = [main], _Queue(Workspace(problem.scratch_bytes), "ab", [], [])
+        return _lower_convolution(problem, config, target)
+    return _lower_product(problem, config, target)
 
-    queue.launches += [copy_launch(*copy) for copy in problem.copies_before if copy.source.elements]
-    queue.notes += [
-        f"an epilogue array of shape {copy.source.shape} is copied: its strides cannot follow a reshape"
-        for copy in problem.copies_before + problem.copies_after
+
+def _lower_product(problem: Problem, config: Config, target: Target) -> Program:
+    blueprint = _blueprint(simplified(problem), config, target)
+    workspace, passes = Workspace(problem.scratch_bytes), dict(zip("ab", problem.prologues, strict=True))
+    absorbed = passes.pop("b" if config.swap else "a") if blueprint.runs_prologue else None
+    if absorbed and absorbed.result.span == (0, workspace.used):  # Its result is never stored.
+        workspace.used = 0
+    queue = _Queue(problem, workspace, "ab")
+    queue.begin(passes, config, target)
+    return queue.end(queue.add(blueprint))
+
+
+def _lower_convolution(problem: Problem, config: Config, target: Target) -> Program:
+    assert problem.convolution
+    rewriting = Rewriting(problem, target)
+    main = _blueprint(rewriting.main, config, target)
+    queue = _Queue(problem, rewriting.workspace, rewriting.names)
+    queue.notes += rewriting.notes
+    passes = dict(zip(OPERAND_NAMES[problem.convolution.kind], problem.prologues, strict=True))
+    queue.begin(passes, config, target)
+    queue.launches += rewriting.padding
+    blueprints = [
+        main if x is rewriting.main else _lesser_blueprint(x, config, target) for x in rewriting.products
     ]
-    blueprint, passes = _blueprint(main, config, target), list(problem.prologues)
-    if blueprint.runs_prologue and (absorbed := passes[bool(config.swap)]):
-        passes[bool(config.swap)] = None
-        if absorbed.result.span == (0, queue.workspace.used):  # Its result is never stored.
-            queue.workspace.used = 0
-    for name, prologue in zip(queue.names, passes, strict=True):
-        if prologue:
-            queue.add(_lesser_blueprint(prepass(problem, prologue), config, target))
-            queue.notes.append(f"{name} is copied: its prologue runs as a pass of its own")
-    queue.launches += padding
-    blueprints = [blueprint if x is main else _lesser_blueprint(x, config, target) for x in products]
-    most = 1 if blueprint.is_crowded else SIDE_BY_SIDE  # Parameters that a block must find take registers.
+    most = 1 if main.is_crowded else SIDE_BY_SIDE  # Parameters that a block must find take registers.
     launches, source = side_by_side([queue.program(x) for x in blueprints], most)
-    queue.launches += launches + between
-    for product in afterwards:
-        queue.add(_lesser_blueprint(product, config, target))
-    queue.launches += [copy_launch(*copy) for copy in problem.copies_after if copy.source.elements]
-    return Program(tuple(queue.launches), queue.workspace.used, source, tuple(dict.fromkeys(queue.notes)))
+    queue.launches += launches + rewriting.folding
+    for epilogue in rewriting.epilogues:
+        queue.add(_lesser_blueprint(epilogue, config, target))
+    return queue.end(source)
 
 
 def _lower_list(problem: Problem, config: Config, target: Target) -> Program:
@@ -71,7 +75,7 @@ def _lower_list(problem: Problem, config: Config, target: Target) -> Program:
     for product in products:
         alike[product.epilogue].append(swapped(product) if config.swap else product)
     forms = {graph: common_forms(same) for graph, same in alike.items()}
-    programs = [lower(replace(x, forms=forms[x.epilogue]), config, target) for x in products]
+    programs = [_lower_product(replace(x, forms=forms[x.epilogue]), config, target) for x in products]
     return merged(programs, [member.scalars for member in members])
 
 
@@ -80,7 +84,7 @@ def _blueprint(product: Problem, config: Config, target: Target) -> Blueprint:
 
 
 def _lesser_blueprint(product: Problem, config: Config, target: Target) -> Blueprint:
-    """For a convolution's other products: a plain config if they sum nothing, or `config` cannot serve."""
+    """For all but the main product: a plain config if it sums nothing, or `config` cannot serve."""
     if product.k:
         try:
             return _blueprint(product, config, target)
@@ -94,14 +98,38 @@ def _lesser_blueprint(product: Problem, config: Config, target: Target) -> Bluep
 
 
 class _Queue:
-    def __init__(
-        self, workspace: Workspace, names: Sequence[str], launches: list[Launch], notes: list[str]
-    ) -> None:
-        self.workspace, self.names, self.launches, self.notes = workspace, names, launches, notes
-        self._twins: dict[object, Tensor] = {}
+    """The launches of one problem so far. `names` are the user's for the A and B of its products."""
 
-    def add(self, blueprint: Blueprint) -> None:
-        self.launches += self.program(blueprint).launches
+    def __init__(self, problem: Problem, workspace: Workspace, names: Sequence[str]) -> None:
+        self.launches: list[Launch] = []
+        self.notes: list[str] = []
+        self._problem, self._workspace, self._names = problem, workspace, names
+        self._twins: dict[Operand, Tensor] = {}
+
+    def begin(self, passes: Mapping[str, Prologue | None], config: Config, target: Target) -> None:
+        """Adds the copies in, and a pass for each prologue, which is given by its operand's name."""
+        problem = self._problem
+        self.launches += [copy_launch(*copy) for copy in problem.copies_before if copy.source.elements]
+        self.notes += [
+            f"an epilogue array of shape {copy.source.shape} is copied: its strides cannot follow a reshape"
+            for copy in problem.copies_before + problem.copies_after
+        ]
+        for name, prologue in passes.items():
+            if prologue:
+                self.add(_lesser_blueprint(prepass(problem, prologue), config, target))
+                self.notes.append(f"{name} is copied: its prologue runs as a pass of its own")
+
+    def add(self, blueprint: Blueprint) -> str:
+        """Returns the source of the product's kernel."""
+        program = self.program(blueprint)
+        self.launches += program.launches
+        return program.source
+
+    def end(self, source: str) -> Program:
+        """With the copies out."""
+        copies = [copy_launch(*copy) for copy in self._problem.copies_after if copy.source.elements]
+        notes = tuple(dict.fromkeys(self.notes))
+        return Program((*self.launches, *copies), self._workspace.used, source, notes)
 
     def program(self, blueprint: Blueprint) -> Program:
         """One product's launches. An operand that several products share is copied by the first."""
@@ -110,22 +138,21 @@ class _Queue:
         outputs, reductions = list(problem.outputs), []
         for i, (out, result) in enumerate(zip(problem.outputs, problem.epilogue.results, strict=True)):
             if result.reduction and out.elements:
-                outputs[i], launch = reduction(problem, result, out, blueprint.chunk_columns, self.workspace)
+                outputs[i], launch = reduction(problem, result, out, blueprint.chunk_columns, self._workspace)
                 reductions.append(launch)
         if math.prod(problem.batch) * problem.m * problem.n:
-            operands = zip(
-                (blueprint.a, blueprint.b), self.names[:: -1 if blueprint.config.swap else 1], strict=True
-            )
+            names = reversed(self._names) if blueprint.config.swap else self._names
+            operands = zip((blueprint.a, blueprint.b), names, strict=True)
             a, b = (self._readable(x, name, launches) if problem.k else x.stored for x, name in operands)
-            launches += product_launches(blueprint, a, b, outputs, self.workspace)
+            launches += product_launches(blueprint, a, b, outputs, self._workspace)
             source = launches[-1].source
-        return Program((*launches, *reductions), self.workspace.used, source, ())
+        return Program((*launches, *reductions), self._workspace.used, source, ())
 
     def _readable(self, operand: Operand, name: str, launches: list[Launch]) -> Tensor:
         if not operand.why_copied:
             return operand.stored
         if operand not in self._twins:
-            self._twins[operand], launch = repack(operand, self.workspace)
+            self._twins[operand], launch = repack(operand, self._workspace)
             launches.append(launch)
             self.notes.append(f"{name} is copied: {operand.why_copied}")
         return self._twins[operand]
