@@ -25,6 +25,7 @@ FL_DEVICE void close_gaps(const Gaps& gaps, int& first, int& left) {
 template <class Fusion, int Strips, int StripPitch, int Columns>
 struct WarpEpilogue {
   static constexpr int per_strip = Columns / Config::chunk_columns, chunks = Strips * per_strip;
+  using Sums = Config::Sum[Strips][Columns / 2];
 
   const u32 staging;
   const int row, column;  // Of the warp's first element in a tile.
@@ -51,7 +52,7 @@ struct WarpEpilogue {
     fusion.fetch(p, chunk(p, work, 0));
   }
 
-  FL_DEVICE void run(const Params& p, const Work& work, const Config::Sum (&sums)[Strips][Columns / 2]) {
+  FL_DEVICE void run(const Params& p, const Work& work, const Sums& sums) {
     if (work.is_partial) return store_partial(p, work, sums);
     if constexpr (Config::rolls_epilogue)
       run_rolled(p, work, sums);
@@ -59,19 +60,19 @@ struct WarpEpilogue {
       run_unrolled(p, work, sums);
   }
 
-  FL_DEVICE void run_unrolled(const Params& p, const Work& work,
-                              const Config::Sum (&sums)[Strips][Columns / 2]) {
+  FL_DEVICE void run_chunk(const Params& p, const Work& work, int i, const Config::Sum* sums) {
+    const auto inputs = fusion.read(p, chunk(p, work, i));
+    if (i + 1 < chunks) fusion.fetch(p, chunk(p, work, i + 1));
+    fusion.apply(p, chunk(p, work, i), sums, inputs);
+  }
+
+  FL_DEVICE void run_unrolled(const Params& p, const Work& work, const Sums& sums) {
     FL_UNROLL
-    for (int i = 0; i < chunks; ++i) {
-      const auto inputs = fusion.read(p, chunk(p, work, i));
-      if (i + 1 < chunks) fusion.fetch(p, chunk(p, work, i + 1));
-      fusion.apply(p, chunk(p, work, i), sums[i / per_strip] + i % per_strip * Full::count, inputs);
-    }
+    for (int i = 0; i < chunks; ++i) run_chunk(p, work, i, sums[i / per_strip] + i % per_strip * Full::count);
   }
 
   // A long epilogue would outgrow the instruction cache. Registers cannot be indexed, so they are selected.
-  FL_DEVICE void run_rolled(const Params& p, const Work& work,
-                            const Config::Sum (&sums)[Strips][Columns / 2]) {
+  FL_DEVICE void run_rolled(const Params& p, const Work& work, const Sums& sums) {
     FL_NO_UNROLL
     for (int i = 0; i < chunks; ++i) {
       Fragment<Config::Sum, Full> own;
@@ -81,14 +82,11 @@ struct WarpEpilogue {
         for (int j = 0; j < Full::count; ++j)
           if (other == 0 || other == i) own[j] = sums[other / per_strip][other % per_strip * Full::count + j];
       }
-      const auto inputs = fusion.read(p, chunk(p, work, i));
-      if (i + 1 < chunks) fusion.fetch(p, chunk(p, work, i + 1));
-      fusion.apply(p, chunk(p, work, i), own.values, inputs);
+      run_chunk(p, work, i, own.values);
     }
   }
 
-  FL_DEVICE void store_partial(const Params& p, const Work& work,
-                               const Config::Sum (&sums)[Strips][Columns / 2]) {
+  FL_DEVICE void store_partial(const Params& p, const Work& work, const Sums& sums) {
     FL_UNROLL
     for (int strip = 0; strip < Strips; ++strip) {
       const int first_row = row + strip * StripPitch;

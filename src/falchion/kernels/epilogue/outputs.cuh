@@ -104,8 +104,7 @@ struct TmaOutput {
   }
 };
 
-// Rows that are pixels with no one stride between them, as in a strided dgrad. Im2col mode steps through
-// them.
+// Im2col mode steps through rows that are pixels with no one stride between them, as in a strided dgrad.
 template <class T, class L, int Offset>
 struct PixelTmaOutput : TmaOutput<T, L, Offset> {
   template <class Array, class Value>

@@ -1,30 +1,11 @@
-// Gathers a convolution's operands with cp.async. Threads divide a tile as in load/matrix_async.cuh.
+// Gathers a convolution's operands with cp.async.
 #pragma once
 #include "load/matrix_async.cuh"
 #include "load/patches.cuh"
 
-template <class Tile>
-struct AsyncGather {
-  using T = typename Tile::Element;
-  static constexpr int vector = 16 / size_of<T>;
-  static constexpr int threads_per_row = Tile::row_bytes / 16;
-  static constexpr int rows_per_pass = Config::threads / threads_per_row;
-  static_assert(Config::threads % threads_per_row == 0);
-
-  const int row = u32(hw::thread_index()) / threads_per_row;
-  const int column = u32(hw::thread_index()) % threads_per_row * vector;
-
-  // The vector for the row `down` below this thread's first: zeros unless `inside`, and past the row's end.
-  FL_DEVICE void copy(u32 tile, int down, const T* from, bool inside, int columns_left) const {
-    const int bytes = Config::ragged_rows ? lesser(vector, columns_left) * size_of<T> : 16;
-    if (rows_per_pass <= Tile::rows || row < Tile::rows)
-      hw::copy_async(Tile::address(tile, row, column, down), from, inside && columns_left > 0 ? bytes : 0);
-  }
-};
-
 // K runs over the taps and their channels or, if the tile is MN-major, over the positions.
 template <class Operand, class Source>
-struct AsyncPatchLoader : AsyncGather<typename Operand::Tile> {
+struct AsyncPatchLoader : AsyncLoader<typename Operand::Tile> {
   using Tile = typename Operand::Tile;
   const Source& source;
   Position next;
@@ -37,10 +18,11 @@ struct AsyncPatchLoader : AsyncGather<typename Operand::Tile> {
 
   FL_DEVICE void load_step(u32 tile, bool wanted) {
     const auto* channel = source.data + next.batch[0] * source.strides[3] + tap.channel;
+    const int left = source.extents[4] - tap.channel;
     FL_UNROLL
     for (int down = 0; down < Tile::rows; down += this->rows_per_pass) {
       const Pixel pixel(source, Corner(source, next.row + down), tap);
-      this->copy(tile, down, channel + pixel.offset, wanted & pixel.inside, source.extents[4] - tap.channel);
+      this->copy(tile, down, channel + pixel.offset, wanted & pixel.inside && left > 0, left);
     }
     if constexpr (Tile::mn_major)
       next.row += Tile::depth;
@@ -50,7 +32,7 @@ struct AsyncPatchLoader : AsyncGather<typename Operand::Tile> {
 };
 
 template <class Operand, class Source>
-struct AsyncFilterLoader : AsyncGather<typename Operand::Tile> {
+struct AsyncFilterLoader : AsyncLoader<typename Operand::Tile> {
   using Tile = typename Operand::Tile;
   const Source& source;
   const int group, start;
@@ -67,10 +49,11 @@ struct AsyncFilterLoader : AsyncGather<typename Operand::Tile> {
     const int column = this->column + (Tile::mn_major ? start : tap.channel);
     const int matrix[3] = {group, tap.at[0], tap.at[1]};
     const auto* from = source.data + dot(matrix, source.batch_strides) + row * source.row_stride + column;
+    const int left = source.columns - column;
     FL_UNROLL
     for (int down = 0; down < Tile::rows; down += this->rows_per_pass)
-      this->copy(tile, down, from + down * source.row_stride, wanted & (row + down < source.rows),
-                 source.columns - column);
+      this->copy(tile, down, from + down * source.row_stride, wanted & (row + down < source.rows) && left > 0,
+                 left);
     tap.advance(source);
   }
 };

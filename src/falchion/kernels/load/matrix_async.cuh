@@ -2,25 +2,41 @@
 #pragma once
 #include "load/operands.cuh"
 
-template <class Operand>
-struct AsyncMatrixLoader {
-  using Tile = typename Operand::Tile;
+// What every cp.async loader has: how threads divide a tile. They cover it in passes, from the top down.
+template <class Tile>
+struct AsyncLoader {
   using T = typename Tile::Element;
   static constexpr int vector = 16 / size_of<T>;
   static constexpr int threads_per_row = Tile::row_bytes / 16;
   static constexpr int rows_per_pass = Config::threads / threads_per_row;
   static_assert(Config::threads % threads_per_row == 0);
 
-  // This thread's place in the tile, and the address of that place in the next tile.
+  // This thread's place in the first pass.
   const int row = u32(hw::thread_index()) / threads_per_row;
   const int column = u32(hw::thread_index()) % threads_per_row * vector;
-  const T* from;
+
+  // The vector for the row `down` below that place: zeros unless `inside`, and after `columns_left`.
+  FL_DEVICE void copy(u32 tile, int down, const T* from, bool inside, int columns_left) const {
+    // A size other than 0 or 16 takes several more instructions for each copy.
+    const int bytes = Config::ragged_rows ? lesser(vector, columns_left) * size_of<T> : 16;
+    if (rows_per_pass <= Tile::rows || row < Tile::rows)
+      hw::copy_async(Tile::address(tile, row, column, down), from, inside ? bytes : 0);
+  }
+};
+
+template <class Operand>
+struct AsyncMatrixLoader : AsyncLoader<typename Operand::Tile> {
+  using Tile = typename Operand::Tile;
+  using T = typename Tile::Element;
+  using AsyncLoader<Tile>::rows_per_pass;
+
+  const T* from;  // This thread's place in the next tile.
   i64 row_stride;
   int rows_left, columns_left;  // In the matrix, from there.
 
   template <class Matrix>
   FL_DEVICE AsyncMatrixLoader(const Matrix& matrix, const Work& work) : row_stride(matrix.row_stride) {
-    const Position start = stored_position<Operand>(work).moved(row, column);
+    const Position start = stored_position<Operand>(work).moved(this->row, this->column);
     from = reinterpret_cast<const T*>(address_of(matrix, start));  // Packed bytes may differ in sign.
     rows_left = matrix.rows - start.row;
     columns_left = matrix.columns - start.column;
@@ -29,14 +45,11 @@ struct AsyncMatrixLoader {
   // Writes zeros past the edges, and everywhere unless `wanted`. With no branch, the copies can be scheduled
   // among the arithmetic.
   FL_DEVICE void load_step(u32 tile, bool wanted) {
-    // A size other than 0 or 16 takes several more instructions for each copy.
-    const int bytes = Config::ragged_rows ? lesser(vector, columns_left) * size_of<T> : 16;
     const int rows = wanted && columns_left > 0 ? rows_left : 0;
     const T* source = from;
     FL_UNROLL
     for (int down = 0; down < Tile::rows; down += rows_per_pass, source += rows_per_pass * row_stride)
-      if (rows_per_pass <= Tile::rows || row < Tile::rows)
-        hw::copy_async(Tile::address(tile, row, column, down), source, down < rows ? bytes : 0);
+      this->copy(tile, down, source, down < rows, columns_left);
     (Tile::mn_major ? rows_left : columns_left) -= Tile::depth;
     from = Tile::mn_major && rows_per_pass <= Tile::rows
                ? source

@@ -3,8 +3,7 @@
 #include "hw/tma.cuh"
 #include "load/operands.cuh"
 
-// A second map, whose box has just the rows that the last box of the first would find. Blank if none is
-// short.
+// A second map, whose box has just the rows that the first one's last box would find. Blank if that is full.
 template <class Source, class = void>
 constexpr bool has_edge_map = false;
 template <class Source>

@@ -149,8 +149,7 @@ struct StepInput {
   }
 };
 
-// A's registers for several instructions, each 16 deep. They start `first` into the step, which starts at
-// `k`.
+// A's registers for several instructions, each 16 deep. They start `first` into the step that is at `k`.
 template <class Transform, int Slices>
 FL_DEVICE void transform_slices(u32 (&a)[Slices][4], const Transform& transform, const Params& p, u32 stage,
                                 u32 place, int down, int k, int first) {

@@ -1,5 +1,4 @@
-// Deals the tiles of a batch of products to clusters, round robin. The schedule counts a cluster's tiles as
-// one.
+// Deals the tiles of a batch of products to clusters, round robin. A cluster's tiles count as one.
 //
 // The first `whole_tiles` go out whole. The steps of the others are laid end to end, `pitch` to a tile, and
 // cut into `shares` of `span` steps. That is stream-K; with a pitch that is a multiple of the span, so that

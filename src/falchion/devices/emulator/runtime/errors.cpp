@@ -83,8 +83,7 @@ void require_hopper(const char* instruction, Site site) {
   if (launch.capability != 90) fail("sm%d lacks this instruction, which only sm90 has", launch.capability);
 }
 
-// While one exists, a crash in a kernel fails the launch and Ctrl-C ends it. Other threads' signals pass
-// through.
+// While one exists, a crash in a kernel fails the launch and Ctrl-C ends it. Other threads' signals pass.
 class SignalGuard {
  public:
   SignalGuard() {

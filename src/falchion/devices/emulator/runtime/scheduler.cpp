@@ -121,8 +121,7 @@ void yield_to(std::vector<Thread*>& threads) {
   suspend();
 }
 
-// Joins the other lanes at an instruction of the whole warp. The last to come must see to it that all are
-// woken.
+// Joins the other lanes at an instruction of the whole warp. The last to come must have them all woken.
 bool last_of_warp(void* operands) {
   Warp& warp = *self->warp;
   if (warp.met) {
@@ -204,9 +203,12 @@ static void run_cluster(int first_block) {
 
 // Returns what went wrong, or null. Only one call may be under way at a time.
 extern "C" [[gnu::visibility("default")]] const char* fl_emulator_launch(const Launch* wanted) {
-  alignas(64) static u8 params[32764];  // The most that a launch may have.
+  struct alignas(64) Line {  // As tensor maps must be aligned.
+    u8 bytes[64];
+  };
+  std::vector<Line> params(wanted->params_bytes / sizeof(Line) + 1);
   launch = *wanted;
-  launch.params = static_cast<u8*>(memcpy(params, wanted->params, wanted->params_bytes));
+  launch.params = static_cast<u8*>(memcpy(params.data(), wanted->params, wanted->params_bytes));
   if (launch.threads > launch.kernel->threads) return "the block has more threads than FL_KERNEL declares";
   while (fiber_starts.size() < size_t(launch.threads * launch.cluster))
     if (!add_fiber()) return "there is no memory for the threads' stacks";
