@@ -91,6 +91,12 @@ def test_few_tiles_still_fill_the_gpu(sizes):
     assert launch.blocks >= 64
 
 
+@pytest.mark.parametrize(("cluster", "blocks"), [((2, 1), 132), ((2, 2), 120), ((4, 2), 120), ((1, 6), 90)])
+def test_no_more_clusters_are_launched_than_can_run_at_once(cluster, blocks):
+    config = tuner.choose(problem(), HOPPER, fl.Config(tile=(192, 128, 64), cluster=cluster)).config
+    assert codegen.lower(problem(), config, HOPPER).launches[0].blocks == blocks
+
+
 @pytest.mark.parametrize("swap", [False, True])
 @pytest.mark.parametrize("cut", [{"split_k": 1}, {"split_k": 4}, {"stream_k": True}], ids=str)
 def test_a_new_m_needs_no_new_kernel(swap, cut):

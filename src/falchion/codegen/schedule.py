@@ -10,6 +10,16 @@ from falchion.core.problem import MAX_EXTENT
 from falchion.core.tensor import ceil_div, round_up
 
 
+def _clusters_at_once(blueprint: Blueprint) -> int:
+    """One too many would start only when another has ended, and so double a persistent kernel's time."""
+    multiprocessors, size = blueprint.multiprocessors, blueprint.cluster_size
+    if size <= 2:
+        return multiprocessors * blueprint.resident_blocks // size
+    # A cluster must lie within one GPC. Cards differ in those, but have about 120 in 132 in runs of 16.
+    whole, rest = divmod(multiprocessors * 120 // 132, 16)
+    return whole * (16 // size) + rest // size
+
+
 class Schedule:
     """A "tile" here is a whole cluster's."""
 
@@ -23,8 +33,7 @@ class Schedule:
         self.band_rows = min(blueprint.config.band or 1, self.rows)
         self.steps = problem.steps(tile_k)
         self.tiles = self._count_tiles(blueprint)
-        # How many clusters the GPU runs at once.
-        self.wave = max(1, blueprint.multiprocessors * blueprint.resident_blocks // blueprint.cluster_size)
+        self.wave = max(1, _clusters_at_once(blueprint))
 
         if blueprint.has_whole_tiles:
             self.cut_tiles = self.tiles % self.wave if blueprint.has_cut_tiles else 0
