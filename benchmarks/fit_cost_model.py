@@ -51,6 +51,7 @@ def measure(options):
         rows.append({"shape": shape, "layout": layout, "microseconds": times})
         options.file.write_text(json.dumps({"version": VERSION, "target": asdict(target), "rows": rows}))
         print(shape, layout, f"default {times[0][1]:.1f} µs, best {min(t for _, t in times):.1f}", flush=True)
+    print("default over best,", summary([Row(fields, target) for fields in rows]))
 
 
 class Row:
@@ -69,6 +70,12 @@ class Row:
 
     def errors(self):
         return errors(self.plans, np.array(list(self.times.values())))
+
+
+def summary(rows):
+    speeds = {row.name: row.default_speed() for row in rows}
+    mean, worst = statistics.geometric_mean(speeds.values()), min(speeds, key=speeds.get)
+    return f"geometric mean {mean:.3f}, worst {speeds[worst]:.3f} ({worst})"
 
 
 def errors(plans, measured):
@@ -120,12 +127,7 @@ def fit(options):
 
     def report(constants):
         for name, part in parts.items():
-            speeds = {row.name: row.default_speed() for row in part}
-            worst = min(speeds, key=speeds.get)
-            print(
-                f"{constants} constants, {len(part)} {name} shapes: default over best, geometric mean "
-                f"{statistics.geometric_mean(speeds.values()):.3f}, worst {speeds[worst]:.3f} ({worst})"
-            )
+            print(f"{constants} constants, {len(part)} {name} shapes: default over best, {summary(part)}")
 
     report("today's")
     for name, old, new in fit_constants(parts["fitted"]):
