@@ -3,7 +3,6 @@
 from dataclasses import replace
 
 from falchion.codegen.axes import merge_axes, simplified
-from falchion.core.blocked import any_blocked
 from falchion.core.problem import Problem, pass_of, stand_in
 from falchion.core.prologue import Prologue
 from falchion.core.tensor import Tensor
@@ -13,19 +12,16 @@ ROW = 64
 
 
 def prepass(problem: Problem, prologue: Prologue) -> Problem:
-    """Its axes are in the operand's order in memory, and as few as the arrays' strides allow."""
+    """The pass that stores the prologue's result."""
     if prologue.offsets:
         return replace(pass_of(prologue), bound=problem.bound)
-    prologue = prologue.permuted(_memory_order(prologue.result))
-    tensors = [prologue.source, prologue.result, *prologue.inputs]
-    if not any_blocked(tensors) and not any(node.op == "index" for node in prologue.graph.nodes):
-        source, result, *inputs = _merged(tensors)
-        prologue = Prologue(source, prologue.graph, tuple(inputs), result)
-    return simplified(replace(pass_of(prologue), bound=problem.bound))
+    # Unlike an epilogue's, its axes can be reordered even if it has coordinates or blocks.
+    ordered = prologue.permuted(_memory_order(prologue.result))
+    return flattened(replace(pass_of(ordered), bound=problem.bound))
 
 
 def flattened(problem: Problem) -> Problem:
-    """An epilogue with no product, with its axes in the first output's order in memory."""
+    """The same pass with its axes in the first output's order in memory, and as few as the strides allow."""
     if not problem.is_elementwise:
         return simplified(problem)
     order, count = _memory_order(problem.outputs[0]), len(problem.inputs)
@@ -34,9 +30,8 @@ def flattened(problem: Problem) -> Problem:
     if n < min(problem.n, ROW // 4):  # Most of each chunk would be unused.
         return simplified(problem)
     a, b = stand_in(problem.a, (*batch, m, 0)), stand_in(problem.b, (*batch, 0, n))
-    return simplified(
-        replace(problem, a=a, b=b, inputs=tuple(tensors[:count]), outputs=tuple(tensors[count:]))
-    )
+    inputs, outputs = tuple(tensors[:count]), tuple(tensors[count:])
+    return simplified(replace(problem, a=a, b=b, inputs=inputs, outputs=outputs))
 
 
 def _memory_order(tensor: Tensor) -> list[int]:
