@@ -251,6 +251,12 @@ def test_a_long_list_of_tensors_is_read_as_a_short_one_is(device, rng):
         fl.grouped_matmul([*x[:5], x[5].to_sparse()], w, device=device)
 
 
+def test_the_source_of_a_list_is_not_an_empty_products_reduction():
+    a, b = ([np.ones(shape, np.float16) for shape in x] for x in ([(0, 64), (8, 8)], [(64, 8), (8, 8)]))
+    plan = fl.explain(fl.grouped_matmul, a, b, epilogue=lambda x: fl.sum(x, axis=0), device="emulator")
+    assert "falchion_sm90" in plan.source
+
+
 def test_the_maps_of_a_table_are_aligned_to_their_size():
     a = [np.ones((64, 64), np.float16)] * 33
     (launch,) = fl.explain(fl.grouped_matmul, a, a, config=SM90, device="emulator").program.launches

@@ -5,7 +5,7 @@ The kernel's half is kernels/schedule/list.cuh.
 
 import itertools
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -18,7 +18,7 @@ from falchion.codegen.params import (
     Scalar,
     int32,
 )
-from falchion.codegen.ports import Way, find_ports
+from falchion.codegen.ports import Port, Way, find_ports
 from falchion.codegen.program import Launch, Program, Table
 from falchion.core.dtypes import I32, U8
 from falchion.core.errors import ConfigError
@@ -54,15 +54,18 @@ namespace listed {{
 def common_forms(problems: Sequence[Problem]) -> Forms:
     """Forms that serve all of these problems, which have one epilogue, so that they share a kernel."""
     filled = [problem for problem in problems if problem.m and problem.n] or problems
-    ways = []
-    for ports in zip(*map(find_ports, filled), strict=True):
-        used = {port.way for port in ports}
-        direct = Way.READ_DIRECT if ports[0].way.name.startswith("READ") else Way.WRITE_DIRECT
-        ways.append(
-            ports[0].way if len(used) == 1 else Way.WRITE_ELEMENTS if used == _CONTIGUOUS_WRITES else direct
-        )
+    ways = tuple(_common_way(ports) for ports in zip(*map(find_ports, filled), strict=True))
     a, b = [problem.a for problem in filled], [problem.b.transposed() for problem in filled]
-    return Forms((_mostly_mn_major(a), _mostly_mn_major(b)), tuple(ways))
+    return Forms((_mostly_mn_major(a), _mostly_mn_major(b)), ways)
+
+
+def _common_way(ports: Sequence[Port]) -> Way:
+    used = {port.way for port in ports}
+    if len(used) == 1:
+        return ports[0].way
+    if used == _CONTIGUOUS_WRITES:
+        return Way.WRITE_ELEMENTS
+    return Way.READ_DIRECT if ports[0].way.name.startswith("READ") else Way.WRITE_DIRECT
 
 
 def _mostly_mn_major(operands: Sequence[Tensor]) -> bool:
@@ -76,40 +79,53 @@ class _Entry(NamedTuple):
     scalars: tuple[int, ...] = ()  # The call's number for each of the launch's scalars, if they differ.
 
 
+# The launches of one kernel, each with its program's number.
+_Round = list[tuple[int, Launch]]
+
+
 def merged(programs: Sequence[Program], scalars: Sequence[tuple[int, ...]]) -> Program:
     """Each program keeps its own order, and gets a part of the workspace to itself."""
     workspace = Workspace()
     offsets = [workspace.allocate(U8, (program.workspace_bytes,)).offset for program in programs]
-    launches, source = [], ""
-    for turn, alike in _rounds(programs):
+
+    def join(alike: _Round) -> Iterator[Launch]:
         entries = [_Entry(launch, offsets[i], scalars[i]) for i, launch in alike]
         capacity = next((n for n in CAPACITIES if len(entries) <= n <= _most_entries(entries[0].launch)), 0)
-        launches.append(_in_parameters(entries, capacity) if capacity else _in_memory(entries, workspace))
-        source = source or (launches[-1].source if turn == 0 else "")
+        yield _in_parameters(entries, capacity) if capacity else _in_memory(entries, workspace)
+
+    launches, source = _by_rounds(programs, join)
     copies = dict.fromkeys(f"in some products, {copy}" for program in programs for copy in program.copies)
     return Program(tuple(launches), workspace.used, source, tuple(copies))
 
 
 def side_by_side(programs: Sequence[Program], most: int) -> tuple[list[Launch], str]:
-    """The launches of programs that share their workspace and scalars, and the first's product's source."""
-    launches, source = [], ""
-    for turn, alike in _rounds(programs):
+    """For programs that share their workspace and scalars. One launch runs `most` of them at most."""
+
+    def join(alike: _Round) -> Iterator[Launch]:
         count = min(most, _most_entries(alike[0][1]))
         for first in range(0, len(alike), count):
             entries = [_Entry(launch) for _, launch in alike[first : first + count]]
-            launches.append(_in_parameters(entries, len(entries)) if entries[1:] else entries[0].launch)
-            source = source or (launches[-1].source if turn == 0 else "")
-    return launches, source
+            yield _in_parameters(entries, len(entries)) if len(entries) > 1 else entries[0].launch
+
+    return _by_rounds(programs, join)
 
 
-def _rounds(programs: Sequence[Program]) -> list[tuple[int, list[tuple[int, Launch]]]]:
-    """The launches of each kernel with their programs' numbers, by how long after the product they run."""
-    rounds = defaultdict(list)
+def _by_rounds(
+    programs: Sequence[Program], join: Callable[[_Round], Iterator[Launch]]
+) -> tuple[list[Launch], str]:
+    """The joined rounds, by how long after the product they run, and the first product's source."""
+    rounds: dict[tuple[int, str, str], _Round] = defaultdict(list)
     for i, program in enumerate(programs):
         product = next((at for at, x in enumerate(program.launches) if x.source == program.source), 0)
         for turn, launch in enumerate(program.launches, -product):
             rounds[turn, launch.name, launch.source].append((i, launch))
-    return [(key[0], rounds[key]) for key in sorted(rounds, key=lambda key: key[0])]
+    launches, source, products = [], "", {program.source for program in programs}
+    for (_, _, kernel), alike in sorted(rounds.items(), key=lambda item: item[0][0]):
+        joined = list(join(alike))
+        launches += joined
+        if not source and kernel in products:
+            source = joined[0].source
+    return launches, source
 
 
 def _most_entries(launch: Launch) -> int:
@@ -124,9 +140,8 @@ class _Table:
         if self.blocks > MAX_EXTENT:
             raise ConfigError(f"the list needs {self.blocks} blocks; expected at most {MAX_EXTENT}")
         unused = capacity - len(entries)
-        self.contents = ParameterBlock(
-            {"first_blocks": int32((*firsts, *[self.blocks] * unused))}, map_alignment
-        )
+        first_blocks = int32((*firsts, *[self.blocks] * unused))
+        self.contents = ParameterBlock({"first_blocks": first_blocks}, map_alignment)
         starts = []
         for entry, first_block in zip(entries, firsts, strict=True):
             own = {"first_block": int32(first_block), "blocks": int32(entry.launch.blocks)}
@@ -146,9 +161,8 @@ class _Table:
 def _in_parameters(entries: Sequence[_Entry], capacity: int) -> Launch:
     table = _Table(entries, capacity, TENSOR_MAP_ALIGNMENT)
     size = len(table.contents.template)
-    return table.launch(
-        table.contents, _IN_PARAMETERS.format(capacity=capacity, start=table.start, size=size)
-    )
+    declaration = _IN_PARAMETERS.format(capacity=capacity, start=table.start, size=size)
+    return table.launch(table.contents, declaration)
 
 
 def _in_memory(entries: Sequence[_Entry], workspace: Workspace) -> Launch:
