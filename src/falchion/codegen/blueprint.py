@@ -55,16 +55,7 @@ class Blueprint:
         type_a, type_b = families.multiplied_types(self.family, problem)
         self.promotes = type_a in FP8 and problem.precision != "fast_fp8"
         self.transform = None if self.pingpong else transform_of(problem, self.family, self.tile)
-        if self.is_sm90:
-            self.threads = families.sm90_threads(
-                self.tile, type_a, self.pingpong, self.promotes, bool(self.transform)
-            )
-        else:
-            self.threads = families.multistage_threads(
-                self.family, self.tile, type_a, problem.precision, bool(self.transform)
-            )
-        if problem.is_depthwise:  # Its threads keep no slices of operands, and so need half the registers.
-            self.threads = self.threads._replace(resident=2 * self.threads.resident)
+        self.threads = self._divide_tile(type_a)
         self.a_packing = 2 if self.transform and self.transform.nibbles else 1  # Values in a stored element.
         self.a = self._place(problem.a, type_a, 0)
         self.b = self._place(problem.b.transposed(), type_b, 1)
@@ -74,19 +65,10 @@ class Blueprint:
         self.stage_bytes = sum(round_up(self.tile[side] * self.step_bytes[side], 1024) for side in (0, 1))
 
         ports = find_ports(problem)
-        self.spare_registers = (
-            self.threads.registers - self.threads.sum_registers - families.WORKING_REGISTERS
-        )
-        crowded = bool(self.is_sm90 and config.stream_k and problem.patches)
-        for_chunks = self.spare_registers - STREAM_K_REGISTERS * crowded
-        gaps = problem.gaps(1)
-        run = math.gcd(self.threads.warp_columns if problem.k else self.tile[1], (gaps and gaps.pitch) or 0)
-        if problem.k and not self.has_whole_tiles:
-            run = math.gcd(run, FINISH_COLUMNS)
-        self.chunk_columns = choose_chunk_columns(ports, run, for_chunks)
+        self.chunk_columns = self._widest_chunk(ports)
         self.ports: tuple[Port, ...] = tuple(port.fitted(self.chunk_columns) for port in ports)
         # Under split-K only the finishing kernel stores, and nothing there would hide TMA's latency.
-        self.stores_with_tma = self.is_sm90 and self.has_whole_tiles and not (gaps or problem.gaps(0))
+        self.stores_with_tma = self.is_sm90 and self.has_whole_tiles and not any(map(problem.gaps, (0, 1)))
         self.stages = config.stages or self._most_useful_stages()
         self._check_shared_memory()
 
@@ -102,6 +84,10 @@ class Blueprint:
     @property
     def has_cut_tiles(self) -> bool:
         return bool(self.config.stream_k) or not self.has_whole_tiles
+
+    @property
+    def spare_registers(self) -> int:
+        return self.threads.registers - self.threads.sum_registers - families.WORKING_REGISTERS
 
     @property
     def rolls_epilogue(self) -> bool:
@@ -155,6 +141,22 @@ class Blueprint:
         """On one multiprocessor."""
         return min(self.threads.resident, self.target.shared_bytes // self.shared_bytes)
 
+    def _divide_tile(self, dtype: DType) -> families.Threads:
+        problem, transforms = self.problem, bool(self.transform)
+        if self.is_sm90:
+            return families.sm90_threads(self.tile, dtype, self.pingpong, self.promotes, transforms)
+        threads = families.multistage_threads(self.family, self.tile, dtype, problem.precision, transforms)
+        # A depthwise kernel's threads keep no slices of operands, and so need half the registers.
+        return threads._replace(resident=2 * threads.resident) if problem.is_depthwise else threads
+
+    def _widest_chunk(self, ports: tuple[Port, ...]) -> int:
+        problem, gaps = self.problem, self.problem.gaps(1)
+        run = math.gcd(self.threads.warp_columns if problem.k else self.tile[1], (gaps and gaps.pitch) or 0)
+        if problem.k and not self.has_whole_tiles:
+            run = math.gcd(run, FINISH_COLUMNS)
+        kept = STREAM_K_REGISTERS if self.is_sm90 and self.config.stream_k and problem.patches else 0
+        return choose_chunk_columns(ports, run, self.spare_registers - kept)
+
     def _bytes_needed(self, stages: int, buffers: Buffers) -> int:
         staging = lay_out_staging(self.ports, self.chunk_columns, buffers).bytes
         staging *= self.threads.multiplying_warps
@@ -178,26 +180,26 @@ class Blueprint:
         most = TRANSFORM_STAGES if self.transform else MAX_STAGES
         return max(2, min(most, double if double >= 4 else single))
 
-    def _place(self, tensor: Tensor, dtype: DType, side: int) -> Operand:
-        extent, other_extent, depth = self.tile[side], self.tile[1 - side], self.tile[2]
-        row_bytes = extent * dtype.size
-        if self.is_sm90:
-            allowed = dtype.size == 2 and row_bytes % 32 == 0
-        else:
-            # Only ldmatrix transposes for free. Gathering by hand beats a copy only where the tile is small,
-            # which is where an operand is hardly reused.
-            free = self.family == "sm80" and dtype.size == 2
-            allowed = (
-                free or (dtype.size > 1 and other_extent <= 64)
-            ) and row_bytes <= 16 * self.threads.total
+    def _may_be_mn_major(self, dtype: DType, side: int) -> bool:
         if not side and self.problem.groups_split("m"):  # A group's first row need not start a vector.
-            allowed = False
+            return False
+        row_bytes = self.tile[side] * dtype.size
+        if self.is_sm90:
+            return dtype.size == 2 and row_bytes % 32 == 0
+        # Only ldmatrix transposes for free. Gathering by hand beats a copy only where the tile is small,
+        # which is where an operand is hardly reused.
+        is_free = self.family == "sm80" and dtype.size == 2
+        is_hardly_reused = dtype.size > 1 and self.tile[1 - side] <= 64
+        return (is_free or is_hardly_reused) and row_bytes <= 16 * self.threads.total
+
+    def _place(self, tensor: Tensor, dtype: DType, side: int) -> Operand:
+        extent, depth, allowed = self.tile[side], self.tile[2], self._may_be_mn_major(dtype, side)
         view = self.problem.views[side]
         if self.transform and not side:
             source = stored(self.transform.source)
             operand = place_operand(source, source.dtype, True)._replace(dtype=dtype)
         elif isinstance(view, Patches):
-            families.check_patch_tile(self.family, self.tile, view, row_bytes, self.threads)
+            families.check_patch_tile(self.family, self.tile, view, extent * dtype.size, self.threads)
             operand = place_image(view.image, dtype, mn_major=bool(view.pitch))
             if view.depthwise and side and not self.problem.patches[0].pitch and view.image.dtype is dtype:
                 operand = operand._replace(why_copied=None)  # Weights are gathered through any strides.

@@ -81,18 +81,13 @@ class Rewriting:
             whole = min(down.stride, height) == min(across.stride, width) == 1
             return self._classes(self._pixel_epilogue(whole), dy, w, conv.windows, (height, width))
         w = self._padded(w, "w", 0, across.taps, channels)
-        rows = self.workspace.allocate(
-            self._problem.accumulator, (images, height, across.positions, w.shape[2])
-        )
-        sums = self.workspace.allocate(rows.dtype, conv.shape)
+        accumulator, run = self._problem.accumulator, w.shape[2]
+        rows = self.workspace.allocate(accumulator, (images, height, across.positions, run))
+        sums = self.workspace.allocate(accumulator, conv.shape)
         self.folding.append(fold_rows(rows, sums, across))
-        epilogue, windows = (
-            replace(self._deferred(sums), outputs=(rows,)),
-            (down, Window(across.positions, 1, 0)),
-        )
-        return self._classes(
-            epilogue, dy, w.with_axes([*w.axes[:2], (1, 0), w.axes[2]]), windows, rows.shape[1:3]
-        )
+        epilogue = replace(self._deferred(sums), outputs=(rows,))
+        w = w.with_axes([*w.axes[:2], (1, 0), w.axes[2]])
+        return self._classes(epilogue, dy, w, (down, Window(across.positions, 1, 0)), rows.shape[1:3])
 
     def _classes(
         self, epilogue: Problem, dy: Tensor, w: Tensor, windows: Sequence[Window], extents: Sequence[int]
@@ -101,14 +96,11 @@ class Rewriting:
         image = _split(dy, 3, self._batch)
         filters = _split(w, 0, self._conv.groups).permuted((0, 2, 3, 4, 1))
         (down, across), (height, width) = windows, extents
+        residues = itertools.product(range(min(down.stride, height)), range(min(across.stride, width)))
         classes = []
-        for row, column in itertools.product(
-            range(min(down.stride, height)), range(min(across.stride, width))
-        ):
-            (vertical, *rows), (horizontal, *columns) = (
-                down.reversed(row, height),
-                across.reversed(column, width),
-            )
+        for row, column in residues:
+            vertical, *rows = down.reversed(row, height)
+            horizontal, *columns = across.reversed(column, width)
 
             def pixels(array: Tensor, row: int = row, column: int = column) -> Tensor:
                 return array.sliced(1, row, down.stride).sliced(2, column, across.stride)
@@ -122,16 +114,8 @@ class Rewriting:
     def _wgrad(self, dy: Tensor, x: Tensor) -> list[Problem]:
         """A tile may span taps, each of which starts on a TMA box or at least on a vector."""
         conv, patches = self._conv, self._patches(x, "x")
-        (filters, _, columns, _), m = conv.shape, conv.shape[0] // conv.groups
-        is_elementwise = self._problem.is_elementwise
         if conv.is_depthwise:
-            if is_elementwise:
-                epilogue = self._filters_as_columns()
-            else:
-                epilogue = self._filter_sums((1, filters, patches.taps), (columns, 1), patches.taps)
-                epilogue = with_arrays(epilogue, Tensor.transposed)
-            self.names = ("x", "dy")
-            return [_depthwise(epilogue, replace(patches, pitch=1), dy)]
+            return [self._depthwise_wgrad(dy, patches)]
         size = max(x.dtype.size, 2)  # 8-bit operands are widened.
         by_tma = self._target.capability == 90 and size == 2 and self._problem.accumulator.is_float
         granule = BOX_CHANNELS[0] if by_tma else VECTOR_BYTES // size
@@ -139,19 +123,16 @@ class Rewriting:
         if by_tma and patches.taps > 1:
             pitches = [round_up(patches.channels, box) for box in BOX_CHANNELS]
             pitch = next(pitch for pitch in pitches if pitch <= MOST_PADDING * pitches[-1])
-        n = (patches.taps - 1) * pitch + patches.channels
-        shape, epilogue = (
-            (conv.groups, m, patches.taps * patches.channels),
-            self._channels_last(self._problem),
-        )
-        has_gaps = n > shape[2]
-        is_deferred = (
-            not is_elementwise or math.prod(shape) != math.prod(conv.shape) or (has_gaps and not by_tma)
-        )
+        m, n = conv.shape[0] // conv.groups, (patches.taps - 1) * pitch + patches.channels
+        shape = (conv.groups, m, patches.taps * patches.channels)
+        has_gaps, is_padded = n > shape[2], math.prod(shape) != math.prod(conv.shape)
+        is_deferred = not self._problem.is_elementwise or is_padded or (has_gaps and not by_tma)
         patches = replace(patches, pitch=pitch, has_gaps=has_gaps and not is_deferred)
         gradient = Patches(_split(dy, 3, conv.groups), pointwise(dy), round_up(m, granule))
         (a, view_a), (b, view_b) = _matrix(gradient, m), _matrix(patches, n)
+        epilogue = self._channels_last(self._problem)
         if is_deferred:
+            columns = conv.shape[2]
             has_joined_taps = patches.windows[1].taps < columns
             steps = (pitch, patches.channels // columns) if has_joined_taps else (columns * pitch, pitch)
             epilogue = self._filter_sums((*shape[:2], n), steps, patches.taps * pitch)
@@ -161,6 +142,17 @@ class Rewriting:
             epilogue, self.names = self._filters_as_columns(), (self.names[1], self.names[0])
             a, view_a, b, view_b = b, view_b, a, view_a
         return [replace(epilogue, a=a.transposed(), b=b, views=(view_a, view_b))]
+
+    def _depthwise_wgrad(self, dy: Tensor, patches: Patches) -> Problem:
+        """Its rows are the taps, and its columns the filters."""
+        filters, _, columns, _ = self._conv.shape
+        if self._problem.is_elementwise:
+            epilogue = self._filters_as_columns()
+        else:
+            sums = self._filter_sums((1, filters, patches.taps), (columns, 1), patches.taps)
+            epilogue = with_arrays(sums, Tensor.transposed)
+        self.names = ("x", "dy")
+        return _depthwise(epilogue, replace(patches, pitch=1), dy)
 
     def _filters_as_columns(self) -> Problem:
         """The epilogue for matrices whose rows run over R, S and C, as they otherwise do over pixels."""
@@ -201,9 +193,8 @@ class Rewriting:
     def _padded(self, tensor: Tensor, name: str, left: int, width: int, channels: int) -> Tensor:
         twin, launch = pad_rows(tensor, left, width, channels, self.workspace)
         self.padding.append(launch)
-        self.notes.append(
-            f"{name} is copied: its {tensor.shape[-1]} channels are laid out as rows of {channels}"
-        )
+        why = f"its {tensor.shape[-1]} channels are laid out as rows of {channels}"
+        self.notes.append(f"{name} is copied: {why}")
         return twin
 
     def _over_taps(
@@ -220,11 +211,11 @@ class Rewriting:
             grouped = _split(pixels(array), 3, min(self._batch, array.shape[3]))
             return PixelRows.of(grouped.permuted((3, 0, 1, 2, 4)))
 
-        epilogue, (groups, *_, n, channels) = with_arrays(epilogue, matrix), filters.shape
+        epilogue = with_arrays(epilogue, matrix)
         if self._conv.is_depthwise:
-            return _depthwise(
-                epilogue, patches, filters.with_axes([(1, 0), *filters.axes[1:3], filters.axes[0]])
-            )
+            factors = filters.with_axes([(1, 0), *filters.axes[1:3], filters.axes[0]])
+            return _depthwise(epilogue, patches, factors)
+        groups, *_, n, channels = filters.shape
         k = patches.taps * channels
         a, view = _matrix(patches, k, may_be_plain)
         b = filters.reshaped((groups, n, k)) if patches.taps == 1 and may_be_plain else None
@@ -260,14 +251,14 @@ class Rewriting:
             Node("input", node.dtype, detail=len(problem.inputs)) if node.op == "accum" else node
             for node in problem.epilogue.nodes
         ]
-        afterwards = replace(
+        only_epilogue = replace(
             problem,
             a=stand_in(problem.a, (*problem.batch, problem.m, 0)),
             b=stand_in(problem.b, (*problem.batch, 0, problem.n)),
             epilogue=Graph(tuple(nodes), problem.epilogue.results),
             inputs=(*problem.inputs, sums.permuted(CHANNELS_FIRST) if self._conv.channels_first else sums),
         )
-        self.epilogues.append(flattened(afterwards))
+        self.epilogues.append(flattened(only_epilogue))
         self.notes.append("the sums are copied: the epilogue or its arrays do not follow the product's axes")
         store = Graph((Node("accum", sums.dtype),), (Result(0),))
         return replace(problem, epilogue=store, inputs=(), outputs=(sums,))
@@ -298,9 +289,8 @@ def _with_shares(products: Sequence[Problem]) -> list[Problem]:
     for first in range(0, len(ordered), SIDE_BY_SIDE):
         group = ordered[first : first + SIDE_BY_SIDE]
         work = [x.m * (max(x.k, HIDDEN_K) + TILE_K) if x.k else 0 for x in group]
-        shared += [
-            replace(x, share=own / sum(work)) if own else x for x, own in zip(group, work, strict=True)
-        ]
+        for product, own in zip(group, work, strict=True):
+            shared.append(replace(product, share=own / sum(work)) if own else product)
     return shared
 
 

@@ -60,24 +60,22 @@ def pad_rows(
 
 def fold_rows(rows: Tensor, image: Tensor, window: Window) -> Launch:
     """Adds (N, H, positions, taps by channels) up into the pixels that the taps meet. Both are dense."""
+    pixels, channels = math.prod(image.shape[:3]), image.shape[3]
     members: dict[str, Member] = {
         "from": Pointer(rows),
         "to": Pointer(image, writable=True),
         "from_strides": int64(rows.strides[1:3]),
-        "pixels": int32(math.prod(image.shape[:3])),
+        "pixels": int32(pixels),
         "width": divisor(image.shape[2]),
         "stride": divisor(window.stride),
-        "step": int64(window.stride * image.shape[3] - rows.strides[2]),
+        "step": int64(window.stride * channels - rows.strides[2]),
         "positions": int32(window.positions),
         "taps": int32(window.taps),
         "left": int32(-window.first),
     }
-    channels, pixels = image.shape[3], THREADS // image.shape[3]
-    call, blocks = (
-        f"fold_rows<{rows.dtype}, {pixels}, {channels}>",
-        ceil_div(math.prod(image.shape[:3]), pixels),
-    )
-    return helper_launch("copy.cuh", call, members, blocks, pixels * channels)
+    block_pixels = THREADS // channels
+    call = f"fold_rows<{rows.dtype}, {block_pixels}, {channels}>"
+    return helper_launch("copy.cuh", call, members, ceil_div(pixels, block_pixels), block_pixels * channels)
 
 
 def _members(source: Tensor, destination: Tensor, extents: Sequence[int], step: int = 1) -> dict[str, Member]:
@@ -121,9 +119,8 @@ def copy_launch(source: Tensor, destination: Tensor) -> Launch:
         source, destination = source.permuted(order), destination.permuted(order)
 
     extents = (*source.shape[:-2], *(ceil_div(extent, TILE_SIDE) for extent in source.shape[-2:]))
-    call = (
-        f"copy_tiles<{source.dtype}, {destination.dtype}, {THREADS}, {TILE_SIDE}, {str(transposes).lower()}>"
-    )
+    types = f"{source.dtype}, {destination.dtype}"
+    call = f"copy_tiles<{types}, {THREADS}, {TILE_SIDE}, {str(transposes).lower()}>"
     shared_bytes = TILE_SIDE * (TILE_SIDE * destination.dtype.size + 8) * transposes
     members = _members(source, destination, extents)
     return helper_launch("copy.cuh", call, members, math.prod(extents), THREADS, shared_bytes)

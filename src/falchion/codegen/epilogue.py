@@ -4,7 +4,7 @@ from collections.abc import Iterable, Sequence
 
 from falchion.codegen.blueprint import Blueprint
 from falchion.codegen.operands import is_readable
-from falchion.codegen.params import Im2colMap, Member, Scalar, TensorMap, strided
+from falchion.codegen.params import Im2colMap, Member, TensorMap, scalar_members, strided
 from falchion.codegen.ports import CHUNK_ROWS, Port, Way
 from falchion.core.convolution import PixelRows, pointwise
 from falchion.core.graph import Graph, Result
@@ -51,13 +51,12 @@ class EpilogueWriter:
             self._add_input(name, blueprint.problem.inputs[nodes[position].detail], *next(ports))
         for i, (tensor, result) in enumerate(zip(outputs, self.graph.results, strict=True)):
             self._add_output(f"out{i}", tensor, result, *next(ports))
-        self.members |= {f"scalar{n.detail}": Scalar(n.dtype, n.detail) for n in nodes if n.op == "scalar"}
+        self.members |= scalar_members(self.graph)
 
     def _add_input(self, name: str, tensor: Tensor, port: Port, offset: int) -> None:
         place = f", {offset}" if port.way is Way.READ_STAGED else ""
-        self._declarations.append(
-            f"{_INPUT_CLASSES[port.way]}<{port.dtype}, {_layout(port.halved)}{place}> {name};"
-        )
+        cpp_type = f"{_INPUT_CLASSES[port.way]}<{port.dtype}, {_layout(port.halved)}{place}>"
+        self._declarations.append(f"{cpp_type} {name};")
         self.members[name] = strided(tensor)
 
     def _add_output(self, name: str, tensor: Tensor, result: Result, port: Port, offset: int) -> None:
@@ -66,13 +65,13 @@ class EpilogueWriter:
         if port.way is Way.WRITE_REDUCED:
             assert result.reduction
             over = ", ".join(str(axis in result.axes).lower() for axis in (-2, -1))
-            cpp_type = (
-                f"ReducedOutput<{REDUCERS[result.reduction]}<{port.dtype}>, {_layout(port.halved)}, {over}>"
-            )
+            reducer = f"{REDUCERS[result.reduction]}<{port.dtype}>"
+            cpp_type = f"ReducedOutput<{reducer}, {_layout(port.halved)}, {over}>"
         elif port.way is Way.WRITE_DIRECT:
             cpp_type = f"DirectOutput<{common}>"
         elif by_tma := self._tma_output(tensor, port):
-            cpp_type, self.members[name] = f"{by_tma[0]}<{common}, {offset}>", by_tma[1]
+            template, self.members[name] = by_tma
+            cpp_type = f"{template}<{common}, {offset}>"
             self.tma_outputs += 1
         else:
             piece = "Bytes16" if port.way is Way.WRITE_VECTORS else port.dtype
@@ -98,19 +97,17 @@ class EpilogueWriter:
         nodes = self.graph.nodes
         fragments = [self._fragment(name, at, nodes[at].halved) for at, name in self._input_names.items()]
         arguments = "const Params& p, const Chunk& chunk"
+        values = "const Config::Sum* accum, const Inputs& inputs"
+        prefetches = self._for_each_input("{0}.prefetch(p.{0}, chunk);")
+        fetches = self._for_each_input("{0}.fetch(p.{0}, chunk);")
         reads = self._for_each_input("inputs.{0} = {0}.read(p.{0}, chunk);")
         body = [
             *self._declarations,
             *_block("struct Inputs", fragments, "};"),
-            *_block(
-                f"FL_DEVICE void prefetch({arguments})", self._for_each_input("{0}.prefetch(p.{0}, chunk);")
-            ),
-            *_block(f"FL_DEVICE void fetch({arguments})", self._for_each_input("{0}.fetch(p.{0}, chunk);")),
+            *_block(f"FL_DEVICE void prefetch({arguments})", prefetches),
+            *_block(f"FL_DEVICE void fetch({arguments})", fetches),
             *_block(f"FL_DEVICE Inputs read({arguments})", ["Inputs inputs = {};", *reads, "return inputs;"]),
-            *_block(
-                f"FL_DEVICE void apply({arguments}, const Config::Sum* accum, const Inputs& inputs)",
-                self._apply(),
-            ),
+            *_block(f"FL_DEVICE void apply({arguments}, {values})", self._apply()),
         ]
         return "\n".join(_block("struct Fusion", body, "};"))
 
@@ -137,9 +134,8 @@ class EpilogueWriter:
         kept: dict[bool, dict[str, int]] = {False: {}, True: {}}
         for i, (result, port) in enumerate(zip(results, self._blueprint.ports[-len(results) :], strict=True)):
             kept[result.halved][f"result{i}"] = self._stored_node(result, port)
-        kept[False] |= {
-            f"pairs{node.args[0]}": node.args[0] for node in self.graph.nodes if node.op == "pick"
-        }
+        paired = [node.args[0] for node in self.graph.nodes if node.op == "pick"]
+        kept[False] |= {f"pairs{at}": at for at in paired}
 
         lines = []
         for halved, fragments in kept.items():

@@ -43,9 +43,8 @@ def loader_member(blueprint: Blueprint, tensor: Tensor, side: int) -> Member:
     members: dict[str, Member] = {}
     if blueprint.is_sm90:
         kind = GroupMap if blueprint.problem.groups_split("k") else TensorMap
-        members["map"] = whole = kind(
-            tensor, _box(blueprint, tensor, side), round_to_tf32=tensor.dtype is F32
-        )
+        whole = kind(tensor, _box(blueprint, tensor, side), round_to_tf32=tensor.dtype is F32)
+        members["map"] = whole
         if has_edge_map(blueprint, side):
             members["edge_map"] = replace(whole, box=(tensor.shape[-2] % whole.box[0], whole.box[1]))
         members["extent"] = int32((blueprint.problem.m, blueprint.problem.n)[side])
@@ -82,9 +81,11 @@ def _box(blueprint: Blueprint, tensor: Tensor, side: int) -> tuple[int, int]:
 
 
 def _window(window: Window) -> Mapping[str, Member]:
-    values = {"lowest": window.lowest, "stride": window.stride, "dilation": window.dilation}
     return {
-        name: int32(value) for name, value in {**values, "first_tap": window.first - window.lowest}.items()
+        "lowest": int32(window.lowest),
+        "stride": int32(window.stride),
+        "dilation": int32(window.dilation),
+        "first_tap": int32(window.first - window.lowest),
     }
 
 

@@ -10,6 +10,7 @@ import numpy as np
 from falchion.core.blocked import Blocked
 from falchion.core.convolution import PixelRows, Window
 from falchion.core.dtypes import I32, I64, U32, DType
+from falchion.core.graph import Graph
 from falchion.core.prologue import Bound
 from falchion.core.tensor import Tensor, ceil_div
 
@@ -144,6 +145,10 @@ def strided(tensor: Tensor, writable: bool = False) -> dict[str, Member]:
         **rows,
         "column_stride": int64(column),
     }
+
+
+def scalar_members(graph: Graph) -> dict[str, Member]:
+    return {f"scalar{n.detail}": Scalar(n.dtype, n.detail) for n in graph.nodes if n.op == "scalar"}
 
 
 def bound_member(bound: Bound) -> Member:

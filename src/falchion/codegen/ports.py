@@ -8,7 +8,7 @@ from falchion.core.blocked import Blocked
 from falchion.core.dtypes import DType
 from falchion.core.graph import Result
 from falchion.core.problem import Problem
-from falchion.core.tensor import VECTOR_BYTES, Tensor
+from falchion.core.tensor import VECTOR_BYTES, Tensor, round_up
 
 CHUNK_ROWS = 16
 # A chunk's row is one swizzled box at most, and all arrays' rows together should leave room for the stages.
@@ -75,28 +75,23 @@ def find_ports(problem: Problem) -> tuple[Port, ...]:
         """Whether every chunk's rows start on a vector."""
         return tensor.has_aligned_rows and not (gaps and gaps.channels * tensor.dtype.size % VECTOR_BYTES)
 
-    inputs = [(problem.inputs[node.detail], node) for node in graph.nodes if node.op == "input"]
-    outputs = zip(problem.outputs, graph.results, strict=True)
-    ports = (
-        *(Port(_input_way(tensor, is_aligned(tensor)), tensor.dtype, node.halved) for tensor, node in inputs),
-        *(
-            Port(
-                _output_way(tensor, is_aligned(tensor), r),
-                graph.nodes[r.node].dtype if r.reduction else tensor.dtype,
-                r.halved,
-            )
-            for tensor, r in outputs
-        ),
-    )
+    ports = []
+    for node in graph.nodes:
+        if node.op == "input":
+            tensor = problem.inputs[node.detail]
+            ports.append(Port(_input_way(tensor, is_aligned(tensor)), tensor.dtype, node.halved))
+    for tensor, result in zip(problem.outputs, graph.results, strict=True):
+        dtype = graph.nodes[result.node].dtype if result.reduction else tensor.dtype
+        ports.append(Port(_output_way(tensor, is_aligned(tensor), result), dtype, result.halved))
     if problem.forms:
-        return tuple(port._replace(way=Way(way)) for port, way in zip(ports, problem.forms.ways, strict=True))
-    return ports
+        ports = [port._replace(way=Way(way)) for port, way in zip(ports, problem.forms.ways, strict=True)]
+    return tuple(ports)
 
 
 def choose_chunk_columns(ports: tuple[Port, ...], run: int, spare_registers: int) -> int:
     """The widest chunk that divides a run of columns, fits the registers and stages in a single box."""
     columns = math.gcd(64, run)
-    # The first output takes over the registers of the sums.
+    # One output takes over the registers of the sums.
     live = [port for port in ports if port.way is not Way.READ_PER_ROW][:-1]
     while columns > 16 and (
         any(port.row_bytes(columns) > MAX_ROW_BYTES for port in ports)
@@ -129,4 +124,4 @@ def lay_out_staging(ports: tuple[Port, ...], chunk_columns: int, buffers: Buffer
     for i in sorted(range(len(ports)), key=lambda i: -sizes[i]):
         offsets[i] = used
         used += sizes[i] * counts.get(ports[i].way, 1)
-    return Staging(tuple(offsets), used + -used % 1024)
+    return Staging(tuple(offsets), round_up(used, 1024))

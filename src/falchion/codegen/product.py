@@ -64,42 +64,23 @@ def product_launches(
     problem, schedule = blueprint.problem, make_schedule(blueprint)
     epilogue = EpilogueWriter(blueprint, outputs)
     partials = workspace.allocate(problem.accumulator, (schedule.partial_buffers, *blueprint.tile[:2]))
-    members: dict[str, Member] = {"m": int32(problem.m), "n": int32(problem.n)}
-    members |= {
-        "schedule": schedule.members(),
-        "partials": Pointer(partials, writable=True),
-        **epilogue.members,
-    }
-    if problem.k:
-        members = {"a": loader_member(blueprint, a, 0), "b": loader_member(blueprint, b, 1), **members}
-    if problem.is_depthwise or blueprint.transform:
-        members["k"] = int32(problem.k)
-    if blueprint.transform:
-        members |= transform_members(blueprint.transform)
-    if gaps := problem.gaps(0) or problem.gaps(1):
-        members["gaps"] = {"pitch": divisor(gaps.pitch or 0), "channels": int32(gaps.channels)}
-    if problem.bound:
-        members["bound"] = {bound.name: bound_member(bound) for bound in problem.bound}
-    params = ParameterBlock(members)
-
-    warps = min(8, blueprint.target.shared_bytes // max(1, blueprint.staging.bytes))
-    parts = [
+    params = ParameterBlock(_members(blueprint, a, b, schedule, partials, epilogue))
+    declarations = [
         '#include "types.cuh"',
         _config_struct(blueprint, epilogue.tma_outputs),
         params.declaration,
         "\n".join(f"#define FL_BOUND_{bound.name}" for bound in problem.bound),
         f'#include "epilogue/epilogue.cuh"\n#include "{schedule.header}"',
         epilogue.source(),
-        _mainloop(blueprint, schedule)
-        if problem.k
-        else _ALONE.format(warps=warps, scheduler=schedule.scheduler),
-        _FINISH if problem.k and blueprint.has_cut_tiles else "",
     ]
-    source = "\n\n".join(part.strip() for part in parts if part) + "\n"
 
     if not problem.k:
+        warps = min(8, blueprint.target.shared_bytes // max(1, blueprint.staging.bytes))
+        source = _paragraphs(*declarations, _ALONE.format(warps=warps, scheduler=schedule.scheduler))
         blocks, shared_bytes = ceil_div(schedule.cut_chunks, warps), warps * blueprint.staging.bytes
         return [Launch("falchion_epilogue", source, params, blocks, 32 * warps, shared_bytes)]
+    finish = _FINISH if blueprint.has_cut_tiles else ""
+    source = _paragraphs(*declarations, _mainloop(blueprint, schedule), finish)
     name, threads = f"falchion_{blueprint.family}", blueprint.threads.total
     launches = [
         Launch(name, source, params, schedule.blocks, threads, blueprint.shared_bytes, blueprint.cluster_size)
@@ -109,6 +90,35 @@ def product_launches(
         shared_bytes = blueprint.staging.bytes + threads * 4 * problem.accumulator.size
         launches.append(Launch("falchion_finish", source, params, schedule.cut_chunks, threads, shared_bytes))
     return launches
+
+
+def _paragraphs(*parts: str) -> str:
+    return "\n\n".join(part.strip() for part in parts if part) + "\n"
+
+
+def _members(
+    blueprint: Blueprint, a: Tensor, b: Tensor, schedule: Schedule, partials: Tensor, epilogue: EpilogueWriter
+) -> dict[str, Member]:
+    problem = blueprint.problem
+    members: dict[str, Member] = {}
+    if problem.k:
+        members |= {"a": loader_member(blueprint, a, 0), "b": loader_member(blueprint, b, 1)}
+    members |= {
+        "m": int32(problem.m),
+        "n": int32(problem.n),
+        "schedule": schedule.members(),
+        "partials": Pointer(partials, writable=True),
+        **epilogue.members,
+    }
+    if problem.is_depthwise or blueprint.transform:
+        members["k"] = int32(problem.k)
+    if blueprint.transform:
+        members |= transform_members(blueprint.transform)
+    if gaps := problem.gaps(0) or problem.gaps(1):
+        members["gaps"] = {"pitch": divisor(gaps.pitch or 0), "channels": int32(gaps.channels)}
+    if problem.bound:
+        members["bound"] = {bound.name: bound_member(bound) for bound in problem.bound}
+    return members
 
 
 def _mainloop(blueprint: Blueprint, schedule: Schedule) -> str:

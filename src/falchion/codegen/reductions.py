@@ -40,9 +40,8 @@ def reduction(
         "width": int32(width),
     }
     call = f"reduce<{REDUCERS[result.reduction]}<{dtype}>, {out.dtype}, {THREADS}>"
-    launch = helper_launch(
-        "reduce.cuh", call, members, ceil_div(out.elements, width), THREADS, THREADS * dtype.size
-    )
+    blocks = ceil_div(out.elements, width)
+    launch = helper_launch("reduce.cuh", call, members, blocks, THREADS, THREADS * dtype.size)
     return terms.permuted([(reduced + kept).index(axis) for axis in axes]), launch
 
 

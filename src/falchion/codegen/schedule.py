@@ -5,6 +5,7 @@ from collections.abc import Mapping
 
 from falchion.codegen.blueprint import Blueprint
 from falchion.codegen.params import Member, Pointer, divisor, int32, int64
+from falchion.codegen.ports import CHUNK_ROWS
 from falchion.core.errors import ConfigError
 from falchion.core.problem import MAX_EXTENT
 from falchion.core.tensor import ceil_div, round_up
@@ -50,9 +51,8 @@ class Schedule:
         items = self.whole_tiles + self.shares
         self.blocks = (min(items, self.wave) if blueprint.is_sm90 else items) * blueprint.cluster_size
         self.partial_buffers = (self.shares + self.cut_tiles) * blueprint.cluster_size if self.shares else 0
-        self.cut_chunks = (
-            self.cut_tiles * blueprint.cluster_size * tile_m * tile_n // (16 * blueprint.chunk_columns)
-        )
+        cut_elements = self.cut_tiles * blueprint.cluster_size * tile_m * tile_n
+        self.cut_chunks = cut_elements // (CHUNK_ROWS * blueprint.chunk_columns)
         counts = (self.tiles, self.blocks, self.cut_tiles * self.pitch, self.partial_buffers, self.cut_chunks)
         if max(counts) > MAX_EXTENT:
             raise ConfigError(f"tile {blueprint.tile} cuts this problem into more than {MAX_EXTENT} pieces")

@@ -4,7 +4,7 @@ import math
 from dataclasses import replace
 
 from falchion.codegen.operands import is_readable
-from falchion.codegen.params import Member, Scalar, strided
+from falchion.codegen.params import Member, scalar_members, strided
 from falchion.core.blocked import blocks_of, stored
 from falchion.core.dtypes import F32, HALF, I8, INT8, U8, DType
 from falchion.core.graph import Graph, Node, Result
@@ -69,9 +69,7 @@ def stored_type(prologue: Prologue) -> DType:
 
 def transform_members(prologue: Prologue) -> dict[str, Member]:
     members: dict[str, Member] = {f"a_in{i}": strided(tensor) for i, tensor in enumerate(prologue.inputs)}
-    return members | {
-        f"scalar{n.detail}": Scalar(n.dtype, n.detail) for n in prologue.graph.nodes if n.op == "scalar"
-    }
+    return members | scalar_members(prologue.graph)
 
 
 def transform_source(prologue: Prologue, depth: int) -> str:
@@ -121,9 +119,8 @@ def _in_general(prologue: Prologue) -> list[str]:
         elif node.op == "scalar":
             value = f"p.scalar{node.detail}"
         else:
-            value = cpp_expression(
-                node, [f"v{arg}" for arg in node.args], [nodes[i].dtype for i in node.args]
-            )
+            types = [nodes[arg].dtype for arg in node.args]
+            value = cpp_expression(node, [f"v{arg}" for arg in node.args], types)
         lines.append(f"  [[maybe_unused]] const Wide<{node.dtype}> v{position} = {value};")
     if nodes[result].op == "cast" and nodes[result].dtype is prologue.result.dtype:
         result = nodes[result].args[0]  # Packing rounds to that type anyway.

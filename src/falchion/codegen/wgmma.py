@@ -10,9 +10,8 @@ def wgmma_variant(blueprint: Blueprint) -> str:
     a, b, n = blueprint.a, blueprint.b, blueprint.tile[1]
     sums, count = blueprint.problem.accumulator, n // 2
     types = ".".join(_PTX_NAMES.get(operand.dtype, operand.dtype.name) for operand in (a, b))
-    opcode = (
-        f"wgmma.mma_async.sync.aligned.m64n{n}k{32 // a.dtype.size}.{'s32' if sums is I32 else 'f32'}.{types}"
-    )
+    shape = f"m64n{n}k{32 // a.dtype.size}"
+    opcode = f"wgmma.mma_async.sync.aligned.{shape}.{'s32' if sums is I32 else 'f32'}.{types}"
     operands = ["{" + ", ".join(f"%{i}" for i in range(count)) + "}", f"%{count}", f"%{count + 1}", "keep"]
     if sums is F32:
         operands += ["1", "1"]  # The signs of A and B.
