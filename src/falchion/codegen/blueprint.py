@@ -1,7 +1,6 @@
 """Everything that follows from a config: threads, operand forms, shared memory. Refuses what cannot run."""
 
 import math
-from functools import cached_property
 
 from falchion.codegen import families
 from falchion.codegen.operands import Operand, place_image, place_in_order, place_operand
@@ -70,6 +69,8 @@ class Blueprint:
         # Under split-K only the finishing kernel stores, and nothing there would hide TMA's latency.
         self.stores_with_tma = self.is_sm90 and self.has_whole_tiles and not any(map(problem.gaps, (0, 1)))
         self.stages = config.stages or self._most_useful_stages()
+        self.buffers = self._most_buffers()
+        self.shared_bytes = self._bytes_needed(self.stages, self.buffers)
         self._check_shared_memory()
 
     @property
@@ -112,16 +113,6 @@ class Blueprint:
     def cluster_size(self) -> int:
         return self.cluster[0] * self.cluster[1]
 
-    @cached_property
-    def buffers(self) -> Buffers:
-        """Whatever the stages leave room for, in the order of what each buffer gains."""
-        if not self.stores_with_tma:
-            return Buffers()
-        most = self._chunks_to_load
-        choices = [Buffers(most, 4), *(Buffers(loads, 2) for loads in range(most, 0, -1))]
-        limit = self.target.shared_bytes
-        return next((x for x in choices if self._bytes_needed(self.stages, x) <= limit), Buffers())
-
     @property
     def _chunks_to_load(self) -> int:
         """For each warp and tile, of an input that is staged."""
@@ -131,10 +122,6 @@ class Blueprint:
     @property
     def staging(self) -> Staging:
         return lay_out_staging(self.ports, self.chunk_columns, self.buffers)
-
-    @property
-    def shared_bytes(self) -> int:
-        return self._bytes_needed(self.stages, self.buffers)
 
     @property
     def resident_blocks(self) -> int:
@@ -165,6 +152,15 @@ class Blueprint:
             return max(stages * self.stage_bytes, staging, sums)
         barriers = 16 * stages + 16
         return stages * self.stage_bytes + staging * self.has_whole_tiles + barriers
+
+    def _most_buffers(self) -> Buffers:
+        """Whatever the stages leave room for, in the order of what each buffer gains."""
+        if not self.stores_with_tma:
+            return Buffers()
+        most = self._chunks_to_load
+        choices = [Buffers(most, 4), *(Buffers(loads, 2) for loads in range(most, 0, -1))]
+        limit = self.target.shared_bytes
+        return next((x for x in choices if self._bytes_needed(self.stages, x) <= limit), Buffers())
 
     def _most_useful_stages(self) -> int:
         limit = self.target.shared_bytes

@@ -1,5 +1,6 @@
 """What each kernel family can run, and how it divides a tile among its threads."""
 
+from functools import lru_cache
 from typing import NamedTuple
 
 from falchion.codegen.params import upper_corner
@@ -108,6 +109,7 @@ def check_patch_tile(
         )
 
 
+@lru_cache(maxsize=1024)
 def sm90_threads(
     tile: tuple[int, int, int], dtype: DType, pingpong: bool, promotes: bool, transforms: bool
 ) -> Threads:
@@ -130,6 +132,7 @@ def sm90_threads(
     return Threads(128 * (consumers + 1), 4 * consumers, rows // 4, n, sums, registers, 1)
 
 
+@lru_cache(maxsize=1024)
 def multistage_threads(
     family: str, tile: tuple[int, int, int], dtype: DType, precision: str | None, transforms: bool
 ) -> Threads:

@@ -2,6 +2,7 @@
 
 import math
 from enum import Enum, auto
+from functools import lru_cache
 from typing import NamedTuple
 
 from falchion.core.blocked import Blocked
@@ -88,6 +89,7 @@ def find_ports(problem: Problem) -> tuple[Port, ...]:
     return tuple(ports)
 
 
+@lru_cache(maxsize=1024)
 def choose_chunk_columns(ports: tuple[Port, ...], run: int, spare_registers: int) -> int:
     """The widest chunk that divides a run of columns, fits the registers and stages in a single box."""
     columns = math.gcd(64, run)
@@ -116,6 +118,7 @@ class Buffers(NamedTuple):
     stores: int = 1
 
 
+@lru_cache(maxsize=1024)
 def lay_out_staging(ports: tuple[Port, ...], chunk_columns: int, buffers: Buffers) -> Staging:
     counts = {Way.READ_STAGED: buffers.loads, Way.WRITE_VECTORS: buffers.stores}
     offsets, used = [0] * len(ports), 0

@@ -1,6 +1,7 @@
 """Element types."""
 
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import ml_dtypes
@@ -17,7 +18,7 @@ class DType:
     numpy: np.dtype[Any]
     is_float: bool
 
-    @property
+    @cached_property
     def size(self) -> int:
         return self.numpy.itemsize
 

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 from enum import Enum
+from functools import cached_property
 from typing import Literal, NamedTuple
 
 from falchion.core.blocked import any_blocked
@@ -80,23 +81,23 @@ class Problem:
     def groups_split(self, axis: str) -> bool:
         return self.groups is not None and self.groups.axis == axis
 
-    @property
+    @cached_property
     def batch(self) -> tuple[int, ...]:
         return self.a.shape[:-2]
 
-    @property
+    @cached_property
     def m(self) -> int:
         return self.a.shape[-2]
 
-    @property
+    @cached_property
     def n(self) -> int:
         return self.b.shape[-1]
 
-    @property
+    @cached_property
     def k(self) -> int:
         return self.a.shape[-1]
 
-    @property
+    @cached_property
     def accumulator(self) -> DType:
         return accumulator_type(self.a.dtype, self.b.dtype)
 
@@ -119,20 +120,20 @@ class Problem:
             or any_blocked(self.inputs)
         )
 
-    @property
-    def patches(self) -> list[Patches]:
-        return [view for view in self.views if isinstance(view, Patches)]
+    @cached_property
+    def patches(self) -> tuple[Patches, ...]:
+        return tuple(view for view in self.views if isinstance(view, Patches))
 
     def gaps(self, side: int) -> Patches | None:
         """The view of `a` or `b`, if the arrays leave out some of its rows or columns."""
         view = self.views[side]
         return view if isinstance(view, Patches) and view.has_gaps else None
 
-    @property
+    @cached_property
     def is_depthwise(self) -> bool:
         return any(patches.depthwise for patches in self.patches)
 
-    @property
+    @cached_property
     def taps(self) -> int:
         """How many equal runs K is made of."""
         return next((patches.taps for patches in self.patches if not (patches.pitch or patches.depthwise)), 1)
