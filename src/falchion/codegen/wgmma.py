@@ -12,23 +12,21 @@ def wgmma_variant(blueprint: Blueprint) -> str:
     types = ".".join(_PTX_NAMES.get(operand.dtype, operand.dtype.name) for operand in (a, b))
     shape = f"m64n{n}k{32 // a.dtype.size}"
     opcode = f"wgmma.mma_async.sync.aligned.{shape}.{'s32' if sums is I32 else 'f32'}.{types}"
-    operands = ["{" + ", ".join(f"%{i}" for i in range(count)) + "}", f"%{count}", f"%{count + 1}", "keep"]
+    registers = ", ".join(f'"+{"r" if sums is I32 else "f"}"(d[{i}])' for i in range(count))
+    if blueprint.transform:
+        variant = f"FL_WGMMA_REGISTER_VARIANT({n}, {a.dtype}, {str(b.mn_major).lower()}"
+        setup, operands, from_shared = "", [_operands(count, 4), f"%{count + 4}", "1"], [b]
+    else:
+        majors = f"{a.mn_major}, {b.mn_major}".lower()
+        variant = f"FL_WGMMA_VARIANT({n}, {sums}, {a.dtype}, {b.dtype}, {majors}"
+        setup = f"setp.ne.b32 keep, %{count + 2}, 0; "
+        operands, from_shared = [f"%{count}", f"%{count + 1}", "keep"], [a, b]
     if sums is F32:
         operands += ["1", "1"]  # The signs of A and B.
     if a.dtype.size == 2:
-        operands += [str(int(a.mn_major)), str(int(b.mn_major))]
-    registers = ", ".join(f'"+{"r" if sums is I32 else "f"}"(d[{i}])' for i in range(count))
-    if blueprint.transform:
-        a_registers = "{" + ", ".join(f"%{count + i}" for i in range(4)) + "}"
-        operands = [operands[0], a_registers, f"%{count + 4}", "keep", "1", "1", str(int(b.mn_major))]
-        return (
-            f"FL_WGMMA_REGISTER_VARIANT({n}, {a.dtype}, {str(b.mn_major).lower()},\n"
-            f'  "setp.ne.b32 keep, %{count + 5}, 0; {opcode} {", ".join(operands)};",\n'
-            f"  {registers})"
-        )
-    majors = f"{a.mn_major}, {b.mn_major}".lower()
-    return (
-        f"FL_WGMMA_VARIANT({n}, {sums}, {a.dtype}, {b.dtype}, {majors},\n"
-        f'  "setp.ne.b32 keep, %{count + 2}, 0; {opcode} {", ".join(operands)};",\n'
-        f"  {registers})"
-    )
+        operands += [str(int(operand.mn_major)) for operand in from_shared]
+    return f'{variant},\n  "{setup}{opcode} {_operands(0, count)}, {", ".join(operands)};",\n  {registers})'
+
+
+def _operands(first: int, count: int) -> str:
+    return "{" + ", ".join(f"%{first + i}" for i in range(count)) + "}"

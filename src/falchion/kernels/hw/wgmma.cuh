@@ -33,14 +33,12 @@ struct Wgmma;
 template <int N, class T, bool MnMajorB>
 struct RegisterWgmma;
 
-#define FL_WGMMA_REGISTER_VARIANT(N, T, MnMajorB, text, ...)                      \
-  template <>                                                                     \
-  struct hw::RegisterWgmma<N, T, MnMajorB> {                                      \
-    static FL_DEVICE void multiply(f32 (&d)[N / 2], const u32 (&a)[4], u64 b) {   \
-      asm volatile("{ .reg .pred keep; " text " }"                                \
-                   : __VA_ARGS__                                                  \
-                   : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b), "n"(1)); \
-    }                                                                             \
+#define FL_WGMMA_REGISTER_VARIANT(N, T, MnMajorB, text, ...)                                 \
+  template <>                                                                                \
+  struct hw::RegisterWgmma<N, T, MnMajorB> {                                                 \
+    static FL_DEVICE void multiply(f32 (&d)[N / 2], const u32 (&a)[4], u64 b) {              \
+      asm volatile(text : __VA_ARGS__ : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b)); \
+    }                                                                                        \
   };
 
 // ptxas before 12.9 serialises the multiplies (C7515) if the sums were never written, even though the first
