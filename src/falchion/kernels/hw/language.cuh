@@ -13,6 +13,9 @@
 // 900 for compute capability 9.0.
 #define FL_ARCH __CUDA_ARCH__
 
+// 1209 for NVRTC 12.9.
+#define FL_NVRTC_VERSION (__CUDACC_VER_MAJOR__ * 100 + __CUDACC_VER_MINOR__)
+
 // NVRTC has no <stddef.h>.
 #ifndef offsetof
 #define offsetof(type, member) ((unsigned long long)__INTADDR__(&((type*)0)->member))

@@ -23,7 +23,9 @@ FL_DEVICE void prefetch_tensor_map(const TensorMap& map) {
 }
 
 // Before a block uses a map that is in global memory, and not a parameter. A block sync must follow.
+template <int Compiler = FL_NVRTC_VERSION>
 FL_DEVICE void acquire_tensor_map(const void* map) {
+  static_assert(Compiler >= 1203, "on Hopper, a list this long needs NVRTC 12.3 or later");
   asm volatile("fence.proxy.tensormap::generic.acquire.sys [%0], 128;" ::"l"(map) : "memory");
 }
 

@@ -43,7 +43,7 @@ struct RegisterWgmma;
 
 // ptxas before 12.9 serialises the multiplies (C7515) if the sums were never written, even though the first
 // one ignores them.
-constexpr bool wgmma_needs_defined_sums = __CUDACC_VER_MAJOR__ * 100 + __CUDACC_VER_MINOR__ < 1209;
+constexpr bool wgmma_needs_defined_sums = FL_NVRTC_VERSION < 1209;
 
 // Must come between other uses of the sums' registers and a multiply.
 FL_DEVICE void wgmma_fence() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
