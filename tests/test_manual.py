@@ -4,7 +4,11 @@ import ast
 import functools
 import importlib
 import inspect
+import os
 import re
+import shlex
+import subprocess
+import sys
 import zipfile
 from pathlib import Path
 
@@ -17,7 +21,7 @@ from falchion.tuner import bundle
 ROOT = Path(__file__).parent.parent
 PAGES = {path.relative_to(ROOT).as_posix(): path for path in [ROOT / "README.md", *ROOT.glob("docs/**/*.md")]}
 FENCE = re.compile(r"^ *```(\w*)\n(.*?)^ *```$", re.DOTALL | re.MULTILINE)
-# The one way to keep a block from running, which its reader sees too.
+# The one way to keep a block from running on the cpu, which its reader sees too.
 NEEDS = re.compile(r"# (Needs .*)")
 
 
@@ -30,7 +34,7 @@ def prose_of(page):
 
 
 def blocks_of(page):
-    """Each Python block, padded so that a traceback has the page's line, and why it cannot run."""
+    """Each Python block, padded so that a traceback has the page's line, and what more it needs."""
     text = text_of(page)
     for fence in FENCE.finditer(text):
         assert fence[1] in ("python", "sh", "json", ""), f"{page} has a {fence[1]} block, which nothing runs"
@@ -69,11 +73,44 @@ def test_the_manual_runs(page, newcomer):
         assert (scope[name] == expected).all(), name
 
 
+@pytest.mark.gpu
 @pytest.mark.parametrize(
-    ("page", "needs"), [(page, needs) for page in sorted(PAGES) for _, needs in blocks_of(page) if needs]
+    "source",
+    [pytest.param(source, id=page) for page in sorted(PAGES) for source, needs in blocks_of(page) if needs],
 )
-def test_a_block_that_is_only_parsed(page, needs):
-    pytest.skip(f"a block of {page}: {needs}")
+def test_a_block_that_needs_a_gpu_runs(source, tmp_path):
+    """In a process of its own, since it may set an allocator, which the product after it then uses."""
+    for package in re.findall(r"^import (\w+)$", source, re.MULTILINE):
+        pytest.importorskip(package)
+    script = f"""import falchion as fl, numpy as np
+{source}
+assert (fl.matmul(np.ones((8, 64)), np.ones((64, 8)), device="cuda") == 64).all()"""
+    subprocess.run([sys.executable, "-c", script], cwd=tmp_path, check=True, timeout=120)
+
+
+def shell_blocks_of(page):
+    return [fence[2] for fence in FENCE.finditer(text_of(page)) if fence[1] == "sh"]
+
+
+def commands_of(page):
+    return re.findall(r"^falchion ([^#\n]*)", "".join(shell_blocks_of(page)), re.MULTILINE)
+
+
+@pytest.mark.parametrize("page", sorted(filter(commands_of, PAGES)))
+def test_the_commands_run(page, tmp_path):
+    """The GPU is hidden, so those that need one check their arguments and then say that they lack it."""
+    (workload,) = [block for block in shell_blocks_of("docs/tuning.md") if block.startswith("# MxNxK")]
+    (tmp_path / "model.txt").write_text(workload)
+    environment = os.environ | {"CUDA_VISIBLE_DEVICES": "", "FALCHION_CACHE_DIR": str(tmp_path / "cache")}
+    for command in commands_of(page):
+        quickly = " --configs 1" if command.startswith("cache build") else ""
+        line = f"{shlex.quote(sys.executable)} -m falchion {command}{quickly}"
+        done = subprocess.run(line, shell=True, cwd=tmp_path, env=environment, capture_output=True, text=True)
+        if command.startswith(("bench", "tune", "doctor")):
+            assert done.returncode == 1 and "driver" in done.stdout + done.stderr, command
+            assert "Traceback" not in done.stderr
+        else:
+            assert done.returncode == 0, done.stderr
 
 
 def anchors_of(page):
