@@ -32,6 +32,12 @@ def pretend_gpus(monkeypatch, *capabilities):
     monkeypatch.setattr(driver, "describe_gpu", lambda gpu: ("A GPU", TYPICAL[capabilities[gpu]]))
 
 
+def test_version(capsys):
+    with pytest.raises(SystemExit, match="0"):
+        main(["--version"])
+    assert capsys.readouterr().out == f"falchion {fl.__version__}\n"
+
+
 def test_the_module_is_the_command_and_help_needs_no_torch():
     program = (
         "import runpy, sys; sys.modules['torch'] = None; runpy.run_module('falchion', run_name='__main__')"

@@ -326,7 +326,7 @@ def test_the_launcher_runs_modules_and_says_what_is_wrong(tmp_path, capsys):
 def test_the_example(where, monkeypatch, tmp_path):
     monkeypatch.setenv("FALCHION_DEVICE", where)
     done = launch(ROOT / "examples" / "compat" / "gemm.py", cwd=tmp_path)
-    assert done.stdout.startswith("Right on") and not list(tmp_path.iterdir()), done.stderr
+    assert done.stdout.startswith("Right,") and not list(tmp_path.iterdir()), done.stderr
 
 
 def test_only_install_provides_the_names_and_it_displaces_nothing(monkeypatch):

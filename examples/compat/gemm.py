@@ -17,4 +17,4 @@ plan.run(A, B, C, D, alpha=2, beta=-1)
 np.testing.assert_array_equal(D, np.maximum(2 * A @ B - C, 0))
 
 milliseconds = CUDAEventProfiler(plan, 1, 5, A, B, C, D)()
-print(f"Right on sm_{device_cc()}, in {milliseconds:.2f} ms with the copies of host arrays")
+print(f"Right, as planned for sm_{device_cc()}, in {milliseconds:.2f} ms with the copies of host arrays")

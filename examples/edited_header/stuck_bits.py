@@ -23,7 +23,8 @@ plan.bind(drawn=fl.State((), np.int32), arrived=fl.State((), np.int32))
 
 first = plan.run(x, w, padding=(1, 1)).D
 zeros, ones = plan.bound["zeros"], plan.bound["ones"]
-assert plan.bound["drawn"] == 1 and zeros.any() and ones.any()
+assert plan.bound["drawn"] == 1, "no kernel ran: this needs a GPU, or FALCHION_DEVICE=emulator"
+assert zeros.any() and ones.any()
 np.testing.assert_array_equal(first, fl.conv2d(x, (w & ~zeros) | ones, padding=1, device="cpu"))
 
 plan.bind(seed=2)  # The flag is set, so the masks stay as they are.

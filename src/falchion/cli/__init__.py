@@ -7,6 +7,7 @@ from falchion.cli import cache, demo, doctor, kernels, tune
 from falchion.cli.bench import command as bench
 from falchion.cli.console import make_console
 from falchion.core.errors import ArgumentError, ArgumentTypeError, Error
+from falchion.core.version import __version__
 
 _COMMANDS = {
     "demo": (demo, "multiply two matrices, check the result, and say where it ran"),
@@ -23,6 +24,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(
         prog="falchion", description="Fast, fused matrix products on NVIDIA GPUs."
     )
+    parser.add_argument("--version", action="version", version=f"falchion {__version__}")
     commands = parser.add_subparsers(required=True, dest="command")
     for name, (module, summary) in _COMMANDS.items():
         command = commands.add_parser(name, help=summary, description=summary)
