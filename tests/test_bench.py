@@ -171,6 +171,26 @@ def test_the_limit_is_the_one_that_binds():
     assert hardware_limit(Row(SHAPE, type="e4m3"), 1, TYPICAL[80]) is None
 
 
+@pytest.mark.parametrize(("kind", "x_elements"), [("fprop", 16), ("wgrad", 16), ("dgrad", 64)])
+def test_pixels_that_a_filter_skips_are_not_traffic(kind, x_elements, make_case):
+    case = make_case(Row((1, 8, 8, 24, 1, 2, 0), "nhwc", "f16", conv=kind))
+    assert case.traffic_bytes == 2 * (8 * x_elements + 24 * 8 + 24 * 16)
+
+
+def test_every_row_has_a_compiled_peer_however_many_came_before(make_case, monkeypatch):
+    compile_, graphs = torch.compile, []
+
+    def backend(graph, _):
+        graphs.append(graph)
+        return graph
+
+    monkeypatch.setattr(torch, "compile", lambda f, mode, **given: compile_(f, backend=backend, **given))
+    for batch in range(1, 11):  # PyTorch's limit is 8.
+        row = Row((batch, 4, 8, 8, 3, 1, 1), "nhwc", "f16", "bias_residual_relu", conv="fprop")
+        make_case(row).compiled_peer()()
+    assert len(graphs) == 10
+
+
 def test_summaries_use_the_fastest_peer_and_count_failed_rows():
     results = [
         Result(Row((1, 1, 1)), microseconds=10, peers={"slow": 99, "fast": 5}),

@@ -79,7 +79,7 @@ class Case:
         """PyTorch's ways, torch.compile aside. One that refuses the row raises when it is called."""
         if self._epilogue:
             ways = {"eager": self._epilogue.eager, "cuBLASLt": self._epilogue.cublaslt}
-            return {name: self._on_inputs(way) for name, way in ways.items() if way}
+            return {name: self._peer(way) for name, way in ways.items() if way}
         if self.row.type == "int8":
             return {"_int_mm": self._with_own_outputs(torch._int_mm)}
         if self.row.type == "e4m3":
@@ -97,11 +97,9 @@ class Case:
 
     def compiled_peer(self) -> Rotating:
         """torch.compile of the eager peer. Its first call takes up to half a minute."""
-        assert self._epilogue
-        # Inductor's cache key tells whether this was ever set, so set it alike in every process.
-        torch.set_float32_matmul_precision("highest")
+        reset_compiler()
         mode = "max-autotune-no-cudagraphs"  # Timing puts it in a graph.
-        return self._on_inputs(torch.compile(self._epilogue.eager, mode=mode, dynamic=False, fullgraph=True))
+        return self._peer(torch.compile(self._reference(), mode=mode, dynamic=False, fullgraph=True))
 
     def check(self, config: fl.Config | None = None) -> None:
         """Runs `config` once into poisoned outputs. Raises WrongResult unless every element is right."""
@@ -147,7 +145,7 @@ class Case:
     def _rotating(self, run: Callable[[int], Any]) -> Rotating:
         return Rotating(run, len(self.inputs))
 
-    def _on_inputs(self, function: Callable[..., Any]) -> Rotating:
+    def _peer(self, function: Callable[..., Any]) -> Rotating:
         inputs = self.inputs  # Not `self`, which holds the peers: a cycle would keep gigabytes alive.
         return self._rotating(lambda index: function(*inputs[index]))
 
@@ -187,6 +185,13 @@ def make_case(row: Row, device: str = "cuda", sets: int | None = None) -> Case:
     if row.suite.startswith("prologue."):
         return (MaskedCase if row.conv else QuantisedCase)(row, device, sets)
     return (ConvCase if row.conv else GroupedCase if row.suite == "grouped" else Case)(row, device, sets)
+
+
+def reset_compiler() -> None:
+    """Modules and partials share one count of compiles, and past its limit silently run uncompiled."""
+    torch.compiler.reset()
+    # Inductor's cache key tells whether this was ever set, so set it alike in every process.
+    torch.set_float32_matmul_precision("highest")
 
 
 def as_tuple(results: Any) -> tuple[Tensor, ...]:

@@ -54,6 +54,13 @@ def _benchmarked(function: Callable[..., Tensor], *arrays: Tensor) -> Tensor:
 
 
 class ConvCase(Case):
+    def __init__(self, row: Row, device: str, sets: int | None) -> None:
+        super().__init__(row, device, sets)
+        _, side, _, _, taps, stride, _ = row.shape
+        if taps < stride and row.conv != "dgrad":  # The filter skips pixels, which are never read.
+            x = self.inputs[0][row.conv == "wgrad"]
+            self.traffic_bytes -= x.nbytes - x.nbytes * min(side, row.output_side * taps) ** 2 // side**2
+
     def plain(self) -> Rotating:
         outputs = [self._new_output("mn") for _ in self.inputs]
         return self._rotating(lambda i: fl.conv2d(*self.inputs[i][:2], out=outputs[i], **self._geometry))
@@ -63,11 +70,10 @@ class ConvCase(Case):
         ways: dict[str, Callable[..., Tensor]] = {"cuDNN": self._reference()}
         if self.row.epilogue:
             ways["cuDNN fused"] = functools.partial(_cudnn_fused, self.row)
-        return {name: self._on_inputs(functools.partial(_benchmarked, way)) for name, way in ways.items()}
+        return {name: self._peer(way) for name, way in ways.items()}
 
-    def compiled_peer(self) -> Rotating:
-        compiled = torch.compile(self._reference(), mode="max-autotune-no-cudagraphs", dynamic=False)
-        return self._on_inputs(functools.partial(_benchmarked, compiled))
+    def _peer(self, function: Callable[..., Any]) -> Rotating:
+        return super()._peer(functools.partial(_benchmarked, function))
 
     def _reference(self, exact: bool = False) -> Callable[..., Any]:
         if self.row.epilogue:

@@ -21,7 +21,7 @@ def _loop(a: Tensor, b: Tensor, ends: Tensor) -> Tensor:
 class GroupedCase(Case):
     @functools.cached_property
     def peers(self) -> dict[str, Rotating]:
-        return {"_grouped_mm": self._on_inputs(lambda a, b, ends: torch._grouped_mm(a, b, offs=ends))}
+        return {"_grouped_mm": self._peer(lambda a, b, ends: torch._grouped_mm(a, b, offs=ends))}
 
     def _reference(self, exact: bool = False) -> Callable[..., Any]:
         return _loop

@@ -11,8 +11,9 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+import falchion as fl
 import falchion.torch as ft
-from falchion.cli.bench.cases import PEER_ROUNDOFF, WrongResult, as_tuple, compare, poison
+from falchion.cli.bench.cases import PEER_ROUNDOFF, WrongResult, as_tuple, compare, poison, reset_compiler
 from falchion.cli.bench.host import run_child
 from falchion.cli.bench.measure import drop_failing
 from falchion.cli.bench.report import ModelResult
@@ -125,8 +126,7 @@ def measure_model(name: str, device: str = "cuda") -> ModelResult:
         if name == "models.emit":
             with tempfile.TemporaryDirectory() as cache:
                 return ModelResult(name, 1e6 * run_child(_EMIT.format(device=device), cache))
-        # Inductor's cache key tells whether this was ever set, so set it alike in every process.
-        torch.set_float32_matmul_precision("highest")
+        reset_compiler()
         torch.manual_seed(0)
         return _measure(name, WORKLOADS[name](device))
     except Exception as error:  # PyTorch's compilers raise every kind.
@@ -144,7 +144,10 @@ def _measure(name: str, workload: Workload) -> ModelResult:
         return Rotating(lambda index: function(*inputs[index]), len(inputs))
 
     result, ours = ModelResult(name), rotating(workload.ours)
+    launches = fl.stats().launches
     ours()
+    if inputs[0][0].is_cuda and fl.stats().launches == launches:
+        raise RuntimeError("none of Falchion's kernels ran, so the time would be PyTorch's")
     torch.cuda.synchronize()  # So that a fault of ours is not put down to a peer.
     peers = drop_failing({peer: rotating(way) for peer, way in workload.peers.items()}, result.notes)
     sides = {_OURS: ours, **peers}
