@@ -188,6 +188,10 @@ def test_hopper_groups(keywords):
     assert_compiles_cleanly(grouped(**keywords), 90)
 
 
+def test_a_tile_is_trimmed_to_the_experts_width():
+    assert tuner.choose(grouped("m", n=1408), typical_target(90)).config.tile[1] == 1408 // 8
+
+
 @pytest.mark.parametrize("form", ["m", "k", "k-contiguous", "list"])
 @pytest.mark.parametrize(("capability", "dtype"), [(80, BF16), (75, F32)], ids=str)
 def test_groups_on_other_gpus(capability, dtype, form):

@@ -15,6 +15,7 @@ SM90 = fl.Config(family="sm90", tile=(64, 64, 64), cluster=(1, 1), schedule="coo
 CONFIGS = {
     "sm90": SM90,
     "cluster": fl.Config(family="sm90", tile=(64, 64, 64), cluster=(2, 2), schedule="pingpong", band=2),
+    "trimmed": fl.Config(family="sm90", tile=(128, 48, 64), cluster=(1, 2), schedule="pingpong", swap=False),
     "sm80": fl.Config(family="sm80", tile=(32, 64, 64), swap=False),
     "simt": fl.Config(family="simt", tile=(32, 64, 32), swap=False),
 }

@@ -173,10 +173,10 @@ def _sides(problem: Problem, family: str, schedule: str) -> list[tuple[int, int]
         return [(m, n) for m, n in sides if m <= 64]
     if schedule == "cooperative" and _can_transform(problem):
         return sides + NARROW_TILES.get(family, [])
-    if family != "sm90" or not problem.patches:
+    if family != "sm90" or not (problem.patches or problem.groups):
         return sides
-    # A layer's channels do not vary, so tiles may be trimmed to them at no cost in compiles.
-    sides = sides + CONVOLUTION_TILES
+    # A layer's channels do not vary, nor does an expert's N. So tiles are trimmed at no cost in compiles.
+    sides = sides + CONVOLUTION_TILES * bool(problem.patches)
     trimmed = [(m, round_up(ceil_div(problem.n, ceil_div(problem.n, n)), 16)) for m, n in sides if problem.n]
     return list(dict.fromkeys(sides + trimmed))
 
