@@ -2,6 +2,7 @@
 
 import io
 import math
+import sys
 
 import numpy as np
 import pytest
@@ -144,6 +145,24 @@ def test_plain_calls_break_no_graph():
     for batch in (2, 3):
         x = torch.randn(batch, 3, 7, 8)
         assert torch.equal(fast(x), layers(x)) and not fast(x).requires_grad
+
+
+@pytest.mark.parametrize("breaks", [False, True])
+def test_imports_on_another_thread_cannot_disturb_tracing(breaks, monkeypatch):
+    """Tracing a dictionary walks through it, which fails if it grows meanwhile."""
+    builder, traced = torch._dynamo.variables.builder.VariableBuilder, []
+    wrap = builder._wrap
+    monkeypatch.setattr(builder, "_wrap", lambda self, x: traced.append(x is sys.modules) or wrap(self, x))
+    w, out = torch.randn(4, 3, 3, 2), torch.empty(2, 4, 5, 7) if breaks else None
+
+    def layers(x):
+        y = fl.conv2d(x, w, out=out, epilogue=lambda z: z + fl.index(0), device="cpu")
+        y = fl.relu(y) if breaks else y
+        return fl.torch.matmul(fl.matmul(y, y.mT, device="cpu"), y, epilogue=fl.relu)
+
+    x = torch.randn(2, 3, 7, 8)
+    assert torch.equal(torch.compile(layers, backend="eager", fullgraph=not breaks)(x), layers(x))
+    assert traced and not any(traced)
 
 
 def test_what_cannot_be_traced_still_runs():

@@ -2,7 +2,6 @@
 
 import inspect
 from collections.abc import Callable
-from sys import modules
 from typing import Any
 
 import numpy as np
@@ -11,7 +10,7 @@ from falchion.core.errors import ArgumentError, ArgumentTypeError
 from falchion.core.prologue import check_identifier
 from falchion.emit.format import COMMON_INPUTS
 from falchion.emit.reading import make_plan, parse
-from falchion.fusion.symbol import in_dynamo
+from falchion.fusion.dynamo import in_dynamo, untraced
 from falchion.plans.base import OperationBase
 from falchion.plans.bindings import State
 from falchion.plans.conv import Conv2d
@@ -118,7 +117,7 @@ class _Exported:
         self, A: Any, B: Any, C: Any, alpha: Any, beta: Any, named: dict[str, Any], geometry: Any = None
     ) -> Any:
         if in_dynamo():
-            return modules["torch"].compiler.disable(self._run)(A, B, C, alpha, beta, named, geometry)
+            return untraced(self._run)(A, B, C, alpha, beta, named, geometry)
         bound = None
         if named or self._required:
             self._check(named)

@@ -9,12 +9,15 @@ import numpy as np
 from falchion.core.dtypes import F32, F64, DType, as_dtype
 from falchion.core.errors import ArgumentError
 from falchion.fusion import evaluation, shaping
+from falchion.fusion.dynamo import in_dynamo, untraced
 from falchion.fusion.operations import Array, check_bitcast, types_of
 from falchion.fusion.value import as_number
 
 
 def on_host(function: Callable[..., Array], *given: Any) -> Any:
     """Calls `function` with NumPy arrays and Python numbers. The result is of the given arrays' kind."""
+    if in_dynamo():  # It would turn this NumPy into PyTorch.
+        return untraced(on_host)(function, *given)
     torch = sys.modules.get("torch")
     tensors = [x for x in given if torch and isinstance(x, torch.Tensor)]
     operands = [_to_numpy(x, any(x is tensor for tensor in tensors)) for x in given]

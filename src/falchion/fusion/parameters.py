@@ -6,7 +6,7 @@ from inspect import Parameter
 from typing import Any
 
 from falchion.core.errors import ArgumentError, ArgumentTypeError, did_you_mean
-from falchion.fusion.symbol import in_dynamo
+from falchion.fusion.dynamo import in_dynamo
 
 
 def named_parameters(fn: Any) -> tuple[list[Parameter], bool]:

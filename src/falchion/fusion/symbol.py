@@ -8,13 +8,14 @@ import contextlib
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextvars import ContextVar
-from typing import Any, NoReturn, TypeVar
+from typing import Any, NoReturn
 
 import numpy as np
 
 from falchion.core.dtypes import as_dtype
 from falchion.core.errors import ArgumentError, ArgumentTypeError
 from falchion.fusion.builder import CURRENT, MAX_STEPS, too_long
+from falchion.fusion.dynamo import constant_to_dynamo, in_dynamo
 from falchion.fusion.operations import OPERATIONS
 from falchion.fusion.value import Value, as_operand
 
@@ -32,7 +33,6 @@ SUBSCRIPTS: dict[str, Any] = {
     "0::2": slice(0, None, 2),
     "1::2": slice(1, None, 2),
 }
-_Function = TypeVar("_Function", bound=Callable[..., Any])
 _RECORDING = ContextVar("recording", default=False)
 
 
@@ -43,10 +43,6 @@ def recording() -> Iterator[None]:
         yield
     finally:
         _RECORDING.reset(token)
-
-
-def in_dynamo() -> bool:
-    return "torch._dynamo" in sys.modules and bool(sys.modules["torch"].compiler.is_dynamo_compiling())
 
 
 def is_recording() -> bool:
@@ -153,12 +149,6 @@ class Symbol:
 
     def __getattr__(self, name: str) -> NoReturn:
         Value.__getattr__(self, name)  # type: ignore[arg-type]
-
-
-def constant_to_dynamo(function: _Function) -> _Function:
-    """`torch.compiler.assume_constant_result`, without importing torch: the function is run, not traced."""
-    function._dynamo_marked_constant = True  # type: ignore[attr-defined]
-    return function
 
 
 @constant_to_dynamo

@@ -5,7 +5,6 @@ import math
 import operator
 from collections.abc import Callable, Mapping, Sequence
 from numbers import Integral
-from sys import modules
 from typing import Any
 
 from falchion.core.config import Config
@@ -13,8 +12,8 @@ from falchion.core.convolution import CHANNELS_FIRST, CHANNELS_LAST, OPERAND_NAM
 from falchion.core.errors import ArgumentError
 from falchion.core.problem import MAX_EXTENT, stand_in
 from falchion.core.tensor import Tensor, ceil_div, round_up
+from falchion.fusion.dynamo import in_dynamo, is_imported
 from falchion.fusion.shaping import integers
-from falchion.fusion.symbol import in_dynamo
 from falchion.ops.dispatch import dispatch
 from falchion.ops.hooks import hooks
 from falchion.ops.signature import Product
@@ -170,8 +169,11 @@ def _plain(value: Any) -> Any:
 
 
 def default_layout(operands: Sequence[Any]) -> str:
-    tensor = getattr(modules.get("torch"), "Tensor", ())
-    is_torch = [isinstance(operand, tensor) for operand in operands]
+    if not is_imported("torch"):
+        return "NHWC"
+    import torch
+
+    is_torch = [isinstance(operand, torch.Tensor) for operand in operands]
     if any(is_torch) and not all(is_torch):
         raise ArgumentError(
             "one operand is a torch tensor, whose shapes are NCHW by default, and the other is not; "

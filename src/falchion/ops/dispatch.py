@@ -4,7 +4,6 @@ import contextlib
 import os
 import threading
 from collections.abc import Callable
-from sys import modules
 from typing import Any
 
 from falchion import devices
@@ -14,6 +13,7 @@ from falchion.arrays.base import HostMemory, Memory
 from falchion.core.errors import ArgumentTypeError
 from falchion.devices.cuda.context import LEGACY_STREAM, get_context
 from falchion.devices.cuda.memory import get_pool
+from falchion.fusion.dynamo import in_dynamo, untraced
 from falchion.ops.request import Request, make_request
 from falchion.ops.signature import RETRACE, Operation, Signature, read_call
 from falchion.ops.staging import Staged
@@ -91,7 +91,7 @@ def dispatch(
     stream: Any,
 ) -> Any:
     """Each function call here is a few percent of the host time of a product, hence the length."""
-    if "torch._dynamo" in modules and modules["torch"].compiler.is_dynamo_compiling():
+    if in_dynamo():
         from falchion.torch.custom import plain_call
 
         if out is None and config is None and stream is None:
@@ -99,8 +99,8 @@ def dispatch(
             if results is not None:
                 return results
         # torch.compile would otherwise trace all that follows, and turn its NumPy into PyTorch.
-        untraced = modules["torch"].compiler.disable(dispatch)
-        return untraced(operation, arrays, out, out_dtype, epilogue, args, precision, config, device, stream)
+        outside = untraced(dispatch)
+        return outside(operation, arrays, out, out_dtype, epilogue, args, precision, config, device, stream)
     if stream is not None:
         stream = stream_handle(stream)
     signature, pointers, scalars, loans = read_call(

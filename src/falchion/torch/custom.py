@@ -11,9 +11,10 @@ import torch
 from torch.fx.experimental.symbolic_shapes import guard_scalar
 
 from falchion.fusion import fingerprint
+from falchion.fusion.dynamo import constant_to_dynamo, in_dynamo
 from falchion.fusion.parameters import call_by_name
 from falchion.fusion.recipe import Recipe, as_text, steps_of
-from falchion.fusion.symbol import constant_to_dynamo, in_dynamo, recording
+from falchion.fusion.symbol import recording
 from falchion.ops.conv import Conv2dRules
 from falchion.ops.dispatch import MAX_PREPARED_CALLS
 from falchion.ops.gemm import MATMUL
