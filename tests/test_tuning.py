@@ -127,6 +127,18 @@ def test_a_spent_budget_starts_no_other_batch(timer, configs, monkeypatch):
     assert list(tune(mode="budget", budget=np.int64(1000), again=True).microseconds) == configs
 
 
+@pytest.mark.parametrize("is_terminal", [False, True])
+def test_progress_is_logged_and_drawn_only_on_a_terminal(is_terminal, timer, monkeypatch, caplog, capsys):
+    monkeypatch.setattr(trials, "LARGEST_BATCH", 2)
+    monkeypatch.setattr("rich.console.Console.is_terminal", is_terminal)
+    monkeypatch.setenv("TERM", "xterm")
+    with caplog.at_level(logging.INFO, "falchion"):
+        tune()
+    counts = [message.partition(": tried ")[2] for message in caplog.messages if ": tried " in message]
+    assert counts == ["2 of 3 configs", "3 of 3 configs"]
+    assert ("3/3" in capsys.readouterr().err) == is_terminal
+
+
 def test_a_gpu_that_slows_down_does_not_favour_early_batches(configs, monkeypatch):
     monkeypatch.setattr(trials, "LARGEST_BATCH", 1)
     heat, true = iter([1, 2, 3, 4]), dict(zip(configs, [100, 90, 80], strict=True))
