@@ -327,3 +327,14 @@ def test_a_real_run(capsys):
     assert main(["bench", "1024x1024x1024", "--json"]) == 0
     (result,) = json.loads(capsys.readouterr().out)["results"]
     assert result["peers"] and result["microseconds"] > (result["limit_microseconds"] or 0)
+
+
+@pytest.mark.gpu
+def test_a_model_that_runs_none_of_our_kernels_gets_no_time(monkeypatch):
+    monkeypatch.setitem(
+        models.WORKLOADS, "models.head", functools.partial(models.head, tokens=512, words=1001)
+    )
+    assert models.measure_model("models.head").error is None
+    monkeypatch.setattr(models.ft, "linear", torch.nn.functional.linear)
+    result = models.measure_model("models.head")
+    assert result.microseconds is None and "none of Falchion's kernels ran" in result.error

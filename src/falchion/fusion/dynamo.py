@@ -28,6 +28,13 @@ def in_dynamo() -> bool:
     return torch.compiler.is_dynamo_compiling()
 
 
+def in_compiled_call() -> bool:
+    """Whether the caller runs somewhere below a compiled function, traced or not."""
+    if not is_imported("torch._dynamo"):
+        return False
+    return bool(sys.modules["torch"]._C._dynamo.eval_frame.get_eval_frame_callback())
+
+
 def untraced(function: Callable[..., Any]) -> Any:
     """The function, to be run outside the graph that is being traced."""
     import torch

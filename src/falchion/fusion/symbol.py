@@ -5,7 +5,6 @@ Hence the plain Python: no ufunc stands behind an operator, and a step holds onl
 """
 
 import contextlib
-import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextvars import ContextVar
 from typing import Any, NoReturn
@@ -15,7 +14,7 @@ import numpy as np
 from falchion.core.dtypes import as_dtype
 from falchion.core.errors import ArgumentError, ArgumentTypeError
 from falchion.fusion.builder import CURRENT, MAX_STEPS, too_long
-from falchion.fusion.dynamo import constant_to_dynamo, in_dynamo
+from falchion.fusion.dynamo import constant_to_dynamo, in_compiled_call, in_dynamo
 from falchion.fusion.operations import OPERATIONS
 from falchion.fusion.value import Value, as_operand
 
@@ -47,14 +46,8 @@ def recording() -> Iterator[None]:
 
 def is_recording() -> bool:
     """For the functions that may have no operand to tell by."""
-    if in_dynamo():
-        return True
     # After a graph break, parts of a recording that torch.compile began run as plain Python.
-    resumed = (
-        "torch._dynamo" in sys.modules
-        and sys.modules["torch"]._C._dynamo.eval_frame.get_eval_frame_callback()
-    )
-    return CURRENT.get() is None and bool(_RECORDING.get() or resumed)
+    return in_dynamo() or (CURRENT.get() is None and (_RECORDING.get() or in_compiled_call()))
 
 
 class Tape:
