@@ -186,16 +186,32 @@ def product(a=(8, 8), b=(8, 8), **keywords):
     fl.explain(fl.matmul, ones(*a), ones(*b), device="emulator", **keywords)
 
 
-def convolution(x, w):
-    fl.explain(fl.conv2d, ones(*x), ones(*w), device="emulator")
+def convolution(x, w, **keywords):
+    fl.explain(fl.conv2d, ones(*x), ones(*w), device="emulator", **keywords)
 
 
 def operations(count):
-    product(epilogue=lambda x: functools.reduce(lambda y, _: y * y, range(count - 1), x))  # accum is one.
+    return lambda x: functools.reduce(lambda y, _: y * y, range(count - 1), x)  # x is one.
 
 
 def arguments(count):
     product(epilogue=lambda x, **given: sum(given.values(), x), args={f"x{i}": 1.0 for i in range(count)})
+
+
+def reads(count):
+    def epilogue(x, **vectors):
+        views = [view for v in vectors.values() for view in (v[:, None], v[None, :])]
+        return sum(views[:count], x)
+
+    product(epilogue=epilogue, args={f"v{i}": np.ones(8, np.float16) for i in range(17)})
+
+
+def blocks(count):
+    """The sm80 family has a block for each tile."""
+    tiles = [(count // 4096 - 1, 4096), (count % 4096 + 4096, 1)]
+    a, b = [ones(64 * down, 8) for down, _ in tiles], [ones(8, 64 * across) for _, across in tiles]
+    config = fl.Config(family="sm80", tile=(64, 64, 32), split_k=1, stream_k=False)
+    fl.explain(fl.grouped_matmul, a, b, device="emulator", config=config)
 
 
 def groups(count):
@@ -234,16 +250,20 @@ def bundle_of(size):
 NUMBERS = {"2³¹ − 4096": 2**31 - 4096, "2³⁰ − 2048": 2**30 - 2048, "2 GiB": 2**31}  # noqa: RUF001
 # By the words that its row of docs/limits.md starts with: a call of a given size.
 LIMITS = {
-    "Operations": operations,
-    "Its arguments": arguments,
+    "Operations": lambda count: product(epilogue=operations(count)),
+    "The same in a prologue": lambda count: product(prologue_b=operations(count)),
+    "Arguments": arguments,
+    "Ways": reads,
     "Results": lambda count: product(epilogue=lambda x: tuple(x + i for i in range(count))),
     "Values": bound,
     "Products": products,
     "Groups": groups,
     "M, N and K": lambda count: product(a=(count, 8)),
     "Tiles": lambda count: product(a=(count, 8, 8), b=(count, 8, 8)),
+    "Blocks": blocks,
     "Elements": lambda count: product(a=(-(-count // 4096), 4096, 8), epilogue=lambda x: fl.sum(x, axis=-1)),
     "Pixels": lambda count: convolution((count, 1, 1, 8), (8, 1, 1, 8)),
+    "16-byte vectors": lambda count: convolution((-(-count // 4), 1, 2, 4), (8, 1, 3, 4), padding=(0, 1)),
     "A filter's taps": lambda count: convolution((1, 1, 1, count), (8, 1, 1, count)),
     "An image's": lambda count: convolution((1, count, 1, 8), (8, 1, 1, 8)),
     "An [imported bundle]": bundle_of,
