@@ -84,7 +84,8 @@ def test_a_block_that_needs_a_gpu_runs(source, tmp_path):
         pytest.importorskip(package)
     script = f"""import falchion as fl, numpy as np
 {source}
-assert (fl.matmul(np.ones((8, 64)), np.ones((64, 8)), device="cuda") == 64).all()"""
+with_workspace = fl.Config(split_k=2)
+assert (fl.matmul(np.ones((8, 64)), np.ones((64, 8)), device="cuda", config=with_workspace) == 64).all()"""
     subprocess.run([sys.executable, "-c", script], cwd=tmp_path, check=True, timeout=120)
 
 
