@@ -204,7 +204,7 @@ def reads(count):
         views = [view for v in vectors.values() for view in (v[:, None], v[None, :])]
         return sum(views[:count], x)
 
-    product(epilogue=epilogue, args={f"v{i}": np.ones(8, np.float16) for i in range(17)})
+    product(epilogue=epilogue, args={f"v{i}": ones(8) for i in range(17)})
 
 
 def blocks(count):
