@@ -3,7 +3,6 @@ import logging
 import os
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 
@@ -67,12 +66,10 @@ def test_a_read_only_or_full_cache_serves_what_it_has_and_warns_once(code, folde
     store("old", b"kept")
 
     # Permission bits would not stop root.
-    def refuse(path, *_):
-        if code == errno.ENOSPC:
-            open(path, "ab").close()  # A full disk still lets an empty file be made.
+    def refuse(*_):
         raise OSError(code, os.strerror(code))
 
-    monkeypatch.setattr(Path, "write_bytes", refuse)
+    monkeypatch.setattr(os, "fsync", refuse)
     monkeypatch.setattr(os, "utime", refuse)
     with caplog.at_level(logging.WARNING, "falchion"):
         assert [store("old", b"unused"), store("new", b"1"), store("new", b"2")] == [b"kept", b"1", b"2"]

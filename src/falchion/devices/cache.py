@@ -9,6 +9,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
+from falchion.core.files import write_atomically
 from falchion.core.stats import COUNTERS
 
 MAX_BYTES = 2**30
@@ -120,19 +121,14 @@ def read(path: Path) -> bytes | None:
 
 
 def write(path: Path, binary: bytes) -> None:
-    write_atomically(path, _header(path, binary) + binary)
+    store(path, _header(path, binary) + binary)
 
 
-def write_atomically(path: Path, data: bytes) -> None:
-    """`path` is inside the cache. A reader sees the old file or the new, whenever the writer is killed."""
+def store(path: Path, data: bytes) -> None:
+    """Writes a file inside the cache, which is made private to the user if it is new."""
     folder().mkdir(mode=0o700, parents=True, exist_ok=True)
     path.parent.mkdir(parents=True, exist_ok=True)
-    partial = path.with_name(f"{path.name}.{os.urandom(8).hex()}.tmp")
-    try:
-        partial.write_bytes(data)
-        partial.replace(path)
-    finally:
-        _remove(partial)
+    write_atomically(path, data)
 
 
 def _evict() -> None:

@@ -147,7 +147,7 @@ def report_skipped(path: Path, why: Exception) -> None:
 
 
 def write(record: Record) -> None:
-    cache.write_atomically(record.path, record.text().encode())
+    cache.store(record.path, record.text().encode())
 
 
 def near(key: dict[str, str], sizes: Sizes) -> Iterator[Record]:
