@@ -207,10 +207,10 @@ def test_copying_keeps_edits(folder, capsys):
     assert capsys.readouterr().out.count("Edited: ") == 1
 
 
-def test_the_example_of_an_edited_header(folder, kernel_device, monkeypatch, capsys):
+def test_the_example_of_an_edited_header(folder, kernel_device, monkeypatch, capsys, caplog):
     monkeypatch.setenv("FALCHION_DEVICE", kernel_device)
     runpy.run_path(str(EXAMPLE / "stuck_bits.py"))
-    assert "once" in capsys.readouterr().out
+    assert "once" in capsys.readouterr().out and not caplog.text
 
 
 def test_a_prologue_has_tuning_records_of_its_own(monkeypatch):

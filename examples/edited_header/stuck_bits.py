@@ -7,6 +7,7 @@ import os
 from pathlib import Path
 
 import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
 
 import falchion as fl
 
@@ -25,7 +26,9 @@ first = plan.run(x, w, padding=(1, 1)).D
 zeros, ones = plan.bound["zeros"], plan.bound["ones"]
 assert plan.bound["drawn"] == 1, "no kernel ran: this needs a GPU, or FALCHION_DEVICE=emulator"
 assert zeros.any() and ones.any()
-np.testing.assert_array_equal(first, fl.conv2d(x, (w & ~zeros) | ones, padding=1, device="cpu"))
+patches = sliding_window_view(np.pad(x, [(0, 0), (1, 1), (1, 1), (0, 0)]), (3, 3), axis=(1, 2))
+expected = np.einsum("npqcrs,krsc->npqk", patches, (w & ~zeros) | ones, dtype=np.int32)
+np.testing.assert_array_equal(first, expected)
 
 plan.bind(seed=2)  # The flag is set, so the masks stay as they are.
 np.testing.assert_array_equal(plan.run(x, w, padding=(1, 1)).D, first)

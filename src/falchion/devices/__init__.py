@@ -7,6 +7,7 @@ import re
 
 from falchion.core.errors import ArgumentError, DeviceError
 from falchion.core.target import Target
+from falchion.devices import edits
 from falchion.devices.base import Device
 
 _NAME = re.compile(r"cpu|cuda(?::([0-9]{1,4}))?|emulator(?::sm([0-9]{2,3}))?")
@@ -78,5 +79,6 @@ def default_device_name() -> str:
 
 
 def forget_devices() -> None:
-    """Drops the devices, and with them their memory of which source gave which kernel."""
+    """Drops the devices, and with them the loaded kernels and what was read of the headers."""
     _open.cache_clear()
+    edits.forget()

@@ -2,14 +2,12 @@
 
 import ctypes
 import itertools
-import logging
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from falchion.codegen.headers import edited_headers
 from falchion.core.blocked import blocks_of, stored
 from falchion.core.config import Config
 from falchion.core.convolution import CHANNELS_FIRST, Convolution, Window
@@ -17,20 +15,16 @@ from falchion.core.errors import DeviceError
 from falchion.core.problem import Problem, pass_of
 from falchion.core.target import Target
 from falchion.core.tensor import Tensor
+from falchion.devices import edits
 from falchion.fusion import convert, evaluate
-
-_NO_CPP = 'the cpu device cannot run C++; device="emulator" runs it without a GPU'
 
 
 class CpuDevice:
     name = "cpu"
     target: Target | None = None
 
-    def __init__(self) -> None:
-        if edited := edited_headers():
-            logging.getLogger("falchion").warning("The edit to %s has no effect: %s", edited[0], _NO_CPP)
-
     def prepare(self, problem: Problem, config: Config | None) -> "CpuCall | CpuList":
+        edits.report(self.name, None)
         return CpuList(problem) if problem.members else CpuCall(problem)
 
 
@@ -50,7 +44,7 @@ class CpuCall:
         self.workspace_bytes = problem.scratch_bytes
         self._passes = [CpuCall(pass_of(prologue)) for prologue in problem.prologues if prologue]
         if any(node.op == "cuda" for node in problem.epilogue.nodes):
-            raise DeviceError(f"a function uses fl.cuda, but {_NO_CPP}")
+            raise DeviceError(f"a function uses fl.cuda, but {edits.NO_CPP}")
 
     def __call__(self, pointers: Sequence[int], scalars: Sequence[float], stream: int) -> None:
         problem = self.problem

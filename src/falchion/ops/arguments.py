@@ -31,6 +31,7 @@ class Arguments(NamedTuple):
     scalars: list[Any]
     loans: list[Loan]
     stream: int | None
+    arrays: object = None  # Keeps alive what `pointers` refers to.
 
     def request(self) -> Request:
         return make_request(Signature(*self.signature), self.functions)
@@ -57,7 +58,10 @@ def _with_placeholders(value: Any) -> Any:
 
 
 def read_arguments(function: object, operands: tuple[Any, ...], keywords: dict[str, Any]) -> Arguments:
-    """`function` may also be its shape rules, as a plan has them."""
+    """`function` may also be a function's shape rules, or a plan's `run`."""
+    plan: Any = getattr(function, "__self__", None)
+    if hasattr(plan, "_as_function_call") and function == plan.run:
+        function, operands, keywords = plan._as_function_call(*operands, **keywords)
     operation: Operation
     if function is matmul or function is MATMUL:
         operation = MATMUL
@@ -81,8 +85,8 @@ def read_arguments(function: object, operands: tuple[Any, ...], keywords: dict[s
         name = getattr(function, "__name__", None)
         given = repr(name) if name else f"an object of type {type(function).__name__}"
         raise ArgumentError(
-            f"got {given} for the function; expected falchion.matmul itself, grouped_matmul or a "
-            "convolution, followed by its arguments"
+            f"got {given} for the function; expected falchion.matmul itself, grouped_matmul, a "
+            "convolution or a plan's run, followed by its arguments"
         )
     if len(operands) != len(operation.operands) or not keywords.keys() <= {*_KEYWORDS, *_PROLOGUES}:
         raise ArgumentTypeError(
@@ -94,4 +98,4 @@ def read_arguments(function: object, operands: tuple[Any, ...], keywords: dict[s
     values["out"], values["args"] = _with_placeholders((values["out"], values["args"]))
     values["stream"] = None if values["stream"] is None else stream_handle(values["stream"])
     signature, pointers, scalars, loans = read_call(operation, list(_with_placeholders(operands)), **values)
-    return Arguments(signature, values["epilogue"], pointers, scalars, loans, values["stream"])
+    return Arguments(signature, values["epilogue"], pointers, scalars, loans, values["stream"], keywords)

@@ -2,13 +2,16 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 from falchion import codegen, devices
+from falchion.codegen.edits import survey
 from falchion.codegen.program import Program
 from falchion.core.config import Config
 from falchion.core.convolution import CHANNELS_FIRST
 from falchion.core.problem import Problem
+from falchion.devices import edits
 from falchion.devices.cuda.context import get_context
 from falchion.ops.arguments import read_arguments
 from falchion.ops.dispatch import choose_stream, prepared_call
@@ -26,8 +29,13 @@ class Explanation:
 
     @property
     def source(self) -> str:
-        """The generated C++ of the product's kernel."""
+        """The generated C++ of the main kernel."""
         return self.program.source if self.program else ""
+
+    @property
+    def edits(self) -> dict[Path, bool]:
+        """Each edited header under FALCHION_KERNEL_PATH, and whether the call uses it."""
+        return {path: not reason for path, reason in edits.usage(survey(), self.device, self.program).items()}
 
     def __repr__(self) -> str:
         a, b = self.problem.a, self.problem.b
@@ -44,18 +52,27 @@ class Explanation:
             rows += [("kernels", ", ".join(launch.name for launch in self.program.launches) or "none")]
             rows += [("workspace", f"{self.program.workspace_bytes:,} bytes")]
         rows += [("copy", copy) for copy in self.copies] or [("copies", "none")]
+        found = survey()
+        for path, reason in edits.usage(found, self.device, self.program).items():
+            rows += [("edit", f"{path} is not used: {reason}" if reason else f"{path} is used")]
+        rows += [("warning", warning) for warning in found.warnings]
+        if edits.needs_reload(found):
+            rows += [("warning", "kernels that were loaded before the edits changed stay until fl.reload()")]
         return "\n".join(f"{label:<11}{text}" for label, text in rows)
 
 
 def explain(function: Callable[..., Any] | Operation, *operands: Any, **keywords: Any) -> Explanation:
-    """What `function(*operands, **keywords)` would run, and why. Nothing is compiled or launched."""
+    """What `function(*operands, **keywords)` would run, and why. Nothing is compiled or launched.
+
+    `function` is `matmul`, `grouped_matmul`, a convolution or a plan's `run`.
+    """
     request = read_arguments(function, operands, keywords).request()
     config, reason = request.choose()
     target = devices.get_target(request.device)
     program = codegen.lower(request.problem, config, target) if config and target else None
-    way = "the GPU" if request.gpu is not None else "a buffer with aligned elements in native byte order"
+    place = "the GPU" if request.gpu is not None else "a buffer with aligned elements in native byte order"
     staged = [
-        f"{request.names[slot]} is copied {'to' if slot < request.first_output else 'from'} {way}"
+        f"{request.names[slot]} is copied {'to' if slot < request.first_output else 'from'} {place}"
         for slot in request.twins
     ]
     copies = (*staged, *(program.copies if program else ()))

@@ -5,8 +5,8 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-from falchion import devices, tuner
-from falchion.arrays import Layout
+from falchion import devices, ops, tuner
+from falchion.arrays import Layout, stream_handle
 from falchion.core.config import Config
 from falchion.core.dtypes import DType
 from falchion.core.errors import ArgumentError, ArgumentTypeError
@@ -20,7 +20,7 @@ from falchion.plans.environment import DEFAULT_CAPABILITY, plan_device
 from falchion.plans.linear import ACTIVATIONS, Function, Linear, read_number
 from falchion.plans.operation import Operation, Result
 from falchion.plans.options import Options, Swizzle
-from falchion.plans.runner import Runner
+from falchion.plans.runner import FunctionCall, Inputs, Runner, users_names
 from falchion.plans.tensors import Declared, element_type, layout_of
 from falchion.plans.tiles import TileDescription, describe, read_tile
 from falchion.plans.visitor import Visitor
@@ -79,6 +79,23 @@ class OperationBase:
         self._bound = Bindings()
         options = Options(a, b, tf32, cc, kernel_cc)
         self._adopt(Settings(rules, (declared["A"], declared["B"]), options, self._linear("identity")))
+
+    def __copy__(self) -> "OperationBase":
+        """The copy has its own settings and bindings. It shares arrays and functions."""
+        other = object.__new__(type(self))
+        vars(other).update(vars(self), _tile=copy.deepcopy(self._tile))
+        other._warned, other._bound, settings = set(self._warned), self._bound._copy(), self._runner.settings
+        if isinstance(settings.epilogue, Linear):  # Its argument is changed in place.
+            settings = replace(settings, epilogue=copy.copy(settings.epilogue))
+        other._keep(settings)
+        other._runner.latest = self._runner.latest
+        return other
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "OperationBase":
+        other = memo[id(self)] = object.__new__(type(self))
+        vars(other).update(copy.deepcopy(vars(self), memo))
+        other._runner.latest = self._runner.latest
+        return other
 
     def _stand_ins(self, alignments: Alignments, shape: tuple[int, ...] | None) -> dict[str, Layout]:
         """Each declared array, for building a kernel with none at hand. `shape` is D's, if that is known."""
@@ -162,6 +179,30 @@ class OperationBase:
         self._runner.latest = operation
         return operation
 
+    def _inputs(
+        self,
+        A: Any,
+        B: Any,
+        C: Any,
+        D: Any,
+        alpha: Any,
+        beta: Any,
+        visitor_args: Any,
+        stream: Any,
+        named: Any,
+    ) -> Inputs:
+        return Inputs(
+            self.A if A is None else A,
+            self.B if B is None else B,
+            self.C if C is None else C,
+            self.D if D is None else D,
+            self.alpha if alpha is None else alpha,
+            self.beta if beta is None else beta,
+            visitor_args,
+            None if stream is None else stream_handle(stream),
+            named,
+        )
+
     def _run(
         self,
         runner: Runner,
@@ -177,30 +218,42 @@ class OperationBase:
         stream: Any,
         named: Any = None,
     ) -> Result:
-        result = runner.run(
-            self.A if A is None else A,
-            self.B if B is None else B,
-            self.C if C is None else C,
-            self.D if D is None else D,
-            self.alpha if alpha is None else alpha,
-            self.beta if beta is None else beta,
-            visitor_args,
-            stream,
-            named,
-        )
-        self._runner.latest = runner.latest
-        if print_module and (operation := self.operation):
-            print(operation.emit())
+        inputs = self._inputs(A, B, C, D, alpha, beta, visitor_args, stream, named)
+        result = self._launch(runner, inputs, print_module)
         if sync:
             result.sync()
         return result
 
-    def _tune(self, runner: Runner, given: tuple[Any, ...], visitor_args: Any, how: dict[str, Any]) -> Tuning:
-        """`given` is A, B, C, D, alpha and beta."""
-        defaults = self.A, self.B, self.C, self.D, self.alpha, self.beta
-        A, B, C, D, alpha, beta = (d if x is None else x for x, d in zip(given, defaults, strict=True))
+    def _launch(self, runner: Runner, inputs: Inputs, print_module: bool) -> Result:
+        result = runner.run(inputs)
+        self._runner.latest = runner.latest
+        if print_module and (operation := self.operation):
+            print(operation.emit())
+        return result
+
+    def _function_call(self, runner: Runner, inputs: Inputs) -> FunctionCall:
+        return runner.function_call(inputs)
+
+    def _as_function_call(self, /, *arguments: Any, **keywords: Any) -> FunctionCall:
+        """For `explain` and `tune` of `run`. A copy reads the arguments, so this plan gets no `State`."""
+        calls, reader = [], copy.copy(self)
+
+        def record(runner: Runner, inputs: Inputs, print_module: bool) -> Result:
+            calls.append(reader._function_call(runner, inputs))
+            return Result(None, None, None)
+
+        reader._launch = record  # type: ignore[method-assign]
+        reader.run(*arguments, **keywords)  # type: ignore[attr-defined]
+        return calls[0]
+
+    def _tune(self, runner: Runner, given: tuple[Any, ...], how: dict[str, Any]) -> Tuning:
+        """`given` is A, B, C, D, alpha, beta and visitor_args."""
+        inputs = self._inputs(*(*given, how.pop("stream", None), None))
         with self._bound._on_trial():
-            return runner.tune(A, B, C, D, alpha, beta, visitor_args, how.pop("stream", None), **how)
+            function, operands, keywords = self._function_call(runner, inputs)
+            count = len(inputs.A) if self._kind == "grouped" else None
+            with users_names(runner.settings.epilogue.outputs, count):
+                return ops.tune(function, *operands, **keywords, **how)
 
     @property
     def operation(self) -> Operation | None:

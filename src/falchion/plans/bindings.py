@@ -147,7 +147,8 @@ class Bindings(Mapping[str, Any]):
     def _copy(self) -> "Bindings":
         """Later calls of `bind` do not reach it. The arrays are shared."""
         other = Bindings()
-        other._given, other._arrays = dict(self._given), dict(self._arrays)
+        other._given = {name: list(x) if type(x) is list else x for name, x in self._given.items()}
+        other._arrays = dict(self._arrays)
         return other
 
     def _check_shapes(self, operands: Mapping[str, Layout]) -> None:

@@ -1,6 +1,6 @@
 """One combination of settings and arrays, as a call of `ops`."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property, partial
 from typing import Any
@@ -48,9 +48,11 @@ class Call:
         if self._options.math_operation is MathOperation.multiply_add_saturate:
             _refuse_overflow(self._options, product.a.shape[-1])
         own = {name: x for name, x in args.items() if type(name) is not BoundName}
-        if isinstance(epilogue, Linear):
-            _refuse_unbound(settings.prologues, own.keys() - {x.name for x in args if type(x) is BoundName})
-        self.epilogue = hooks(epilogue.function(variant, product.shape, own, out), *settings.prologues)
+        bound = {x.name for x in args if type(x) is BoundName}
+        reserved = own.keys() - bound if isinstance(epilogue, Linear) else set()
+        offered = sorted((own.keys() | bound) - reserved)
+        prologues = [_prologue(*x, offered, reserved) for x in zip("AB", settings.prologues, strict=True)]
+        self.epilogue = hooks(epilogue.function(variant, product.shape, own, out), *prologues)
         self.precision = self._options.precision
         self.out_dtype = tuple(epilogue.declared[name].dtype for name in epilogue.outputs)
         orders = [order for layout in out if layout and (order := order_of(layout))]
@@ -92,14 +94,21 @@ class Call:
         return Operation(self.problem, self._choose(target)[1], target, self._options.operation)
 
 
-def _refuse_unbound(prologues: Iterable[Function | None], reserved: set[str]) -> None:
-    """A prologue would be handed the epilogue's own alpha, which may be the bits of a number."""
-    for side, prologue in zip("AB", prologues, strict=True):
-        for name in reserved & {parameter.name for parameter in named_parameters(prologue)[0]}:
+def _prologue(side: str, prologue: Any, offered: list[str], reserved: set[str]) -> Any:
+    """Keeps the epilogue's own alpha, beta and C from a prologue: alpha may hold the bits of a number."""
+    named, takes_any = named_parameters(getattr(prologue, "forward", prologue))  # Of an `nn.Module`.
+    for parameter in named:
+        if parameter.name in reserved:
             raise ArgumentError(
-                f"prologue_{side} takes {name!r}, which is not bound; expected it to be bound or renamed, "
-                "as the plan's epilogue has a value of that name"
+                f"prologue_{side} takes {parameter.name!r}, which is not bound; expected it to be bound or "
+                "renamed, as the plan's epilogue has a value of that name"
             )
+    if not named_parameters(prologue)[1]:
+        return prologue
+    if missing := [p.name for p in named if p.default is p.empty and p.name not in offered]:
+        raise ArgumentError(f"prologue_{side} needs {missing[0]!r}, which is not bound")
+    names = tuple(name for name in offered if takes_any or any(p.name == name for p in named))
+    return lambda operand, /, **args: prologue(operand, **{name: args[name] for name in names})
 
 
 def _refuse_overflow(options: Options, k: int) -> None:

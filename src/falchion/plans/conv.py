@@ -180,7 +180,7 @@ class Conv2d(OperationBase):
     ) -> Tuning:
         """Tunes what `run` would do, and writes no array. `how` is the options of `falchion.tune`."""
         runner = self._runner_for(A, B, self._shape(C, D, visitor_args), stride, padding, dilation, split_k)
-        return self._tune(runner, (A, B, C, D, alpha, beta), visitor_args, how)
+        return self._tune(runner, (A, B, C, D, alpha, beta, visitor_args), how)
 
     def _shape(self, C: Any, D: Any, visitor_args: Any) -> Any:
         """A gradient's, which does not follow from the operands."""

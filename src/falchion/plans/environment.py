@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from falchion import devices
-from falchion.codegen.headers import PACKAGED
+from falchion.codegen.headers import PACKAGED, user_folders
 from falchion.core.errors import ArgumentError, DeviceError
 from falchion.devices.cuda.context import LEGACY_STREAM, get_context
 from falchion.devices.cuda.driver import check
@@ -17,7 +17,7 @@ from falchion.devices.cuda.memory import get_pool
 DEFAULT_CAPABILITY = 90
 
 logger = logging.getLogger("falchion")
-source_path = CUTLASS_PATH = os.environ.get("FALCHION_KERNEL_PATH", "").split(os.pathsep)[0] or str(PACKAGED)
+source_path = CUTLASS_PATH = str((*user_folders(), PACKAGED)[0])
 # Programs delete this file to make an edit count. It is never made, as no kernel can be stale.
 CACHE_FILE = "compiled_cache.db"
 use_rmm = False  # Only `set_allocator` brings RMM in.

@@ -149,7 +149,7 @@ class Gemm(OperationBase):
         **how: Any,
     ) -> Tuning:
         """Tunes what `run` would do, and writes no array. `how` is the options of `falchion.tune`."""
-        return self._tune(self._current(), (A, B, C, D, alpha, beta), visitor_args, how)
+        return self._tune(self._current(), (A, B, C, D, alpha, beta, visitor_args), how)
 
 
 def _read_layout(value: Any, argument: str) -> LayoutType | None:

@@ -7,14 +7,14 @@ from typing import Any
 import numpy as np
 
 from falchion import ops
-from falchion.arrays import Layout, stream_handle
+from falchion.arrays import Layout
 from falchion.core.errors import ArgumentError
 from falchion.ops.lists import checked_list, list_rules
 from falchion.plans.base import Alignments
 from falchion.plans.gemm import TYPICAL_EXTENT, Gemm
 from falchion.plans.linear import Linear, read_number
 from falchion.plans.operation import Result, wait_for
-from falchion.plans.runner import Runner, users_names
+from falchion.plans.runner import FunctionCall, Inputs, Runner, users_names
 from falchion.plans.tensors import NOT_ARRAYS, layout_of
 from falchion.tuner.trials import Tuning
 
@@ -27,7 +27,6 @@ class GroupedGemm(Gemm):
 
     _kind = "grouped"
     _rules = list_rules(1)
-    _latest: tuple[Any, Any] = (None, None)  # What was last checked, and the outcome.
 
     def _stand_ins(self, alignments: Alignments, shape: tuple[int, ...] | None) -> dict[str, Layout]:
         return super()._stand_ins(alignments, shape or (TYPICAL_EXTENT, TYPICAL_EXTENT))
@@ -52,30 +51,20 @@ class GroupedGemm(Gemm):
         """
         return self._run(self._current(), A, B, C, D, alpha, beta, sync, print_module, visitor_args, stream)
 
-    def _run(
-        self,
-        runner: Runner,
-        A: Any,
-        B: Any,
-        C: Any,
-        D: Any,
-        alpha: Any,
-        beta: Any,
-        sync: bool,
-        print_module: bool,
-        visitor_args: Any,
-        stream: Any,
-        named: Any = None,
-    ) -> Result:
-        outputs = runner.settings.epilogue.outputs
+    def _inputs(self, A: Any, B: Any, C: Any, D: Any, *others: Any) -> Inputs:  # type: ignore[override]
+        """The plan's own arrays are no defaults here."""
+        return super()._inputs(A, B, C, D, *others)._replace(A=A, B=B, C=C, D=D)
+
+    def _launch(self, runner: Runner, inputs: Inputs, print_module: bool) -> Result:
+        (A, B), outputs = inputs[:2], runner.settings.epilogue.outputs
         with self._bound._on_trial():
-            if not (prepared := self._prepare(runner, A, B, C, D, alpha, beta, visitor_args, stream, named)):
+            if not (prepared := _prepare(runner, inputs)):
                 return Result([], tuple([] for _ in outputs), None)
-            (call, _, gpu, current_stream, warnings), keywords = prepared
+            checked, keywords = prepared
             with users_names(outputs, len(A)):
                 results = ops.grouped_matmul(A, B, **keywords)
-        stream = keywords["stream"]
-        runner.latest = call
+        call, _, gpu, current_stream, warnings = checked
+        runner.latest, stream = call, inputs.stream
         runner.warn(warnings, reads_c="C" in keywords["args"])
         if print_module:
             print(ops.explain(ops.grouped_matmul, A, B, **keywords).source or self.construct().emit())
@@ -84,10 +73,12 @@ class GroupedGemm(Gemm):
             wait = partial(wait_for, gpu, current_stream(gpu) if stream is None else stream)
         elif gpu is not None:
             wait = ops.waiter(ops.grouped_matmul, A, B, **keywords)
-        result = Result(results[runner.main_output] if type(results) is tuple else results, results, wait)
-        if sync:
-            result.sync()
-        return result
+        return Result(results[runner.main_output] if type(results) is tuple else results, results, wait)
+
+    def _function_call(self, runner: Runner, inputs: Inputs) -> FunctionCall:
+        if not (prepared := _prepare(runner, inputs)):
+            raise ArgumentError("A is an empty list; expected at least one product to tune or explain")
+        return ops.grouped_matmul, inputs[:2], prepared[1]
 
     def tune(  # type: ignore[override]
         self,
@@ -102,61 +93,39 @@ class GroupedGemm(Gemm):
         **how: Any,
     ) -> Tuning:
         """Tunes what `run` would do, and writes no array. `how` is the options of `falchion.tune`."""
-        runner, stream = self._current(), how.pop("stream", None)
-        with self._bound._on_trial():
-            if not (prepared := self._prepare(runner, A, B, C, D, alpha, beta, visitor_args, stream)):
-                raise ArgumentError("A is an empty list; expected at least one product to tune")
-            with users_names(runner.settings.epilogue.outputs, len(A)):
-                return ops.tune(ops.grouped_matmul, A, B, **prepared[1], **how)
+        return self._tune(self._current(), (A, B, C, D, alpha, beta, visitor_args), how)
 
-    def _prepare(
-        self,
-        runner: Runner,
-        A: Any,
-        B: Any,
-        C: Any,
-        D: Any,
-        alpha: Any,
-        beta: Any,
-        visitor_args: Any,
-        stream: Any,
-        named: Any = None,
-    ) -> tuple[Any, dict[str, Any]] | None:
-        """What the runner checked, and the keywords of `grouped_matmul`; or None for empty lists."""
-        epilogue, count = runner.settings.epilogue, len(checked_list(A, "A"))
-        alpha, beta = self.alpha if alpha is None else alpha, self.beta if beta is None else beta
-        checked_list(B, "B", count)
-        C, D = (x if x is None else checked_list(x, name, count) for name, x in (("C", C), ("D", D)))
-        if not count:
-            return None
-        stream = None if stream is None else stream_handle(stream)
-        if isinstance(epilogue, Linear) and not read_number(beta, "beta"):
-            C = None
-        variant, args, out = runner.bind(A[0], B[0], C, D, alpha, beta, visitor_args, stream, named)
-        out = tuple(
-            x if x is None else list(checked_list(x, name, count))
-            for name, x in zip(epilogue.outputs, out, strict=True)
-        )
 
-        # The first product is checked against the plan, and `ops` checks the other operands against it.
-        firsts = {name: _first(x, getattr(name, "name", name), count) for name, x in args.items()}
-        first_out = tuple(x and x[0] for x in out)
-        arrays = ("A", A[0]), ("B", B[0]), *firsts.items(), *zip(epilogue.outputs, first_out, strict=True)
-        forms = [
-            (name, type(x) if type(x) in NOT_ARRAYS else layout_of(x, getattr(name, "name", name), stream))
-            for name, x in arrays
-        ]
-        key = runner, variant, forms, os.environ.get("FALCHION_DEVICE")
-        latest, checked = self._latest
-        if key != latest:
-            checked = runner.check((A[0], B[0]), variant, firsts, first_out, stream)
-            self._latest = key, checked
-        return checked, {
-            "out": out if any(out) else None,
-            "args": args,
-            "stream": stream,
-            **checked.call.keywords,
-        }
+def _prepare(runner: Runner, inputs: Inputs) -> tuple[Any, dict[str, Any]] | None:
+    """What the runner checked, and the keywords of `grouped_matmul`; or None for empty lists."""
+    A, B, C, D, _, beta, _, stream, _ = inputs
+    epilogue, count = runner.settings.epilogue, len(checked_list(A, "A"))
+    checked_list(B, "B", count)
+    C, D = (x if x is None else checked_list(x, name, count) for name, x in (("C", C), ("D", D)))
+    if not count:
+        return None
+    if isinstance(epilogue, Linear) and not read_number(beta, "beta"):
+        C = None
+    variant, args, out = runner.bind(inputs._replace(A=A[0], B=B[0], C=C, D=D))
+    out = tuple(
+        x if x is None else list(checked_list(x, name, count))
+        for name, x in zip(epilogue.outputs, out, strict=True)
+    )
+
+    # The first GEMM is checked against the plan, and `ops` checks the others against the first.
+    firsts = {name: _first(x, getattr(name, "name", name), count) for name, x in args.items()}
+    first_out = tuple(x and x[0] for x in out)
+    arrays = ("A", A[0]), ("B", B[0]), *firsts.items(), *zip(epilogue.outputs, first_out, strict=True)
+    forms = [
+        (name, type(x) if type(x) in NOT_ARRAYS else layout_of(x, getattr(name, "name", name), stream))
+        for name, x in arrays
+    ]
+    key = variant, forms, os.environ.get("FALCHION_DEVICE")
+    latest, checked = runner.latest_list
+    if key != latest:
+        checked = runner.check((A[0], B[0]), variant, firsts, first_out, stream)
+        runner.latest_list = key, checked
+    return checked, dict(checked.call.keywords, out=out if any(out) else None, args=args, stream=stream)
 
 
 def _first(value: Any, name: str, count: int) -> Any:

@@ -9,7 +9,7 @@ from functools import partial
 from typing import Any, NamedTuple
 
 from falchion import ops
-from falchion.arrays import READERS, Layout, reader_for, stream_handle
+from falchion.arrays import READERS, Layout, reader_for
 from falchion.core.config import Config
 from falchion.core.errors import ArgumentError, ArgumentTypeError
 from falchion.ops.dispatch import dispatch
@@ -19,10 +19,26 @@ from falchion.plans.linear import Linear
 from falchion.plans.operation import Operation, Result, wait_for
 from falchion.plans.tensors import NOT_ARRAYS, Declared, layout_of, order_of
 from falchion.plans.visitor import Visitor
-from falchion.tuner.trials import Tuning
 
 MAX_CALLS = 1024
 _log = logging.getLogger("falchion")
+
+
+FunctionCall = tuple[Any, tuple[Any, ...], dict[str, Any]]  # A function of `ops`, operands and keywords.
+
+
+class Inputs(NamedTuple):
+    """The arguments of one run, with the plan's defaults filled in."""
+
+    A: Any
+    B: Any
+    C: Any
+    D: Any
+    alpha: Any
+    beta: Any
+    visitor_args: Any
+    stream: int | None
+    named: Any  # Values that replace bound ones for this run alone.
 
 
 class _Checked(NamedTuple):
@@ -36,6 +52,8 @@ class _Checked(NamedTuple):
 class Runner:
     """A plan makes a new one whenever a setting changes, so nothing here can go stale."""
 
+    latest_list: tuple[Any, Any] = (None, None)  # The key of a grouped plan's last check, and its outcome.
+
     def __init__(self, settings: Settings, warned: set[str], bound: Bindings) -> None:
         self.settings, self._warned, self._bound = settings, warned, bound
         self.latest: Call | Operation | None = None
@@ -45,19 +63,13 @@ class Runner:
         outputs = settings.epilogue.outputs
         self.main_output = outputs.index("D") if "D" in outputs else 0
 
-    def bind(
-        self,
-        A: Any,
-        B: Any,
-        C: Any,
-        D: Any,
-        alpha: Any,
-        beta: Any,
-        visitor_args: Any,
-        stream: int | None,
-        named: Any = None,
-    ) -> tuple[Any, dict[Any, Any], tuple[Any, ...]]:
-        """As `Linear.bind`, with the plan's bound values too. `named` has some for this call alone."""
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Checked calls hold closures and device handles, so a pickle or a copy starts without them."""
+        return Runner, (self.settings, self._warned, self._bound)
+
+    def bind(self, inputs: Inputs) -> tuple[Any, dict[Any, Any], tuple[Any, ...]]:
+        """As `Linear.bind`, with the plan's bound values too."""
+        A, B, C, D, alpha, beta, visitor_args, stream, named = inputs
         epilogue, bindings = self.settings.epilogue, self._bound
         if not bindings._given and not named:
             return epilogue.bind(C, D, alpha, beta, visitor_args)
@@ -69,28 +81,15 @@ class Runner:
         variant, args, out = epilogue.bind(C, D, alpha, beta, visitor_args)
         return variant, args | bound, out
 
-    def run(
-        self,
-        A: Any,
-        B: Any,
-        C: Any,
-        D: Any,
-        alpha: Any,
-        beta: Any,
-        visitor_args: Any,
-        stream: Any,
-        named: Any = None,
-    ) -> Result:
+    def run(self, inputs: Inputs) -> Result:
         """Written flat, as each function call here is a few percent of a run's host time."""
+        A, B, _, _, _, beta, _, stream, named = inputs
         settings = self.settings
-        epilogue = settings.epilogue
-        if stream is not None:
-            stream = stream_handle(stream)
         if self._bound._args is None and self._bound._given:
             with self._bound._on_trial():
                 self._bound._arguments(A, B, stream)
-                return self.run(A, B, C, D, alpha, beta, visitor_args, stream, named)
-        variant, args, out = self.bind(A, B, C, D, alpha, beta, visitor_args, stream, named)
+                return self.run(inputs)
+        variant, args, out = self.bind(inputs)
         key = [variant, self._asks_device and os.environ.get("FALCHION_DEVICE")]
         if named or self._bound._given:
             key += args
@@ -123,10 +122,9 @@ class Runner:
                 stream,
             )
         except (ArgumentError, ArgumentTypeError) as error:
-            # Nothing was launched, and the fault may be that of a C which counts for nothing.
-            if isinstance(epilogue, Linear) and "C" in args and not beta:
-                return self.run(A, B, None, D, alpha, beta, visitor_args, stream, named)
-            error.args = (_renamed(str(error), epilogue.outputs),)
+            if self._ignores_c(args, beta):  # Nothing was launched.
+                return self.run(inputs._replace(C=None))
+            error.args = (_renamed(str(error), settings.epilogue.outputs),)
             raise
 
         self.latest = call
@@ -140,23 +138,22 @@ class Runner:
             wait = ops.waiter(settings.rules, A, B, out=out, args=args, **call.keywords)
         return Result(results[self.main_output] if type(results) is tuple else results, results, wait)
 
-    def tune(
-        self,
-        A: Any,
-        B: Any,
-        C: Any,
-        D: Any,
-        alpha: Any,
-        beta: Any,
-        visitor_args: Any,
-        stream: Any,
-        **how: Any,
-    ) -> Tuning:
-        stream = None if stream is None else stream_handle(stream)
-        variant, args, out = self.bind(A, B, C, D, alpha, beta, visitor_args, stream)
-        with users_names(self.settings.epilogue.outputs):
-            keywords = self.check((A, B), variant, args, out, stream).call.keywords
-            return ops.tune(self.settings.rules, A, B, out=out, args=args, stream=stream, **keywords, **how)
+    def function_call(self, inputs: Inputs) -> FunctionCall:
+        """What `run` would ask of `ops`."""
+        variant, args, out = self.bind(inputs)
+        try:
+            with users_names(self.settings.epilogue.outputs):
+                call = self.check(inputs[:2], variant, args, out, inputs.stream).call
+                call.problem  # noqa: B018 (It raises what `run` would.)
+        except (ArgumentError, ArgumentTypeError):
+            if self._ignores_c(args, inputs.beta):
+                return self.function_call(inputs._replace(C=None))
+            raise
+        return self.settings.rules, inputs[:2], dict(call.keywords, out=out, args=args, stream=inputs.stream)
+
+    def _ignores_c(self, args: dict[Any, Any], beta: Any) -> bool:
+        """While beta is 0, a call that was refused is tried again without C."""
+        return isinstance(self.settings.epilogue, Linear) and "C" in args and not beta
 
     def check(
         self,
@@ -186,7 +183,7 @@ class Runner:
 
         a, b = (read(*entry) for entry in zip("AB", operands, self.settings.operands, strict=True))
         self._bound._check_shapes({"A": a, "B": b})
-        inputs = {
+        layouts = {
             name: x if x is not None and type(x) in NOT_ARRAYS else read(name, x, epilogue.declared.get(name))
             for name, x in args.items()
         }
@@ -194,7 +191,7 @@ class Runner:
             None if x is None and name in epilogue.allocated else read(name, x, epilogue.declared[name])
             for name, x in zip(epilogue.outputs, out, strict=True)
         )
-        call = Call(self.settings, (a, b), variant, inputs, outputs)
+        call = Call(self.settings, (a, b), variant, layouts, outputs)
         # An empty array has no memory, so where it claims to be counts only if nothing else does.
         gpu = min(on_gpu, key=lambda entry: entry[2])[0] if on_gpu else None
         current_stream = next((entry[1] for entry in on_gpu if entry[1]), None)

@@ -70,10 +70,13 @@ class Visitor:
         if not callable(fn) or not isinstance(example_tensors, Mapping):
             raise ArgumentTypeError("trace takes a function, and a dict from names to example tensors")
         self.fn = fn
-        parameters = inspect.signature(fn).parameters
-        if next(iter(parameters), None) != "accum":
-            raise ArgumentError(f"the epilogue's parameters are {list(parameters)}; expected accum first")
-        required = [name for name, p in parameters.items() if p.default is p.empty]
+        body = getattr(fn, "forward", fn)  # An `nn.Module`'s, whose first parameter may have any name.
+        first, *others = inspect.signature(body).parameters.values() or [None]
+        parameters = {p.name: p for p in others}
+        if not first or (first.name != "accum" and body is fn):
+            names = list(inspect.signature(body).parameters)
+            raise ArgumentError(f"the epilogue's parameters are {names}; expected accum first")
+        required = ["accum", *(name for name, p in parameters.items() if p.default is p.empty)]
         if missing := [name for name in required if name not in example_tensors]:
             raise ArgumentError(f"example_tensors lacks {missing}; expected every parameter of the epilogue")
         examples = {name: _read_example(name, example) for name, example in example_tensors.items()}
@@ -150,8 +153,8 @@ class Visitor:
         names = [name for name in holders if name in spare] or [
             name for name in holders if name in self.declared
         ]
-        # A lambda's result has no name, but one spare example leaves no doubt.
-        if not holders and count == 1:
+        # The result of a lambda or of a ready-made module has no such name, but one spare example will do.
+        if not names and count == 1 and (not holders or hasattr(self.fn, "forward")):
             names = spare
         if len(names) > 1:
             raise ArgumentError(
@@ -218,7 +221,7 @@ def _read_example(name: str, example: Any) -> Any:
 
 def _call_keeping_locals(fn: Function, accum: Any, inputs: Mapping[str, Any]) -> tuple[Any, dict[str, Any]]:
     """A frame that something refers to keeps its variables after it has returned."""
-    code = getattr(inspect.unwrap(fn), "__code__", None)
+    code = getattr(inspect.unwrap(getattr(fn, "forward", fn)), "__code__", None)
     frames: list[FrameType] = []
     debugger = sys.gettrace()
 

@@ -10,10 +10,11 @@ from falchion.core.config import Config
 from falchion.core.problem import Problem
 from falchion.core.target import Target, typical_target
 from falchion.core.tensor import WORKSPACE
+from falchion.devices import edits
 from falchion.devices.emulator.compiler import find_compiler
 from falchion.devices.emulator.launch import EmulatedLaunch
 
-# So few that small problems go round the persistent loop.
+# So few SMs that persistent CTAs take several tiles each, even in small problems.
 MULTIPROCESSORS = 4
 _POISON = 0xFF  # NaN in every float type.
 
@@ -49,5 +50,6 @@ class EmulatorDevice:
         return self.load(codegen.lower(problem, config, self.target))
 
     def load(self, program: Program) -> EmulatedProgram:
+        edits.report(self.name, program)
         launches = (EmulatedLaunch(launch, self.target, self._compiler) for launch in program.launches)
         return EmulatedProgram(tuple(launches), program.workspace_bytes)

@@ -13,9 +13,12 @@ struct TensorCoreMath {
   // Blocks of 16 along M or N. One of B serves two instructions.
   struct Slice {
     Bytes16 a[strips], b[warp_columns / 16];
+    const Params* params;
   };
 
-  FL_DEVICE TensorCoreMath(const Params&, const Work&, int) {}
+  const Params& p;
+
+  FL_DEVICE TensorCoreMath(const Params& p, const Work&, int) : p(p) {}
 
   // The block that starts `ahead` after `first`. Its four words are its quarters, in hw::mma's order.
   template <class Tile, bool IsA>
@@ -53,8 +56,9 @@ struct TensorCoreMath {
       operands.b[j] = read_block<TileB, false>(stage + b_offset, column, 16 * j, slice);
   }
 
-  static FL_DEVICE Slice read(u32 stage, int row, int column, int slice) {
+  FL_DEVICE Slice read(u32 stage, int row, int column, int slice) const {
     Slice operands;
+    operands.params = &p;
     FL_UNROLL
     for (int i = 0; i < strips; ++i) operands.a[i] = read_block<TileA, true>(stage, row, 16 * i, slice);
     read_b(operands, stage, column, slice);
@@ -93,6 +97,7 @@ struct TensorCoreMath {
   }
 
   static FL_DEVICE void multiply(Sums& sums, const Slice& operands) {
+    [[maybe_unused]] const Params& p = *operands.params;  // For edits that read `p.bound`.
     FL_UNROLL
     for (int j = 0; j < warp_columns / 8; ++j) {
       const Vector<u32, 2> b = {operands.b[j / 2][j % 2 * 2], operands.b[j / 2][j % 2 * 2 + 1]};
@@ -111,15 +116,14 @@ struct TensorCoreMath {
 template <class A, class B, class Transform>
 struct TransformingMath : TensorCoreMath<A, B> {
   using Plain = TensorCoreMath<A, B>;
+  using Plain::p;
 
-  const Params& p;
   int k;  // Where the step that is being read starts.
   const u32 place;
   Transform transforms[strips];
 
   FL_DEVICE TransformingMath(const Params& p, const Work& work, int row)
       : Plain(p, work, row),
-        p(p),
         k((work.first_step - 1) * Config::tile_k),
         place(Transform::Pair::place_of(row + u32(hw::lane_index()) / 4)) {
     Position at = work.tile.moved(row + hw::lane_index() / 4, 0);
@@ -132,6 +136,7 @@ struct TransformingMath : TensorCoreMath<A, B> {
   FL_DEVICE typename Plain::Slice read(u32 stage, int, int column, int slice) {
     if (slice == 0) k += Config::tile_k;
     typename Plain::Slice operands;
+    operands.params = &p;
     FL_UNROLL
     for (int i = 0; i < strips; ++i) {
       if (slice == 0) transforms[i].step(p, k);

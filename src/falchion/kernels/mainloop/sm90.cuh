@@ -36,7 +36,7 @@ FL_DEVICE void clear(Strip (&sums)[strips]) {
 // Starts one step's multiplies for a strip. `a` and `b` describe the stage.
 // These functions are templates because a kernel has only the wgmma variant that it uses.
 template <class B = Config::B>
-FL_DEVICE void multiply(Strip& sums, int strip, u64 a, u64 b, bool accumulate) {
+FL_DEVICE void multiply(const Params& p, Strip& sums, int strip, u64 a, u64 b, bool accumulate) {
   using Wgmma = hw::Wgmma<Config::tile_n, Sum, Config::A, B, TileA::mn_major, TileB::mn_major>;
   FL_UNROLL
   for (int k = 0; k < Config::tile_k; k += 32 / size_of<Config::A>)
@@ -45,7 +45,8 @@ FL_DEVICE void multiply(Strip& sums, int strip, u64 a, u64 b, bool accumulate) {
 
 // One step stays in flight while the next is issued, so the tensor cores never wait for this warp.
 template <class B = Config::B>
-FL_DEVICE void accumulate(Strip (&sums)[strips], Pipeline& pipeline, Turns& turns, int first_row, int steps) {
+FL_DEVICE void accumulate(const Params& p, Strip (&sums)[strips], Pipeline& pipeline, Turns& turns,
+                          int first_row, int steps) {
   if (hw::wgmma_needs_defined_sums) clear(sums);
   int previous = 0, step = 0;
   FL_NO_UNROLL
@@ -54,7 +55,7 @@ FL_DEVICE void accumulate(Strip (&sums)[strips], Pipeline& pipeline, Turns& turn
     const u64 a = descriptor<TileA>(stage + TileA::at(first_row, 0)), b = descriptor<TileB>(stage + b_offset);
     hw::wgmma_fence();
     FL_UNROLL
-    for (int s = 0; s < strips; ++s) multiply<B>(sums[s], s, a, b, step > 0);
+    for (int s = 0; s < strips; ++s) multiply<B>(p, sums[s], s, a, b, step > 0);
     hw::wgmma_commit();
     hw::wgmma_wait<1>();
     if (step > 0) pipeline.release(previous);
@@ -71,8 +72,8 @@ FL_DEVICE void accumulate(Strip (&sums)[strips], Pipeline& pipeline, Turns& turn
 // Tensor cores keep only about 14 bits of an fp8 sum, so each step is summed afresh and then added in f32.
 // That needs a wait in every step, during which the other consumer has the tensor cores.
 template <class B = Config::B>
-FL_DEVICE void accumulate_promoted(Strip (&sums)[strips], Pipeline& pipeline, Turns& turns, int first_row,
-                                   int steps) {
+FL_DEVICE void accumulate_promoted(const Params& p, Strip (&sums)[strips], Pipeline& pipeline, Turns& turns,
+                                   int first_row, int steps) {
   clear(sums);
   Strip fresh;
   FL_NO_UNROLL
@@ -83,7 +84,7 @@ FL_DEVICE void accumulate_promoted(Strip (&sums)[strips], Pipeline& pipeline, Tu
     for (int s = 0; s < strips; ++s) {
       hw::pin_registers(fresh);
       hw::wgmma_fence();
-      multiply<B>(fresh, s, a, b, false);
+      multiply<B>(p, fresh, s, a, b, false);
       hw::wgmma_commit();
       hw::wgmma_wait<0>();
       hw::pin_registers(fresh);
@@ -195,9 +196,9 @@ FL_DEVICE void consume(const Params& p, int warp) {
     if constexpr (!same<Transform, void>)
       accumulate_transformed<Transform>(sums, pipeline, p, work, first_row + warp % 4 * 16);
     else if constexpr (Config::promotes)
-      accumulate_promoted(sums, pipeline, turns, first_row, work.steps);
+      accumulate_promoted(p, sums, pipeline, turns, first_row, work.steps);
     else
-      accumulate(sums, pipeline, turns, first_row, work.steps);
+      accumulate(p, sums, pipeline, turns, first_row, work.steps);
     epilogue.run(p, work, sums);
   }
   epilogue.drain();
