@@ -466,10 +466,10 @@ record, m = records.parse(pathlib.Path(sys.argv[1]).read_bytes()), int(sys.argv[
 records.write(record._replace(sizes=(1, m, 4096, 4096)))
 for _ in range(20):
     records.write(record)
-def die(path, data):
-    path.write_text(data[:40].decode())
+def die(descriptor):
+    os.ftruncate(descriptor, 40)
     os._exit(0)
-pathlib.Path.write_bytes = die
+os.fsync = die
 records.write(record)
 """
 
