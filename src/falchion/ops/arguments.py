@@ -8,7 +8,7 @@ from falchion.arrays.foreign import ForeignKind
 from falchion.core.errors import ArgumentError, ArgumentTypeError
 from falchion.ops import conv, grouped, lists
 from falchion.ops.gemm import MATMUL, matmul
-from falchion.ops.hooks import hooks
+from falchion.ops.prologues import hooks
 from falchion.ops.request import Request, make_request
 from falchion.ops.signature import Operation, Signature, read_call
 

@@ -15,7 +15,7 @@ from falchion.core.tensor import Tensor, ceil_div, round_up
 from falchion.fusion.dynamo import in_dynamo, is_imported
 from falchion.fusion.shaping import integers
 from falchion.ops.dispatch import dispatch
-from falchion.ops.hooks import hooks
+from falchion.ops.prologues import hooks
 from falchion.ops.signature import Product
 
 Pair = int | Sequence[int]

@@ -92,7 +92,7 @@ def dispatch(
 ) -> Any:
     """Each function call here is a few percent of the host time of a product, hence the length."""
     if in_dynamo():
-        from falchion.torch.custom import plain_call
+        from falchion.torch.recording import plain_call
 
         if out is None and config is None and stream is None:
             results = plain_call(operation, arrays, out_dtype, epilogue, args, precision, device)

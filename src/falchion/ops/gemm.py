@@ -9,7 +9,7 @@ from falchion.core.errors import ArgumentError
 from falchion.core.problem import MAX_EXTENT
 from falchion.core.tensor import Tensor
 from falchion.ops.dispatch import dispatch
-from falchion.ops.hooks import Hooks
+from falchion.ops.prologues import Hooks
 from falchion.ops.signature import Product
 
 

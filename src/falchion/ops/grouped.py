@@ -19,7 +19,7 @@ from falchion.devices.base import Guarded, Prepared
 from falchion.ops import lists
 from falchion.ops.dispatch import dispatch
 from falchion.ops.gemm import MATMUL
-from falchion.ops.hooks import hooks
+from falchion.ops.prologues import hooks
 from falchion.ops.request import Request
 from falchion.ops.signature import Operation, Product
 

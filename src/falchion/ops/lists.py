@@ -15,8 +15,8 @@ from falchion.core.problem import Member, Problem, check_precision
 from falchion.core.tensor import Tensor
 from falchion.devices.base import Guarded, Prepared
 from falchion.ops.gemm import MATMUL
-from falchion.ops.hooks import Tracing
 from falchion.ops.overlap import Pair, Sweep
+from falchion.ops.prologues import Tracing
 from falchion.ops.request import Request
 from falchion.ops.signature import Product
 

@@ -18,8 +18,8 @@ from falchion.core.problem import Problem, accumulator_type, check_precision
 from falchion.core.prologue import Prologue
 from falchion.core.tensor import Tensor
 from falchion.devices.base import Prepared
-from falchion.ops.hooks import Tracing, covering
 from falchion.ops.overlap import Pair, overlaps_itself, pairs_to_check
+from falchion.ops.prologues import Tracing, covering
 from falchion.ops.signature import Signature, array_names, out_name
 from falchion.ops.staging import Twin
 

@@ -12,7 +12,7 @@ from falchion.core.errors import ArgumentError, ArgumentTypeError, DeviceError
 from falchion.core.problem import Groups
 from falchion.core.tensor import Tensor
 from falchion.fusion import fingerprint
-from falchion.ops.hooks import Hooks
+from falchion.ops.prologues import Hooks
 
 # os.environ.get costs a tenth of a whole call; the dictionary beneath it, nothing.
 _ENVIRONMENT = os.environ._data  # type: ignore[attr-defined]

@@ -17,7 +17,7 @@ from falchion.devices.cuda.memory import get_pool
 from falchion.fusion import convert
 from falchion.fusion.shaping import integers
 from falchion.fusion.value import as_number
-from falchion.ops.hooks import BoundName
+from falchion.ops.prologues import BoundName
 from falchion.plans.tensors import element_type, layout_of
 
 _lock = threading.Lock()  # Not a plan's own, which would keep plans from being copied.

@@ -12,7 +12,7 @@ from falchion.core.errors import ArgumentError, ConfigError
 from falchion.core.problem import Problem, stand_in
 from falchion.core.target import Target
 from falchion.fusion.parameters import named_parameters
-from falchion.ops.hooks import BoundName, hooks
+from falchion.ops.prologues import BoundName, hooks
 from falchion.ops.signature import Operation as ShapeRules
 from falchion.plans.enums import LayoutType, MathOperation
 from falchion.plans.linear import Function, Linear

@@ -10,9 +10,9 @@ from falchion.ops.conv import Padding, Pair, rules
 from falchion.torch.activations import check_activation
 from falchion.torch.checks import check_device, check_layer, check_linear
 from falchion.torch.conv_ops import CONV2D
-from falchion.torch.custom import call_fused
 from falchion.torch.linear_ops import LINEAR, MLP
 from falchion.torch.matmul_ops import GROUPED_MATMUL, MATMUL
+from falchion.torch.recording import call_fused
 from falchion.torch.registry import autocast
 
 Epilogue = Callable[..., Any] | None

@@ -19,7 +19,7 @@ from falchion.ops.conv import Conv2dRules
 from falchion.ops.dispatch import MAX_PREPARED_CALLS
 from falchion.ops.gemm import MATMUL
 from falchion.ops.grouped import OFFSETS_RULES
-from falchion.ops.hooks import Hooks
+from falchion.ops.prologues import Hooks
 from falchion.torch.activations import activated
 from falchion.torch.fake import Example, request_for
 from falchion.torch.fused import FUSED, call_text, sorted_args
