@@ -114,7 +114,7 @@ class EpilogueWriter:
     def _for_each_input(self, statement: str) -> list[str]:
         nodes = self.graph.nodes
         return [
-            "".join(f"if (p.scalar{nodes[gate].detail} != 0) " for gate in nodes[at].args)
+            "".join(f"if (p.{nodes[gate].scalar_name} != 0) " for gate in nodes[at].args)
             + statement.format(name)
             for at, name in self._input_names.items()
         ]
@@ -164,7 +164,7 @@ class EpilogueWriter:
         elif node.op == "input":
             value = f"inputs.{self._input_names[position]}[i]"
         elif node.op == "scalar":
-            value = f"p.scalar{node.detail}"
+            value = f"p.{node.scalar_name}"
         elif node.op == "pick":
             value = f"pairs{node.args[0]}[2 * i + {node.detail}]"
         elif node.op == "index":

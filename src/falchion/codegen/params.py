@@ -148,7 +148,7 @@ def strided(tensor: Tensor, writable: bool = False) -> dict[str, Member]:
 
 
 def scalar_members(graph: Graph) -> dict[str, Member]:
-    return {f"scalar{n.detail}": Scalar(n.dtype, n.detail) for n in graph.nodes if n.op == "scalar"}
+    return {n.scalar_name: Scalar(n.dtype, n.detail) for n in graph.nodes if n.op == "scalar"}
 
 
 def bound_member(bound: Bound) -> Member:

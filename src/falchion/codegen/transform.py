@@ -117,7 +117,7 @@ def _in_general(prologue: Prologue) -> list[str]:
         elif node.op == "input":
             value = f"a_in{node.detail}.at(half, k)"
         elif node.op == "scalar":
-            value = f"p.scalar{node.detail}"
+            value = f"p.{node.scalar_name}"
         else:
             types = [nodes[arg].dtype for arg in node.args]
             value = cpp_expression(node, [f"v{arg}" for arg in node.args], types)

@@ -25,9 +25,7 @@ def write_atomically(path: Path, data: bytes) -> None:
             os.fsync(file.fileno())
         partial.replace(target)
     except OSError as error:
-        raise OSError(
-            error.errno, error.strerror, str(path)
-        ) from None  # Not the temporary name.
+        raise OSError(error.errno, error.strerror, str(path)) from None  # Not the temporary name.
     finally:
         if partial.exists():
             partial.unlink()

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from falchion.core.dtypes import DType
+from falchion.core.dtypes import F64, DType
 
 _FUNCTIONS = {"divide", "floor_divide", "remainder", "power", "exp", "log", "sqrt", "rsqrt", "erf"}
 _FUNCTIONS |= {"one_plus_erf", "tanh", "sigmoid", "silu", "gelu", "gelu_tanh"}
@@ -16,6 +16,7 @@ class Node:
     input      `Problem.inputs[detail]`; given a scalar node in `args`, zero and unread while that is zero
     scalar     the call's scalar number `detail`
     constant   the number whose bits in `dtype` are `detail`
+    cast       `args[0]`, rounded and saturated; if `detail`, the low bits of that integer
     index      the element's coordinate along axis `detail`, a negative number
     nibble     the low or, where `args[1]` is odd, the high half of the byte `args[0]`; signed if `detail`
     cuda       `code`, a C++ function of `args`
@@ -30,6 +31,11 @@ class Node:
     detail: int = 0
     halved: bool = False  # Whether there is one value for each pair of columns.
     code: str = ""
+
+    @property
+    def scalar_name(self) -> str:
+        """A scalar's member of `Params`. A kernel may read one float as both f32 and f64."""
+        return f"scalar{self.detail}{'_f64' * (self.dtype is F64)}"
 
     @property
     def is_function(self) -> bool:

@@ -16,6 +16,7 @@ from falchion.core.dtypes import F32, F64, DType
 from falchion.core.errors import ArgumentError, ArgumentTypeError
 from falchion.core.graph import Node, Result
 from falchion.core.tensor import Tensor
+from falchion.fusion.conversions import keeps_low_bits
 from falchion.fusion.operations import Number, constant_node
 from falchion.fusion.views import Route, Shape, Step, half, halved_route, prefixed
 
@@ -44,7 +45,7 @@ class Term:
     dtype: DType
     shape: Shape
     operands: tuple["Term", ...] = ()
-    detail: Any = 0  # As in `Node`, but an input's Tensor, a view's Step and a reduction's `astype`.
+    detail: Any = 0  # As in `Node`, but a number, a Tensor, a view's Step or a reduction's `astype`.
     place: Place | None = None
     indexed: bool = False  # Whether it waits and holds an `index`, whose extents are not yet known.
     stored: DType | None = None  # The type to store it in, where that is settled.
@@ -129,7 +130,9 @@ class Builder:
     def _emit(self, term: Term, route: Route, halved: bool) -> int:
         if term.place:
             return term.place.result.node
-        if term.op in ("constant", "scalar"):
+        if term.op == "constant":
+            return self.add(constant_node(term.detail, term.dtype))
+        if term.op == "scalar":
             return self.add(Node(term.op, term.dtype, detail=term.detail))
         key = term, route, halved
         if key in self._emitted:
@@ -150,6 +153,8 @@ class Builder:
                 args.append(self._emit(operand, onward, halved))
             if term.op == "input":
                 detail = self.reads.setdefault(Read(term.detail, route), len(self.reads))
+            elif term.op == "cast" and not term.dtype.is_float:
+                detail = int(keeps_low_bits(list(self.nodes), args[0], term.dtype))
             position = self.add(Node(term.op, term.dtype, tuple(args), detail, halved, term.code))
         self._emitted[key] = position
         return position
@@ -160,7 +165,7 @@ CURRENT: ContextVar[Builder | None] = ContextVar("builder", default=None)
 
 
 def constant(number: Number, dtype: DType) -> Term:
-    return Term("constant", dtype, (), detail=constant_node(number, dtype).detail)
+    return Term("constant", dtype, (), detail=number)
 
 
 def is_reduced(term: Term) -> bool:

@@ -10,7 +10,7 @@ from falchion.core.dtypes import F32, F64, DType, as_dtype
 from falchion.core.errors import ArgumentError
 from falchion.fusion import evaluation, shaping
 from falchion.fusion.dynamo import in_dynamo, untraced
-from falchion.fusion.operations import Array, check_bitcast, types_of
+from falchion.fusion.operations import Array, check_bitcast, check_constant, types_of
 from falchion.fusion.value import as_number
 
 
@@ -39,7 +39,7 @@ def _to_numpy(x: Any, is_tensor: bool) -> Any:
         return x.detach().cpu().resolve_neg().view(integer).numpy().view(dtype.numpy)
     number = as_number(x)
     if number is not None:
-        return number
+        return check_constant(number)
     array = np.asarray(x.get() if type(x).__module__.startswith("cupy") else x)
     return array if array.dtype.isnative else array.astype(array.dtype.newbyteorder("="))
 

@@ -69,7 +69,8 @@ def evaluate(graph: Graph, accum: Array, inputs: Sequence[Array], scalars: Seque
                 nibble = (operands[0] >> operands[1] % 2 * 4 & 15).astype(np.int8)
                 return (nibble ^ 8) - 8 if node.detail else nibble
             case "cast":
-                return convert(operands[0], node.dtype)
+                x = operands[0]
+                return x.astype(node.dtype.numpy) if node.detail else convert(x, node.dtype)
             case "bitcast":
                 return operands[0].view(node.dtype.numpy)
         return compute(node.op, operands, node.dtype)

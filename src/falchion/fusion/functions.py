@@ -211,7 +211,8 @@ def cuda(expression: str, dtype: Any, /, **inputs: Any) -> Any:
         check_identifier(name, "an input of fl.cuda")
     terms = {name: as_term(builder, x) for name, x in inputs.items()}
     parameters = ", ".join(f"Wide<{term.dtype}> {name}" for name, term in terms.items())
-    code, target = f"[&]({parameters}) {{ return {expression.strip()}; }}", as_dtype(dtype, "fl.cuda")
+    end = "\n" if "//" in expression else ""  # A comment would hide the rest of the line.
+    code, target = f"[&]({parameters}) {{ return {expression.strip()}{end}; }}", as_dtype(dtype, "fl.cuda")
     return Value(builder, builder.combine("cuda", target, list(terms.values()), code))
 
 

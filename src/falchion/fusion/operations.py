@@ -1,6 +1,7 @@
 """The one table of elementwise operations: each has a type rule, its C++ and its NumPy."""
 
 import math
+import sys
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from enum import Enum, auto
@@ -146,6 +147,14 @@ def check_bitcast(source: DType, target: DType) -> None:
         )
 
 
+def check_constant(number: Number) -> Number:
+    if isinstance(number, int) and abs(number) > sys.float_info.max:
+        raise ArgumentError(
+            f"a constant integer of {number.bit_length()} bits is too large; expected one that fits float64"
+        )
+    return number
+
+
 def constant_node(number: Number, dtype: DType) -> Node:
     with np.errstate(over="ignore"):
         bits = np.array(number, dtype.numpy).view(f"u{dtype.size}")
@@ -162,7 +171,7 @@ def cpp_expression(node: Node, operands: Sequence[str], operand_types: Sequence[
     if node.op == "constant":
         return _cpp_constant(node)
     if node.op == "cast":
-        return f"widen(convert<{name}>({operands[0]}))"
+        return f"{name}({operands[0]})" if node.detail else f"widen(convert<{name}>({operands[0]}))"
     if node.op == "bitcast":
         return f"widen(bit_cast<{name}>(convert<{operand_types[0].name}>({operands[0]})))"
     if node.op == "nibble":

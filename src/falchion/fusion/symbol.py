@@ -15,7 +15,7 @@ from falchion.core.dtypes import as_dtype
 from falchion.core.errors import ArgumentError, ArgumentTypeError
 from falchion.fusion.builder import CURRENT, MAX_STEPS, too_long
 from falchion.fusion.dynamo import constant_to_dynamo, in_compiled_call, in_dynamo
-from falchion.fusion.operations import OPERATIONS
+from falchion.fusion.operations import OPERATIONS, check_constant
 from falchion.fusion.value import Value, as_operand
 
 # (operation, operands, detail). An operand is a number, or "%n" for the nth value: accum, the arguments,
@@ -65,7 +65,7 @@ class Tape:
     def operand(self, x: Any) -> Any:
         """How a step refers to `x`, which is written down first if it has not been."""
         if not isinstance(x, Symbol):
-            return x if isinstance(x, (int, float)) else as_operand(x)
+            return check_constant(x) if isinstance(x, (int, float)) else as_operand(x)
         if x.tape is None:
             if len(self.steps) >= MAX_STEPS:
                 raise too_long()

@@ -4,12 +4,15 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from falchion.core.dtypes import BOOL, F32, I32, I64, DType
 from falchion.core.errors import ArgumentError, ArgumentTypeError
 from falchion.core.graph import Graph, Node, Result
 from falchion.core.problem import Copy, Problem
 from falchion.core.tensor import Tensor, Workspace
 from falchion.fusion.builder import CURRENT, Builder, Read, Term, check_converted_once, is_reduced
+from falchion.fusion.conversions import keeps_low_bits
 from falchion.fusion.functions import identity
 from falchion.fusion.parameters import call_by_name
 from falchion.fusion.value import Value, as_term
@@ -40,19 +43,35 @@ class Trace:
     results: tuple[Output, ...]
     single: bool  # Whether the function returned one value and no tuple.
 
+    def graph_for(self, dtypes: Sequence[DType]) -> Graph:
+        """The graph to run, given the outputs' types."""
+        nodes, results = list(self.graph.nodes), list(self.graph.results)
+        for at, (result, output, dtype) in enumerate(zip(results, self.results, dtypes, strict=True)):
+            check_converted_once(output.converted, dtype)
+            source, node = result.node, nodes[result.node]
+            if result.reduction == "sum" and node.dtype is I32 and dtype is not I32:
+                # Only an int32 output asks for a sum that wraps at 32 bits.
+                if node.op == "cast" and np.can_cast(nodes[node.args[0]].dtype.numpy, I32.numpy):
+                    source = node.args[0]
+                nodes.append(Node("cast", I64, (source,), 0, result.halved))
+            elif not result.reduction and keeps_low_bits(nodes, source, dtype):
+                nodes.append(Node("cast", dtype, (source,), 1, result.halved))
+            else:
+                continue
+            results[at] = replace(result, node=len(nodes) - 1)
+        return self.graph if len(nodes) == len(self.graph.nodes) else _pruned(nodes, results)[0]
+
     def problem(
         self, a: Tensor, b: Tensor, outputs: Sequence[Tensor], precision: str | None, scratch_bytes: int = 0
     ) -> Problem:
         """`a` and `b` are broadcast to the batch; `outputs` have the shapes of `results`, and any types."""
-        for out, result in zip(outputs, self.results, strict=True):
-            check_converted_once(result.converted, out.dtype)
         workspace = Workspace(scratch_bytes)
         inputs = [follow(read.tensor, read.route, workspace) for read in self.reads]
         stores = [follow(out, r.route, workspace) for out, r in zip(outputs, self.results, strict=True)]
         return Problem(
             a,
             b,
-            self.graph,
+            self.graph_for([out.dtype for out in outputs]),
             tuple(tensor for tensor, _ in inputs),
             tuple(tensor for tensor, _ in stores),
             precision,

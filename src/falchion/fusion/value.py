@@ -7,11 +7,18 @@ from typing import Any, NoReturn
 import numpy as np
 from numpy.lib.mixins import NDArrayOperatorsMixin
 
-from falchion.core.dtypes import DTYPES, DType, as_dtype
+from falchion.core.dtypes import BOOL, DTYPES, F32, F64, DType, as_dtype
 from falchion.core.errors import ArgumentError, ArgumentTypeError
 from falchion.fusion import shaping
 from falchion.fusion.builder import CURRENT, Builder, Term, check_converted_once, constant, is_reduced
-from falchion.fusion.operations import OPERATIONS, Number, check_bitcast, common_type, types_of
+from falchion.fusion.operations import (
+    OPERATIONS,
+    Number,
+    check_bitcast,
+    check_constant,
+    common_type,
+    types_of,
+)
 
 # Larger powers of a float would gather too many rounding errors as products.
 MAX_MULTIPLIED_POWER = 8
@@ -137,7 +144,7 @@ def as_operand(x: Any) -> Term | Number:
         return x.term
     number = as_number(x)
     if number is not None:
-        return number
+        return check_constant(number)
     if hasattr(x, "shape") or hasattr(x, "__dlpack__") or hasattr(x, "__cuda_array_interface__"):
         raise ArgumentTypeError(
             f"the epilogue uses an array ({type(x).__name__}) that it captured; make it a parameter and pass "
@@ -168,7 +175,22 @@ def apply(builder: Builder, op: str, given: list[Any]) -> Value:
 def _as_type(builder: Builder, operand: Term | Number, dtype: DType) -> Term:
     if not isinstance(operand, Term):
         return constant(operand, dtype)
+    if dtype is F64 and operand.dtype is F32 and (wide := _in_f64(operand, {})):
+        return wide
     return operand if operand.dtype is dtype else builder.combine("cast", dtype, [operand])
+
+
+def _in_f64(term: Term, done: dict[Term, Term | None]) -> Term | None:
+    """An f32 value made from scalars and constants alone, which were never meant to be f32."""
+    if not term.dtype.is_float:
+        return term if term.dtype is BOOL or not term.shape else None
+    if term.stored or term.place or term.op not in (*OPERATIONS, "constant", "scalar", "cast"):
+        return None
+    if term not in done:
+        operands = [x for operand in term.operands if (x := _in_f64(operand, done))]
+        whole = len(operands) == len(term.operands)
+        done[term] = replace(term, dtype=F64, operands=tuple(operands)) if whole else None
+    return done[term]
 
 
 def _cheaper_form(builder: Builder, op: str, given: list[Any], operands: list[Term | Number]) -> Value | None:

@@ -1,5 +1,7 @@
 """A call's functions: shares its arguments out among them, and traces the prologues."""
 
+import functools
+import logging
 import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
@@ -7,11 +9,13 @@ from typing import Any, NamedTuple
 
 from falchion import fusion
 from falchion.core.blocked import Blocked, stored
-from falchion.core.dtypes import BOOL, F32, F64, I64, DType
+from falchion.core.dtypes import BOOL, F32, F64, FP8, I64, DType
 from falchion.core.errors import ArgumentError, ArgumentTypeError, did_you_mean
+from falchion.core.graph import Graph
 from falchion.core.problem import Copy, Problem
 from falchion.core.prologue import Bound, Prologue, arriving_type, check_identifier
 from falchion.core.tensor import Tensor, Workspace
+from falchion.fusion.conversions import is_exact_in, is_widened_by_accident
 from falchion.fusion.parameters import named_parameters
 from falchion.fusion.tracer import MAX_ARGUMENTS
 from falchion.fusion.views import follow
@@ -50,6 +54,25 @@ def covering(args: Mapping[str, Argument], shape: Sequence[int]) -> dict[str, Ar
         name: value.covering(shape, f"args[{name!r}]") if isinstance(value, Blocked) else value
         for name, value in args.items()
     }
+
+
+@functools.lru_cache(maxsize=1024)
+def _warn_once(keyword: str, graph: Graph, own: DType, implied: DType | None) -> None:
+    """`implied` is the type that the result is rounded to, unless the function chose one."""
+    nodes, log = graph.nodes, logging.getLogger("falchion")
+    if implied in FP8 and not is_exact_in(nodes, graph.results[0].node, implied):
+        log.warning(
+            "The result of %s is rounded to %s, which has 3 or 4 significant bits and a narrow range. Scale "
+            'in the epilogue, or end with .astype("bf16") for precision or .astype("%s") to accept this.',
+            *(keyword, implied.numpy, implied),
+        )
+    floats = [node.args[0] for node in nodes if node.op == "cast" and node.dtype.is_float]
+    if wide := [nodes[at].dtype for at in floats if is_widened_by_accident(nodes, at, own)]:
+        log.warning(
+            "In %s, masks widen %s to %s, as in NumPy, and that value becomes a float. "
+            'Add .astype("%s") after the masks to keep its low bits.',
+            *(keyword, own.numpy, wide[0].numpy, own.numpy),
+        )
 
 
 class Tracing:
@@ -155,12 +178,17 @@ class Tracing:
                 "expected a final .astype to say what type is multiplied"
             )
 
+        dtype = output.dtype if output.is_typed else dtype
+        last = graph.results[0].node
+        # Masked weights go back to their own type before they are widened to meet the other operand.
+        is_masked = not output.is_typed and is_widened_by_accident(graph.nodes, last, own)
+        graph = trace.graph_for([own if is_masked else dtype])
+        _warn_once(keyword, graph, own, None if output.is_typed else dtype)
+
         source = operand.broadcast_to(matrix)
         # The result keeps the operand's order in memory.
         order = sorted(range(len(matrix)), key=lambda i: (matrix[i] > 1, -abs(source.strides[i] or 2**62)))
-        dense = self.workspace.allocate(
-            output.dtype if output.is_typed else dtype, [matrix[i] for i in order]
-        )
+        dense = self.workspace.allocate(dtype, [matrix[i] for i in order])
         result = replace(dense.permuted([order.index(axis) for axis in range(len(order))]), shape=matrix)
         inputs = [follow(read.tensor, read.route, self.workspace) for read in trace.reads]
         self.copies += [copy for _, copies in inputs for copy in copies]
