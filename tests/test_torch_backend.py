@@ -124,6 +124,30 @@ def test_alpha_and_beta(beta, expected):
     assert report == [f"matmul fuses {expected}"]
 
 
+@pytest.mark.parametrize("beta", [2, 0])
+@pytest.mark.parametrize(("function", "batch"), [(torch.addmm, ()), (torch.baddbmm, (3,))])
+def test_an_alpha_of_zero_drops_nan(function, batch, beta):
+    c, a, b = randn(18), randn(*batch, 10, 24), randn(*batch, 24, 18)
+    a[..., 1, 2], b[..., 3, 4] = torch.nan, torch.inf
+    result = torch.compile(lambda *x: function(*x, alpha=0, beta=beta).exp(), backend=DIRECT)(c, a, b)
+    torch.testing.assert_close(result, (beta * c).exp().expand(*batch, 10, 18))
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_a_guarded_root_and_its_gradient_under_inductor(device):
+    """The first element's accumulator is 1 - 2**-10, which bf16 rounds to 1."""
+
+    def function(x, w):
+        y = x @ w
+        return torch.where(y >= 1, (y - 1).sqrt(), 0)
+
+    x = torch.tensor([[1, -(2**-10)], [5, 0], [0.5, 0]], dtype=torch.bfloat16, device=device)
+    w = torch.ones(2, 8, dtype=torch.bfloat16, device=device)
+    compiled = torch.compile(function, backend="falchion", fullgraph=True)
+    assert compiled(x, w)[:, 0].tolist() == [0, 2, 0]
+    assert_agrees(compiled, function, x.requires_grad_(), w)
+
+
 def test_the_later_of_two_products_joins_them():
     inputs = randn(10, 24), randn(24, 18), randn(24, 18)
     report = fused(lambda x, w1, w2: F.silu(x @ w1) * (x @ w2), *inputs)

@@ -7,7 +7,7 @@ import torch
 from torch.fx import Node
 
 from falchion.torch.backend import pointwise
-from falchion.torch.backend.nodes import RESHAPES, example, memory_format, readers, same_shape, value
+from falchion.torch.backend.nodes import RESHAPES, example, is_view, memory_format, readers, same_shape, value
 from falchion.torch.backend.products import TARGETS, Product, as_product
 
 # Well inside an epilogue's own limits: each array takes registers or shared memory from the product.
@@ -59,9 +59,12 @@ def group_of(product: Product) -> Group:
     """Of the ever longer groups, the last that adds least to what Inductor would have stored."""
 
     def stored_bytes(group: Group) -> int:
-        return sum(value(x).element_size() for x in group.outputs if not _is_stored_anyway(x))
+        return sum(value(x).element_size() for x in group.outputs if not is_stored_anyway(x))
 
-    groups = [group for group in _growing(product) if len(group.outputs) <= MAX_OUTPUTS]
+    def fits(group: Group) -> bool:
+        return len(group.outputs) <= MAX_OUTPUTS and len({x for x, _ in group.arguments}) <= MAX_ARGUMENTS
+
+    groups = [group for group in map(_without_repeats, _growing(product)) if fits(group)]
     best = min(reversed(groups), key=stored_bytes)
     for member in reversed(best.members[1:]):
         if member.target in RESHAPES and member.users.keys().isdisjoint(best.members):
@@ -105,9 +108,22 @@ def _joined(group: Group, node: Node) -> Group | None:
         return None
     computed = list(dict.fromkeys([*group.computed, *earlier, node]))
     longer = Group(group.product, [*group.members, node], computed)
-    if len(computed) > MAX_OPERATIONS or len({x for x, _ in longer.arguments}) > MAX_ARGUMENTS:
-        return None
-    return None if _makes_small_batches(longer) else longer
+    return None if len(computed) > MAX_OPERATIONS or _makes_small_batches(longer) else longer
+
+
+def _without_repeats(group: Group) -> Group:
+    """Reads what another kernel computes anyway: two kernels' results for one value may differ.
+
+    Only casts and masks, which are exact, are computed in both.
+    """
+    kept, private = set(group.members), set(group.members)
+    for node in reversed(group.computed):
+        if private.issuperset(readers(node)):
+            private.add(node)
+        is_exact = node.target is pointwise.CAST or value(node).dtype == torch.bool
+        if (node in private or is_exact) and not kept.isdisjoint(node.users):
+            kept.add(node)
+    return Group(group.product, group.members, [node for node in group.computed if node in kept])
 
 
 def _can_view(group: Group, shape: Sequence[int]) -> bool:
@@ -144,7 +160,7 @@ def _worth_computing(node: Node, user: Node, product: Node) -> list[Node]:
         if x in operations or pointwise.constant(x) is not None:
             return
         can_compute = depth < MAX_OPERATIONS and pointwise.is_supported(x, product) and is_full(x)
-        if not can_compute or _is_stored_anyway(x):
+        if not can_compute or is_stored_anyway(x):
             sources.add(x)
             return
         for source in x.all_input_nodes:
@@ -157,12 +173,12 @@ def _worth_computing(node: Node, user: Node, product: Node) -> list[Node]:
     return operations if is_cheaper else []
 
 
-def _is_stored_anyway(node: Node) -> bool:
+def is_stored_anyway(node: Node) -> bool:
     """Whether a user needs it in memory, whatever Inductor fuses."""
     for user in node.users:
         is_ours = getattr(user.target, "namespace", None) == "falchion"
         if user.op == "output" or user.target in TARGETS or is_ours:
             return True
-        if (user.target in RESHAPES or getattr(user.target, "is_view", False)) and _is_stored_anyway(user):
+        if is_view(user) and is_stored_anyway(user):
             return True
     return False

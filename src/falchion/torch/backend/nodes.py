@@ -53,6 +53,10 @@ def memory_format(node: Node) -> torch.memory_format | None:
     return torch.channels_last if value(node).ndim == 4 and is_dense(node, torch.channels_last) else None
 
 
+def is_view(node: Node) -> bool:
+    return node.target in RESHAPES or getattr(node.target, "is_view", False)
+
+
 def readers(node: Node) -> list[Node]:
     """The users that need more than its sizes."""
     return [user for user in node.users if user.target is not aten.sym_size.int]

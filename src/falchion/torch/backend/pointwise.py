@@ -1,7 +1,7 @@
 """The ATen operations that an epilogue can hold. Inductor has decomposed most others into these."""
 
 import operator
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Container, Mapping
 from typing import Any
 
 import numpy as np
@@ -58,7 +58,9 @@ _LOGIC = _table(
     }
 )
 _RULES = _ARITHMETIC | _ROUNDING | _COMPARISONS | _LOGIC | {aten.where.self: fl.where}
+JUMPS = {*_ROUNDING, *_COMPARISONS}  # The least change in an input can change their results.
 _FILLS: dict[Any, int] = {aten.full.default: 1, aten.scalar_tensor.default: 0}  # Where the number is.
+_INTEGERS = {torch.bool, torch.int8, torch.uint8, torch.int32, torch.int64}
 
 
 def constant(node: Node) -> Any:
@@ -85,39 +87,33 @@ def is_supported(node: Node, product: Node) -> bool:
         return {result, *types} == {torch.bool}
     if node.target in _COMPARISONS:
         return len(types) == 1 and types <= floats
-    return result in floats and types <= {
-        *floats,
-        torch.bool,
-        torch.int8,
-        torch.uint8,
-        torch.int32,
-        torch.int64,
-    }
+    return result in floats and types <= floats | _INTEGERS
 
 
-def evaluate(node: Node, values: Mapping[Node, Any]) -> Any:
-    """Floats are left unrounded, but for an operation whose result would jump with their rounding."""
-    inputs, dtype = node.all_input_nodes, value(node).dtype
+def evaluate(node: Node, values: Mapping[Node, Any], rounded: Container[Node]) -> Any:
+    """Its result before any rounding, given the values that are `rounded` already."""
+
+    def read(x: Node, reader: Node = node) -> Any:
+        """An integer or a bool becomes the reader's float type first."""
+        is_mask = reader.target is aten.where.self and value(x).dtype == torch.bool
+        is_ready = is_mask or reader.target in _LOGIC or value(x).dtype in FLOATS
+        return values[x] if is_ready else _cast(values[x], value(reader).dtype)
+
+    first = node.all_input_nodes[0]
     if node.target is CAST:
-        return cast(values[inputs[0]], dtype)
-    if node.target in _COMPARISONS or node.target in _ROUNDING:
-        dtype = value(inputs[0]).dtype
-        given = [values[x] if isinstance(x, Node) else x for x in node.args]
-        return _RULES[node.target](*(cast(x, dtype) for x in given))
-    first = inputs[0]
-    if node.target is aten.add.Tensor and first.target is aten.tanh.default and first.args[0] in values:
+        return _cast(values[first], value(node).dtype)
+    if node.target in _COMPARISONS:  # A number is rounded to the tensor's type.
+        given = [values[x] if isinstance(x, Node) else _cast(x, value(first).dtype) for x in node.args]
+        return _RULES[node.target](*given)
+    if node.target is aten.add.Tensor and first.target is aten.tanh.default and node.args[1:] == (1,):
         # GELU's 1 + tanh(x) needs none of tanh's care near zero, which is most of its cost.
-        if node.args[1:] == (1,) and not node.kwargs and len(first.users) == 1:
-            return 2 * fl.sigmoid(2 * values[first.all_input_nodes[0]])
-
-    def read(x: Node) -> Any:
-        is_condition = node.target is aten.where.self and value(x).dtype == torch.bool
-        return values[x] if is_condition or value(x).dtype in FLOATS else cast(values[x], dtype)
-
+        (x,) = first.all_input_nodes
+        if x in values and first not in rounded and len(first.users) == 1 and not node.kwargs:
+            return 2 * fl.sigmoid(2 * read(x, first))
     return _RULES[node.target](*map_arg(node.args, read), **node.kwargs)
 
 
-def cast(x: Any, dtype: torch.dtype) -> Any:
+def _cast(x: Any, dtype: torch.dtype) -> Any:
     return _rounded(x, dtype) if isinstance(x, int | float) else x.astype(dtype)
 
 

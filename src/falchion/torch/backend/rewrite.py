@@ -10,8 +10,9 @@ from torch._inductor.pattern_matcher import stable_topological_sort
 from torch.fx import Graph, Node, map_arg
 from torch.fx.experimental.symbolic_shapes import is_concrete_int
 
+from falchion.fusion import functions as fl
 from falchion.fusion.recipe import Recipe, record
-from falchion.torch.backend import pointwise, report
+from falchion.torch.backend import pointwise, report, rounding
 from falchion.torch.backend.groups import Group, base, group_of
 from falchion.torch.backend.nodes import RESHAPES, aten, example, is_dense, memory_format, same_shape, value
 from falchion.torch.backend.products import Product, as_product
@@ -26,6 +27,7 @@ class FuseProducts(CustomGraphPass):
     """Runs on the forward graph and on the backward one, once Inductor has decomposed and parted them."""
 
     def __call__(self, graph: Graph) -> None:
+        rounding.mark_sensitive(graph)
         for node in list(graph.nodes):
             product = as_product(node)
             if product and (reason := product.why_not()):
@@ -33,6 +35,7 @@ class FuseProducts(CustomGraphPass):
             elif product:
                 group = group_of(product)
                 report.add(_describe(group))
+                rounding.mark_arguments(group)
                 with graph.inserting_before(node):
                     _replace(group)
                 # An argument may have been made after the product.
@@ -86,22 +89,22 @@ def _replace(group: Group) -> None:
 
 
 def _recipe(group: Group, names: dict[Node, str]) -> Recipe:
-    product, outputs = group.product, group.outputs
+    product, rounded = group.product, rounding.rounded_in(group)
 
     def epilogue(accum: Any, /, **args: Any) -> Any:
         values = {node: args[name] for node, name in names.items()}
         for node in group.computed:
             constants = {x: pointwise.constant(x) for x in node.all_input_nodes}
             if node is product.node:
-                result = pointwise.scaled(accum, product.alpha)
+                accum = fl.where(False, accum, 0) if product.alpha == 0 else accum  # Drops NaN, as in BLAS.
+                result = pointwise.scaled(accum, product.alpha or 1)
                 result = result + pointwise.scaled(args[_BIAS], product.beta) if product.bias else result
             elif node.target in RESHAPES:
                 result = values[base(node)]
             else:
-                result = pointwise.evaluate(node, constants | values)
-            # What follows a stored value sees it rounded, as a backward pass that recomputes it will.
-            values[node] = result.astype(value(node).dtype) if node in outputs else result
-        return tuple(values[node] for node in outputs)
+                result = pointwise.evaluate(node, constants | values, rounded)
+            values[node] = result.astype(value(node).dtype) if node in rounded else result
+        return tuple(values[node] for node in group.outputs)
 
     return record(epilogue, [*names.values(), *[_BIAS] * bool(product.bias)])
 
