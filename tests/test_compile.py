@@ -5,32 +5,15 @@ import re
 
 import numpy as np
 import pytest
+from problem_helpers import K, M, N, problem
 
 import falchion as fl
-from falchion import codegen, fusion, tuner
+from falchion import codegen, tuner
 from falchion.arrays import Layout
 from falchion.codegen.headers import read_headers
 from falchion.core.dtypes import BF16, E4M3, E5M2, F16, F32, F64, I8, I32, U8
-from falchion.core.problem import accumulator_type
 from falchion.core.target import typical_target
-from falchion.core.tensor import Tensor, dense_strides
 from falchion.devices.cuda import nvrtc
-
-M, N, K = 4096, 3072, 2048
-
-
-def dense(slot, dtype, shape):
-    return Tensor(slot, dtype, shape, dense_strides(shape))
-
-
-def problem(a=BF16, b=None, out=BF16, layout="rc", precision=None, epilogue=None, args=(), sizes=(M, N, K)):
-    (m, n, k), b = sizes, b or a
-    left = dense(0, a, (m, k)) if layout[0] == "r" else dense(0, a, (k, m)).transposed()
-    right = dense(1, b, (k, n)) if layout[1] == "r" else dense(1, b, (n, k)).transposed()
-    tensors = {name: dense(2 + i, BF16, shape) for i, (name, shape) in enumerate(args)}
-    trace = fusion.trace(epilogue, accumulator_type(a, b), out, (m, n), (m, n), tensors)
-    outputs = [dense(2 + len(args) + i, r.dtype, r.shape) for i, r in enumerate(trace.results)]
-    return trace.problem(left, right, outputs, precision)
 
 
 def assert_compiles_cleanly(problem, capability, config=None):

@@ -3,13 +3,17 @@
 import numpy as np
 import pytest
 from helpers import assert_product, random_array
-from test_compile import dense, problem
+from problem_helpers import dense, problem
 
 import falchion as fl
 from falchion import codegen, tuner
 from falchion.codegen.params import divisor
 from falchion.core.dtypes import BF16, E4M3, F16, F32, F64, I8, I32
 from falchion.core.target import TYPICAL
+from falchion.devices import get_target
+from falchion.devices.cuda import nvrtc
+from falchion.devices.cuda.context import get_context
+from falchion.devices.cuda.driver import check
 
 HOPPER = TYPICAL[90]
 
@@ -91,10 +95,36 @@ def test_few_tiles_still_fill_the_gpu(sizes):
     assert launch.blocks >= 64
 
 
-@pytest.mark.parametrize(("cluster", "blocks"), [((2, 1), 132), ((2, 2), 120), ((4, 2), 120), ((1, 6), 90)])
-def test_no_more_clusters_are_launched_than_can_run_at_once(cluster, blocks):
-    config = tuner.choose(problem(), HOPPER, fl.Config(tile=(192, 128, 64), cluster=cluster)).config
-    assert codegen.lower(problem(), config, HOPPER).launches[0].blocks == blocks
+def clusters_that_fit(launch, target):
+    """How many of this kernel's clusters the driver says can be resident at once."""
+    context = get_context(0)
+    cuda, doing = context.cuda, "asking for the occupancy"
+    cluster, config = cuda.CUlaunchAttribute(), cuda.CUlaunchConfig()
+    cluster.id = cuda.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION
+    sides = cluster.value.clusterDim
+    sides.x, sides.y, sides.z = launch.cluster, 1, 1
+    config.gridDimX, config.gridDimY, config.gridDimZ = launch.blocks, 1, 1
+    config.blockDimX, config.blockDimY, config.blockDimZ = launch.threads, 1, 1
+    config.sharedMemBytes, config.attrs, config.numAttrs = launch.shared_bytes, [cluster], 1
+    shared_limit = cuda.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
+    with context.current():
+        module = check(cuda.cuModuleLoadData(nvrtc.compile_cubin(launch.source, target)), doing)
+        kernel = check(cuda.cuModuleGetFunction(module, launch.name.encode()), doing)
+        check(cuda.cuFuncSetAttribute(kernel, shared_limit, launch.shared_bytes), doing)
+        return check(cuda.cuOccupancyMaxActiveClusters(kernel, config), doing)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("cluster", [(2, 1), (2, 2), (4, 2), (1, 6)], ids=str)
+def test_no_more_clusters_are_launched_than_can_run_at_once(cluster):
+    """One too many would wait for another to end, and double a persistent kernel's time."""
+    target = get_target("cuda")
+    if target.capability != 90:
+        pytest.skip("needs a Hopper GPU")
+    config = tuner.choose(problem(), target, fl.Config(tile=(192, 128, 64), cluster=cluster)).config
+    launch = codegen.lower(problem(), config, target).launches[0]
+    fit = clusters_that_fit(launch, target)
+    assert 2 * fit // 3 <= launch.blocks // launch.cluster <= fit
 
 
 @pytest.mark.parametrize("swap", [False, True])

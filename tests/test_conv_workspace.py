@@ -2,8 +2,8 @@
 
 import numpy as np
 import pytest
+from conv_helpers import KINDS, NCHW_MEMORY, Layer
 from helpers import BF16, Strided, assert_close, place, random_array
-from test_conv import KINDS, NCHW_MEMORY, Layer
 
 import falchion as fl
 

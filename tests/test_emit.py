@@ -10,6 +10,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from conv_helpers import KINDS, Layer, torch
 from helpers import (
     BF16,
     E4M3,
@@ -21,7 +22,6 @@ from helpers import (
     sum_error,
     to_numpy,
 )
-from test_conv import KINDS, Layer, torch
 
 import falchion as fl
 from falchion import epilogue, fusion

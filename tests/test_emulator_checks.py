@@ -4,7 +4,7 @@ import re
 
 import numpy as np
 import pytest
-from test_emulator import Call
+from emulator_helpers import Call
 
 from falchion.codegen.params import Pointer, TensorMap
 from falchion.core.errors import KernelError

@@ -5,6 +5,8 @@ compute-sanitizer --tool racecheck --report-api-errors no python -m pytest tests
 
 import numpy as np
 import pytest
+from conv_helpers import KINDS, Layer
+from grouped_helpers import check_list, check_split_k, check_split_m
 from helpers import (
     Strided,
     assert_close,
@@ -15,9 +17,7 @@ from helpers import (
     sum_error,
     to_numpy,
 )
-from test_conv import KINDS, Layer
-from test_grouped import check_list, check_split_k, check_split_m
-from test_prologue import quantised, times
+from prologue_helpers import quantised, times
 
 import falchion as fl
 from falchion.devices import get_device

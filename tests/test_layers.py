@@ -51,3 +51,21 @@ def test_every_module_is_in_a_layer():
     assert {path.relative_to(PACKAGE).with_suffix("").parts[0] for path in PACKAGE.rglob("*.py")} == set(
         HEIGHTS
     )
+
+
+def imported_modules(path):
+    """`from a import b` gives both a and a.b, since b may be a module."""
+    for node in ast.walk(ast.parse(path.read_text("utf-8"))):
+        if isinstance(node, ast.Import):
+            yield from (alias.name for alias in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            yield from (node.module, *(f"{node.module}.{alias.name}" for alias in node.names))
+
+
+def test_no_test_module_is_imported():
+    """What tests share belongs in helpers.py, or in another module that is not a test."""
+    tests = Path(__file__).parent
+    names = {path.stem for path in tests.glob("test_*.py")}
+    assert [
+        (path.name, x) for path in tests.rglob("*.py") for x in imported_modules(path) if x in names
+    ] == []

@@ -20,12 +20,12 @@ from helpers import (
     sum_error,
     to_numpy,
 )
+from matmul_helpers import F16, F32, F64, I8, I32, PAIRINGS, U8, random_layout
 
 import falchion as fl
 from falchion import tuner
 from falchion.devices import get_target
 
-F16, F32, F64, I8, U8, I32 = np.float16, np.float32, np.float64, np.int8, np.uint8, np.int32
 ALIGNED = ({"pad": "aligned"},) * 3
 # One config, so that tests of shapes share their kernels.
 SMALL = fl.Config(tile=(64, 64, 64), cluster=(1, 1), split_k=1, stream_k=False, swap=False)
@@ -160,19 +160,6 @@ def test_bf16_sums_in_f32_and_types_have_many_names(device):
         assert got.dtype == BF16 and (got == 1000).all()
 
 
-BYTES = [I8, U8, E4M3, E5M2]
-PAIRINGS = [
-    *((dtype, dtype, dtype, None) for dtype in (F16, BF16, F32, F64)),
-    (F32, F32, F32, "tf32"),
-    (F32, F32, F32, "3xtf32"),
-    (E4M3, E4M3, BF16, "fast_fp8"),
-    *((a, b, I32, None) for a, b in itertools.product([I8, U8], repeat=2)),
-    *((a, b, BF16, None) for a, b in itertools.product([E4M3, E5M2], repeat=2)),
-    *((a, b, b, None) for a, b in itertools.product(BYTES, [F16, BF16])),
-    *((a, b, a, None) for a, b in itertools.product([F16, BF16], BYTES)),
-]
-
-
 def type_name(value):
     return getattr(value, "__name__", None)
 
@@ -216,16 +203,6 @@ def test_out_may_be_c(device):
     fl.matmul(place(a, device), place(b, device), device=device, **keywords)
     exact = a.astype(F64) @ b.astype(F64) - c
     assert_close(out.read(), exact, sum_error(a, b) + 2.0**-24 * np.abs(exact))
-
-
-def random_layout(rng, rank):
-    return {
-        "order": rng.permutation(rank).tolist() if rng.random() < 0.3 else ["row", "column"][rng.integers(2)],
-        "pad": ["aligned", "aligned", 0, 3][rng.integers(4)],
-        "step": 2 if rng.random() < 0.15 else 1,
-        "flip": [axis for axis in range(rank) if rng.random() < 0.08],
-        "shift": int(rng.random() < 0.2),
-    }
 
 
 @pytest.mark.parametrize("seed", range(24))

@@ -2,8 +2,8 @@
 
 import numpy as np
 import pytest
+from conv_helpers import KINDS, Layer, torch
 from helpers import assert_close
-from test_conv import KINDS, Layer, torch
 
 import falchion as fl
 

@@ -4,6 +4,7 @@ import ml_dtypes
 import numpy as np
 import pytest
 from helpers import assert_product, place, to_numpy
+from prologue_helpers import pack, quantised, times
 
 import falchion as fl
 from falchion import codegen, tuner
@@ -19,11 +20,6 @@ def rng():
 
 def integers(rng, *shape, low=-128, high=128):
     return rng.integers(low, high, shape).astype(np.int8)
-
-
-def pack(values, axis):
-    even, odd = (np.take(values, range(first, values.shape[axis], 2), axis) for first in (0, 1))
-    return (even & 15 | odd << 4).astype(np.uint8)
 
 
 def product(a, b):
@@ -169,19 +165,6 @@ def test_grouped_products(device, rng, monkeypatch):
     plan.bind(mask=fl.State(like="B", fill=9), shift=1)
     for d, x, w in zip(plan.run(parts, list(b)).D, parts, b, strict=True):
         np.testing.assert_array_equal(d, product(x, (w ^ 9) >> 1))
-
-
-def quantised(rng, device, kind, order, k, n):
-    """The values, and the operand that holds them with aligned rows."""
-    low, high = {"int4": (-8, 8), "uint4": (0, 16), "int8": (-128, 128), "uint8": (0, 256)}[kind]
-    values = rng.integers(low, high, (k, n)).astype(np.uint8 if kind == "uint8" else np.int8)
-    stored = pack(values, 0) if "4" in kind else values
-    operand = place(stored, device, order={"C": "row", "F": "column"}[order], pad="aligned")
-    return values, fl.packed(operand, kind, 0) if "4" in kind else operand
-
-
-def times(w, s):
-    return w * s
 
 
 @pytest.mark.parametrize(

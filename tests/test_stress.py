@@ -7,10 +7,10 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from conv_helpers import KINDS, random_layer, random_layouts
+from grouped_helpers import check_list, check_split_k, check_split_m
 from helpers import check_product, gpu_torch, place, random_array
-from test_conv import KINDS, random_layer, random_layouts
-from test_grouped import check_list, check_split_k, check_split_m
-from test_matmul import PAIRINGS, random_layout
+from matmul_helpers import PAIRINGS, random_layout
 
 import falchion as fl
 
