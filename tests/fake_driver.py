@@ -13,14 +13,18 @@ from types import SimpleNamespace
 
 _SHIM = """
 extern "C" {
-void* (*resolve)(const char*);
-int cuGetProcAddress_v2(const char* name, void** function, int, unsigned long, int*) {
-  *function = resolve(name);
+void* (*resolve)(const char*, int);
+int cuGetProcAddress_v2(const char* name, void** function, int version, unsigned long, int*) {
+  *function = resolve(name, version);
   return 0;
 }
 }
 """
-INVALID_VALUE, INVALID_CONTEXT, CAPTURE_UNSUPPORTED, RELAXED, CONTEXT = 1, 201, 900, 2, 0x1000
+INVALID_VALUE, INVALID_CONTEXT, INVALID_HANDLE, NOT_SUPPORTED = 1, 201, 400, 801
+CAPTURE_UNSUPPORTED, CAPTURE_ISOLATION, CAPTURE_IMPLICIT, RELAXED = 900, 905, 906, 2
+# Add a GPU's number for its primary context, and for a green one.
+CONTEXT, GREEN_CONTEXT = 0x1000, 0x1010
+MEMORY_POOLS_SUPPORTED = 115
 # An H100's, by CUdevice_attribute.
 _ATTRIBUTES = {13: 1980000, 16: 132, 36: 2619000, 37: 5120, 38: 50 << 20, 75: 9, 76: 0, 97: 227 << 10}
 _TYPES = {"q": c_uint64, "i": c_int, "s": c_char_p}
@@ -56,38 +60,43 @@ class FakeDriver:
         self.thread = _Thread()
         self.memory = {}  # Address: (buffer, GPU)
         self.pool = {}  # By CUmemPool_attribute.
-        self.capturing = set()
-        self.im2col_maps, self.captured_sources = [], []
+        self.version, self.attributes = 13000, {**_ATTRIBUTES, MEMORY_POOLS_SUPPORTED: 1}
+        self.capturing, self.blocking = set(), set()  # Of streams.
+        self.stream_contexts = {}  # Any other stream belongs to whichever context is current.
+        self._captures, self._user_objects, self._owned = {}, {}, {}
+        self.tiled_maps, self.im2col_maps, self.captured_sources = [], [], []
         self.launches, self.waits, self.uploads, self.synchronized = [], [], [], []
-        self.modules = 0
+        self.modules, self.calls = 0, []
         self.clock, self.microseconds = 0.0, lambda launch: 10.0  # The GPU's time, and a launch's.
         self.graphs, self.replays, self.streams = {}, [], set()
         self._handles, self._times = itertools.count(0x100), {}
         self.idle = threading.Event()  # Events complete only while this is set.
         self.idle.set()
-        self._events, self._functions, self._callbacks = {}, {}, {}
+        self._events, self._event_contexts, self._functions, self._callbacks = {}, {}, {}, {}
+        self._captured_events = set()
         library = f"{folder}/libcuda.so.1"
         command = ["c++", "-shared", "-fPIC", "-xc++", "-", "-Wl,-soname,libcuda.so.1", "-o", library]
         subprocess.run(command, input=_SHIM.encode(), check=True)
-        self._resolve = ctypes.CFUNCTYPE(ctypes.c_void_p, c_char_p)(self._address_of)
+        self._resolve = ctypes.CFUNCTYPE(ctypes.c_void_p, c_char_p, c_int)(self._address_of)
         slot = ctypes.c_void_p.in_dll(ctypes.CDLL(library), "resolve")
         slot.value = ctypes.cast(self._resolve, ctypes.c_void_p).value
 
-    def _address_of(self, name):
+    def _address_of(self, name, version):
         function = getattr(self, name.decode(), None)
-        if function is None:
+        if function is None or version > self.version:
             return None
         parameters, context, unsafe_in_capture = function.declaration
 
         def call(*arguments):
+            self.calls.append(name.decode())
             if context and not self.thread.contexts:
                 return INVALID_CONTEXT
             if unsafe_in_capture and self.capturing and self.thread.capture_mode != RELAXED:
                 return CAPTURE_UNSUPPORTED
             try:
                 function(*arguments)
-            except _Refused:
-                return INVALID_VALUE
+            except _Refused as refusal:
+                return refusal.args[0]
             return 0
 
         prototype = ctypes.CFUNCTYPE(c_int, *[_TYPES[letter] for letter in parameters])
@@ -95,50 +104,112 @@ class FakeDriver:
 
     @property
     def gpu(self):
-        return self.thread.contexts[-1] - CONTEXT
+        return self.thread.contexts[-1] % 16
 
-    def _require(self, condition):
+    def _require(self, condition, code=INVALID_VALUE):
         if not condition:
-            raise _Refused
+            raise _Refused(code)
+
+    def _context_of(self, stream):
+        self._require(stream or not self.capturing & self.blocking, CAPTURE_IMPLICIT)
+        return self.stream_contexts.get(stream, self.thread.contexts[-1])
+
+    def destroy_capture(self, stream):
+        """Ends a capture, and releases what its graph owns."""
+        self.capturing.discard(stream)
+        for destroy, pointer in self._owned.pop(self._captures.pop(stream, None), []):
+            ctypes.CFUNCTYPE(None, c_uint64)(destroy)(pointer)
 
     def _owner(self, address, size=1):
         for start, (buffer, gpu) in list(self.memory.items()):
             if start <= address and address + size <= start + len(buffer) - 256:
                 return gpu
-        raise _Refused
+        raise _Refused(INVALID_VALUE)
 
     cuInit = _entry("i", False)(lambda self, flags: None)
-    cuDriverGetVersion = _entry("q", False)(lambda self, to: _put(to, "i", 13000))
+    cuDriverGetVersion = _entry("q", False)(lambda self, to: _put(to, "i", self.version))
     cuDeviceGetCount = _entry("q", False)(lambda self, to: _put(to, "i", 2))
     cuDeviceGet = _entry("qi", False)(lambda self, to, ordinal: _put(to, "i", ordinal))
     cuDeviceGetName = _entry("qii", False)(lambda self, to, size, gpu: _put(to, "5s", b"Fake"))
-    cuDeviceGetAttribute = _entry("qii", False)(lambda self, to, key, gpu: _put(to, "i", _ATTRIBUTES[key]))
+    cuDeviceGetAttribute = _entry("qii", False)(
+        lambda self, to, key, gpu: _put(to, "i", self.attributes[key])
+    )
     cuDevicePrimaryCtxRetain = _entry("qi", False)(lambda self, to, gpu: _put(to, "Q", CONTEXT + gpu))
     cuCtxGetCurrent = _entry("q", False)(lambda self, to: _put(to, "Q", [0, *self.thread.contexts][-1]))
+    cuCtxGetDevice = _entry("q")(lambda self, to: _put(to, "i", self.gpu))
     cuCtxPushCurrent = _entry("q", False)(lambda self, context: self.thread.contexts.append(context))
     cuCtxSetCurrent = _entry("q", False)(lambda self, context: setattr(self.thread, "contexts", [context]))
     cuCtxPopCurrent = _entry("q")(lambda self, to: _put(to, "Q", self.thread.contexts.pop()))
     cuPointerGetAttribute = _entry("qiq", False)(lambda self, to, key, at: _put(to, "i", self._owner(at)))
-    cuMemPoolCreate = _entry("qq", True, True)(lambda self, to, properties: _put(to, "Q", 1))
     cuMemPoolSetAttribute = _entry("qiq")(
         lambda self, pool, key, at: self.pool.update({key: _get(at, "Q")[0]})
     )
     cuMemPoolGetAttribute = _entry("qiq")(lambda self, pool, key, to: _put(to, "Q", self.pool[key]))
     cuMemAllocFromPoolAsync = _entry("qqqq")(lambda self, to, size, pool, stream: self.cuMemAlloc(to, size))
-    cuMemFreeAsync = _entry("qq")(lambda self, at, stream: self._require(self.memory.pop(at, None)))
-    cuFuncGetAttribute = _entry("qiq")(lambda self, to, key, function: _put(to, "i", 0))
-    cuStreamIsCapturing = _entry("qq")(lambda self, stream, to: _put(to, "i", stream in self.capturing))
-    cuEventCreate = _entry("qi")(lambda self, to, flags: _put(to, "Q", next(self._handles)))
+    cuKernelGetAttribute = _entry("qiqi", False)(lambda self, to, key, kernel, gpu: _put(to, "i", 0))
+    cuKernelGetFunction = _entry("qq", True, True)(lambda self, to, kernel: _put(to, "Q", kernel))
+    cuStreamGetCtx = _entry("qq")(
+        lambda self, stream, to: _put(to, "Q", self.stream_contexts.get(stream, self.thread.contexts[-1]))
+    )
     cuEventSynchronize = _entry("q", True, True)(lambda self, event: self.idle.wait())
     cuEventDestroy = _entry("q")(lambda self, event: None)
-    cuStreamWaitEvent = _entry("qqi")(lambda self, to, event, _: self.waits.append((self._events[event], to)))
-
     cuStreamDestroy = _entry("q")(lambda self, stream: self.streams.remove(stream))
     cuGraphDestroy = _entry("q")(lambda self, graph: self._require(self.graphs.pop(graph, None)))
     cuGraphExecDestroy = cuGraphDestroy
 
+    @_entry("qq", True, True)
+    def cuMemPoolCreate(self, to, properties):
+        self._require(self.attributes[MEMORY_POOLS_SUPPORTED], NOT_SUPPORTED)
+        _put(to, "Q", 1)
+
+    @_entry("qq")
+    def cuMemFreeAsync(self, at, stream):
+        self._require(self.attributes[MEMORY_POOLS_SUPPORTED], NOT_SUPPORTED)
+        self._context_of(stream)
+        self._require(self.memory.pop(at, None))
+
+    @_entry("qq")
+    def cuStreamIsCapturing(self, stream, to):
+        self._context_of(stream)
+        _put(to, "i", stream in self.capturing)
+
+    @_entry("qqqqqq")
+    def cuStreamGetCaptureInfo(self, stream, status, identifier, graph, dependencies, count):
+        self._require(stream in self.capturing)
+        capture = self._captures.setdefault(stream, next(self._handles))
+        _put(status, "i", 1), _put(identifier, "Q", capture), _put(graph, "Q", capture)
+
+    @_entry("qqqii", False)
+    def cuUserObjectCreate(self, to, pointer, destroy, references, flags):
+        self._require(references == flags == 1)
+        self._user_objects[handle := next(self._handles)] = destroy, pointer
+        _put(to, "Q", handle)
+
+    @_entry("qqii", False)
+    def cuGraphRetainUserObject(self, graph, handle, references, flags):
+        self._require(references == flags == 1 and graph in self._captures.values())
+        self._owned.setdefault(graph, []).append(self._user_objects.pop(handle))
+
+    @_entry("qi")
+    def cuEventCreate(self, to, flags):
+        self._event_contexts[event := next(self._handles)] = self.thread.contexts[-1]
+        _put(to, "Q", event)
+
+    @_entry("qqi")
+    def cuStreamWaitEvent(self, stream, event, flags):
+        self._context_of(stream)
+        if event in self._captured_events:  # The stream joins the capture.
+            self._require(stream, CAPTURE_IMPLICIT)
+            self.capturing.add(stream)
+        else:
+            self._require(stream not in self.capturing, CAPTURE_ISOLATION)
+        self.waits.append((self._events[event], stream))
+
     @_entry("qq")
     def cuEventRecord(self, event, stream):
+        self._require(self._event_contexts[event] == self._context_of(stream), INVALID_HANDLE)
+        if stream in self.capturing:
+            self._captured_events.add(event)
         self._events[event], self._times[event] = stream, self.clock
 
     @_entry("qqq")
@@ -159,7 +230,7 @@ class FakeDriver:
 
     @_entry("qq")
     def cuStreamEndCapture(self, stream, to):
-        self.capturing.remove(stream)
+        self.destroy_capture(stream)
         self.graphs[graph := next(self._handles)] = self.launches[self._first_captured :]
         _put(to, "Q", graph)
 
@@ -180,7 +251,7 @@ class FakeDriver:
 
     @_entry("sqiqq", False)
     def cuGetProcAddress(self, name, to, version, flags, status):
-        _put(to, "Q", self._address_of(name))
+        _put(to, "Q", self._address_of(name, version))
         _put(status, "i", 0)
 
     @_entry("q", False)
@@ -188,8 +259,9 @@ class FakeDriver:
         previous, (self.thread.capture_mode,) = self.thread.capture_mode, _get(mode, "i")
         _put(mode, "i", previous)
 
-    @_entry("q")
+    @_entry("q", True, True)
     def cuStreamSynchronize(self, stream):
+        self._context_of(stream)
         self._require(stream not in self.capturing)
         self.synchronized.append(stream)
 
@@ -202,6 +274,7 @@ class FakeDriver:
 
     cuMemHostAlloc = _entry("qqi", True, True)(lambda self, to, size, flags: self.cuMemAlloc(to, size))
     cuMemFreeHost = _entry("q", True, True)(lambda self, at: self._require(self.memory.pop(at, None)))
+    cuMemFree = cuMemFreeHost
 
     @_entry("qqqq")
     def cuMemcpyHtoDAsync(self, to, source, size, stream):
@@ -217,25 +290,28 @@ class FakeDriver:
         self._owner(source, size)
         ctypes.memmove(to, source, size)
 
-    @_entry("qq", True, True)
-    def cuModuleLoadData(self, to, image):
+    @_entry("qqqqiqqi", False, True)
+    def cuLibraryLoadData(self, to, image, *options):
         self._require(ctypes.string_at(image, 4) == b"\x7fELF")
         self.modules += 1
         _put(to, "Q", self.modules)
 
-    @_entry("qqs")
-    def cuModuleGetFunction(self, to, module, name):
+    @_entry("qqs", False)
+    def cuLibraryGetKernel(self, to, library, name):
         handle = len(self._functions) + 1
-        self._functions[handle] = SimpleNamespace(name=name.decode(), gpu=self.gpu, shared_limit=48 << 10)
+        self._functions[handle] = SimpleNamespace(name=name.decode(), shared_limits={})
         _put(to, "Q", handle)
 
-    @_entry("qii")
-    def cuFuncSetAttribute(self, function, key, value):
+    @_entry("iiqi", False)
+    def cuKernelSetAttribute(self, key, value, kernel, gpu):
         self._require(key == 8 and value <= _ATTRIBUTES[97])
-        self._functions[function].shared_limit = value
+        self._functions[kernel].shared_limits[gpu] = value
 
     @_entry("qiiqqqqqiiii")
-    def cuTensorMapEncodeTiled(self, to, element, rank, address, extents, strides, box, *_):
+    def cuTensorMapEncodeTiled(self, to, element, rank, address, extents, strides, box, steps, *modes):
+        self._require(to % 64 == 0 and _get(steps, f"{rank}I") == (1,) * rank)
+        sizes = _get(extents, f"{rank}Q"), _get(strides, f"{rank - 1}Q"), _get(box, f"{rank}I")
+        self.tiled_maps.append((element, *sizes, *modes))
         self._require(address % 16 == 0 and not any(s % 16 for s in _get(strides, f"{rank - 1}Q")))
         self._require(all(_get(extents, f"{rank}Q")) and all(0 < s <= 256 for s in _get(box, f"{rank}I")))
         _put(to, "QQ", address, 2**64 - 1)
@@ -256,11 +332,12 @@ class FakeDriver:
     @_entry("qqqq")
     def cuLaunchKernelEx(self, config, handle, arguments, extra):
         *sides, shared, stream, attributes, count = _get(config, "7IQQI")
-        function = self._functions[handle]
-        self._require(function.gpu == self.gpu and shared <= function.shared_limit)
+        function, context = self._functions[handle], self._context_of(stream)
+        self._require(shared <= function.shared_limits.get(context % 16, 48 << 10))
         # An attribute is an identifier, padding and 64 bytes of value.
         values = [_get(attributes + 72 * index, "I4x3I") for index in range(count)]
-        launch = SimpleNamespace(name=function.name, gpu=self.gpu, sides=tuple(sides), shared=shared)
+        launch = SimpleNamespace(name=function.name, gpu=context % 16, sides=tuple(sides), shared=shared)
+        launch.context = context
         launch.stream, launch.attributes = stream, {key: tuple(value) for key, *value in values}
         (launch.block,) = _get(arguments, "Q")
         launch.first_word = _get(launch.block, "Q")[0]  # On sm90, the address in the map of A.

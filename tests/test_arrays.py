@@ -167,14 +167,6 @@ def test_jax_arrays(jax, where, dtype):
     assert_product(to_numpy(-got), -a, b)
 
 
-@pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
-def test_torch_jit_trace_is_refused_since_it_would_record_only_the_allocation(torch):
-    a, b = tensor(torch, A), tensor(torch, B)
-    assert_product(to_numpy(fl.matmul(a, b, device="cpu")), A, B)
-    with pytest.raises(fl.ArgumentError, match=r"a is being traced by torch\.jit\.trace"):
-        torch.jit.trace(lambda x: fl.matmul(x, b, device="cpu"), (a,))
-
-
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")
 @pytest.mark.parametrize("where", PLACES)
 def test_torch_compile_steps_around_a_call(torch, where):

@@ -1,18 +1,32 @@
 """Where and when calls run: imports, prepared calls, threads, streams, graphs and forks."""
 
+import gc
 import os
 import subprocess
 import sys
 import textwrap
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
-from helpers import Strided, assert_product, check_product, gpu_torch, place, random_array, to_numpy
+from helpers import (
+    Interface,
+    Strided,
+    assert_product,
+    check_product,
+    gpu_torch,
+    place,
+    random_array,
+    to_numpy,
+)
 
 import falchion as fl
 from falchion import fusion, ops
 from falchion.codegen.headers import PACKAGED
+from falchion.devices.cuda import capture
+from falchion.devices.cuda.context import get_context
+from falchion.devices.cuda.driver import check
 from falchion.ops import dispatch
 
 RNG = np.random.default_rng(0)
@@ -46,6 +60,17 @@ def test_import_does_nothing(tmp_path):
     """
     done = python(script, tmp_path, FALCHION_CACHE_DIR=str(tmp_path / "cache"))
     assert (done.stdout, done.stderr, list(tmp_path.iterdir())) == ("1\n", "", [])
+
+
+def test_a_system_without_fork():
+    script = """
+        import os
+        import concurrent.futures.thread, logging, random  # These ask for it only where it exists.
+        del os.register_at_fork, os.fork
+        import numpy as np, falchion as fl, falchion.devices.emulator
+        print(fl.matmul(np.ones(3), np.ones(3), device="cpu"))
+    """
+    assert python(script).stdout == "3.0\n"
 
 
 def test_every_epilogue_function_is_exported():
@@ -118,6 +143,23 @@ def test_prepared_calls_are_bounded(monkeypatch):
     for m in [1, 2, 3, 4, 5, 1]:
         assert_product(fl.matmul(A[:m], B, device="cpu"), A[:m], B)
     assert len(dispatch._calls) == 3
+
+
+def test_prepared_lists_are_bounded_by_their_length(monkeypatch):
+    monkeypatch.setattr(dispatch, "MAX_PREPARED_ARRAYS", 500, raising=False)
+    fl.reload()
+
+    def run(m, count):
+        assert_product(fl.grouped_matmul([A[:m]] * count, [B] * count, device="cpu")[-1], A[:m], B)
+
+    for m in range(1, 13):
+        run(m, 32)
+    assert len(dispatch._calls) == 5
+    # Lists beyond the bound by themselves are still prepared only once.
+    run(1, 200), run(2, 200)
+    kept = list(dispatch._calls.values())
+    run(1, 200), run(2, 200)
+    assert list(dispatch._calls.values()) == kept
 
 
 def test_reload_makes_an_edited_header_count(kernel_device, tmp_path, monkeypatch):
@@ -242,6 +284,93 @@ def test_our_own_memory_inside_graph_capture(torch):
         torch.cuda.synchronize()
         assert_product(out.read(), a.view, B)
         assert_product(to_numpy(allocated), a.view, B)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("blocking", [False, True])
+def test_nested_calls_on_foreign_arrays_inside_graph_capture(blocking):
+    """Small integers and a permutation, so that every result is exact."""
+    context, order = get_context(0), RNG.permutation(128)
+    cuda, x = context.cuda, Strided("cuda", (72, 128), np.float16, 0)
+    shuffle, out = place(np.eye(128, dtype=np.float16)[:, order], "cuda"), Strided("cuda", (72, 128), A.dtype)
+    made_before = fl.matmul(shuffle, shuffle)
+    context.enter()
+    context._waiter.submit(gc.collect).result()  # A Buffer's free would ruin a blocking capture.
+    stream, other = (int(check(cuda.cuStreamCreate(int(not blocking)), "testing")) for _ in range(2))
+    check(cuda.cuStreamBeginCapture(stream, cuda.CUstreamCaptureMode(0)), "testing")
+    try:
+        inner = fl.matmul(Interface(x.array, other), Interface(shuffle), stream=stream)
+        fl.matmul(inner, made_before, out=Interface(out.array), stream=stream, config=fl.Config(split_k=2))
+        del inner
+    finally:
+        ended = cuda.cuStreamEndCapture(stream)
+    graph = check(ended, "testing")
+    runnable = check(cuda.cuGraphInstantiate(graph, 0), "testing")
+    check(cuda.cuGraphDestroy(graph), "testing")
+    for _ in range(3):
+        x.view[...] = RNG.integers(-9, 9, x.view.shape)
+        x.buffer.expose(x.view)
+        bystanders = [Strided("cuda", (72, 128), np.float16, 7) for _ in range(8)]
+        check(cuda.cuGraphLaunch(runnable, stream), "testing")
+        context.synchronize(stream)
+        np.testing.assert_array_equal(out.read(), x.view[:, order][:, order][:, order])
+        assert all((bystander.read() == 7).all() for bystander in bystanders)
+    owners = len(capture._held)
+    check(cuda.cuGraphExecDestroy(runnable), "testing")
+    check(cuda.cuCtxSynchronize(), "testing")
+    deadline = time.monotonic() + 60
+    while len(capture._held) >= owners:
+        assert time.monotonic() < deadline, "the graph's memory was never released"
+        time.sleep(0.01)
+
+
+@pytest.mark.gpu
+def test_nested_calls_on_cupy_arrays_inside_graph_capture():
+    cupy = pytest.importorskip("cupy")
+    order, values = RNG.permutation(128), RNG.integers(-9, 9, (72, 128)).astype(np.float16)
+    with cupy.cuda.Stream(non_blocking=True) as stream:
+        x, shuffle = cupy.asarray(values), cupy.asarray(np.eye(128, dtype=np.float16)[:, order])
+        fl.matmul(fl.matmul(x, shuffle), shuffle)  # Fills CuPy's pool.
+        stream.begin_capture()
+        try:
+            got = fl.matmul(fl.matmul(x, shuffle), shuffle)
+        finally:
+            graph = stream.end_capture()
+        bystanders = [cupy.asarray(np.full_like(values, 7)) for _ in range(8)]
+        graph.launch(stream)
+        np.testing.assert_array_equal(got.get(), values[:, order][:, order])
+        assert all((bystander.get() == 7).all() for bystander in bystanders)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("warm", [False, True])
+def test_calls_in_a_green_context_are_ordered_with_its_work(torch, warm):
+    if not getattr(getattr(torch.cuda, "green_contexts", None), "SUPPORTED", False):
+        pytest.skip("needs a PyTorch with green contexts")
+    python(f"""
+        import numpy as np, torch, falchion as fl
+        a, b = (torch.ones(shape, device="cuda").half() for shape in [(2048, 256), (256, 2048)])
+        calls = [
+            lambda: fl.matmul(a, b),
+            lambda: fl.matmul(a, b, config=fl.Config(split_k=2)),
+            lambda: fl.matmul(a, np.ones((256, 64), np.float16)),
+            lambda: fl.grouped_matmul([a, a], [b, b])[1],
+            lambda: fl.conv2d(a.view(2, 32, 32, 256), b.view(2048, 1, 1, 256), layout="NHWC"),
+        ]
+        if torch.cuda.get_device_capability() == (9, 0):
+            calls.append(lambda: fl.matmul(a, b, config=fl.Config(cluster=(2, 1))))
+        for call in calls * {warm}:
+            call()
+        torch.cuda.synchronize()
+        green = torch.cuda.green_contexts.GreenContext.create(num_sms=32, device_id=0)
+        green.set_context()
+        for i, call in enumerate(calls * 3):
+            torch.cuda._sleep(10**8)
+            a.fill_(i)
+            assert (call() == 256 * i).all(), i
+        green.pop_context()
+        assert (calls[0]() == 256 * i).all()
+    """)
 
 
 @pytest.mark.gpu

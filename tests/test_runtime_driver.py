@@ -1,19 +1,23 @@
 """What the cuda device asks of the driver, seen by a fake one. Each scenario has a process to itself."""
 
+import contextlib
 import ctypes
+import io
 import itertools
 import os
 import shutil
 import subprocess
 import sys
 import threading
+import time
 import weakref
 from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 import pytest
-from fake_driver import CONTEXT, FakeDriver
+from cuda.bindings import driver as cuda
+from fake_driver import CONTEXT, GREEN_CONTEXT, MEMORY_POOLS_SUPPORTED, FakeDriver
 from helpers import Buffer, Interface, Strided, place
 
 import falchion as fl
@@ -21,12 +25,14 @@ from falchion import fusion
 from falchion.cli import main
 from falchion.codegen.headers import PACKAGED
 from falchion.core.tensor import WORKSPACE
+from falchion.devices import get_device
 from falchion.devices.cuda import nvrtc, timing
 from falchion.devices.cuda.context import get_context
 from falchion.tuner import records, rig
 
 A, B = np.ones((256, 512), np.float16), np.ones((512, 64), np.float16)
 CONFIG = fl.Config(family="sm90", tile=(64, 64, 64), cluster=(2, 1), split_k=1, stream_k=False, swap=False)
+SPLIT = replace(CONFIG, split_k=4)
 CLUSTER_DIMENSION, PROGRAMMATIC_SERIALIZATION = 4, 6
 
 
@@ -57,7 +63,7 @@ def launches_follow_their_arrays_and_streams(driver):
     thread = threading.Thread(target=lambda: fl.matmul(a, b, out=out, config=CONFIG))
     thread.start()
     thread.join()
-    assert driver.launches[4].block != launch.block
+    assert driver.launches[4].context == CONTEXT
     fl.reload()
     fl.matmul(a, b, out=out, config=CONFIG)
     assert driver.modules == 1
@@ -303,7 +309,176 @@ def an_export_carries_gpu_arrays_to_each_gpu(driver):
         assert mask.tobytes() in [ctypes.string_at(at, mask.nbytes) for at in held]
 
 
+def tiled_maps_are_encoded_with_the_drivers_enums(driver):
+    kinds, swizzles = cuda.CUtensorMapDataType, cuda.CUtensorMapSwizzle
+    cases = {np.int8: "UINT8", np.float16: "UINT16", np.float32: "TFLOAT32"}
+    for dtype, name in cases.items():
+        a, b = place(A.astype(dtype), "cuda"), place(B.astype(dtype), "cuda", order="column")
+        keywords = {"config": fl.Config(family="sm90", split_k=1), "out_dtype": "f32"}
+        keywords["precision"] = "tf32" if name == "TFLOAT32" else None
+        driver.tiled_maps.clear()
+        fl.matmul(a, b, **keywords)
+        (planned,) = fl.explain(fl.matmul, a, b, **keywords).program.launches
+        assert driver.tiled_maps == [
+            (
+                getattr(kinds, f"CU_TENSOR_MAP_DATA_TYPE_{name if x.tensor.slot < 2 else 'UINT32'}"),
+                *(x.extents, x.byte_strides, x.box_extents),
+                cuda.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE,
+                getattr(swizzles, f"CU_TENSOR_MAP_SWIZZLE_{x.swizzle_bytes}B"),
+                cuda.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
+                cuda.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
+            )
+            for _, x in planned.params.maps
+        ]
+
+
+def a_new_size_only_encodes_its_maps_and_launches(driver):
+    device = get_device("cuda")
+    a, b, out = arrays()
+    config = fl.explain(fl.matmul, a, b, out=out, config=CONFIG).config
+    fl.matmul(a, b, out=out, config=config)
+    program = fl.explain(fl.matmul, place(A[:128], "cuda"), b, config=config).program
+    driver.thread.contexts, nvrtc.loadable_cubin = [CONTEXT], None
+    driver.calls.clear()
+    device.load(program)([a.address, b.address, out.address, 0], [], 0)
+    assert set(driver.calls) == {"cuCtxGetCurrent", "cuTensorMapEncodeTiled", "cuLaunchKernelEx"}
+
+
+def calls_run_in_the_callers_green_context(driver):
+    a, b, out = arrays()
+    fl.matmul(a, b, out=out, config=SPLIT)
+    driver.thread.contexts, loaded = [CONTEXT, GREEN_CONTEXT], driver.modules
+    driver.launches.clear()
+    fl.matmul(a, b, out=out, config=SPLIT)
+    fl.matmul(A, B, config=SPLIT)
+    assert driver.modules == loaded
+    fl.grouped_matmul(*long_list()[:2], config=CONFIG)
+    fl.conv2d(np.ones((2, 9, 12, 24), np.float16), np.ones((8, 3, 2, 24), np.float16), config=CONFIG)
+    assert {launch.context for launch in driver.launches} == {GREEN_CONTEXT}
+    assert driver.thread.contexts == [CONTEXT, GREEN_CONTEXT]
+    fl.matmul(*arrays("cuda:1")[:2], config=SPLIT)
+    assert driver.launches[-1].context == CONTEXT + 1
+
+
+def a_stream_brings_its_own_context(driver):
+    a, b, out = arrays()
+    driver.stream_contexts = {64: GREEN_CONTEXT, 80: CONTEXT, 96: CONTEXT + 1}
+    for driver.thread.contexts in [[], [CONTEXT], [GREEN_CONTEXT], [CONTEXT + 1]]:
+        driver.waits.clear()
+        fl.matmul(Interface(a, 64), Interface(b, 80), out=Interface(out), config=CONFIG)
+        assert (driver.launches[-1].context, driver.waits) == (GREEN_CONTEXT, [(80, 64), (64, 80)])
+    for _ in range(2):
+        with pytest.raises(fl.ArgumentError, match="stream is on cuda:1; expected the call's GPU, cuda:0"):
+            fl.matmul(a, b, out=out, config=CONFIG, stream=96)
+
+
+def tuning_in_a_green_context_times_the_whole_gpu(driver):
+    records.folder = lambda: Path(sys.argv[2], "records")
+    rig.MAX_SETS, timing.MAX_REPEATS = 2, 2
+    a, b, out = arrays()
+    driver.thread.contexts = [GREEN_CONTEXT]
+    with fl.tuning(mode="first"):
+        fl.matmul(a, b, out=out, config=CONFIG)
+    assert {launch.context for replay in driver.replays for launch in replay} == {CONTEXT}
+    assert (driver.launches[-1].context, driver.thread.contexts) == (GREEN_CONTEXT, [GREEN_CONTEXT])
+
+
+def assert_freed(driver, addresses):
+    """Another thread frees what a graph owned."""
+    deadline = time.monotonic() + 60
+    while addresses & set(driver.memory):
+        assert time.monotonic() < deadline
+        time.sleep(0.01)
+
+
+def a_graph_owns_the_results_that_were_allocated_in_its_capture(driver):
+    x, w = (Interface(place(B[:64], "cuda"), 64) for _ in range(2))
+    driver.blocking.add(64)
+    for keywords in [{"stream": 64, "config": CONFIG}, {"config": CONFIG}]:
+        before = set(driver.memory)
+        driver.capturing.add(64)
+        fl.matmul(fl.matmul(x, w, **keywords), w, **keywords)
+        results = set(driver.memory) - before
+        assert len(results) == 2 and driver.launches[-1].first_word in results
+        assert ({launch.stream for launch in driver.launches}, driver.waits) == ({64}, [])
+        driver.destroy_capture(64)
+        assert_freed(driver, results)
+
+
+def a_capture_waits_on_the_host_for_work_outside_it(driver):
+    x, w = (Interface(place(B[:64], "cuda")) for _ in range(2))
+    on_legacy, on_side = (fl.matmul(x, w, config=CONFIG, stream=stream) for stream in (0, 80))
+    driver.launches.clear()
+    driver.capturing.add(64)
+    for driver.blocking in [set(), {64}]:
+        for operand, waited in [(on_legacy, 0), (on_side, 80), (Interface(x.view, 96), 96)]:
+            driver.synchronized.clear()
+            fl.matmul(operand, w, config=CONFIG, stream=64)
+            # A blocking stream waits for the legacy one by itself.
+            assert driver.synchronized == ([waited] if waited or not driver.blocking else [])
+            fl.matmul(operand, Interface(w.view, 64), config=CONFIG)
+    assert {launch.stream for launch in driver.launches} == driver.capturing == {64}
+    driver.destroy_capture(64)
+
+
+def an_array_dropped_during_a_blocking_capture_is_freed_after_it(driver):
+    a, b, _ = arrays()
+    results = [fl.matmul(a, b, config=CONFIG) for _ in range(2)]
+    addresses = {x.__cuda_array_interface__["data"][0] for x in results}
+    get_context(0)._waiter.shutdown()
+    driver.capturing, driver.blocking = {64}, {64}
+    results.pop()
+    assert addresses <= set(driver.memory)
+    driver.destroy_capture(64)
+    results.pop()
+    assert not addresses & set(driver.memory)
+
+
+def a_gpu_without_memory_pools_allocates_plainly(driver):
+    driver.attributes[MEMORY_POOLS_SUPPORTED] = 0
+    records.folder = lambda: Path(sys.argv[2], "records")
+    rig.MAX_SETS, timing.MAX_REPEATS = 2, 2
+    fl.matmul(A, B, config=SPLIT, device="cuda")
+    assert fl.tune(fl.matmul, A, B, config=CONFIG, mode="first", device="cuda").microseconds
+    assert fl.create_memory_pool(4096).pool_size() == 0 and not driver.memory
+
+    a, b, out = arrays()
+    before = set(driver.memory)
+    driver.capturing.add(64)
+    fl.matmul(a, b, out=out, config=SPLIT, stream=64)
+    workspace = set(driver.memory) - before
+    assert len(workspace) == 1
+    driver.destroy_capture(64)
+    assert_freed(driver, workspace)
+
+
+def bindings_too_new_for_the_driver_name_the_extra(driver):
+    driver.version, nvrtc.require_usable = 12040, lambda target: None  # As if NVRTC were 12.
+    records.folder = lambda: Path(sys.argv[2], "records")
+    a, b, _ = arrays()
+    driver.capturing.add(64)
+    fl.matmul(Interface(a, 80), b, config=SPLIT, stream=64)
+    driver.capturing.clear()
+    fl.matmul(Interface(a, 80), B, config=SPLIT, stream=64)
+    if cuda.CUDA_VERSION >= 13000:
+        with pytest.raises(fl.DeviceError, match=r"CUDA 12\.4.*\nFix: .*570.*cu12 extra"):
+            fl.tune(fl.matmul, a, b, config=CONFIG, mode="first")
+        with contextlib.redirect_stdout(io.StringIO()) as report:
+            main(["doctor"])
+        assert "FAIL tuning" in report.getvalue() and "cu12 extra" in report.getvalue()
+
+
 SCENARIOS = [
+    tiled_maps_are_encoded_with_the_drivers_enums,
+    a_new_size_only_encodes_its_maps_and_launches,
+    calls_run_in_the_callers_green_context,
+    a_stream_brings_its_own_context,
+    tuning_in_a_green_context_times_the_whole_gpu,
+    a_graph_owns_the_results_that_were_allocated_in_its_capture,
+    a_capture_waits_on_the_host_for_work_outside_it,
+    an_array_dropped_during_a_blocking_capture_is_freed_after_it,
+    a_gpu_without_memory_pools_allocates_plainly,
+    bindings_too_new_for_the_driver_name_the_extra,
     workspace_comes_from_the_users_allocator,
     the_interfaces_device_variable_places_host_arrays_and_the_pool,
     an_export_carries_gpu_arrays_to_each_gpu,

@@ -18,6 +18,7 @@ __all__ = [
     "Kind",
     "Layout",
     "Loan",
+    "kind_of",
     "read_many",
     "reader_for",
     "stream_handle",
@@ -49,9 +50,14 @@ def reader_for(array_type: type) -> Callable[[Any, int | None], Reading]:
     return READERS[array_type]
 
 
+def kind_of(array: Any) -> Kind | None:
+    """None until `reader_for` has accepted the array's type."""
+    return getattr(READERS.get(type(array)), "__self__", None)
+
+
 def read_many(arrays: Sequence[Any]) -> tuple[list[int], list[Form]] | None:
     """See `Kind.read_many`."""
-    kind: Kind | None = getattr(READERS.get(type(arrays[0])), "__self__", None)
+    kind = kind_of(arrays[0])
     return kind.read_many(arrays) if kind else None
 
 

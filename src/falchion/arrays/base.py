@@ -127,6 +127,11 @@ class Kind:
     allocates_any_order = False
     # Is shown each array that is about to be written.
     before_write: Callable[[Any], None] | None = None
+    # Cheap tests of whether the framework may be tracing. If one is true, `refuse_tracing` decides.
+    tracing_hints: tuple[Callable[[], object], ...] = ()
+
+    def refuse_tracing(self, name: str) -> None:
+        """Raises if the framework is recording a graph, from which the launch would be missing."""
 
     def read(self, array: Any, stream: int | None) -> Reading:
         raise NotImplementedError

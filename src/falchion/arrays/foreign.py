@@ -1,7 +1,6 @@
 """Arrays that are known only by a protocol, DLPack or the CUDA array interface, and JAX's."""
 
 import sys
-import weakref
 from typing import Any
 
 import numpy as np
@@ -11,6 +10,7 @@ from falchion.arrays.base import ANY_GPU, LOW_BITS, Allocator, Form, Kind, Layou
 from falchion.arrays.streams import PROTOCOL_LEGACY_STREAM, stream_handle
 from falchion.core.dtypes import as_dtype
 from falchion.core.errors import ArgumentError, ArgumentTypeError
+from falchion.devices.cuda.capture import hold_for_graph
 from falchion.devices.cuda.context import LEGACY_STREAM, get_context, gpu_of
 from falchion.devices.cuda.memory import get_pool
 
@@ -84,6 +84,9 @@ def _read_interface(array: Any, interface: dict[str, Any]) -> tuple[int, Layout,
 
 class ForeignKind(Kind):
     def read(self, array: Any, stream: int | None) -> Reading:
+        if stream is None and type(array) is DeviceArray:
+            # The legacy stream, DLPack's default, cannot wait for a stream that is being captured.
+            stream = array._stream if get_context(array._gpu).is_capturing(array._stream) else None
         if hasattr(array, "__dlpack__") and hasattr(array, "__dlpack_device__"):
             address, layout, loan = _read_dlpack(array, stream)
         elif interface := getattr(array, "__cuda_array_interface__", None):
@@ -104,10 +107,8 @@ class ForeignKind(Kind):
         pool = get_pool(layout.gpu)
 
         def allocate(stream: int) -> tuple[Any, int]:
-            address = pool.allocate_lasting(layout.nbytes, stream)
-            array = DeviceArray(address, layout, stream)
-            weakref.finalize(array, pool.free, address).atexit = False
-            return array, address
+            block = pool.allocate_lasting(layout.nbytes, stream)
+            return DeviceArray(block.address, layout, stream, block), block.address
 
         return allocate
 
@@ -131,6 +132,7 @@ class JaxKind(ForeignKind):
         if layout.gpu is None:
             return super().allocator(layout)
         device = next(d for d in jax.local_devices(backend="gpu") if d.local_hardware_id == layout.gpu)
+        context = get_context(layout.gpu)
 
         def allocate(stream: int) -> tuple[Any, int]:
             # The memory is JAX's own: JAX lets go of an array as soon as its last reader is queued, which
@@ -139,6 +141,7 @@ class JaxKind(ForeignKind):
             if layout.is_empty:
                 return blank, 0
             address, _, loan = _read_dlpack(blank, stream)
+            hold_for_graph(context, loan, stream)
             return DeviceArray(address, layout, stream, loan), address
 
         return allocate

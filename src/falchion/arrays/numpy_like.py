@@ -1,11 +1,14 @@
 """NumPy and CuPy arrays."""
 
 import sys
+from contextlib import nullcontext
 from typing import Any
 
 from falchion.arrays.base import LOW_BITS, Allocator, Form, Kind, Layout, Reading
 from falchion.arrays.streams import StreamHandle, stream_handle
 from falchion.core.dtypes import as_dtype
+from falchion.devices.cuda.capture import hold_for_graph
+from falchion.devices.cuda.context import get_context
 
 
 class NumpyKind(Kind):
@@ -36,8 +39,9 @@ class CupyKind(NumpyKind):
         cuda = cupy.cuda
 
         def allocate(stream: int) -> tuple[Any, int]:
-            # CuPy's pool reuses memory in the order of the stream that was current when it was allocated.
-            with cuda.Device(gpu):
+            # Leaving a Device would put the primary context in the place of the caller's.
+            with nullcontext() if cuda.runtime.getDevice() == gpu else cuda.Device(gpu):
+                # CuPy's pool reuses memory in the order of the stream that was current at the allocation.
                 current = cuda.get_current_stream()
                 if stream != stream_handle(current.ptr):
                     # Not `with`: leaving it forgets a stream that the caller made current by `use`.
@@ -46,6 +50,7 @@ class CupyKind(NumpyKind):
                     array = cupy.empty(shape, dtype)
                 finally:
                     current.use()
+            hold_for_graph(get_context(gpu), array.data, stream)  # The pool knows nothing of graphs.
             return array, array.data.ptr
 
         return allocate

@@ -2,7 +2,7 @@
 
 import sys
 from collections.abc import Sequence
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, nullcontext
 from itertools import repeat
 from operator import attrgetter
 from typing import Any
@@ -26,6 +26,22 @@ class TorchKind(Kind):
         self._current_gpu: Any = getattr(torch._C, "_cuda_getDevice", None)
         # What Inductor allocates with. It skips the dispatcher, and so takes half the time.
         self._empty_here: Any = getattr(torch._C._dynamo.guards, "_empty_strided_cuda", None)
+        # torch.jit.trace needs no hint: its extents are new tensors each time, and match no prepared call.
+        self.tracing_hints = torch._C._len_torch_dispatch_stack, torch._C._len_torch_function_stack
+
+    def refuse_tracing(self, name: str) -> None:
+        torch, keys = self._torch, self._torch._C._TorchDispatchModeKey
+        modes = [torch._C._get_dispatch_mode(key) for key in (keys.PROXY, keys.FAKE, keys.FUNCTIONAL)]
+        if torch.jit.is_tracing():
+            tracer = "torch.jit.trace"
+        elif any(modes) or torch._ops._get_dispatch_mode_pre_dispatch(keys.PROXY):
+            tracer = "make_fx, torch.export or a fake tensor mode"
+        else:
+            return
+        raise ArgumentError(
+            f"{name} is being traced by {tracer}, which cannot record this call; "
+            "expected an operator of falchion.torch"
+        )
 
     def read(self, array: Any, stream: int | None) -> Reading:
         if array.is_neg():
@@ -59,9 +75,8 @@ class TorchKind(Kind):
 
     def layout(self, form: Form, name: str) -> Layout:
         _, torch_dtype, shape, strides, device, low_bits, writable = form
-        # A traced tensor's extents are new tensors each time, so no prepared call can bypass this check.
-        if self._torch.jit.is_tracing():
-            raise ArgumentError(f"{name} is being traced by torch.jit.trace, which cannot record this call")
+        if low_bits is None or self._torch.jit.is_tracing():
+            self.refuse_tracing(name)
         if device.type not in (("cpu",) if self._torch.version.hip else ("cpu", "cuda")):
             raise ArgumentError(f"{name} is on the device {device}; expected the CPU or an NVIDIA GPU")
         if low_bits is None and 0 not in shape:
@@ -88,20 +103,29 @@ class TorchKind(Kind):
         device = torch.device("cpu") if gpu is None else torch.device("cuda", gpu)
         dtype = getattr(torch, layout.dtype.numpy.name)
         strides = tuple(stride // layout.dtype.size for stride in layout.strides)
+        empty_here, current_gpu, current_stream = self._empty_here, self._current_gpu, self.current_stream
 
         def allocate(stream: int) -> tuple[Any, int]:
-            if gpu is None:
-                array = torch.empty_strided(shape, strides, dtype=dtype, device=device)
-            elif self._empty_here and gpu == self._current_gpu() and stream == self.current_stream(gpu):
-                array = self._empty_here(shape, strides, dtype)
+            if gpu is not None and empty_here and gpu == current_gpu() and stream == current_stream(gpu):
+                array = empty_here(shape, strides, dtype)
             else:
                 # Memory is reused in the order of the stream that was current when it was allocated.
-                cuda, legacy = torch.cuda, stream == LEGACY_STREAM
-                with cuda.stream(cuda.default_stream(gpu) if legacy else cuda.ExternalStream(stream, gpu)):
+                # Under a functorch transform or a fake mode, a new tensor would have no memory.
+                with (
+                    self._on_stream(gpu, stream),
+                    torch._C._DisableFuncTorch(),
+                    torch._C._DisableTorchDispatch(),
+                ):
                     array = torch.empty_strided(shape, strides, dtype=dtype, device=device)
             return array, array.data_ptr()
 
         return allocate
+
+    def _on_stream(self, gpu: int | None, stream: int) -> Any:
+        if gpu is None:
+            return nullcontext()
+        cuda, is_legacy = self._torch.cuda, stream == LEGACY_STREAM
+        return cuda.stream(cuda.default_stream(gpu) if is_legacy else cuda.ExternalStream(stream, gpu))
 
 
 class _CachingAllocator:

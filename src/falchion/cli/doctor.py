@@ -44,6 +44,8 @@ def run(options: argparse.Namespace) -> int:
     has_driver = has_bindings and check(
         "driver", lambda: "supports CUDA {}.{}".format(*driver.cuda_version())
     )
+    if has_driver:
+        check("tuning", _tuning)
     has_nvrtc = has_bindings and check("NVRTC", _nvrtc)
     present = range(driver.gpu_count() if has_driver else 0)
     gpus = [gpu for gpu in present if check(f"GPU {gpu}", partial(_gpu, gpu, has_nvrtc)) and has_nvrtc]
@@ -70,6 +72,11 @@ def _bindings() -> str:
     return f"cuda-bindings {bindings.__version__}"
 
 
+def _tuning() -> str:
+    driver.require_timing()
+    return "the bindings can time kernels on this driver"
+
+
 def _nvrtc() -> str:
     found = nvrtc.compiler()
     return f"{found.version[0]}.{found.version[1]} at {found.path}"
@@ -79,7 +86,7 @@ def _gpu(ordinal: int, has_nvrtc: bool) -> str:
     name, target = driver.describe_gpu(ordinal)
     if has_nvrtc:
         nvrtc.require_usable(target)
-    return f"{name}, compute capability {target.capability / 10}, {target.multiprocessors} multiprocessors"
+    return f"{name}, compute capability {target.capability / 10}, {target.multiprocessors} SMs"
 
 
 def _cache() -> str:

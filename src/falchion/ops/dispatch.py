@@ -19,12 +19,16 @@ from falchion.ops.signature import RETRACE, Operation, Signature, read_call
 from falchion.ops.staging import Staged
 
 MAX_PREPARED_CALLS = 4096
+# A prepared call's memory grows with its arrays, by about 2 KB each, and a list has thousands.
+MAX_PREPARED_ARRAYS = 2**15
 _calls: dict[object, "Call"] = {}
+_total_weight = 0
 _calls_lock = threading.Lock()  # For changes; a look-up needs none.
 # The last of these, if there is one, prepares the calls that are not found. `tuning` adds one.
 PREPARERS: list[Callable[..., "Call"]] = []
 # A child cannot use its parent's kernels, and preparing afresh is what tells it so.
-os.register_at_fork(after_in_child=_calls.clear)
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_calls.clear)
 
 
 class Call:
@@ -34,7 +38,14 @@ class Call:
         problem, given, gpu = request.problem, request.given, request.gpu
         kinds, layouts = request.kinds, request.layouts
         device, self.gpu = devices.get_device(request.device), gpu
+        # Capped, so that the longest lists cannot evict each other, or everything else, on every call.
+        self.weight = min(len(layouts), MAX_PREPARED_ARRAYS // 4)
         self.pairs = request.pairs()
+        self.tracing_checks = [
+            (hint, kind, request.names[kinds.index(kind)])
+            for kind in set(kinds)
+            for hint in kind.tracing_hints
+        ]
         hooks = [(slot, kinds[slot].before_write) for slot in range(request.first_output, given)]
         self.before_writes = [(slot, hook) for slot, hook in hooks if hook]
         self.allocators = [kinds[slot].allocator(layouts[slot]) for slot in range(given, len(layouts))]
@@ -70,12 +81,20 @@ def prepared_call(signature: tuple[Any, ...], epilogue: Any) -> Call:
     except TypeError as error:
         raise ArgumentTypeError(f"a keyword's value cannot be used: {error}") from error
     if call is None:
-        call = Call(request)
-        with _calls_lock:
-            if len(_calls) >= MAX_PREPARED_CALLS:
-                del _calls[next(iter(_calls))]
-            _calls[key] = call
+        _keep(key, call := Call(request))
     return call
+
+
+def _keep(key: object, call: Call) -> None:
+    """Evicts the oldest calls to make room."""
+    global _total_weight
+    with _calls_lock:
+        if not _calls:
+            _total_weight = 0
+        if _calls.setdefault(key, call) is call:
+            _total_weight += call.weight
+        while len(_calls) > MAX_PREPARED_CALLS or _total_weight > MAX_PREPARED_ARRAYS:
+            _total_weight -= _calls.pop(next(iter(_calls))).weight
 
 
 def dispatch(
@@ -116,6 +135,9 @@ def dispatch(
         else:
             call = prepared_call(signature, epilogue)
 
+    for hint, kind, name in call.tracing_checks:
+        if hint():
+            kind.refuse_tracing(name)
     for output, other, low, high, pair in call.pairs:
         if low < pointers[output] - pointers[other] < high:
             pair.check(pointers[output] - pointers[other])
@@ -158,6 +180,8 @@ def choose_stream(call: Call, loans: list[Loan], stream: int | None) -> tuple[in
     elif call.current_stream:
         streams[:0] = [current(call.gpu) for current in (call.current_stream, *call.guests)]
     first = streams[0] if streams else LEGACY_STREAM
+    if stream is None and call.gpu is not None and len(set(streams)) > 1:
+        first = next(filter(get_context(call.gpu).is_capturing, streams), first)
     return first, set(streams) - {first}
 
 
@@ -165,9 +189,7 @@ def _join_streams(call: Call, loans: list[Loan], stream: int | None) -> tuple[in
     stream, others = choose_stream(call, loans, stream)
     if call.gpu is None:
         return stream, None
-    for other in others:
-        get_context(call.gpu).order(other, stream)
-    return stream, others
+    return stream, {other for other in others if get_context(call.gpu).order(other, stream)}
 
 
 def _part_streams(call: Call, in_use: object, stream: int, others: set[int]) -> None:

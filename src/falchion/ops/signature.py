@@ -6,7 +6,7 @@ from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
-from falchion.arrays import READERS, Form, Loan, read_many, reader_for
+from falchion.arrays import READERS, Form, Loan, kind_of, read_many, reader_for
 from falchion.core.convolution import Convolution
 from falchion.core.errors import ArgumentError, ArgumentTypeError, DeviceError
 from falchion.core.problem import Groups
@@ -106,6 +106,8 @@ def read_call(
         raise
     except (TypeError, ValueError, RuntimeError, BufferError, KeyError) as error:
         name = array_names(operation, names, given)[len(pointers)]
+        if framework := kind_of(array):
+            framework.refuse_tracing(name)  # The likely cause: a tracer's arrays have no memory.
         kind = ArgumentError if isinstance(error, ValueError) else ArgumentTypeError
         raise kind(
             f"{name}, of type {type(array).__name__}, cannot be read: {error}; expected a dense array of "

@@ -1,70 +1,122 @@
-"""A GPU's primary context, which every framework shares, and the ordering of its streams."""
+"""The context that a GPU's work runs in, and the ordering of its streams."""
 
 import contextlib
 import ctypes
 import functools
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
+from ctypes import c_int, c_void_p
+from typing import Any
 
+from falchion.core.errors import ArgumentError
 from falchion.devices.cuda import driver
 from falchion.devices.cuda.driver import check
 
 # Handles are integers. The driver also knows the legacy stream as 1, which DLPack requires.
+# Every context has its own legacy stream, and the handle means that of the thread's current context.
 LEGACY_STREAM = 0
-_GetPointerAttribute = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_void_p, ctypes.c_int, ctypes.c_uint64)
+_NOT_SUPPORTED, _CAPTURE_IMPLICIT = 801, 906
+_QUERYING = "querying a stream"
 
 
 class Context:
+    """The caller's context if that is on this GPU, as a green context may be, or else the primary one."""
+
     def __init__(self, ordinal: int) -> None:
-        self.cuda = driver.start()
+        self.cuda, self.ordinal = driver.start(), ordinal
         doing = f"opening GPU {ordinal}"
         gpu = check(self.cuda.cuDeviceGet(ordinal), doing)
         self.handle = check(self.cuda.cuDevicePrimaryCtxRetain(gpu), doing)
         self._waiter = ThreadPoolExecutor(1, "falchion")  # Its thread starts with its first task.
 
+    def enter(self) -> bool:
+        """Pushes the primary context unless the thread has one on this GPU. Returns whether it did."""
+        failed, gpu = self.cuda.cuCtxGetDevice()
+        if not failed and int(gpu) == self.ordinal:
+            return False
+        check(self.cuda.cuCtxPushCurrent(self.handle), "switching contexts")
+        return True
+
     @contextlib.contextmanager
-    def current(self) -> Iterator[None]:
-        """Makes this the thread's context, and lets it load and allocate while a graph is captured."""
+    def current(self, handle: object = None) -> Iterator[None]:
+        """Enters this context, or `handle`, and allows loading and allocating during graph capture."""
         cuda, doing = driver.start(), "switching contexts"
-        relaxed = cuda.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED
-        check(cuda.cuCtxPushCurrent(self.handle), doing)
+        if handle is not None:
+            check(cuda.cuCtxPushCurrent(handle), doing)
+        pushed = handle is not None or self.enter()
         try:
+            relaxed = cuda.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED
             mode = check(cuda.cuThreadExchangeStreamCaptureMode(relaxed), doing)
             try:
                 yield
             finally:
                 cuda.cuThreadExchangeStreamCaptureMode(mode)
         finally:
-            cuda.cuCtxPopCurrent()
+            if pushed:
+                cuda.cuCtxPopCurrent()
+
+    def _context_of(self, stream: int) -> Any:
+        """Needs a current context, and gives that where an early driver cannot name a green stream's."""
+        result = self.cuda.cuStreamGetCtx(stream)
+        return check(self.cuda.cuCtxGetCurrent() if result[0] == _NOT_SUPPORTED else result, _QUERYING)
+
+    def check_stream(self, stream: int) -> None:
+        """A kernel runs in its stream's context, so the driver would launch it on the wrong GPU."""
+        if int(owner := self._context_of(stream)) != int(self.handle):
+            with self.current(owner):
+                gpu = int(check(self.cuda.cuCtxGetDevice(), _QUERYING))
+            if gpu != self.ordinal:
+                raise ArgumentError(f"stream is on cuda:{gpu}; expected the call's GPU, cuda:{self.ordinal}")
 
     def is_capturing(self, stream: int) -> bool:
+        if stream == LEGACY_STREAM:
+            return False
+        pushed = self.enter()  # `current` would take longer than the query.
+        result = self.cuda.cuStreamIsCapturing(stream)
+        if pushed:
+            self.cuda.cuCtxPopCurrent()
+        return bool(int(check(result, _QUERYING)))
+
+    def is_barred(self, stream: int) -> bool:
+        """While a blocking stream is captured, any use of the legacy stream ruins the capture."""
         with self.current():
-            return bool(int(check(self.cuda.cuStreamIsCapturing(stream), "querying a stream")))
+            return stream == LEGACY_STREAM and self.cuda.cuStreamIsCapturing(stream)[0] == _CAPTURE_IMPLICIT
 
     def synchronize(self, stream: int) -> None:
         with self.current():
             check(self.cuda.cuStreamSynchronize(stream), "waiting for a stream")
 
-    def order(self, earlier: int, later: int) -> None:
-        """Makes the stream `later` wait for the work that is now in `earlier`."""
-        if earlier != later:
-            with self.current():
-                event = self._record(earlier)
-                waited = self.cuda.cuStreamWaitEvent(later, event, 0)
-                self.cuda.cuEventDestroy(event)
-                check(waited, "ordering two streams")
+    def order(self, earlier: int, later: int) -> bool:
+        """Makes the stream `later` wait for the work that is now in `earlier`. Returns whether it could.
+
+        A capturing stream cannot wait for work outside its graph, so there the host waits in its place.
+        """
+        if earlier == later:
+            return True
+        if (self.is_capturing(later) or self.is_barred(later)) and not self.is_capturing(earlier):
+            if not self.is_barred(earlier):  # Or else the capturing stream is blocking, and waits anyway.
+                self.synchronize(earlier)
+            return False
+        with self.current():
+            event = self._record(earlier)
+            waited = self.cuda.cuStreamWaitEvent(later, event, 0)
+            self.cuda.cuEventDestroy(event)
+            check(waited, "ordering two streams")
+        return True
 
     def keep_alive(self, owner: object, stream: int) -> None:
-        """Holds `owner` until the work now in `stream` is done. A graph's arrays are its user's to hold."""
+        """Holds `owner` until the work now in `stream` is done. A graph's inputs are its user's to hold."""
         if not self.is_capturing(stream):
             with self.current():
                 self._waiter.submit(self._outlast, self._record(stream), owner)
 
     def _record(self, stream: int) -> object:
-        flags = self.cuda.CUevent_flags
+        cuda, flags = self.cuda, self.cuda.CUevent_flags
         sleeping = int(flags.CU_EVENT_DISABLE_TIMING) | int(flags.CU_EVENT_BLOCKING_SYNC)
-        event = check(self.cuda.cuEventCreate(sleeping), "making an event")
-        check(self.cuda.cuEventRecord(event, stream), "recording an event")
+        # An event must belong to the same context as the stream that records it.
+        with self.current(self._context_of(stream)):
+            event = check(cuda.cuEventCreate(sleeping), "making an event")
+            check(cuda.cuEventRecord(event, stream), "recording an event")
         return event
 
     def _outlast(self, event: object, owner: object) -> None:
@@ -80,9 +132,8 @@ def get_context(ordinal: int) -> Context:
 
 def gpu_of(address: int) -> int:
     """The GPU that holds an address."""
-    cuda, doing, ordinal = driver.start(), "finding an array's GPU", ctypes.c_int()
+    attribute = int(driver.start().CUpointer_attribute.CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL)
     # The driver is called directly, because cuda-bindings 13.3 answers 0 for this attribute on any GPU.
-    entry, _ = check(cuda.cuGetProcAddress(b"cuPointerGetAttribute", 12000, 0), doing)
-    attribute = int(cuda.CUpointer_attribute.CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL)
-    check((_GetPointerAttribute(entry)(ctypes.byref(ordinal), attribute, address),), doing)
+    get_attribute, ordinal = driver.entry("cuPointerGetAttribute", c_void_p, c_int, c_void_p), c_int()
+    check((get_attribute(ctypes.byref(ordinal), attribute, address),), "finding an array's GPU")
     return ordinal.value

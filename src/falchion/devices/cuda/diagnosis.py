@@ -63,6 +63,13 @@ def nvrtc_newer_than_driver(nvrtc_major: int, driver_major: int) -> Diagnosis:
     )
 
 
+def bindings_newer_than_driver(cuda: tuple[int, int]) -> Diagnosis:
+    return Diagnosis(
+        f"cuda-bindings 13 cannot time kernels, as tuning must, on a driver for CUDA {cuda[0]}.{cuda[1]}.",
+        f"update the driver to 570 or later; or install Falchion's cu12 extra: {_install(12)}",
+    )
+
+
 def unsupported_gpu(capability: int, version: tuple[int, int], supported: Sequence[int]) -> Diagnosis:
     nvrtc, gpu = f"NVRTC {version[0]}.{version[1]}", f"compute capability {capability / 10}"
     if capability < OLDEST_CAPABILITY:
@@ -144,6 +151,10 @@ _BY_CODE = {
     ),
     803: _MISMATCH,
     804: _MISMATCH,
+    912: Diagnosis(
+        "The kernel's cluster does not fit in the SMs of the current context.",
+        "give the green context more SMs, or pass config=fl.Config(cluster=(1, 1)).",
+    ),
     **dict.fromkeys((900, 901, 905, 906), _CAPTURE),
     **dict.fromkeys(KERNEL_FAULTS, _FAULT),
 }

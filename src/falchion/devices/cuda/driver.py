@@ -1,5 +1,7 @@
 """Starts CUDA, and turns its error codes into exceptions that say what to do."""
 
+import ctypes
+import functools
 import os
 import sys
 from typing import Any
@@ -28,9 +30,26 @@ def start() -> Any:
         if (version := _version_of(driver)) < diagnosis.OLDEST_CUDA:
             raise DeviceError(str(diagnosis.old_driver(version)))
         _started_in = os.getpid()
+    refuse_fork()
+    return driver
+
+
+def refuse_fork() -> None:
     if _started_in != os.getpid():
         raise DeviceError(str(diagnosis.FORKED))
-    return driver
+
+
+@functools.cache
+def entry(name: str, *parameters: Any) -> Any:
+    """The driver's C function as CUDA 12.0 declares it, whatever the bindings' version."""
+    address, _ = check(start().cuGetProcAddress(name.encode(), 12000, 0), f"finding {name}")
+    return ctypes.CFUNCTYPE(ctypes.c_int, *parameters)(int(address))
+
+
+def require_timing() -> None:
+    """cuda-bindings 13 times events with a function that came with CUDA 12.8."""
+    if start().CUDA_VERSION >= 13000 and cuda_version() < (12, 8):
+        raise DeviceError(str(diagnosis.bindings_newer_than_driver(cuda_version())))
 
 
 def check(result: tuple[Any, ...], doing: str) -> Any:

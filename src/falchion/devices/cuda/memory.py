@@ -1,7 +1,10 @@
 """Stream-ordered GPU memory for workspace, staged host arrays and results that no framework owns."""
 
+import contextlib
 import functools
+import weakref
 
+from falchion.devices.cuda.capture import hold_for_graph
 from falchion.devices.cuda.context import LEGACY_STREAM, get_context
 from falchion.devices.cuda.driver import check
 
@@ -9,12 +12,75 @@ from falchion.devices.cuda.driver import check
 RETAINED_BYTES = 512 * 2**20
 
 
+class Block:
+    """Memory that is freed when the last reference to this is dropped."""
+
+    def __init__(self, pool: "Pool", address: int) -> None:
+        self.address = address
+        weakref.finalize(self, pool.free_dropped, address).atexit = False
+
+
 class Pool:
-    """In a captured stream, allocating and freeing become nodes of the graph, which then owns the memory."""
+    """The plain allocator, for a GPU without memory pools, such as a vGPU. Freeing waits for the stream."""
 
     def __init__(self, ordinal: int) -> None:
         self.context = get_context(ordinal)
-        cuda = self._cuda = self.context.cuda
+        self._cuda = self.context.cuda
+        self._dropped: list[int] = []
+
+    def retain(self, size: int) -> None:
+        """Sets how much free memory is kept between calls, if any can be."""
+
+    def reserved_bytes(self) -> int:
+        return 0
+
+    def allocate(self, size: int, stream: int) -> int:
+        with self.context.current():
+            return int(check(self._cuda.cuMemAlloc(max(size, 1)), f"allocating {size} bytes"))
+
+    def free(self, address: int, stream: int = LEGACY_STREAM) -> None:
+        if self.context.is_capturing(stream):
+            return hold_for_graph(self.context, Block(self, address), stream)
+        self.context.synchronize(stream)
+        with self.context.current():
+            check(self._cuda.cuMemFree(address), "freeing memory")
+
+    def allocate_lasting(self, size: int, stream: int) -> Block:
+        """Memory that outlives the call. Under capture it is allocated outside the graph, which holds it."""
+        if not self.context.is_capturing(stream):
+            return Block(self, self.allocate(size, stream))
+        block = Block(self, Pool.allocate(self, size, stream))
+        hold_for_graph(self.context, block, stream)
+        return block
+
+    def free_dropped(self, address: int) -> None:
+        """Frees on the legacy stream. While a capture bars that, it is put off until the next drop."""
+        self._dropped.append(address)
+        if not self.context.is_barred(LEGACY_STREAM):
+            with contextlib.suppress(IndexError):  # Any thread may take the last one.
+                while True:
+                    self.free(self._dropped.pop())
+
+    def fill(self, address: int, byte: int, size: int, stream: int) -> None:
+        with self.context.current():
+            check(self._cuda.cuMemsetD8Async(address, byte, size, stream), "filling memory")
+
+    def upload(self, address: int, host_address: int, size: int, stream: int) -> None:
+        """Pageable memory has been read when this returns; pinned memory may not have been."""
+        with self.context.current():
+            check(self._cuda.cuMemcpyHtoDAsync(address, host_address, size, stream), "copying to the GPU")
+
+    def download(self, host_address: int, address: int, size: int, stream: int) -> None:
+        with self.context.current():
+            check(self._cuda.cuMemcpyDtoHAsync(host_address, address, size, stream), "copying from the GPU")
+
+
+class StreamOrderedPool(Pool):
+    """In a captured stream, allocating and freeing become nodes of the graph, which then owns the memory."""
+
+    def __init__(self, ordinal: int) -> None:
+        super().__init__(ordinal)
+        cuda = self._cuda
         properties = cuda.CUmemPoolProps()
         properties.allocType = cuda.CUmemAllocationType.CU_MEM_ALLOCATION_TYPE_PINNED
         properties.location.type = cuda.CUmemLocationType.CU_MEM_LOCATION_TYPE_DEVICE
@@ -39,31 +105,14 @@ class Pool:
             result = self._cuda.cuMemAllocFromPoolAsync(max(size, 1), self._handle, stream)
             return int(check(result, f"allocating {size} bytes"))
 
-    def allocate_lasting(self, size: int, stream: int) -> int:
-        """Memory that outlives the call, and so stays outside a graph that is being captured."""
-        if not self.context.is_capturing(stream):
-            return self.allocate(size, stream)
-        with self.context.current():
-            return int(check(self._cuda.cuMemAlloc(max(size, 1)), f"allocating {size} bytes"))
-
     def free(self, address: int, stream: int = LEGACY_STREAM) -> None:
         with self.context.current():
             check(self._cuda.cuMemFreeAsync(address, stream), "freeing memory")
 
-    def fill(self, address: int, byte: int, size: int, stream: int) -> None:
-        with self.context.current():
-            check(self._cuda.cuMemsetD8Async(address, byte, size, stream), "filling memory")
-
-    def upload(self, address: int, host_address: int, size: int, stream: int) -> None:
-        """Pageable memory has been read when this returns; pinned memory may not have been."""
-        with self.context.current():
-            check(self._cuda.cuMemcpyHtoDAsync(address, host_address, size, stream), "copying to the GPU")
-
-    def download(self, host_address: int, address: int, size: int, stream: int) -> None:
-        with self.context.current():
-            check(self._cuda.cuMemcpyDtoHAsync(host_address, address, size, stream), "copying from the GPU")
-
 
 @functools.cache
 def get_pool(ordinal: int) -> Pool:
-    return Pool(ordinal)
+    cuda = get_context(ordinal).cuda
+    attribute = cuda.CUdevice_attribute.CU_DEVICE_ATTRIBUTE_MEMORY_POOLS_SUPPORTED
+    has_pools = check(cuda.cuDeviceGetAttribute(attribute, ordinal), f"querying GPU {ordinal}")
+    return StreamOrderedPool(ordinal) if has_pools else Pool(ordinal)

@@ -7,7 +7,7 @@ from itertools import pairwise
 from typing import Any
 
 from falchion.devices.cuda.context import Context
-from falchion.devices.cuda.driver import check
+from falchion.devices.cuda.driver import check, require_timing
 
 # Long enough to hide the cost of launching a graph, and too short for the clock to differ between sides.
 REPLAY_MICROSECONDS = 1000
@@ -17,9 +17,13 @@ _DOING = "timing kernels"
 
 @contextmanager
 def new_stream(context: Context) -> Iterator[int]:
-    """It does not order with the legacy stream, so that capturing it disturbs no other thread."""
+    """A non-blocking stream, so that capturing it disturbs no other thread.
+
+    It is in the primary context even for a caller in a green one: a tuning record serves the whole GPU.
+    """
+    require_timing()
     cuda = context.cuda
-    with context.current():
+    with context.current(context.handle):
         stream = check(cuda.cuStreamCreate(int(cuda.CUstream_flags.CU_STREAM_NON_BLOCKING)), _DOING)
         try:
             yield int(stream)

@@ -53,10 +53,10 @@ class _Runtime:
     def __init__(self) -> None:
         self.lock = threading.Lock()
         self._library: ctypes.CDLL | None = None
-        # A child must not inherit a launch that is half done.
-        os.register_at_fork(
-            before=self.lock.acquire, after_in_parent=self.lock.release, after_in_child=self.lock.release
-        )
+        if hasattr(os, "register_at_fork"):  # A child must not inherit a launch that is half done.
+            os.register_at_fork(
+                before=self.lock.acquire, after_in_parent=self.lock.release, after_in_child=self.lock.release
+            )
 
     def load(self, compiler: Compiler) -> ctypes.CDLL:
         with self.lock:
