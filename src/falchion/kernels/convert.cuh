@@ -1,6 +1,6 @@
 // Conversions between element types. Floats round to nearest even and overflow to infinity, except e4m3,
-// which has none and saturates. Integers round to nearest even and saturate, and NaN becomes 0.
-// Anything becomes a narrow float by way of f32, as in PyTorch.
+// which has no infinity and saturates. Integers round to nearest even and saturate, and NaN becomes 0. Every
+// conversion to a narrow float goes through f32, as in PyTorch.
 #pragma once
 #include "hw/numeric.cuh"
 
@@ -15,7 +15,7 @@ constexpr T highest = T(-1) < T(0) ? T(~0ull >> (65 - 8 * sizeof(T))) : T(-1);
 template <class T>
 constexpr T lowest = T(-1) < T(0) ? T(-1 - highest<T>) : T(0);
 
-// The value that arithmetic sees: f32 for a narrow float. Exact.
+// Widens a narrow float to f32 for arithmetic. Exact.
 template <class T>
 FL_DEVICE T widen(T x) {
   return x;
@@ -24,14 +24,15 @@ FL_DEVICE f32 widen(f16 x) { return hw::widen_f16(x.bits); }
 FL_DEVICE f32 widen(bf16 x) { return bit_cast<f32>(u32(x.bits) << 16); }
 FL_DEVICE f32 widen(e5m2 x) { return hw::widen_f16(u16(x.bits << 8)); }
 FL_DEVICE f32 widen(e4m3 x) {
-  // Its fields fit f16's, whose exponent bias is 8 more.
+  // Its exponent and mantissa fit in f16's, whose bias is 8 more.
   const int magnitude = x.bits & 0x7F;
   return 256 * hw::widen_f16(u16((x.bits & 0x80) << 8 | (magnitude == 0x7F ? 0x7E00 : magnitude << 7)));
 }
 template <class T>
 using Wide = decltype(widen(T{}));
 
-// Rounds in software to a narrow float with these fields. Magnitude codes stop at `Overflow`.
+// Rounds in software to a narrow float with these field widths. The encoded magnitude is capped at
+// `Overflow`.
 template <int ExponentBits, int FractionBits, u32 Overflow>
 FL_DEVICE u32 round_to_narrow(f32 x) {
   constexpr u32 sign_bit = 1u << (ExponentBits + FractionBits), dropped = 23 - FractionBits;
@@ -39,7 +40,7 @@ FL_DEVICE u32 round_to_narrow(f32 x) {
   const u32 bits = bit_cast<u32>(x), magnitude = bits & 0x7FFFFFFF;
   u32 code = (magnitude - rebias + (1u << (dropped - 1)) - 1 + (magnitude >> dropped & 1)) >> dropped;
   if (rebias && magnitude < rebias + (1u << 23)) {
-    // A subnormal: adding a number whose last place is the narrow type's makes the adder do the rounding.
+    // A subnormal: adding a number with the narrow type's ulp makes the FADD do the rounding.
     constexpr u32 anchor = rebias + ((dropped + 1) << 23);
     code = bit_cast<u32>(bit_cast<f32>(magnitude) + bit_cast<f32>(anchor)) - anchor;
   }
@@ -79,7 +80,7 @@ FL_DEVICE To convert(From from) {
   }
 }
 
-// N neighbouring values, two to an instruction where the hardware can.
+// Converts N adjacent values, two per instruction where the hardware can.
 template <class To, int N, class From>
 FL_DEVICE Vector<To, N> convert_run(const From* from) {
   if constexpr (N == 2 && same<From, f32> && packs_halves<To>) {

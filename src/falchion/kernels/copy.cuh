@@ -1,4 +1,4 @@
-// Copies that bring an array into a form that the mainloops can read.
+// Staging copies, which put an array in a layout that the mainloops can read.
 #pragma once
 #include "convert.cuh"
 #include "divide.cuh"
@@ -8,10 +8,10 @@
 
 constexpr int copy_rank = sizeof(Params::from_strides) / sizeof(i64);
 
-// The 16 bytes that start `skip` bytes into `low`, and go on in `high`.
+// A funnel shift: the 16 bytes that start `skip` bytes into `low` and continue in `high`.
 FL_DEVICE Bytes16 shifted(const Bytes16& low, const Bytes16& high, int skip) {
   u32 words[8] = {low[0], low[1], low[2], low[3], high[0], high[1], high[2], high[3]};
-  // Selecting in two rounds keeps the words in registers, where an index known only at run time cannot.
+  // Two rounds of selects keep the words in registers; indexing at run time would not.
   FL_UNROLL
   for (int i = 0; i < 6; ++i) words[i] = skip & 8 ? words[i + 2] : words[i];
   FL_UNROLL
@@ -22,8 +22,8 @@ FL_DEVICE Bytes16 shifted(const Bytes16& low, const Bytes16& high, int skip) {
   return result;
 }
 
-// Contiguous rows at any alignment become aligned rows, padded to whole vectors. The last axis counts
-// vectors. Each is cut from the two aligned ones that it straddles, so all accesses are 16 bytes wide.
+// Copies contiguous rows of any alignment to aligned rows, padded to whole vectors. The last axis counts
+// vectors. Each is extracted from the two aligned vectors that it straddles, so all accesses are 16 bytes.
 template <class T, int Threads, int PerThread, class P>
 FL_DEVICE void realign(const P& p) {
   constexpr int vector = 16 / size_of<T>;
@@ -46,7 +46,7 @@ FL_DEVICE void realign(const P& p) {
       low[i] = hw::load_global(aligned);
       high[i] = hw::load_global(aligned + 1);
     } else {
-      // At a row's ends, those two would reach outside the array.
+      // At a row's ends, those two vectors would be out of bounds.
       Vector<T, vector> elements;
       FL_UNROLL
       for (int e = 0; e < vector; ++e) elements[e] = column + e < p.columns ? hw::load_global(from + e) : T{};
@@ -61,8 +61,8 @@ FL_DEVICE void realign(const P& p) {
       hw::store_global(reinterpret_cast<Bytes16*>(to[i]), shifted(low[i], high[i], skip[i]));
 }
 
-// Any strides and types. The last two axes count square tiles. Neighbouring threads write along the last
-// axis and, if `Transposes`, read along the one before, so that both sides are coalesced.
+// Copies with any strides and types. The last two axes count square tiles. Adjacent threads write along the
+// last axis and, if `Transposes`, read along the one before, so that both sides are coalesced.
 template <class From, class To, int Threads, int Side, bool Transposes, class P>
 FL_DEVICE void copy_tiles(const P& p) {
   constexpr int passes = Side * Side / Threads;
@@ -101,8 +101,8 @@ FL_DEVICE void copy_tiles(const P& p) {
   }
 }
 
-// Rows of pixels with few channels become aligned rows, with zeros after each pixel's channels and on both
-// sides. The last of `extents` counts vectors.
+// Copies image rows with few channels to aligned rows, with zero padding after each pixel's channels and at
+// both ends. The last of `extents` counts vectors.
 template <class T, int Threads, class P>
 FL_DEVICE void pad_rows(const P& p) {
   constexpr int vector = 16 / size_of<T>;
@@ -123,7 +123,8 @@ FL_DEVICE void pad_rows(const P& p) {
   hw::store_global(reinterpret_cast<Bytes16*>(p.to) + index, bit_cast<Bytes16>(elements));
 }
 
-// The gradient of reading an image's rows in overlapping runs. A thread adds up all that reaches one element.
+// col2im along a row: the gradient of reading it in overlapping windows. Each thread sums one element's
+// terms.
 template <class T, int Pixels, int Channels, class P>
 FL_DEVICE void fold_rows(const P& p) {
   constexpr int at_once = 4;
@@ -132,7 +133,7 @@ FL_DEVICE void fold_rows(const P& p) {
   hw::await_earlier_kernels();
   if (pixel >= p.pixels) return;
   const auto [row, x] = divide(pixel, p.width);
-  // The last position to reach the pixel. Each one before does so with a tap that is one stride further on.
+  // The last filter position that covers the pixel. In each earlier one, the tap is one stride further on.
   auto [position, tap] = divide(x + p.left, p.stride);
   const T* from = p.from + row * p.from_strides[0] + position * p.from_strides[1] + tap * Channels + channel;
   T sum = 0;

@@ -1,5 +1,5 @@
-// Division by a number known on the host. The hardware has no divider: a true division would stall the
-// tensor cores between tiles.
+// Fast division by a number that the host knows. The GPU has no integer divider, and a true division would
+// stall the tensor cores between tiles.
 #pragma once
 #include "types.cuh"
 

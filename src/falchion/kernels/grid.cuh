@@ -1,4 +1,4 @@
-// A kernel's own part of the grid: all of it, unless the launch serves a list (see schedule/list.cuh).
+// The CTAs that belong to one GEMM: the whole grid, unless the launch runs a list (see schedule/list.cuh).
 #pragma once
 #include "hw/thread.cuh"
 

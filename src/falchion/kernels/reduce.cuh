@@ -1,11 +1,12 @@
-// The second half of a reduction: combines the chunks' results, which form a dense (terms, results) matrix.
+// The second phase of an epilogue's reduction: combines the chunks' results, which form a dense (terms,
+// results) matrix.
 #pragma once
 #include "divide.cuh"
 #include "epilogue/reducers.cuh"
 #include "grid.cuh"
 #include "hw/memory.cuh"
 
-// A block takes `width` results, a power of two. Its threads share out the terms, then meet in a tree.
+// A CTA takes `width` results, a power of two. Its threads divide up the terms, then do a tree reduction.
 template <class Reducer, class Out, int Threads>
 FL_DEVICE void reduce(const Params& p) {
   using T = typename Reducer::Value;

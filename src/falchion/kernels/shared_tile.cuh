@@ -1,9 +1,9 @@
-// How a tile lies in shared memory. TMA, wgmma and ldmatrix all agree on this one layout.
+// A tile's layout in shared memory. TMA, wgmma and ldmatrix all use this one layout.
 #pragma once
 #include "hw/memory.cuh"
 
-// The tile is cut into boxes, side by side, whose rows are at most `Widest` bytes. In a box, the 16-byte
-// pieces of each row are permuted (swizzled), so that a column of them falls into different banks.
+// The tile is divided into TMA boxes, side by side, whose rows are at most `Widest` bytes. In a box, the
+// 16-byte units of each row are swizzled, so that a column of them has no bank conflicts.
 template <class T, int Rows, int Columns, int Widest = 128>
 struct SharedTile {
   using Element = T;
@@ -20,15 +20,15 @@ struct SharedTile {
     return column / box_columns * box_bytes + row * box_width + (column % box_columns * size_of<T> ^ swizzle);
   }
 
-  // Of the element `down` rows below (row, column). The swizzle repeats every 8 rows, so with a constant
-  // `down` many accesses share one register and differ in the instruction's offset alone.
+  // The address of the element `down` rows below (row, column). The swizzle repeats every 8 rows, so with a
+  // constant `down` many accesses share one address register and differ only in the immediate offset.
   static FL_DEVICE u32 address(u32 tile, u32 row, u32 column, u32 down = 0) {
     return hw::opaque(tile + offset(row + down % 8, column)) + down / 8 * 8 * box_width;
   }
 };
 
-// One step of A or B: `Extent` along M or N, and `Depth` along K. It keeps the order that it has in global
-// memory, where either K or (if `MnMajor`) the other axis is contiguous.
+// One K step of A or B: `Extent` along M or N, and `Depth` along K. It keeps the order that it has in global
+// memory: K-major or, if `MnMajor`, contiguous along M or N.
 template <class T, int Extent, int Depth, bool MnMajor, int Widest = 128>
 struct OperandTile : SharedTile<T, MnMajor ? Depth : Extent, MnMajor ? Extent : Depth, Widest> {
   static constexpr int depth = Depth;
@@ -38,7 +38,7 @@ struct OperandTile : SharedTile<T, MnMajor ? Depth : Extent, MnMajor ? Extent : 
     return MnMajor ? OperandTile::offset(k, mn) : OperandTile::offset(mn, k);
   }
 
-  // Of the element (mn + mn_ahead, k + k_ahead). Give the constant parts as the last two.
+  // The address of the element (mn + mn_ahead, k + k_ahead). Pass the constant parts as the last two.
   static FL_DEVICE u32 element(u32 tile, u32 mn, u32 k, u32 mn_ahead, u32 k_ahead) {
     return MnMajor ? OperandTile::address(tile, k, mn + mn_ahead, k_ahead)
                    : OperandTile::address(tile, mn, k + k_ahead, mn_ahead);

@@ -35,7 +35,7 @@ constexpr bool same<A, A> = true;
 template <class T>
 constexpr int size_of = sizeof(T);
 
-// N elements that move as one access.
+// N elements that are loaded or stored in one access.
 template <class T, int N>
 struct alignas(sizeof(T) * N < 16 ? sizeof(T) * N : 16) Vector {
   T items[N];

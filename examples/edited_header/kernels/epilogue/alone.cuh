@@ -1,5 +1,5 @@
-// The kernel for K = 0: the epilogue by itself, on sums of nothing. Each warp takes one chunk.
-// A prologue's pass is this kernel too. The parts under FL_BOUND_drawn are this example's edits.
+// The kernel for K = 0: the epilogue alone, on accumulators of zero. Each warp takes one chunk.
+// A prologue's own pass also runs this kernel. The parts under FL_BOUND_drawn are this example's edits.
 #pragma once
 #include "epilogue/epilogue.cuh"
 
@@ -9,7 +9,7 @@ FL_DEVICE u32 scramble(u32 x) {
   return x;
 }
 
-// A warp draws the masks of the very weights that it is about to read, so it depends on no other.
+// A warp draws the masks of exactly the weights that it is about to read, so it depends on no other warp.
 // The weights are p.in0. They are dense and the masks are made like them, so one offset serves all three.
 FL_DEVICE void draw_masks(const Params& p, const Position& corner) {
   for (int i = 0; i < Full::count; ++i) {
@@ -48,7 +48,7 @@ FL_DEVICE void epilogue_alone(const Params& p) {
   if (is_idle) return;
   WarpEpilogue<Fusion, 1, 0, Config::chunk_columns> epilogue(hw::shared_base() + warp * Config::staging_bytes,
                                                              row, column);
-  const Config::Sum sums[1][Full::count] = {};
+  const Config::Sum accum[1][Full::count] = {};
   epilogue.prepare(p, work);
-  epilogue.run(p, work, sums);
+  epilogue.run(p, work, accum);
 }

@@ -1,5 +1,5 @@
-// Activations. In f32 each is a factor between 0 and 1, good to about 1e-7, or x times such a factor, which
-// also gives PyTorch's results at the infinities. tanh.approx, with its 11 bits, would be too coarse.
+// Activations. In f32 each is a factor between 0 and 1, accurate to about 1e-7, or x times such a factor.
+// That form also gives PyTorch's results at the infinities. tanh.approx has only 11 bits, which is too few.
 #pragma once
 #include "epilogue/math.cuh"
 

@@ -1,4 +1,4 @@
-// The kernel for K = 0: the epilogue by itself, on sums of nothing. Each warp takes one chunk.
+// The kernel for K = 0: the epilogue alone, on accumulators of zero. Each warp takes one chunk.
 #pragma once
 #include "epilogue/epilogue.cuh"
 
@@ -15,7 +15,7 @@ FL_DEVICE void epilogue_alone(const Params& p) {
   if (work.tile.row + row >= row_end(p, work) || work.tile.column + column >= p.n) return;
   WarpEpilogue<Fusion, 1, 0, Config::chunk_columns> epilogue(hw::shared_base() + warp * Config::staging_bytes,
                                                              row, column);
-  const Config::Sum sums[1][Full::count] = {};
+  const Config::Sum accum[1][Full::count] = {};
   epilogue.prepare(p, work);
-  epilogue.run(p, work, sums);
+  epilogue.run(p, work, accum);
 }

@@ -1,19 +1,19 @@
-// The epilogue's unit of work. A warp takes its sums one chunk at a time, 16 rows by Config::chunk_columns,
-// and never waits for another warp.
+// The epilogue's unit of work. A warp processes its accumulators one chunk (epilogue subtile) at a time, 16
+// rows by Config::chunk_columns, and never waits for another warp.
 #pragma once
 #include "schedule/work.cuh"
 #include "shared_tile.cuh"
 
 struct Chunk {
   Position corner;
-  int rows_left, columns_left;  // From the corner to the product's edges; zero or less past them.
+  int rows_left, columns_left;  // From the corner to the end of M and N; zero or less if out of bounds.
   u32 staging;                  // The warp's own shared memory.
-  int number;                   // Among the warp's chunks of the tile.
+  int number;                   // Its index among the warp's chunks of the tile.
   bool is_vacant;               // See Group.
 };
 
-// Which elements of a chunk a thread holds: those that tensor cores give it. Of each block of 8 columns it
-// has a run of 2, in two rows 8 apart. Where pairs of columns have become one, the run is 1.
+// Which elements of a chunk a thread holds: the MMA accumulator layout. In each block of 8 columns it has a
+// run of 2, in two rows 8 apart. Where the epilogue merges pairs of columns, as SwiGLU does, the run is 1.
 template <int Run>
 struct Layout {
   static constexpr int run = Run;
@@ -25,7 +25,7 @@ struct Layout {
     return i / (2 * Run) * 4 * Run + u32(hw::lane_index()) % 4 * Run + i % Run;
   }
 
-  // The chunk as an array of this width sees it.
+  // The chunk in the coordinates of an array with this layout's width.
   static FL_DEVICE Chunk view(Chunk chunk) {
     chunk.corner.column >>= 2 - Run;
     chunk.columns_left >>= 2 - Run;
@@ -46,11 +46,11 @@ struct Fragment {
   FL_DEVICE const T& operator[](int i) const { return values[i]; }
 };
 
-// A chunk of an array on its way through shared memory, where fragments become whole rows.
+// A chunk staged in shared memory, which converts between fragments and contiguous rows.
 template <class T, class L>
 using StagedChunk = SharedTile<T, 16, L::columns>;
 
-// Of a thread's value number `i`, were the chunk at the start of the staging area.
+// The address of a thread's value `i`, for a chunk at the start of the staging area.
 template <class T, class L>
 FL_DEVICE u32 staged_address(const Chunk& chunk, int i) {
   return StagedChunk<T, L>::address(chunk.staging, L::row(0), L::column(i), i / L::run % 2 * 8);

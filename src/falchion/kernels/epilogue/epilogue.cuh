@@ -1,11 +1,13 @@
-// Takes a warp's sums to memory, in every family. `Fusion` is generated from the user's function.
+// Runs the epilogue on a warp's accumulators and stores the results, in every family. `Fusion` is generated
+// from the user's function.
 #pragma once
 #include "epilogue/activations.cuh"
 #include "epilogue/inputs.cuh"
 #include "epilogue/outputs.cuh"
 #include "epilogue/reduced_output.cuh"
 
-// A buffer of partial sums keeps each 16 x 8 block in fragment order, so that a warp moves it in one piece.
+// Split-K's partial accumulators keep each 16 x 8 block in fragment order, so that a warp moves it in one
+// coalesced access.
 using PartialSums = Vector<Config::Sum, 4>;
 FL_DEVICE PartialSums* partial_sums(Config::Sum* buffers, int buffer, u32 row, u32 column) {
   const i64 tile = i64(buffer) * Config::tile_m * Config::tile_n;
@@ -13,7 +15,8 @@ FL_DEVICE PartialSums* partial_sums(Config::Sum* buffers, int buffer, u32 row, u
          hw::lane_index();
 }
 
-// A weight gradient's taps may lie further apart in the product than in its arrays. No chunk spans two.
+// In wgrad, the implicit GEMM may pad each tap's channels. This maps a padded index to the arrays' own. No
+// chunk spans two taps.
 template <class Gaps>
 FL_DEVICE void close_gaps(const Gaps& gaps, int& first, int& left) {
   const Division tap = divide(first, gaps.pitch);
@@ -28,7 +31,7 @@ struct WarpEpilogue {
   using Sums = Config::Sum[Strips][Columns / 2];
 
   const u32 staging;
-  const int row, column;  // Of the warp's first element in a tile.
+  const int row, column;  // The warp's first element within a tile.
   Fusion fusion;
 
   FL_DEVICE WarpEpilogue(u32 staging, int row, int column) : staging(staging), row(row), column(column) {}
@@ -44,7 +47,7 @@ struct WarpEpilogue {
     return chunk;
   }
 
-  // Starts on the inputs, so that they are near by the time the sums are ready.
+  // Prefetches the epilogue's inputs, so that they have arrived when the mainloop ends.
   FL_DEVICE void prepare(const Params& p, const Work& work) {
     if (work.is_partial) return;
     FL_UNROLL
@@ -52,27 +55,29 @@ struct WarpEpilogue {
     fusion.fetch(p, chunk(p, work, 0));
   }
 
-  FL_DEVICE void run(const Params& p, const Work& work, const Sums& sums) {
-    if (work.is_partial) return store_partial(p, work, sums);
+  FL_DEVICE void run(const Params& p, const Work& work, const Sums& accum) {
+    if (work.is_partial) return store_partial(p, work, accum);
     if constexpr (Config::rolls_epilogue)
-      run_rolled(p, work, sums);
+      run_rolled(p, work, accum);
     else
-      run_unrolled(p, work, sums);
+      run_unrolled(p, work, accum);
   }
 
-  FL_DEVICE void run_chunk(const Params& p, const Work& work, int i, const Config::Sum* sums) {
+  FL_DEVICE void run_chunk(const Params& p, const Work& work, int i, const Config::Sum* accum) {
     const auto inputs = fusion.read(p, chunk(p, work, i));
     if (i + 1 < chunks) fusion.fetch(p, chunk(p, work, i + 1));
-    fusion.apply(p, chunk(p, work, i), sums, inputs);
+    fusion.apply(p, chunk(p, work, i), accum, inputs);
   }
 
-  FL_DEVICE void run_unrolled(const Params& p, const Work& work, const Sums& sums) {
+  FL_DEVICE void run_unrolled(const Params& p, const Work& work, const Sums& accum) {
     FL_UNROLL
-    for (int i = 0; i < chunks; ++i) run_chunk(p, work, i, sums[i / per_strip] + i % per_strip * Full::count);
+    for (int i = 0; i < chunks; ++i)
+      run_chunk(p, work, i, accum[i / per_strip] + i % per_strip * Full::count);
   }
 
-  // A long epilogue would outgrow the instruction cache. Registers cannot be indexed, so they are selected.
-  FL_DEVICE void run_rolled(const Params& p, const Work& work, const Sums& sums) {
+  // Unrolled, a long epilogue would overflow the instruction cache. Registers cannot be indexed at run time,
+  // so this loop picks each chunk's accumulators with selects.
+  FL_DEVICE void run_rolled(const Params& p, const Work& work, const Sums& accum) {
     FL_NO_UNROLL
     for (int i = 0; i < chunks; ++i) {
       Fragment<Config::Sum, Full> own;
@@ -80,27 +85,28 @@ struct WarpEpilogue {
       for (int other = 0; other < chunks; ++other) {
         FL_UNROLL
         for (int j = 0; j < Full::count; ++j)
-          if (other == 0 || other == i) own[j] = sums[other / per_strip][other % per_strip * Full::count + j];
+          if (other == 0 || other == i)
+            own[j] = accum[other / per_strip][other % per_strip * Full::count + j];
       }
       run_chunk(p, work, i, own.values);
     }
   }
 
-  FL_DEVICE void store_partial(const Params& p, const Work& work, const Sums& sums) {
+  FL_DEVICE void store_partial(const Params& p, const Work& work, const Sums& accum) {
     FL_UNROLL
     for (int strip = 0; strip < Strips; ++strip) {
       const int first_row = row + strip * StripPitch;
       if (work.tile.row + first_row >= p.m) continue;
       FL_UNROLL
       for (int block = 0; block < Columns / 8; ++block) {
-        const Config::Sum* four = sums[strip] + 4 * block;
+        const Config::Sum* four = accum[strip] + 4 * block;
         hw::store_global(partial_sums(p.partials, work.buffer, first_row, column + 8 * block),
                          PartialSums{four[0], four[1], four[2], four[3]});
       }
     }
   }
 
-  // Shared memory must last until TMA has read it.
+  // The CTA must not exit before TMA stores have read its shared memory.
   FL_DEVICE void drain() const {
 #if FL_ARCH >= 900
     if (Config::tma_outputs > 0) hw::wait_for_tma_stores<0>();

@@ -1,9 +1,10 @@
-// The kernel that follows split-K and stream-K. It adds each cut tile's partial sums in a fixed order and
-// runs the epilogue once. No block waits for another and there are no counters to reset.
+// The reduction kernel of split-K and stream-K. For each cut tile (one whose K was split), it adds the
+// partial accumulators in a fixed order and runs the epilogue once. No CTA waits for another, and there are
+// no counters to reset.
 #pragma once
 #include "epilogue/epilogue.cuh"
 
-// A block takes one chunk. Each of its warps adds up 8 columns, to have many loads in flight.
+// A CTA takes one chunk. Each of its warps reduces 8 columns, to keep many loads in flight.
 constexpr int finish_threads = Config::chunk_columns / 8 * 32;
 
 template <class Scheduler, class Fusion>
@@ -42,14 +43,14 @@ FL_DEVICE void finish_cut_tiles(const Params& p) {
   hw::store_shared(exchange + hw::thread_index() * size_of<PartialSums>, total);
   hw::sync_block();
   if (warp > 0) return;
-  Config::Sum sums[1][Full::count];
+  Config::Sum accum[1][Full::count];
   FL_UNROLL
   for (int block = 0; block < Full::count / 4; ++block) {
     const auto four =
         hw::load_shared<PartialSums>(exchange + (32 * block + hw::lane_index()) * size_of<PartialSums>);
     FL_UNROLL
-    for (int i = 0; i < 4; ++i) sums[0][4 * block + i] = four[i];
+    for (int i = 0; i < 4; ++i) accum[0][4 * block + i] = four[i];
   }
-  epilogue.run(p, work, sums);
+  epilogue.run(p, work, accum);
   epilogue.drain();
 }

@@ -1,5 +1,5 @@
-// The ways to read an epilogue's input; its strides decide which. `prefetch` is called for every chunk but
-// the first before the mainloop, `fetch` one chunk ahead of need, and `read` gives the values.
+// Access patterns for an epilogue's input; its strides decide which is used. `prefetch` is called before the
+// mainloop for every chunk but the first, `fetch` is called one chunk ahead, and `read` returns the values.
 #pragma once
 #include "convert.cuh"
 #include "epilogue/chunk.cuh"
@@ -17,7 +17,7 @@ FL_DEVICE T load_or_zero(const Array& array, const Chunk& view, int row, int col
   return inside ? hw::load_global(address_of(array, view.corner.moved(row, column))) : T{};
 }
 
-// The same value all along a row: a column vector, or a scalar in device memory.
+// One value per row: a column vector, or a scalar in device memory.
 template <class T, class L>
 struct PerRowInput : Input {
   T fetched[2];
@@ -37,7 +37,7 @@ struct PerRowInput : Input {
   }
 };
 
-// The same value all down a column, as a bias is. Each lane fetches one run, and shuffles spread them.
+// One value per column, such as a bias. Each lane loads one run, and shuffles distribute them.
 template <class T, class L>
 struct PerColumnInput : Input {
   T fetched[L::run];
@@ -62,8 +62,9 @@ struct PerColumnInput : Input {
   }
 };
 
-// A matrix with aligned rows. During the mainloop as many chunks come into shared memory as there are
-// buffers, and the others into L2. Each of those costs L2's latency: the compiler issues its copy late.
+// A matrix with aligned rows. During the mainloop, chunks are copied into shared memory until the buffers are
+// full, and the rest are prefetched into L2. Each of the rest exposes L2 latency, because the compiler
+// schedules its cp.async late.
 template <class T, class L, int Offset>
 struct StagedInput {
   using Staged = StagedChunk<T, L>;
@@ -106,7 +107,7 @@ struct StagedInput {
   }
   template <class Array>
   FL_DEVICE Fragment<Wide<T>, L> read(const Array&, const Chunk& chunk) const {
-    // This wait shares a counter with TMA's stores, and so waits for those too.
+    // This wait shares a counter with TMA stores, so it waits for those too.
     if (!comes_early(chunk)) hw::wait_for_copies<0>();
     hw::sync_warp();
     Fragment<Wide<T>, L> values;
@@ -121,7 +122,7 @@ struct StagedInput {
   }
 };
 
-// Any strides at all.
+// Any strides, element by element.
 template <class T, class L>
 struct DirectInput : Input {
   template <class Array>

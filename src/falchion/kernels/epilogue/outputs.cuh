@@ -1,9 +1,9 @@
-// The ways to write an epilogue's result as type T; the output's strides decide which.
+// Access patterns for storing an epilogue's result as type T; the output's strides decide which is used.
 #pragma once
 #include "convert.cuh"
 #include "epilogue/chunk.cuh"
 
-// Into the buffer that lies `offset` bytes into the warp's staging area.
+// Writes a fragment to the buffer at `offset` bytes in the warp's staging area.
 template <class T, class L, class Value>
 FL_DEVICE void stage(const Chunk& chunk, u32 offset, const Fragment<Value, L>& values) {
   using Staged = StagedChunk<T, L>;
@@ -34,13 +34,13 @@ struct CoalescedOutput {
   template <class Array, class Value>
   FL_DEVICE void write(const Array& array, const Chunk& chunk, const Fragment<Value, L>& values) const {
     const Chunk view = L::view(chunk);
-    hw::sync_warp();  // The last chunk has been read.
+    hw::sync_warp();  // The previous chunk has been read.
     stage<T>(chunk, Offset, values);
     hw::sync_warp();
     const int first_row = u32(hw::lane_index()) / lanes_per_row;
     const int first_column = u32(hw::lane_index()) % lanes_per_row * piece;
     T* to = address_of(array, view.corner.moved(first_row, first_column));
-    // Rows 8 apart have the same swizzle, so two rounds of one loop serve, in half the code.
+    // Rows 8 apart have the same swizzle, so a loop of two iterations halves the code.
     FL_NO_UNROLL
     for (int top = first_row; top < lesser(16, view.rows_left); top += greater(8, rows_per_pass)) {
       const u32 from = chunk.staging + Offset + (top - first_row) * Staged::box_width;
@@ -59,7 +59,7 @@ struct CoalescedOutput {
   }
 };
 
-// Any strides at all.
+// Any strides, element by element.
 template <class T, class L>
 struct DirectOutput {
   template <class Array, class Value>
@@ -76,7 +76,7 @@ struct DirectOutput {
 #if FL_ARCH >= 900
 #include "hw/tma.cuh"
 
-// Aligned rows on Hopper. TMA empties one of a ring of buffers while the warp goes on.
+// Aligned rows on Hopper. TMA stores from a ring of buffers while the warp continues.
 template <class T, class L, int Offset>
 struct TmaOutput {
   u32 chunks_written = 0;
@@ -104,7 +104,7 @@ struct TmaOutput {
   }
 };
 
-// Im2col mode steps through rows that are pixels with no one stride between them, as in a strided dgrad.
+// TMA's im2col mode, for rows that are pixels with no uniform stride between them, as in a strided dgrad.
 template <class T, class L, int Offset>
 struct PixelTmaOutput : TmaOutput<T, L, Offset> {
   template <class Array, class Value>
@@ -121,7 +121,7 @@ struct PixelTmaOutput : TmaOutput<T, L, Offset> {
   }
 };
 
-// TMA knows nothing of a group's last row, so the warp itself stores the chunk that crosses it.
+// TMA cannot clip at a group's last row, so the warp stores the chunk that crosses it with plain stores.
 template <class T, class L, int Offset>
 struct GroupTmaOutput : TmaOutput<T, L, Offset> {
   static constexpr u32 piece = 16 / size_of<T>, per_row = L::columns / piece;

@@ -1,5 +1,5 @@
-// The first half of a reduction: a warp reduces its chunk, and stores the result where no other warp does.
-// reduce.cuh then combines those in a fixed order, so the bits never depend on timing.
+// The first phase of an epilogue's reduction: each warp reduces its chunk and stores the result in its own
+// slot. reduce.cuh combines the slots in a fixed order, so the result is deterministic.
 #pragma once
 #include "epilogue/chunk.cuh"
 #include "epilogue/reducers.cuh"
@@ -43,8 +43,9 @@ struct ReducedOutput {
     }
   }
 
-  // Eight lanes share a column. In each round a lane hands half of its columns to a partner and takes the
-  // partner's share of the other half, which needs under a third of the shuffles that all-to-all would.
+  // Eight lanes share a column. In each round of this butterfly, a lane sends half of its columns to a
+  // partner and receives the partner's values for the other half. That takes under a third of the shuffles of
+  // an all-reduce.
   template <class Array>
   static FL_DEVICE void reduce_columns(const Array& array, const Chunk& view, const Fragment<T, L>& values) {
     constexpr int count = L::count / 2;

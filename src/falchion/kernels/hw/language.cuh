@@ -5,8 +5,8 @@
 #define FL_UNROLL _Pragma("unroll")
 #define FL_NO_UNROLL _Pragma("unroll 1")
 
-// Opens a kernel's definition; its body sees the parameter block as `p`. `resident` blocks must fit one
-// multiprocessor, which caps the registers. Without that cap ptxas ignores setmaxnreg.
+// Opens a kernel's definition; its body sees the parameter block as `p`. `resident` CTAs must fit on one SM,
+// which caps the registers. Without that cap ptxas ignores setmaxnreg.
 #define FL_KERNEL(name, threads, resident) \
   extern "C" __global__ __launch_bounds__(threads, resident) void name(const __grid_constant__ Params p)
 

@@ -1,4 +1,5 @@
-// Barriers in shared memory, 8 bytes each. A phase ends when its arrivals and its expected bytes are all in.
+// mbarriers: 8 bytes each, in shared memory. A phase completes once all its arrivals and expected bytes are
+// in.
 #pragma once
 #include "types.cuh"
 
@@ -7,13 +8,13 @@ namespace hw {
 FL_DEVICE void barrier_init(u32 barrier, int arrivals) {
   asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(barrier), "r"(arrivals) : "memory");
 }
-// Shows initialised barriers to the cluster and to TMA. A block or cluster sync must follow.
+// Makes initialised barriers visible to the cluster and to TMA. A CTA or cluster sync must follow.
 FL_DEVICE void fence_barrier_init() { asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory"); }
 
 FL_DEVICE void barrier_arrive(u32 barrier) {
   asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(barrier) : "memory");
 }
-// Arrives at the barrier with this address in the cluster's block number `rank`.
+// Arrives at the barrier with this address in the cluster's CTA number `rank`.
 FL_DEVICE void barrier_arrive_at(u32 barrier, int rank) {
   asm volatile(
       "{ .reg .b32 remote; mapa.shared::cluster.u32 remote, %0, %1;"
@@ -26,7 +27,7 @@ FL_DEVICE void barrier_arrive_expecting(u32 barrier, int bytes) {
                : "memory");
 }
 
-// Returns once the current phase's parity differs from `parity`: a fresh barrier passes 1 and blocks 0.
+// Returns once the current phase's parity differs from `parity`. On a new barrier, 1 passes and 0 blocks.
 FL_DEVICE void barrier_wait(u32 barrier, int parity) {
   asm volatile(
       "{ .reg .pred done; retry: mbarrier.try_wait.parity.shared::cta.b64 done, [%0], %1;"

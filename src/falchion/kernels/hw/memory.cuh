@@ -1,16 +1,16 @@
-// Loads, stores and copies by threads. Shared memory is addressed by 32-bit numbers.
+// Loads, stores and copies by threads. Shared memory addresses are 32-bit integers.
 #pragma once
 #include "types.cuh"
 
 namespace hw {
 
-// The block's dynamic shared memory, aligned for the widest swizzle.
+// The CTA's dynamic shared memory, aligned for the widest swizzle.
 FL_DEVICE u32 shared_base() {
   extern __shared__ __align__(1024) u8 dynamic_shared[];
   return __cvta_generic_to_shared(dynamic_shared);
 }
 
-// Emits nothing, but keeps the compiler from taking apart the sum that made `value`.
+// Emits no instruction, but stops the compiler from reassociating the expression that made `value`.
 FL_DEVICE u32 opaque(u32 value) {
   asm("" : "+r"(value));
   return value;
@@ -45,7 +45,7 @@ FL_DEVICE T atomic_add(T* to, T value) {
 
 FL_DEVICE void prefetch_to_l2(const void* from) { asm volatile("prefetch.global.L2 [%0];" ::"l"(from)); }
 
-// Fills 16 aligned bytes of shared memory: `bytes` of them from `from`, the rest with zeros.
+// cp.async: fills 16 aligned bytes of shared memory, the first `bytes` from `from` and the rest with zeros.
 // Before Ampere the copy is synchronous.
 FL_DEVICE void copy_async(u32 to, const void* from, int bytes) {
 #if FL_ARCH >= 800
@@ -70,7 +70,7 @@ FL_DEVICE void wait_for_copies() {
 #endif
 }
 
-// A warp moves four 8x8 matrices of 16-bit elements. Lane l addresses row l % 8 of matrix l / 8.
+// ldmatrix: a warp loads four 8x8 matrices of 16-bit elements. Lane l addresses row l % 8 of matrix l / 8.
 // Its word i holds elements 2 * (l % 4) and the next of row l / 4 of matrix i.
 template <bool Transposed>
 FL_DEVICE Bytes16 load_matrices(u32 row_address) {
@@ -87,7 +87,7 @@ FL_DEVICE Bytes16 load_matrices(u32 row_address) {
                  : "memory");
   return words;
 }
-// From Hopper on.
+// stmatrix, from Hopper on.
 FL_DEVICE void store_matrices(u32 row_address, const Bytes16& words) {
   asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(row_address),
                "r"(words[0]), "r"(words[1]), "r"(words[2]), "r"(words[3])

@@ -1,4 +1,4 @@
-// Products that a warp or a thread computes from registers.
+// Multiply-accumulate instructions with operands in registers: mma.sync and dp4a.
 #pragma once
 #include "types.cuh"
 

@@ -65,7 +65,7 @@ FL_DEVICE f32 fast_reciprocal(f32 x) {
   return x;
 }
 
-// The greater or the lesser, or NaN if either is.
+// Maximum and minimum, which propagate NaN.
 FL_DEVICE f32 max_or_nan(f32 a, f32 b) {
 #if FL_ARCH >= 800
   asm("max.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b));

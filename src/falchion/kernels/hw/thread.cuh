@@ -1,4 +1,4 @@
-// Threads, warps, blocks and clusters. Grids and blocks are one-dimensional.
+// Threads, warps, CTAs (thread blocks) and clusters. Grids and CTAs are one-dimensional.
 #pragma once
 #include "types.cuh"
 
@@ -20,7 +20,7 @@ FL_DEVICE T shuffle_xor(T value, int lane_mask) {
 }
 FL_DEVICE void sync_warp() { __syncwarp(); }
 
-// The whole warp must call this: the shuffle tells the compiler that the result suits a uniform register.
+// The whole warp must call this. The shuffle lets the compiler keep the result in a uniform register.
 FL_DEVICE int warp_index() { return shuffle(thread_index() / 32, 0); }
 
 FL_DEVICE void sync_block() { __syncthreads(); }
@@ -45,7 +45,7 @@ FL_DEVICE void sync_cluster() {
   asm volatile("barrier.cluster.arrive.relaxed.aligned; barrier.cluster.wait.aligned;" ::: "memory");
 }
 
-// A warpgroup gives registers back to the block, or waits to take them.
+// setmaxnreg: a warpgroup returns registers to the CTA's pool, or waits to take them.
 template <int PerThread>
 FL_DEVICE void release_registers() {
   asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(PerThread));

@@ -22,29 +22,29 @@ FL_DEVICE void prefetch_tensor_map(const TensorMap& map) {
   asm volatile("prefetch.tensormap [%0];" ::"l"(&map) : "memory");
 }
 
-// Before a block uses a map that is in global memory, and not a parameter. A block sync must follow.
+// Call this before a CTA uses a tensor map in global memory (not a kernel parameter). A CTA sync must follow.
 template <int Compiler = FL_NVRTC_VERSION>
 FL_DEVICE void acquire_tensor_map(const void* map) {
   static_assert(Compiler >= 1203, "on Hopper, a list this long needs NVRTC 12.3 or later");
   asm volatile("fence.proxy.tensormap::generic.acquire.sys [%0], 128;" ::"l"(map) : "memory");
 }
 
-// Counts the whole box's bytes on `barrier` when they have landed.
+// Counts the whole box's bytes on `barrier` once they have arrived.
 template <int Rank>
 FL_DEVICE void tma_load(u32 to, const TensorMap& map, const int (&at)[Rank], u32 barrier) {
   FL_TMA("tensor", ".shared::cluster.global.mbarrier::complete_tx::bytes [%5], [%6, ", "], [%7];", "r"(to),
          "l"(&map), "r"(barrier));
 }
 
-// The same, to the same address and barrier in each block of the cluster whose bit is set in `ranks`.
+// The same, multicast to that address and barrier in each CTA of the cluster whose bit is set in `ranks`.
 template <int Rank>
 FL_DEVICE void tma_multicast(u32 to, const TensorMap& map, const int (&at)[Rank], u32 barrier, u16 ranks) {
   FL_TMA("tensor", ".shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster [%5], [%6, ",
          "], [%7], %8;", "r"(to), "l"(&map), "r"(barrier), "h"(ranks));
 }
 
-// Im2col mode, on an NHWC image. The box's rows are the patches from the one whose corner is `at` on, each
-// read `across` and `down` from its corner.
+// Im2col mode, on an NHWC image. The box's rows are successive patches, from the one whose corner is `at`.
+// Each is read at the tap offset (`across`, `down`) from its corner.
 FL_DEVICE void tma_load_im2col(u32 to, const TensorMap& map, const int (&at)[4], u16 across, u16 down,
                                u32 barrier) {
   asm volatile(
@@ -63,8 +63,8 @@ FL_DEVICE void tma_multicast_im2col(u32 to, const TensorMap& map, const int (&at
       : "memory");
 }
 
-// These bring a box only as far as L2, and nothing waits for them. Every write goes through L2, so they may
-// come before await_earlier_kernels.
+// These prefetch a box into L2, and nothing waits for them. Every write goes through L2, so they may come
+// before await_earlier_kernels.
 template <int Rank>
 FL_DEVICE void tma_prefetch(const TensorMap& map, const int (&at)[Rank]) {
   FL_TMA("prefetch.tensor", ".L2.global [%5, ", "];", "l"(&map));
@@ -76,14 +76,15 @@ FL_DEVICE void tma_prefetch_im2col(const TensorMap& map, const int (&at)[4], u16
       : "memory");
 }
 
-// Shows this thread's writes to shared memory to TMA and wgmma. A sync with the issuing thread must follow.
+// Makes this thread's writes to shared memory visible to TMA and wgmma. A sync with the issuing thread must
+// follow.
 FL_DEVICE void fence_async_proxy() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 
 template <int Rank>
 FL_DEVICE void tma_store(const TensorMap& map, const int (&at)[Rank], u32 from) {
   FL_TMA("tensor", ".global.shared::cta.bulk_group [%5, ", "], [%6];", "l"(&map), "r"(from));
 }
-// To successive pixels of an NHWC image, from `at` on.
+// Stores to successive pixels of an NHWC image, starting at `at`.
 FL_DEVICE void tma_store_im2col(const TensorMap& map, const int (&at)[4], u32 from) {
   asm volatile(
       "cp.async.bulk.tensor.4d.global.shared::cta.im2col_no_offs.bulk_group [%0, {%2, %3, %4, %5}], [%1];" ::

@@ -1,11 +1,11 @@
-// Hopper's tensor cores: four warps multiply 64 rows of A by N columns of B, 32 bytes of K at a time.
+// wgmma: a warpgroup multiplies 64 rows of A by N columns of B, 32 bytes of K at a time.
 #pragma once
 #include "types.cuh"
 
 namespace hw {
 
-// Where an operand lies in shared memory. Rows are `swizzle_bytes` wide: 32, 64 or 128. Groups of eight
-// rows are `stride_bytes` apart. An MN-major operand goes on along M or N `leading_bytes` further.
+// An operand's shared memory descriptor. Rows are `swizzle_bytes` wide: 32, 64 or 128. Groups of eight rows
+// are `stride_bytes` apart. An MN-major operand continues along M or N after `leading_bytes`.
 FL_DEVICE u64 matrix_descriptor(u32 address, u32 leading_bytes, u32 stride_bytes, u32 swizzle_bytes) {
   const u32 mode = swizzle_bytes == 128 ? 1 : swizzle_bytes == 64 ? 2 : 3;
   const u32 low = (address & 0x3FFFF) >> 4 | leading_bytes >> 4 << 16;
@@ -41,11 +41,11 @@ struct RegisterWgmma;
     }                                                                                        \
   };
 
-// ptxas before 12.9 serialises the multiplies (C7515) if the sums were never written, even though the first
-// one ignores them.
+// ptxas before 12.9 serialises the wgmmas (C7515) if the accumulators ("sums") were never written, even
+// though the first wgmma ignores them.
 constexpr bool wgmma_needs_defined_sums = FL_NVRTC_VERSION < 1209;
 
-// Must come between other uses of the sums' registers and a multiply.
+// Must come between any other use of the accumulator registers and a wgmma.
 FL_DEVICE void wgmma_fence() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
 FL_DEVICE void wgmma_commit() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
 
@@ -55,15 +55,15 @@ FL_DEVICE void wgmma_wait() {
   asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(Pending) : "memory");
 }
 
-// Emits nothing, but stops the compiler from moving uses of the sums across a fence or a wait.
+// Emits no instruction, but stops the compiler from moving uses of these registers across a fence or a wait.
 template <class Sum, int Count>
-FL_DEVICE void pin_registers(Sum (&sums)[Count]) {
+FL_DEVICE void pin_registers(Sum (&accum)[Count]) {
   FL_UNROLL
   for (int i = 0; i < Count; ++i) {
     if constexpr (same<Sum, f32>)
-      asm volatile("" : "+f"(sums[i])::"memory");
+      asm volatile("" : "+f"(accum[i])::"memory");
     else
-      asm volatile("" : "+r"(sums[i])::"memory");
+      asm volatile("" : "+r"(accum[i])::"memory");
   }
 }
 

@@ -1,9 +1,9 @@
-// Gathers a convolution's operands with cp.async.
+// Gathers an implicit GEMM's operands with cp.async (im2col on the fly).
 #pragma once
 #include "load/matrix_async.cuh"
 #include "load/patches.cuh"
 
-// K runs over the taps and their channels or, if the tile is MN-major, over the positions.
+// K runs over the taps and their channels or, if the tile is MN-major, over the filter's positions.
 template <class Operand, class Source>
 struct AsyncPatchLoader : AsyncLoader<typename Operand::Tile> {
   using Tile = typename Operand::Tile;

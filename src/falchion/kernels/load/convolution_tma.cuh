@@ -49,7 +49,7 @@ struct TmaPatchLoader : TmaLoader<Operand> {
   }
 };
 
-// Channels are an axis of their own in the map, so a tap's last step reads zeros past them.
+// Channels are a separate axis of the tensor map, so a tap's last step reads zeros past the last channel.
 template <class Operand, class Source>
 struct TmaFilterLoader : TmaLoader<Operand> {
   using Tile = typename Operand::Tile;

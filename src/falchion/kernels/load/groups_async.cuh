@@ -1,4 +1,4 @@
-// Loads one group's part of K with cp.async, with zeros in the place of its neighbours.
+// Loads one group's range of K with cp.async, and fills in zeros for the neighbouring groups.
 #pragma once
 #include "load/matrix_async.cuh"
 
@@ -8,7 +8,7 @@ struct AsyncGroupLoader : AsyncMatrixLoader<Operand> {
   using Tile = typename Base::Tile;
   using T = typename Base::T;
 
-  int early;  // How far this thread's place is before the group's beginning. Only in the first step is it.
+  int early;  // How far this thread is before the group's start, which happens only in the first step.
 
   template <class Matrix>
   FL_DEVICE AsyncGroupLoader(const Matrix& matrix, const Work& work) : Base(matrix, work) {
@@ -28,7 +28,7 @@ struct AsyncGroupLoader : AsyncMatrixLoader<Operand> {
       if (Tile::mn_major || count == 0) {
         hw::copy_async(to, source, count * size_of<T>);
       } else {
-        // cp.async can leave out a vector's end, but not its start.
+        // cp.async can zero-fill the end of a vector, but not its start.
         Vector<T, Base::vector> elements;
         FL_UNROLL
         for (int e = 0; e < Base::vector; ++e)

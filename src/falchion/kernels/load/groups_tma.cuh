@@ -1,8 +1,8 @@
-// Loads one group's part of K with TMA, from an operand whose rows lie along K.
+// Loads one group's range of K with TMA, from an operand that has a row for each K.
 //
-// The map has the rows twice: its outer axis picks the row that the inner one counts from. Counted from the
-// group's beginning, the rows before it have negative coordinates, and TMA reads those as zeros. The last
-// step stops at the group's end. So no neighbour is read, and no map is changed.
+// The tensor map has two axes over the same rows: the outer one selects the row that the inner one counts
+// from. Counted from the group's start, earlier rows have negative coordinates, which TMA fills with zeros.
+// The last step ends at the group's end. So no other group is read, and no tensor map is modified.
 #pragma once
 #include "load/matrix_tma.cuh"
 

@@ -1,8 +1,8 @@
-// Loads a matrix operand with cp.async, step by step along K. The whole block takes part, 16 bytes a thread.
+// Loads a matrix operand with cp.async, step by step along K. The whole CTA takes part, 16 bytes per thread.
 #pragma once
 #include "load/operands.cuh"
 
-// What every cp.async loader has: how threads divide a tile. They cover it in passes, from the top down.
+// The base of the cp.async loaders: how threads divide a tile. They cover it in passes, from the top down.
 template <class Tile>
 struct AsyncLoader {
   using T = typename Tile::Element;
@@ -11,11 +11,12 @@ struct AsyncLoader {
   static constexpr int rows_per_pass = Config::threads / threads_per_row;
   static_assert(Config::threads % threads_per_row == 0);
 
-  // This thread's place in the first pass.
+  // This thread's position in the first pass.
   const int row = u32(hw::thread_index()) / threads_per_row;
   const int column = u32(hw::thread_index()) % threads_per_row * vector;
 
-  // The vector for the row `down` below that place: zeros unless `inside`, and after `columns_left`.
+  // Copies the vector `down` rows below that position. It is zero-filled unless `inside`, and past
+  // `columns_left`.
   FL_DEVICE void copy(u32 tile, int down, const T* from, bool inside, int columns_left) const {
     // A size other than 0 or 16 takes several more instructions for each copy.
     const int bytes = Config::ragged_rows ? lesser(vector, columns_left) * size_of<T> : 16;
@@ -30,9 +31,9 @@ struct AsyncMatrixLoader : AsyncLoader<typename Operand::Tile> {
   using T = typename Tile::Element;
   using AsyncLoader<Tile>::rows_per_pass;
 
-  const T* from;  // This thread's place in the next tile.
+  const T* from;  // This thread's address in the next tile.
   i64 row_stride;
-  int rows_left, columns_left;  // In the matrix, from there.
+  int rows_left, columns_left;  // From there to the matrix's edges.
 
   template <class Matrix>
   FL_DEVICE AsyncMatrixLoader(const Matrix& matrix, const Work& work) : row_stride(matrix.row_stride) {
@@ -42,8 +43,8 @@ struct AsyncMatrixLoader : AsyncLoader<typename Operand::Tile> {
     columns_left = matrix.columns - start.column;
   }
 
-  // Writes zeros past the edges, and everywhere unless `wanted`. With no branch, the copies can be scheduled
-  // among the arithmetic.
+  // Zero-fills out of bounds, and everywhere unless `wanted`. It has no branch, so the compiler can
+  // interleave the copies with the math.
   FL_DEVICE void load_step(u32 tile, bool wanted) {
     const int rows = wanted && columns_left > 0 ? rows_left : 0;
     const T* source = from;

@@ -1,22 +1,22 @@
-// Loads a matrix operand with TMA, step by step along K. One thread does it all.
+// Loads a matrix operand with TMA, step by step along K. One thread issues all the loads.
 #pragma once
 #include "hw/tma.cuh"
 #include "load/operands.cuh"
 
-// A second map, whose box has just the rows that the first one's last box would find. Blank if that is full.
+// A second tensor map, whose box has only the in-bounds rows of the first map's last box. It is blank if that
+// box is full.
 template <class Source, class = void>
 constexpr bool has_edge_map = false;
 template <class Source>
 constexpr bool has_edge_map<Source, decltype(void(&Source::edge_map))> = true;
 
-// Where a loader's step goes: into a stage's tile, whose barrier counts the bytes, or only as far as L2.
+// A load's destination: a stage's tile, whose barrier counts the bytes, or only L2.
 struct IntoStage {
   u32 tile, barrier;
 };
 struct IntoL2 {};
 
-// What every TMA loader has. Each of the blocks that need a tile fetches some of its rows, and multicasts
-// them to all.
+// The base of the TMA loaders. Each CTA that needs a tile loads some of its rows and multicasts them to all.
 template <class Operand>
 struct TmaLoader {
   using Tile = typename Operand::Tile;
@@ -25,7 +25,7 @@ struct TmaLoader {
   Position next;
   int first_row;
   u16 ranks = 0;
-  int bytes = Tile::bytes;  // That a step's barrier receives in all, from this block and its peers.
+  int bytes = Tile::bytes;  // A step's transaction bytes, from this CTA and its peers together.
 
   FL_DEVICE explicit TmaLoader(const Work& work) {
     const int turn = cluster_rank() / Operand::rank_step % Operand::sharers;
@@ -57,8 +57,8 @@ struct TmaLoader {
   }
 };
 
-// TMA takes several times as long over a row that lies outside the array. So what lies past the end of M or N
-// is left out where it can be, and the stage keeps whatever it held: those sums are never stored.
+// TMA is several times slower on an out-of-bounds row. So rows past the end of M or N are skipped where
+// possible, and the stage keeps its old contents there. Those accumulators are never stored.
 template <class Operand, class Source>
 struct TmaMatrixLoader : TmaLoader<Operand> {
   using Tile = typename Operand::Tile;

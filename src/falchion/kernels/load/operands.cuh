@@ -12,10 +12,10 @@ using TileB =
 constexpr int b_offset = (TileA::bytes + 1023) / 1024 * 1024;
 constexpr int stage_bytes = b_offset + (TileB::bytes + 1023) / 1024 * 1024;
 
-// The two operands differ only in these ways.
+// The traits in which A and B differ.
 struct OperandA {
   using Tile = TileA;
-  static constexpr int sharers = Config::cluster_n;    // How many blocks of a cluster need the same tile,
+  static constexpr int sharers = Config::cluster_n;    // How many CTAs of a cluster need the same tile,
   static constexpr int rank_step = Config::cluster_m;  // and how far apart their ranks are.
   static FL_DEVICE int start(const Position& tile) { return tile.row; }
 };

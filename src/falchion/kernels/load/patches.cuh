@@ -1,5 +1,5 @@
-// Coordinates in an image's im2col matrix, which is never formed. It has a row for each position of the
-// filter, and for each tap a run of channels that is padded to whole tiles or boxes.
+// Coordinates in an image's im2col matrix, which is never materialised. It has a row for each position of the
+// filter and, for each tap, a run of channels that is padded to whole tiles or boxes.
 #pragma once
 #include "load/operands.cuh"
 
@@ -14,7 +14,7 @@ struct Tap {
     at[0] = all[0], at[1] = all[1], channel = all[2];
   }
 
-  // By one step along K, with no division.
+  // Advances by one K step, with no division.
   template <class Source>
   FL_DEVICE void advance(const Source& source) {
     channel += Config::tile_k;
@@ -25,7 +25,7 @@ struct Tap {
     at[0] += next_row;
   }
 
-  // From a patch's corner, in pixels.
+  // The offset from a patch's corner, in pixels.
   template <class Source>
   FL_DEVICE int offset(const Source& source, int axis) const {
     return source.windows[axis].first_tap + at[axis] * source.windows[axis].dilation;
@@ -47,7 +47,7 @@ struct Corner {
   }
 };
 
-// Where a row and a tap meet in an image that threads read for themselves.
+// The pixel that a row and a tap select, for loaders that do not use TMA.
 struct Pixel {
   i64 offset;
   bool inside;

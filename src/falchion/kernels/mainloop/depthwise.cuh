@@ -1,8 +1,8 @@
-// Depthwise convolution. Each column of the product is a channel that meets only itself, so no operand is
-// shared between columns and tensor cores have nothing to do. Threads read whole vectors of channels through
-// L1, and the sums then pass through shared memory into the layout that the epilogue takes.
+// Depthwise convolution. Each column of the implicit GEMM is one channel, and columns share no operand, so
+// tensor cores cannot help. Threads read whole vectors of channels through L1. The accumulators then pass
+// through shared memory to reach the epilogue's layout.
 //
-// A's rows are positions and K runs over the taps or, in a weight gradient, the other way round.
+// In fprop and dgrad, M runs over the filter's positions and K over its taps. In wgrad they are swapped.
 #pragma once
 #include "convert.cuh"
 #include "load/patches.cuh"
@@ -38,8 +38,8 @@ FL_DEVICE u32 weights_address(int tap, int column) {
   return hw::shared_base() + (tap % Config::tile_k * Config::tile_n + column) * size_of<Config::B>;
 }
 
-// A filter's taps lie together, not its neighbours' channels, so a step's weights are transposed on their way
-// into shared memory. The block gathers each of them once, through any strides.
+// Weights are contiguous along taps and not along channels, so each step's weights are transposed on their
+// way into shared memory. The CTA gathers each weight once, with any strides.
 template <class Source>
 FL_DEVICE void stage_weights(const Source& source, int first, int row, int column, int channel) {
   static_assert(Config::tile_k * Config::tile_n * size_of<Config::B> <= Config::shared_bytes);
@@ -66,9 +66,9 @@ FL_DEVICE void accumulate(const P& p, const Work& work) {
   const bool is_spare = rows_per_pass > Config::tile_m && row >= Config::tile_m;
   const int first = work.first_step * Config::tile_k, end = lesser(p.k, first + work.steps * Config::tile_k);
   const int channel = work.tile.column + column;
-  // Several terms at once, so that enough loads are in flight.
+  // Unrolled along K, to keep enough loads in flight.
   constexpr int at_once = greater(1, 4 / passes);
-  Sum sums[passes][vector] = {};
+  Sum accum[passes][vector] = {};
   FL_NO_UNROLL
   for (int from = first; from < end; from += at_once) {
     if (!OverPixels && from % Config::tile_k == 0) stage_weights(p.b, from, row, column, channel);
@@ -77,7 +77,7 @@ FL_DEVICE void accumulate(const P& p, const Work& work) {
     Vector<Config::B, vector> b[at_once];
     FL_UNROLL
     for (int i = 0; i < at_once; ++i) {
-      const int k = lesser(from + i, p.k);  // Term number p.k lies outside both operands.
+      const int k = lesser(from + i, p.k);  // Index p.k is out of bounds in both operands.
       if constexpr (OverPixels)
         b[i] = load<Config::B>(p.b, Corner(p.b, k), Tap(p.b, 0), channel);
       else
@@ -93,17 +93,17 @@ FL_DEVICE void accumulate(const P& p, const Work& work) {
     for (int i = 0; i < at_once * passes; ++i) {
       FL_UNROLL
       for (int e = 0; e < vector; ++e)
-        sums[i % passes][e] += widen(a[i / passes][i % passes][e]) * widen(b[i / passes][e]);
+        accum[i % passes][e] += widen(a[i / passes][i % passes][e]) * widen(b[i / passes][e]);
     }
   }
-  if constexpr (!OverPixels) hw::sync_block();  // The sums take the weights' place.
+  if constexpr (!OverPixels) hw::sync_block();  // The accumulators overwrite the weights.
   if (is_spare) return;
   constexpr int piece = 16 / size_of<Sum>;
   FL_UNROLL
   for (int i = 0; i < passes * vector; i += piece) {
     Vector<Sum, piece> values;
     FL_UNROLL
-    for (int e = 0; e < piece; ++e) values[e] = sums[i / vector][i % vector + e];
+    for (int e = 0; e < piece; ++e) values[e] = accum[i / vector][i % vector + e];
     hw::store_shared(
         SumTile::address(hw::shared_base(), row, column + i % vector, i / vector * rows_per_pass), values);
   }
@@ -119,17 +119,17 @@ FL_DEVICE void run(const Params& p) {
   for (Work work; scheduler.next(p.schedule, work);) {
     accumulate<OverPixels>(p, work);
     hw::sync_block();
-    multistage::Sums sums;
+    multistage::Sums accum;
     FL_UNROLL
     for (int pair = 0; pair < strips * warp_columns / 4; ++pair) {
       const int strip = pair / (warp_columns / 4), i = pair % (warp_columns / 4);
       const auto two = hw::load_shared<Vector<Sum, 2>>(SumTile::address(
           hw::shared_base(), row + lane / 4, column + i / 2 * 8 + lane % 4 * 2, 16 * strip + i % 2 * 8));
-      sums[strip][2 * i] = two[0], sums[strip][2 * i + 1] = two[1];
+      accum[strip][2 * i] = two[0], accum[strip][2 * i + 1] = two[1];
     }
     hw::sync_block();
     epilogue.prepare(p, work);
-    epilogue.run(p, work, sums);
+    epilogue.run(p, work, accum);
     hw::sync_block();
   }
 }

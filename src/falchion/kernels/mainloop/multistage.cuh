@@ -1,6 +1,6 @@
-// The kernel of the sm80 and simt families. Every warp both loads and multiplies; `Math` says how it
-// multiplies. Loads run `stages - 1` steps ahead, and each step is read from shared memory in slices, one
-// slice ahead of the arithmetic.
+// The GEMM kernel of the sm80 and simt families. Every warp both loads and multiplies; `Math` supplies the
+// multiply. A step is one tile of K. Loads run `stages - 1` steps ahead. Each step is read from shared memory
+// into registers in slices, one slice ahead of the math.
 #pragma once
 #include "load/operands.cuh"
 
@@ -9,7 +9,7 @@ namespace multistage {
 constexpr int warp_rows = Config::tile_m / Config::warps_m;
 constexpr int warp_columns = Config::tile_n / Config::warps_n;
 constexpr int strips = warp_rows / 16;
-using Sums = Config::Sum[strips][warp_columns / 2];  // In the layout of epilogue/chunk.cuh.
+using Sums = Config::Sum[strips][warp_columns / 2];  // Accumulators, laid out as in epilogue/chunk.cuh.
 
 // The epilogue's staging areas reuse the stages.
 static_assert(Config::stages * stage_bytes <= Config::shared_bytes);
@@ -20,17 +20,17 @@ FL_DEVICE u32 next_stage(u32 offset) {
 }
 
 template <class Math, class LoaderA, class LoaderB>
-FL_DEVICE void accumulate(Sums& sums, Math math, LoaderA a, LoaderB b, int row, int column, int steps) {
+FL_DEVICE void accumulate(Sums& accum, Math math, LoaderA a, LoaderB b, int row, int column, int steps) {
   const u32 base = hw::shared_base();
   u32 writing = 0, reading = 0;
-  // A group is committed even when there is nothing left to load, so that the waits can count groups.
+  // A cp.async group is committed even when nothing is left to load, so that the waits can count groups.
   const auto load_step = [&](int step) {
     a.load_step(base + writing, step < steps);
     b.load_step(base + writing + b_offset, step < steps);
     hw::commit_copies();
     writing = next_stage(writing);
   };
-  // The sync shows everyone's copies to everyone, and says that all have finished with the stage before.
+  // The CTA barrier makes all threads' copies visible, and shows that the previous stage is free.
   const auto wait_for_step = [] {
     hw::wait_for_copies<Config::stages - 2>();
     hw::sync_block();
@@ -51,7 +51,7 @@ FL_DEVICE void accumulate(Sums& sums, Math math, LoaderA a, LoaderB b, int row, 
         reading = next_stage(reading);
       }
       next = math.read(base + reading, row, column, slice % Math::slices);
-      Math::multiply(sums, current);
+      Math::multiply(accum, current);
     }
   }
 }
@@ -65,13 +65,13 @@ FL_DEVICE void run(const Params& p) {
   Epilogue epilogue(hw::shared_base() + warp * Config::staging_bytes, row, column);
   hw::await_earlier_kernels();
   for (Work work; scheduler.next(p.schedule, work);) {
-    Sums sums = {};
-    accumulate(sums, Math(p, work, row), LoaderA(p.a, work), LoaderB(p.b, work), row, column, work.steps);
-    // Shared memory passes from the stages to the epilogue, and back.
+    Sums accum = {};
+    accumulate(accum, Math(p, work, row), LoaderA(p.a, work), LoaderB(p.b, work), row, column, work.steps);
+    // The epilogue reuses the stages' shared memory, so the CTA syncs before and after it.
     hw::wait_for_copies<0>();
     hw::sync_block();
     epilogue.prepare(p, work);
-    epilogue.run(p, work, sums);
+    epilogue.run(p, work, accum);
     hw::sync_block();
   }
 }

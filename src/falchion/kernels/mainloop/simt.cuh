@@ -1,5 +1,5 @@
-// The simt family's arithmetic: fused multiply-adds, or dp4a for 8-bit integers. A thread owns the same
-// elements as it would with tensor cores, so that the epilogue is shared.
+// The simt family's math: FMAs, or dp4a for 8-bit integers. Each thread holds the same accumulators as it
+// would with tensor cores, so all families share the epilogue.
 #pragma once
 #include "convert.cuh"
 #include "hw/mma.cuh"
@@ -7,7 +7,7 @@
 
 namespace multistage {
 
-// What one instruction multiplies: a float, or a word of four 8-bit integers.
+// One instruction's operand: a float, or a word of four 8-bit integers.
 template <class T>
 struct TermOf {
   using Type = T;
@@ -20,8 +20,8 @@ struct TermOf<u8> : TermOf<u32> {};
 template <class A, class B>
 struct ScalarMath {
   using Term = typename TermOf<A>::Type;
-  static constexpr int rows = warp_rows / 8, columns = warp_columns / 4;  // Of one thread.
-  // Two slices must fit in the registers that the sums leave.
+  static constexpr int rows = warp_rows / 8, columns = warp_columns / 4;  // Per thread.
+  // Two slices of operands must fit in the registers that the accumulators leave free.
   static constexpr int slice_words = rows * columns * size_of<Config::Sum> > 256 ? 2 : 4;
   static constexpr int terms = slice_words * 4 / greater(4, size_of<Term>);
   static constexpr int slice_depth = terms * size_of<Term> / size_of<A>;
@@ -62,7 +62,7 @@ struct ScalarMath {
     return operands;
   }
 
-  static FL_DEVICE void multiply(Sums& sums, const Slice& operands) {
+  static FL_DEVICE void multiply(Sums& accum, const Slice& operands) {
     [[maybe_unused]] const Params& p = *operands.params;  // For edits that read `p.bound`.
     FL_UNROLL
     for (int k = 0; k < terms; ++k) {
@@ -70,7 +70,7 @@ struct ScalarMath {
       for (int i = 0; i < rows; ++i) {
         FL_UNROLL
         for (int j = 0; j < columns; ++j) {
-          auto& sum = sums[i / 2][j / 2 * 4 + i % 2 * 2 + j % 2];
+          auto& sum = accum[i / 2][j / 2 * 4 + i % 2 * 2 + j % 2];
           if constexpr (same<Term, A>)
             sum += widen(operands.a[i][k]) * widen(operands.b[j][k]);
           else

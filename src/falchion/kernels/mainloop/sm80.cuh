@@ -1,4 +1,4 @@
-// The sm80 family's arithmetic: ldmatrix and mma.sync, 32 bytes of K to a slice.
+// The sm80 family's math: ldmatrix and mma.sync. Each slice covers 32 bytes of K.
 #pragma once
 #include "hw/mma.cuh"
 #include "mainloop/multistage.cuh"
@@ -10,7 +10,7 @@ struct TensorCoreMath {
   static constexpr int slice_depth = 32 / size_of<A>;
   static constexpr int slices = Config::tile_k / slice_depth;
 
-  // Blocks of 16 along M or N. One of B serves two instructions.
+  // Fragments of 16 along M or N. Each fragment of B feeds two MMAs.
   struct Slice {
     Bytes16 a[strips], b[warp_columns / 16];
     const Params* params;
@@ -20,14 +20,14 @@ struct TensorCoreMath {
 
   FL_DEVICE TensorCoreMath(const Params& p, const Work&, int) : p(p) {}
 
-  // The block that starts `ahead` after `first`. Its four words are its quarters, in hw::mma's order.
+  // Reads the fragment at `first + ahead` along M or N. Its four words are its quarters, in hw::mma's order.
   template <class Tile, bool IsA>
   static FL_DEVICE Bytes16 read_block(u32 tile, int first, int ahead, int slice) {
     const u32 lane = hw::lane_index(), k = slice * slice_depth;
     const auto mn_of = [](u32 word) { return 8 * (IsA ? word % 2 : word / 2); };
     const auto k_of = [](u32 word) { return slice_depth / 2 * (IsA ? word / 2 : word % 2); };
     if constexpr (same<A, f64>) {
-      // K may be taken in any order that A and B share. This one avoids bank conflicts.
+      // A and B may traverse K in any order, as long as it is the same. This one avoids bank conflicts.
       const u32 own_k = lane % 2 + lane / 2 % 2 * (Config::tile_k / 2);
       const auto element = [&](int mn) {
         return hw::load_shared<f64>(Tile::element(tile, first + lane / 4, own_k, mn, 2 * slice));
@@ -65,7 +65,7 @@ struct TensorCoreMath {
     return operands;
   }
 
-  // An f32 as the sum of two TF32 numbers.
+  // Splits each f32 into a high and a low TF32 part.
   template <class Words>
   static FL_DEVICE void split(const Words& words, Words& high, Words& low) {
     FL_UNROLL
@@ -77,26 +77,26 @@ struct TensorCoreMath {
     }
   }
 
-  static FL_DEVICE void multiply_tf32(f32* sums, const Bytes16& a, const Vector<u32, 2>& b) {
+  static FL_DEVICE void multiply_tf32(f32* accum, const Bytes16& a, const Vector<u32, 2>& b) {
     Bytes16 a_high, a_low;
     Vector<u32, 2> b_high, b_low;
     split(a, a_high, a_low);
     split(b, b_high, b_low);
-    if (!Config::triple_tf32) return hw::mma<f32, f32>(sums, a_high, b_high);
+    if (!Config::triple_tf32) return hw::mma<f32, f32>(accum, a_high, b_high);
 
-    // Tensor cores truncate as they add, so the long sum is kept out of them.
-    f32 fresh[4] = {};
-    hw::mma<f32, f32>(fresh, a_low, b_high);
-    hw::mma<f32, f32>(fresh, a_high, b_low);
+    // Tensor cores truncate when they accumulate, so the running total is added outside them, in f32.
+    f32 step_accum[4] = {};
+    hw::mma<f32, f32>(step_accum, a_low, b_high);
+    hw::mma<f32, f32>(step_accum, a_high, b_low);
     // An infinite operand makes the corrections NaN. The main term alone is then right.
     FL_UNROLL
-    for (f32& value : fresh) value = value == value ? value : 0;
-    hw::mma<f32, f32>(fresh, a_high, b_high);
+    for (f32& value : step_accum) value = value == value ? value : 0;
+    hw::mma<f32, f32>(step_accum, a_high, b_high);
     FL_UNROLL
-    for (int i = 0; i < 4; ++i) sums[i] += fresh[i];
+    for (int i = 0; i < 4; ++i) accum[i] += step_accum[i];
   }
 
-  static FL_DEVICE void multiply(Sums& sums, const Slice& operands) {
+  static FL_DEVICE void multiply(Sums& accum, const Slice& operands) {
     [[maybe_unused]] const Params& p = *operands.params;  // For edits that read `p.bound`.
     FL_UNROLL
     for (int j = 0; j < warp_columns / 8; ++j) {
@@ -104,21 +104,21 @@ struct TensorCoreMath {
       FL_UNROLL
       for (int i = 0; i < strips; ++i) {
         if constexpr (same<A, f32>)
-          multiply_tf32(static_cast<A*>(sums[i]) + 4 * j, operands.a[i], b);
+          multiply_tf32(static_cast<A*>(accum[i]) + 4 * j, operands.a[i], b);
         else
-          hw::mma<A, B>(sums[i] + 4 * j, operands.a[i], b);
+          hw::mma<A, B>(accum[i] + 4 * j, operands.a[i], b);
       }
     }
   }
 };
 
-// The same, with A made by a prologue out of what the stage holds: see mainloop/transform.cuh.
+// TensorCoreMath with a prologue fused in, which converts A in registers: see mainloop/transform.cuh.
 template <class A, class B, class Transform>
 struct TransformingMath : TensorCoreMath<A, B> {
   using Plain = TensorCoreMath<A, B>;
   using Plain::p;
 
-  int k;  // Where the step that is being read starts.
+  int k;  // The first K of the step that is being read.
   const u32 place;
   Transform transforms[strips];
 

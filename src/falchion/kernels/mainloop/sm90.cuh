@@ -1,9 +1,9 @@
-// The Hopper kernel. A block stays on its multiprocessor and works through many tiles.
+// The Hopper GEMM kernel. It is persistent and warp-specialised: a CTA stays on its SM for many tiles.
 //
 // One thread of the first warpgroup, the producer, keeps a ring of stages full with TMA. The other
-// warpgroups, the consumers, multiply from the ring with wgmma and run the epilogue, while the producer is
-// already loading their next tile. Cooperative consumers each own some rows of every tile. Ping-pong
-// consumers own every other tile, so that one's epilogue hides behind the other's multiplies.
+// warpgroups, the consumers, run wgmma on the stages and then the epilogue, while the producer loads their
+// next tile. Cooperative consumers each own some rows of every tile. Ping-pong consumers own alternate tiles,
+// so that one's epilogue overlaps the other's mainloop.
 #pragma once
 #include "hw/wgmma.cuh"
 #include "load/matrix_tma.cuh"
@@ -16,7 +16,7 @@ constexpr int consumer_rows = Config::tile_m / consumers_per_tile;
 constexpr int strips = consumer_rows / 64;  // A wgmma covers 64 rows, 16 in each warp.
 using Strip = Sum[Config::tile_n / 2];
 
-// A block starts with the register file dealt out evenly, in multiples of 8 to a thread.
+// A CTA starts with the register file divided evenly among its threads, in multiples of 8.
 constexpr int block_registers = 512 / (Config::consumers + 1) / 8 * 8 * (Config::consumers + 1);
 constexpr int producer_registers = block_registers - Config::consumers * Config::consumer_registers;
 
@@ -25,29 +25,30 @@ FL_DEVICE u64 descriptor(u32 address) {
   return hw::matrix_descriptor(address, Tile::box_bytes, 8 * Tile::box_width, Tile::box_width);
 }
 
-FL_DEVICE void clear(Strip (&sums)[strips]) {
+FL_DEVICE void clear(Strip (&accum)[strips]) {
   FL_UNROLL
-  for (Strip& strip : sums) {
+  for (Strip& strip : accum) {
     FL_UNROLL
     for (Sum& sum : strip) sum = 0;
   }
 }
 
-// Starts one step's multiplies for a strip. `a` and `b` describe the stage.
-// These functions are templates because a kernel has only the wgmma variant that it uses.
+// Issues one K step's wgmmas for a 64-row strip. `a` and `b` are the stage's descriptors, and `p` is for
+// edits that read `p.bound`. These functions are templates because a kernel defines only the wgmma variant
+// that it uses.
 template <class B = Config::B>
-FL_DEVICE void multiply(const Params& p, Strip& sums, int strip, u64 a, u64 b, bool accumulate) {
+FL_DEVICE void multiply(const Params& p, Strip& accum, int strip, u64 a, u64 b, bool accumulate) {
   using Wgmma = hw::Wgmma<Config::tile_n, Sum, Config::A, B, TileA::mn_major, TileB::mn_major>;
   FL_UNROLL
   for (int k = 0; k < Config::tile_k; k += 32 / size_of<Config::A>)
-    Wgmma::multiply(sums, a + TileA::at(64 * strip, k) / 16, b + TileB::at(0, k) / 16, accumulate || k > 0);
+    Wgmma::multiply(accum, a + TileA::at(64 * strip, k) / 16, b + TileB::at(0, k) / 16, accumulate || k > 0);
 }
 
-// One step stays in flight while the next is issued, so the tensor cores never wait for this warp.
+// One step's wgmmas stay in flight while the next are issued, so the tensor cores never wait for this warp.
 template <class B = Config::B>
-FL_DEVICE void accumulate(const Params& p, Strip (&sums)[strips], Pipeline& pipeline, Turns& turns,
+FL_DEVICE void accumulate(const Params& p, Strip (&accum)[strips], Pipeline& pipeline, Turns& turns,
                           int first_row, int steps) {
-  if (hw::wgmma_needs_defined_sums) clear(sums);
+  if (hw::wgmma_needs_defined_sums) clear(accum);
   int previous = 0, step = 0;
   FL_NO_UNROLL
   do {
@@ -55,7 +56,7 @@ FL_DEVICE void accumulate(const Params& p, Strip (&sums)[strips], Pipeline& pipe
     const u64 a = descriptor<TileA>(stage + TileA::at(first_row, 0)), b = descriptor<TileB>(stage + b_offset);
     hw::wgmma_fence();
     FL_UNROLL
-    for (int s = 0; s < strips; ++s) multiply<B>(p, sums[s], s, a, b, step > 0);
+    for (int s = 0; s < strips; ++s) multiply<B>(p, accum[s], s, a, b, step > 0);
     hw::wgmma_commit();
     hw::wgmma_wait<1>();
     if (step > 0) pipeline.release(previous);
@@ -65,47 +66,47 @@ FL_DEVICE void accumulate(const Params& p, Strip (&sums)[strips], Pipeline& pipe
   turns.pass();
   hw::wgmma_wait<0>();
   FL_UNROLL
-  for (int s = 0; s < strips; ++s) hw::pin_registers(sums[s]);
+  for (int s = 0; s < strips; ++s) hw::pin_registers(accum[s]);
   pipeline.release(previous);
 }
 
-// Tensor cores keep only about 14 bits of an fp8 sum, so each step is summed afresh and then added in f32.
-// That needs a wait in every step, during which the other consumer has the tensor cores.
+// Tensor cores accumulate fp8 with only about 14 bits, so each step starts from zero and is then added in f32
+// (promotion). That needs a wait in every step, during which the other consumer uses the tensor cores.
 template <class B = Config::B>
-FL_DEVICE void accumulate_promoted(const Params& p, Strip (&sums)[strips], Pipeline& pipeline, Turns& turns,
+FL_DEVICE void accumulate_promoted(const Params& p, Strip (&accum)[strips], Pipeline& pipeline, Turns& turns,
                                    int first_row, int steps) {
-  clear(sums);
-  Strip fresh;
+  clear(accum);
+  Strip step_accum;
   FL_NO_UNROLL
   for (int step = 0; step < steps; ++step) {
     const u32 stage = pipeline.wait_until_full();
     const u64 a = descriptor<TileA>(stage + TileA::at(first_row, 0)), b = descriptor<TileB>(stage + b_offset);
     FL_UNROLL
     for (int s = 0; s < strips; ++s) {
-      hw::pin_registers(fresh);
+      hw::pin_registers(step_accum);
       hw::wgmma_fence();
-      multiply<B>(p, fresh, s, a, b, false);
+      multiply<B>(p, step_accum, s, a, b, false);
       hw::wgmma_commit();
       hw::wgmma_wait<0>();
-      hw::pin_registers(fresh);
+      hw::pin_registers(step_accum);
       if (s == strips - 1) pipeline.release(pipeline.stage);
       FL_UNROLL
-      for (int i = 0; i < Config::tile_n / 2; ++i) sums[s][i] += fresh[i];
+      for (int i = 0; i < Config::tile_n / 2; ++i) accum[s][i] += step_accum[i];
     }
     pipeline.advance();
   }
   turns.pass();
 }
 
-// A comes from registers, where a prologue has made it out of what the stage holds. A step has two parts, and
-// each is transformed while the tensor cores multiply the other.
+// The mainloop with a fused prologue, which converts A in registers. Each step has two halves: one is
+// converted while the tensor cores multiply the other.
 template <class Transform, class Parameters, class B = Config::B>
-FL_DEVICE void accumulate_transformed(Strip (&all_sums)[strips], Pipeline& pipeline, const Parameters& p,
+FL_DEVICE void accumulate_transformed(Strip (&all_accum)[strips], Pipeline& pipeline, const Parameters& p,
                                       const Work& work, int warp_row) {
   using Wgmma = hw::RegisterWgmma<Config::tile_n, B, TileB::mn_major>;
-  Strip& sums = all_sums[0];  // There is no other.
-  clear(all_sums);
-  constexpr int slices = Config::tile_k / 32;  // Of 16 along K, in each part.
+  Strip& accum = all_accum[0];  // This mainloop has one strip.
+  clear(all_accum);
+  constexpr int slices = Config::tile_k / 32;  // Slices of 16 along K in each half.
   const int row = warp_row + u32(hw::lane_index()) / 4;
   const u32 place = Transform::Pair::place_of(row);
   Position at = work.tile.moved(row, 0);
@@ -128,21 +129,21 @@ FL_DEVICE void accumulate_transformed(Strip (&all_sums)[strips], Pipeline& pipel
       hw::wgmma_fence();
       FL_UNROLL
       for (int s = 0; s < slices; ++s)
-        Wgmma::multiply(sums, a[part][s], b + TileB::at(0, 16 * (slices * part + s)) / 16);
+        Wgmma::multiply(accum, a[part][s], b + TileB::at(0, 16 * (slices * part + s)) / 16);
       hw::wgmma_commit();
-      hw::wgmma_wait<1>();  // The other part's registers are free again.
+      hw::wgmma_wait<1>();  // The other half's registers are free again.
       if (part == 0 && step > 0) pipeline.release(previous);
     }
     previous = pipeline.stage;
     pipeline.advance();
   } while (++step < work.steps);
   hw::wgmma_wait<0>();
-  hw::pin_registers(sums);
+  hw::pin_registers(accum);
   pipeline.release(previous);
 }
 
-// While the kernel before this one ends, the first step can come as far as L2. Fetching further ahead
-// is slower. Of the clusters that need a tile, the first fetches it.
+// Prefetches the first K step into L2 while the previous kernel finishes. Prefetching further is slower. Only
+// the first cluster that needs a tile prefetches it.
 template <class Scheduler, class LoaderA, class LoaderB>
 FL_DEVICE void prefetch_first_step(const Params& p) {
   Work work;
@@ -161,7 +162,7 @@ FL_DEVICE void produce(const Params& p) {
   for (Work work; scheduler.next(p.schedule, work);) {
     LoaderA a(p.a, work);
     LoaderB b(p.b, work);
-    hw::await_earlier_kernels();  // This late, the first load follows at once. Only the first tile waits.
+    hw::await_earlier_kernels();  // Placed last, so the first load follows at once. Only one tile waits.
     FL_NO_UNROLL
     for (int step = 0; step < work.steps; ++step) {
       const u32 stage = pipeline.wait_until_empty();
@@ -171,7 +172,7 @@ FL_DEVICE void produce(const Params& p) {
       pipeline.advance();
     }
   }
-  // A block must outlive its peers' last arrivals on its barriers.
+  // A CTA must not exit before its peers' last arrivals on its barriers.
   if (cluster_size > 1) pipeline.drain();
 }
 
@@ -191,15 +192,15 @@ FL_DEVICE void consume(const Params& p, int warp) {
       continue;
     }
     epilogue.prepare(p, work);
-    Strip sums[strips];
+    Strip accum[strips];
     turns.wait();
     if constexpr (!same<Transform, void>)
-      accumulate_transformed<Transform>(sums, pipeline, p, work, first_row + warp % 4 * 16);
+      accumulate_transformed<Transform>(accum, pipeline, p, work, first_row + warp % 4 * 16);
     else if constexpr (Config::promotes)
-      accumulate_promoted(p, sums, pipeline, turns, first_row, work.steps);
+      accumulate_promoted(p, accum, pipeline, turns, first_row, work.steps);
     else
-      accumulate(p, sums, pipeline, turns, first_row, work.steps);
-    epilogue.run(p, work, sums);
+      accumulate(p, accum, pipeline, turns, first_row, work.steps);
+    epilogue.run(p, work, accum);
   }
   epilogue.drain();
 }
@@ -210,11 +211,11 @@ FL_DEVICE void run(const Params& p) {
   if (warp == 0) initialise_barriers();
   if (warp == 2 && hw::elect_one()) prefetch_first_step<Scheduler, LoaderA, LoaderB>(p);
   hw::sync_warp();
-  // Nobody may touch a barrier, this block's or a peer's, before it is initialised.
+  // Every barrier in the cluster must be initialised before any thread uses one.
   if (cluster_size > 1) hw::sync_cluster();
   hw::sync_block();
 
-  // The producer needs few registers, and hands the rest to the consumers' sums.
+  // The producer needs few registers, and gives the rest to the consumers for their accumulators.
   if (warp < 4) {
     if constexpr (Config::consumers > 1) hw::release_registers<producer_registers>();
     if (warp == 0 && hw::elect_one()) produce<Scheduler, LoaderA, LoaderB>(p);

@@ -1,4 +1,4 @@
-// How the Hopper kernel's producer and consumers hand work to each other.
+// The mbarrier pipeline between the Hopper kernel's producer and consumers.
 #pragma once
 #include "hw/mbarrier.cuh"
 #include "load/operands.cuh"
@@ -21,7 +21,7 @@ FL_DEVICE u32 empty_barrier(int stage, u32 base = hw::shared_base()) {
 }
 FL_DEVICE u32 turn_barrier(int consumer) { return full_barrier(2 * Config::stages + consumer); }
 
-// By one warp.
+// One warp calls this.
 FL_DEVICE void initialise_barriers() {
   const int lane = hw::lane_index();
   if (lane < Config::stages) {
@@ -33,11 +33,11 @@ FL_DEVICE void initialise_barriers() {
   hw::fence_barrier_init();
 }
 
-// A place in the ring of stages. Each thread keeps its own, and never resets it between tiles.
+// A position in the ring of stages. Each thread keeps its own, and carries it over from tile to tile.
 struct Pipeline {
-  const u32 base;  // Of shared memory. Reading that from its special register is slow.
+  const u32 base;  // Shared memory's base, kept because reading its special register is slow.
   int stage = 0;
-  int parity = 0;  // Of the number of laps made.
+  int parity = 0;  // The phase, which flips on each pass through the ring.
 
   FL_DEVICE u32 address() const { return base + stage * stage_bytes; }
   FL_DEVICE u32 full() const { return full_barrier(stage, base); }
@@ -50,7 +50,7 @@ struct Pipeline {
     stage = (stage + steps) % Config::stages;
   }
 
-  // The producer waits for the lap before, so the first lap passes at once.
+  // The producer waits on the previous phase, so its first pass through the ring does not block.
   FL_DEVICE u32 wait_until_empty() const {
     hw::barrier_wait(empty_barrier(stage, base), parity ^ 1);
     return address();
@@ -63,7 +63,7 @@ struct Pipeline {
     hw::barrier_wait(full(), parity);
     return address();
   }
-  // A consumer warp says that its wgmmas have finished reading a stage.
+  // A consumer warp signals that its wgmmas have finished reading a stage.
   FL_DEVICE void release(int read_stage) const {
     if (hw::lane_index() >= cluster_size) return;
     if (cluster_size == 1)
@@ -73,8 +73,8 @@ struct Pipeline {
   }
 };
 
-// Ping-pong consumers multiply strictly in turn. That keeps their epilogues apart, and keeps a consumer
-// from waiting on a stage two laps early, which a parity cannot tell from the present lap.
+// Ping-pong consumers run their mainloops strictly in turn. That staggers their epilogues. It also stops a
+// consumer from waiting on a stage two phases early, which the parity bit cannot tell from the current phase.
 struct Turns {
   const int consumer;
   int tiles_seen = 0;

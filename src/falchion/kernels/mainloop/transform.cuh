@@ -1,8 +1,9 @@
-// What a prologue inside a mainloop is made of. A stage then holds A as it is stored, say as int4, and each
-// thread turns its own elements into the 16-bit pairs that wgmma and mma.sync take from registers.
+// Building blocks for a prologue that is fused into the mainloop, such as dequantisation. A stage holds A as
+// stored, say as int4. Each thread converts its own elements to the 16-bit pairs that wgmma and mma.sync read
+// from registers.
 //
-// The generated struct `Transform` has `start` for each tile, `step` before each step along K, and `apply`
-// for each pair. A thread has two rows, 8 apart, and `half` says which.
+// The generated struct `Transform` has `start`, called for each tile; `step`, called before each K step; and
+// `apply`, called for each pair. A thread has two rows, 8 apart, and `half` selects one.
 #pragma once
 #include "convert.cuh"
 #include "load/operands.cuh"
@@ -15,7 +16,7 @@ FL_DEVICE u32 scaled(u32 pair, f32 scale) {
   return hw::fma_halves<Config::A>(pair, hw::pack_halves<Config::A>(scale, scale), twice(0x8000));
 }
 
-// Two neighbours along K.
+// Two elements of A that are adjacent along K.
 struct StoredPair {
   using T = Config::StoredA;
   static constexpr bool is_packed = Config::a_packing == 2, is_signed = same<T, i8>;
@@ -23,15 +24,15 @@ struct StoredPair {
 
   u32 bits;
 
-  // A thread's pairs are at `k + 2 * (lane % 4)`, as tensor cores want them.
+  // A thread's pairs are at `k + 2 * (lane % 4)`, as in an MMA's A fragment.
   static FL_DEVICE u32 own_k() { return u32(hw::lane_index()) % 4 * 2 / Config::a_packing; }
 
-  // What finds the thread's pairs in any stage. The shuffle keeps it from being worked out in every step.
+  // Locates the thread's pairs within a stage. The shuffle stops the compiler from recomputing it each step.
   static FL_DEVICE u32 place_of(u32 row) {
     return hw::shuffle(TileA::mn_major ? row : TileA::offset(row, own_k()), hw::lane_index());
   }
 
-  // `down`, a multiple of 8, and `k` are constant.
+  // `down` and `k` are compile-time constants, and `down` is a multiple of 8.
   FL_DEVICE StoredPair(u32 tile, u32 place, int down, int k) {
     const u32 ahead = k / Config::a_packing;
     if constexpr (TileA::mn_major) {
@@ -39,7 +40,7 @@ struct StoredPair {
       if (!is_packed)
         bits |= load<size_of<T>>(TileA::element(tile, place, own_k() + 1, down, ahead)) << width;
     } else {
-      // The swizzle is an exclusive or on the number of a 16-byte piece. Places within one share a register.
+      // The swizzle XORs the index of a 16-byte unit, so loads from one unit share an address register.
       const u32 further = TileA::offset(down, ahead), piece = further % TileA::box_width / 16 * 16;
       bits = load<width / 4>(hw::opaque(hw::opaque(tile + place) ^ piece) + (further - piece));
     }
@@ -59,8 +60,8 @@ struct StoredPair {
     return f32(value(e));
   }
 
-  // Two integers as two floats, without the slow conversion instruction: each is put into the fraction of a
-  // float whose last place is 1, and that float is then taken away.
+  // Converts two integers to two floats without the slow cvt instruction. Each goes into the mantissa of a
+  // magic number whose ulp is 1, and the magic number is then subtracted.
   FL_DEVICE u32 exact() const {
     constexpr bool is_f16 = same<Config::A, f16>;
     constexpr u32 base = is_f16 ? 0x6400 : 0x4300, one = twice(is_f16 ? 0x3C00 : 0x3F80), minus = 0x8000;
@@ -70,7 +71,7 @@ struct StoredPair {
       return hw::fma_halves<Config::A>(hw::and_xor(spread, twice((1 << width) - 1), twice(zero)), one,
                                        twice(zero | minus));
     } else {
-      // bf16 has room for 7 bits. The eighth goes into the exponent of what is taken away: 128 or 256.
+      // bf16 has 7 mantissa bits. The eighth bit selects the number to subtract: 128 or 256.
       const u32 low = hw::and_xor(spread, twice(0x7F), twice(base));
       const u32 high = hw::and_xor(spread, twice(0x80), twice(base | minus | (is_signed ? 0 : 0x80)));
       const u32 sum = hw::fma_halves<Config::A>(low, one, high);
@@ -79,7 +80,7 @@ struct StoredPair {
   }
 
  private:
-  static constexpr int width = 8 * size_of<T> / Config::a_packing;  // Of one value, in bits.
+  static constexpr int width = 8 * size_of<T> / Config::a_packing;  // Bits per value.
 
   template <int Bytes>
   static FL_DEVICE u32 load(u32 address) {
@@ -92,9 +93,10 @@ struct StoredPair {
   }
 };
 
-// An argument with one value for each `Span` elements along K, or with a Span of 0 for all of them.
-// Instructions bind this mainloop, and addresses take many. So the four lanes that share two rows each fetch
-// other values of them, up to four steps' worth, and hand them round. They come one such window ahead.
+// A prologue's argument, such as scales, with one value per `Span` elements of K, or one for all K if Span is
+// 0. The mainloop is issue-bound and address arithmetic is costly. So the four lanes that share two rows each
+// load different values, up to four steps' worth (a window), and exchange them by shuffles. Loads run one
+// window ahead.
 template <class T, int Span>
 struct StepInput {
   static constexpr int span = Span ? Span : Config::tile_k, count = Config::tile_k / span;
@@ -105,7 +107,7 @@ struct StepInput {
   Wide<T> window[2][held], now[2][count];
   u32 steps = 0;
 
-  // `at` is the thread's first row and the first K. Past an edge, the last value is read again.
+  // `at` is the thread's first row and first K. Out-of-bounds reads are clamped to the last value.
   template <class Array>
   FL_DEVICE void start(const Params& p, const Array& array, Position at) {
     const int row = at.row, k = at.column;
@@ -142,14 +144,15 @@ struct StepInput {
       for (int i = 0; i < 2 * held; ++i) {
         const int own = lesser(k + (i / 2 * 4 + hw::lane_index() % 4) * span, p.k - 1);
         const int block = divide(own, array.blocks[Config::batch_rank + 1]).quotient;
-        // The array is small enough for 32 bits, which halves the instructions.
+        // The array is small enough for 32-bit offsets, which halves the instructions.
         next[i % 2][i / 2] = hw::load_global(rows[i % 2] + block * int(array.column_stride));
       }
     }
   }
 };
 
-// A's registers for several instructions, each 16 deep. They start `first` into the step that is at `k`.
+// Fills A's fragments for several MMAs of 16 along K. They start at offset `first` in the step that begins at
+// `k`.
 template <class Transform, int Slices>
 FL_DEVICE void transform_slices(u32 (&a)[Slices][4], const Transform& transform, const Params& p, u32 stage,
                                 u32 place, int down, int k, int first) {
@@ -158,7 +161,7 @@ FL_DEVICE void transform_slices(u32 (&a)[Slices][4], const Transform& transform,
     const int ahead = first + i / 2 * 8;
     a[i / 4][i % 4] = transform.apply(p, {stage, place, down + i % 2 * 8, ahead}, i % 2, ahead);
   }
-  // Past the end of K, a prologue may have made infinities or NaN of the loader's zeros.
+  // Past the end of K, the prologue may have turned the loader's zero fill into infinities or NaN.
   if (Config::ragged_k && p.k - k < Config::tile_k) {
     FL_UNROLL
     for (int i = 0; i < 4 * Slices; ++i) {

@@ -1,8 +1,8 @@
-// Deals the tiles of a grouped product to clusters, round robin. The group is the product's one batch axis,
-// and its range along M or K comes from offsets that only the device reads.
+// Assigns the tiles of a grouped GEMM to clusters, round robin. The group is the GEMM's only batch axis. Its
+// range along M or K comes from offsets that only the device reads.
 //
-// Whatever the offsets hold, each end is clamped between the one before and the total. So the ranges are
-// in bounds and disjoint.
+// Each offset is clamped between the previous one and the total, so even with bad offsets the ranges are in
+// bounds and disjoint.
 #pragma once
 #include "hw/memory.cuh"
 #include "schedule/tiles.cuh"
@@ -11,9 +11,9 @@ struct GroupScheduler {
   static constexpr bool reads_memory = true;
 
   u32 item = u32(hw::block_index()) / cluster_size;
-  // Items only grow, so one walk through the offsets serves all of a block's tiles.
+  // Work items only increase, so one pass over the offsets serves all of a CTA's tiles.
   int group = -1, begin = 0, end = 0;
-  u32 first_item = 0;     // Of the group, where groups split M.
+  u32 first_item = 0;     // The group's first work item, where groups split M.
   const bool whole_warp;  // Whether all its lanes make the same calls.
 
   FL_DEVICE explicit GroupScheduler(const Params&, bool whole_warp = true) : whole_warp(whole_warp) {}
@@ -26,7 +26,7 @@ struct GroupScheduler {
       end = greater<i64>(begin, lesser<i64>(hw::load_global(s.offsets + group * s.offsets_stride), s.total));
   }
 
-  // A group's tiles start at its own first row. Rows past the last offset are one more group, a vacant one.
+  // A group's tiles start at its own first row. Rows past the last offset form one extra, vacant group.
   template <class Schedule>
   FL_DEVICE bool find_among_rows(const Schedule& s, u32 tile, int rank, Work& work) {
     constexpr u32 height = Config::tile_m * Config::cluster_m;
@@ -38,7 +38,7 @@ struct GroupScheduler {
       rows = (end - begin + height - 1) / height;
     }
     if (tile - first_item >= rows * s.columns) return false;
-    // In bands, as TileScheduler goes. The last band's height is not known on the host.
+    // Rasterised in bands, as in TileScheduler. The host does not know the last band's height.
     const Division band = divide(tile - first_item, s.tiles_per_band);
     const u32 first_row = band.quotient * s.band_rows.value;
     const u32 band_rows = lesser<u32>(s.band_rows.value, rows - first_row);
@@ -53,8 +53,8 @@ struct GroupScheduler {
     return true;
   }
 
-  // Steps are counted back from the group's end, so that the first is the short one. An empty group has one
-  // step, of zeros.
+  // K steps are aligned to the group's end, so the first is the partial one. An empty group has one step, of
+  // zeros.
   template <class Schedule>
   FL_DEVICE bool find_along_k(const Schedule& s, u32 tile, int rank, Work& work) {
     if (tile >= u32(s.whole_tiles)) return false;
@@ -77,7 +77,7 @@ struct GroupScheduler {
     const bool found = find(s, item, cluster_rank(), work);
     item += u32(hw::block_count()) / cluster_size;
     if (!whole_warp) return found;
-    // Shuffles tell the compiler that the lanes agree, so that the mainloop keeps to uniform registers.
+    // Shuffles tell the compiler that the values are warp-uniform, so the mainloop uses uniform registers.
     work.steps = hw::shuffle(found ? work.steps : 0, 0);
     return work.steps > 0;
   }

@@ -1,5 +1,5 @@
-// Lays many launches of one kernel end to end in one grid. The kernel itself is unchanged. Their parameter
-// blocks are the entries of a table, which `listed::Params` holds or, if it is too long, points to.
+// Concatenates many launches of one kernel into one grid. The kernel itself is unchanged. Their parameter
+// blocks form a table, which `listed::Params` holds or, if it is too long, points to.
 #pragma once
 #include "grid.cuh"
 #include "hw/memory.cuh"

@@ -1,23 +1,24 @@
-// Deals the tiles of a batch of products to clusters, round robin. A cluster's tiles count as one.
+// Assigns the tiles of a batched GEMM to clusters, round robin. A cluster's tiles count as one.
 //
-// The first `whole_tiles` go out whole. The steps of the others are laid end to end, `pitch` to a tile, and
-// cut into `shares` of `span` steps. That is stream-K; with a pitch that is a multiple of the span, so that
-// no share crosses into another tile, it is split-K. epilogue/finish.cuh adds up the pieces.
+// The first `whole_tiles` are data-parallel: one cluster does all of K. The others are "cut tiles". Their K
+// steps are concatenated, `pitch` per tile, and divided into `shares` of `span` steps. That is stream-K. If
+// the pitch is a multiple of the span, no share crosses into another tile, and it is split-K.
+// epilogue/finish.cuh reduces the partial accumulators.
 #pragma once
 #include "schedule/work.cuh"
 
 struct TileScheduler {
   static constexpr bool reads_memory = false;
 
-  u32 item;  // Unsigned: the step past the end may exceed 2^31.
+  u32 item;  // Unsigned: the increment past the end may exceed 2^31.
   const int clusters;
-  int steps_dealt = 0;  // Of the current share.
+  int steps_dealt = 0;  // K steps of the current share that are already assigned.
 
   FL_DEVICE explicit TileScheduler(const Params& p, bool /* whole_warp */ = true)
       : item(u32(own_block_index(p)) / cluster_size), clusters(u32(own_block_count(p)) / cluster_size) {}
 
-  // Tiles that run at the same time should share rows of A and columns of B in L2. So the order goes down a
-  // band of a few rows, column by column, and comes back along the next band.
+  // Rasterisation: concurrent tiles should share rows of A and columns of B in L2. So the order sweeps a band
+  // of a few rows column by column, and returns along the next band.
   template <class Schedule>
   static FL_DEVICE Position locate(const Schedule& s, int tile, int rank) {
     const Division matrix = divide(tile, s.tiles_per_matrix);
@@ -42,7 +43,7 @@ struct TileScheduler {
     return tile < s.cut_tiles;
   }
 
-  // Both numbers only grow along the steps, so their sum is unique.
+  // Neither index decreases along the steps, so their sum is unique.
   static FL_DEVICE int partial_buffer(int share, int cut_tile, int rank) {
     return (share + cut_tile) * cluster_size + rank;
   }

@@ -1,17 +1,19 @@
-// What a scheduler hands to loaders, mainloop and epilogue.
+// The unit of work that a tile scheduler gives the loaders, the mainloop and the epilogue.
 //
-// Here and in the other headers, `Config` and `Params` are the structs that the generated source defines
-// before it includes them. `fl.explain(...).source` shows both.
+// Here and in the other headers, `Config` and `Params` are structs that the generated source defines before
+// it includes them. `fl.explain(...).source` shows both. `Config::Sum` is the accumulator's type.
+// `Config::has_cut_tiles` says that split-K or stream-K divides some tiles, and `has_whole_tiles` that some
+// are not divided. `p.bound` holds a plan's bound values, and `FL_BOUND_name` is defined for each.
 #pragma once
 #include "divide.cuh"
 #include "grid.cuh"
 
 constexpr int cluster_size = Config::cluster_m * Config::cluster_n;
 
-// A cluster is a run of consecutive blocks, whose tiles go down M first.
+// A cluster is a run of consecutive CTAs, whose tiles go down M first.
 FL_DEVICE int cluster_rank() { return u32(hw::block_index()) % cluster_size; }
 
-// An element of the product. Tiles and chunks are known by their first.
+// An element of the GEMM's output. A tile or a chunk is identified by its first element.
 struct Position {
   int batch[Config::batch_rank];
   int row, column;
@@ -24,19 +26,19 @@ struct Position {
   }
 };
 
-// In a grouped product, the range of M or of K that a tile belongs to.
+// In a grouped GEMM, the range of M or of K that a tile belongs to.
 struct Group {
   int begin, end;
   int first_k;     // Where groups split K, the first step starts here, at or before `begin`.
   bool is_vacant;  // Whether these are the rows past the last offset, whose results are zero.
 };
 
-// A tile's sum over a range of steps along K. The tile may overhang the matrix or, in a cluster, miss it.
+// One output tile and a range of K steps. The tile may be partly or, in a cluster, wholly out of bounds.
 struct Work {
   Position tile;
   int first_step, steps;
-  bool is_partial;  // Whether the tile is one of those cut along K,
-  int buffer;       // and then which buffer the partial sums go to.
+  bool is_partial;  // Whether split-K or stream-K divides the tile,
+  int buffer;       // and if so, which buffer takes the partial accumulators.
   Group group = {};
 };
 
@@ -45,7 +47,7 @@ FL_DEVICE int row_end(const Params& p, const Work& work) {
   return Config::groups_split_m ? work.group.end : p.m;
 }
 
-// Whether an array's rows are pixels that no one stride steps through.
+// Whether an array's rows are pixels with no uniform stride between them.
 template <class Array, class = void>
 constexpr bool has_pixel_rows = false;
 template <class Array>
@@ -62,14 +64,14 @@ FL_DEVICE i64 row_offset(const Array& array, int row) {
   }
 }
 
-// From `row` to the one that is `down` below it.
+// The distance in elements from `row` to `row + down`.
 template <class Array>
 FL_DEVICE i64 row_distance(const Array& array, int row, int down) {
   return has_pixel_rows<Array> ? row_offset(array, row + down) - row_offset(array, row)
                                : row_offset(array, down);
 }
 
-// Whether each stored element stands for a block of them.
+// Whether each stored element applies to a block of elements, as block scales do.
 template <class Array, class = void>
 constexpr bool has_blocks = false;
 template <class Array>
@@ -88,7 +90,7 @@ FL_DEVICE auto* address_of(const Array& array, Position at) {
          at.column * array.column_stride;
 }
 
-// The same place as TMA coordinates, which start from the innermost axis.
+// The same position in TMA coordinates, which start from the innermost axis.
 struct TmaCoordinates {
   int at[2 + Config::batch_rank];
 

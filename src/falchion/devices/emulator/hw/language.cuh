@@ -1,4 +1,4 @@
-// The twin of kernels/hw/language.cuh. It also declares the functions that NVRTC has built in.
+// The emulated version of kernels/hw/language.cuh. It also declares the functions that NVRTC has built in.
 #pragma once
 #include "runtime/interface.h"
 

@@ -1,4 +1,4 @@
-// The twin of kernels/hw/mbarrier.cuh.
+// The emulated version of kernels/hw/mbarrier.cuh.
 #pragma once
 #include "types.cuh"
 

@@ -1,4 +1,4 @@
-// The twin of kernels/hw/memory.cuh.
+// The emulated version of kernels/hw/memory.cuh.
 #pragma once
 #include "types.cuh"
 

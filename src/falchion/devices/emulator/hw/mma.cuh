@@ -1,4 +1,4 @@
-// The twin of kernels/hw/mma.cuh.
+// The emulated version of kernels/hw/mma.cuh.
 #pragma once
 #include "hw/numeric.cuh"
 

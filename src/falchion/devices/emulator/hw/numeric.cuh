@@ -1,4 +1,4 @@
-// The twin of kernels/hw/numeric.cuh.
+// The emulated version of kernels/hw/numeric.cuh.
 #pragma once
 #include "types.cuh"
 

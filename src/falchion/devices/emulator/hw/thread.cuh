@@ -1,4 +1,4 @@
-// The twin of kernels/hw/thread.cuh.
+// The emulated version of kernels/hw/thread.cuh.
 #pragma once
 #include "types.cuh"
 

@@ -1,4 +1,4 @@
-// The twin of kernels/hw/tma.cuh.
+// The emulated version of kernels/hw/tma.cuh.
 #pragma once
 #include "types.cuh"
 

@@ -1,4 +1,4 @@
-// The twin of kernels/hw/wgmma.cuh.
+// The emulated version of kernels/hw/wgmma.cuh.
 #pragma once
 #include "hw/numeric.cuh"
 
@@ -46,7 +46,7 @@ void wgmma_wait(FL_SITE) {
   fl_emulator::wgmma_wait(Pending, site);
 }
 
-// The compiler already assumes that any call into the runtime may change the sums.
+// The compiler already assumes that any call into the runtime may change the accumulators.
 template <class Sum, int Count>
 void pin_registers(Sum (&)[Count]) {}
 

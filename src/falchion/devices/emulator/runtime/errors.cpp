@@ -83,7 +83,8 @@ void require_hopper(const char* instruction, Site site) {
   if (launch.capability != 90) fail("sm%d lacks this instruction, which only sm90 has", launch.capability);
 }
 
-// While one exists, a crash in a kernel fails the launch and Ctrl-C ends it. Other threads' signals pass.
+// While one exists, a crash in a kernel fails the launch and Ctrl-C ends it. Other threads' signals are
+// passed on.
 class SignalGuard {
  public:
   SignalGuard() {

@@ -1,7 +1,8 @@
-// What the twins in hw/ call. The work is done in a library that is compiled once, so kernels compile fast.
+// The runtime's entry points, which the emulated hw/ headers call. The runtime is a library that is compiled
+// once, so kernels compile fast.
 #pragma once
 
-// A twin's last parameter. It gives errors the file and line of the call.
+// The last parameter of an emulated instruction. It gives errors the caller's file and line.
 #define FL_SITE fl_emulator::Site site = fl_emulator::Site::here()
 
 namespace fl_emulator {
@@ -31,7 +32,7 @@ struct Operand {
   u64 descriptor;
   Element element;
   bool mn_major;
-  const u32* registers = nullptr;  // The thread's four, if they hold it and there is no descriptor.
+  const u32* registers = nullptr;  // The thread's A fragment, if A is in registers and has no descriptor.
 };
 
 #pragma GCC visibility push(default)

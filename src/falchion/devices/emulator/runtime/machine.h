@@ -1,4 +1,4 @@
-// The state of the one cluster that is running, and what the runtime's files offer each other.
+// The state of the one cluster that is running, and the declarations that the runtime's files share.
 #pragma once
 #include <setjmp.h>
 
@@ -14,7 +14,7 @@
 namespace fl_emulator {
 
 constexpr int warp_size = 32;
-constexpr int cell_bytes = 16;  // The grain of swizzles, and of the record of who uses shared memory.
+constexpr int cell_bytes = 16;  // The granularity of swizzles, and of tracking shared memory's users.
 constexpr u8 poison = 0xFF;     // NaN in every float type.
 
 struct Thread;
@@ -47,7 +47,7 @@ struct Step {
 template <class Operation>
 struct Groups {
   std::vector<Operation> operations;
-  std::vector<size_t> ends;  // Of each committed group.
+  std::vector<size_t> ends;  // The end of each committed group.
 
   void commit() { ends.push_back(operations.size()); }
 
@@ -76,8 +76,8 @@ struct Box {
   int tap[2];  // In im2col mode: across and down.
 };
 
-struct Product {
-  void* sums[warp_size];
+struct PendingWgmma {
+  void* accum[warp_size];
   int n;
   Operand a, b;
   bool accumulate;
@@ -101,7 +101,7 @@ struct Cell {
   const Thread* writer = nullptr;
 };
 
-// Threads that wait for all others of their block or cluster. Those that have exited are not waited for.
+// A CTA or cluster barrier. Threads that have exited are not waited for.
 struct Meeting {
   size_t running = 0;
   std::vector<Thread*> waiting;
@@ -111,10 +111,10 @@ struct Thread {
   int index = 0;
   Warp* warp = nullptr;
   Block* block = nullptr;
-  jmp_buf* resume = nullptr;  // Where it goes on; `paused` once it has started.
+  jmp_buf* resume = nullptr;  // Where it resumes; `paused` once it has started.
   jmp_buf paused;
   Step step = {};
-  void* operands = nullptr;  // What it brings to an instruction of the whole warp.
+  void* operands = nullptr;  // Its operands for a warp-wide instruction.
   const Barrier* awaited = nullptr;
   int proxy_fences = 0;
   bool may_touch_global = false, exited = false;
@@ -127,8 +127,8 @@ struct Warp {
   u32 present = 0, ready = 0, met = 0;  // Masks of lanes.
   bool scheduled = false;
   int registers = 0;  // For each thread.
-  Groups<Product> products;
-  u64 product_history = 0;  // A hash of the wgmmas it has issued.
+  Groups<PendingWgmma> wgmmas;
+  u64 wgmma_history = 0;  // A hash of the wgmmas it has issued.
 };
 
 struct Block {
@@ -145,7 +145,7 @@ struct Block {
   std::vector<const void*> acquired_maps;
 };
 
-// Asynchronous work. It lands only when no thread can run, and one waits for it.
+// Asynchronous work. It completes only when no thread can run and one waits for it.
 struct Event {
   enum Kind { remote_arrival, tma_load, end_of_wait } kind;
   Thread* issuer;
@@ -188,7 +188,7 @@ void begin_async_write(Block&, u32 offset);
 Barrier& barrier_for_async(u32 address, int rank);
 void count_bytes(Barrier&, int bytes);
 
-// All lanes of the warp bring their operands, and `act` is done once, with `operands_of(lane)`.
+// A warp-wide instruction: every lane supplies its operands, and `act` runs once, with `operands_of(lane)`.
 template <class Act>
 void as_warp(void* operands, Act act) {
   if (last_of_warp(operands)) {
@@ -202,7 +202,7 @@ Operands& operands_of(int lane) {
   return *static_cast<Operands*>(self->warp->lanes[lane].operands);
 }
 
-// XORs the bits that count 128-byte lines into those that count cells. Rows of 16 bytes stay as they are.
+// XORs the index of the 128-byte line into that of the 16-byte cell. Rows of 16 bytes are not swizzled.
 inline u32 swizzled(u32 address, u32 row_bytes) {
   return address ^ (address >> 3 & (row_bytes - cell_bytes));
 }

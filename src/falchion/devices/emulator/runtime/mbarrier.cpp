@@ -1,4 +1,4 @@
-// Barriers in shared memory. Their 8 bytes hold the address of their state, so that an overwrite shows.
+// mbarriers. Their 8 bytes of shared memory hold the address of their state, so an overwrite is detected.
 #include "runtime/machine.h"
 
 namespace fl_emulator {
@@ -15,7 +15,7 @@ static Barrier& find_barrier(u32 address, Block& block) {
        block.index);
 }
 
-// One that TMA or another block is to signal.
+// A barrier that TMA or another CTA will signal.
 Barrier& barrier_for_async(u32 address, int rank) {
   if (rank < 0 || rank >= launch.cluster) fail("signals rank %d in a cluster of %d", rank, launch.cluster);
   Block& block = cluster[rank];

@@ -37,7 +37,7 @@ void prefetch_to_l2(const void* address, Site site) {
   check_global(address, 1, 1, Access::read);
 }
 
-// As on Hopper, the first KiB is the system's and the high bits hold the block's rank.
+// As on Hopper, the first KiB is reserved and the high bits hold the CTA's rank.
 u32 shared_base() { return 1024 + (self->block->rank << 24); }
 
 u32 shared_offset(u32 address, int bytes, int alignment) {
@@ -134,7 +134,7 @@ static void move_matrices(u32 row_address, const u32* words, bool transposed, Ac
   as_warp(&mine, [&] {
     Thread* const last = self;
     for (int lane = 0; lane < warp_size; ++lane) {
-      self = &last->warp->lanes[lane];  // Each row is touched in the name of the lane that addressed it.
+      self = &last->warp->lanes[lane];  // Each row's access is attributed to the lane that addressed it.
       Lane& owner = operands_of<Lane>(lane);
       owner.row = reinterpret_cast<u16*>(touch_shared(owner.row_address, cell_bytes, cell_bytes, access));
     }

@@ -37,7 +37,7 @@ static inline float widen_inline(Element element, u32 bits) {
 
 float widen(Element element, u32 bits) { return widen_inline(element, bits); }
 
-// Rounds to nearest even. Magnitude codes stop at `overflow`; NaN gets the highest.
+// Rounds to nearest even. The encoded magnitude is capped at `overflow`; NaN gets the highest encoding.
 static u32 round_to_fields(float value, int exponent_bits, int fraction_bits, u32 overflow) {
   const u32 sign_bit = 1u << (exponent_bits + fraction_bits), sign = to_bits(value) >> 31 ? sign_bit : 0;
   if (value != value) return sign_bit - 1;

@@ -1,5 +1,5 @@
-// Runs a cluster's threads as fibers, in an order that only the seed decides and that exposes races:
-// one warp runs as far ahead as it can, and asynchronous work lands only when no thread can run.
+// Runs a cluster's threads as fibers. The order depends only on the seed, and is chosen to expose races: one
+// warp runs as far ahead as it can, and asynchronous work completes only when no thread can run.
 #include <sys/mman.h>
 #include <ucontext.h>
 #include <unistd.h>
@@ -29,7 +29,7 @@ static void make_ready(Warp& warp, u32 lanes) {
 
 void wake(Warp& warp) { make_ready(warp, warp.present); }
 
-// Their warps run next, in a random order that lets one block get ahead of its peers. Empties the list.
+// Their warps run next, in a random order that lets one CTA get ahead of its peers. Empties the list.
 void wake(std::vector<Thread*>& threads) {
   const size_t first = runnable.size();
   for (Thread* thread : threads) make_ready(*thread->warp, 1u << thread->index % warp_size);
@@ -52,7 +52,7 @@ static void land(size_t position) {
   self->step = later;
 }
 
-// Lands the remote arrivals that `chosen` picks among the first `count` events.
+// Delivers the remote arrivals that `chosen` picks among the first `count` events.
 template <class Chosen>
 static void land_arrivals(size_t count, Chosen chosen) {
   Thread* const running = self;
@@ -78,7 +78,7 @@ static void land_awaited_event() {
     const Event& event = events[i];
     if (event.barrier && event.barrier->waiting.empty()) continue;
     if (event.kind == Event::remote_arrival) {
-      // Those from one warp to one block keep their order.
+      // Arrivals from one warp to one CTA keep their order.
       return land_arrivals(i + 1, [from = event.issuer->warp, to = event.barrier->block](const Event& other) {
         return other.issuer->warp == from && other.barrier->block == to;
       });
@@ -121,7 +121,7 @@ void yield_to(std::vector<Thread*>& threads) {
   suspend();
 }
 
-// Joins the other lanes at an instruction of the whole warp. The last to come must have them all woken.
+// Joins the other lanes at a warp-wide instruction. The last lane to arrive must wake them all.
 bool last_of_warp(void* operands) {
   Warp& warp = *self->warp;
   if (warp.met) {
@@ -173,7 +173,7 @@ static void set_up_block(Block& block, int index, std::vector<Thread*>& threads)
   block.threads.resize(launch.threads);
   block.warps.resize((launch.threads + warp_size - 1) / warp_size);
   block.meeting.running = launch.threads;
-  // What ptxas gives a kernel that moves registers between warps: all that its launch bounds allow.
+  // ptxas gives a kernel that uses setmaxnreg all the registers that its launch bounds allow.
   const int registers = 65536 / (launch.kernel->threads * launch.kernel->resident) / 8 * 8;
   for (int i = 0; i < launch.threads; ++i) {
     Thread& thread = block.threads[i];
@@ -203,7 +203,7 @@ static void run_cluster(int first_block) {
 
 // Returns what went wrong, or null. Only one call may be under way at a time.
 extern "C" [[gnu::visibility("default")]] const char* fl_emulator_launch(const Launch* wanted) {
-  struct alignas(64) Line {  // As tensor maps must be aligned.
+  struct alignas(64) Line {  // The alignment that tensor maps need.
     u8 bytes[64];
   };
   std::vector<Line> params(wanted->params_bytes / sizeof(Line) + 1);

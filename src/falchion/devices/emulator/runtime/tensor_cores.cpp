@@ -1,4 +1,5 @@
-// mma and wgmma. In both, a warp multiplies 16 rows by N columns over 32 bytes of K into the same fragments.
+// mma and wgmma. In both, a warp multiplies 16 rows by N columns over 32 bytes of K, with the same
+// accumulator layout.
 #include "runtime/numeric.cpp"
 
 namespace fl_emulator {
@@ -22,7 +23,7 @@ static void widen_run(Element element, const void* from, int bytes, float* to, i
   if (size_of(element) == 4) run(static_cast<const u32*>(from));
 }
 
-static void multiply_into(void* const* sums, int n, Element element, bool accumulate) {
+static void multiply_into(void* const* accum, int n, Element element, bool accumulate) {
   using Four = float __attribute__((vector_size(16), aligned(4)));
   const bool integers = element == Element::i8 || element == Element::u8;
   const int depth = k_bytes / size_of(element);
@@ -40,7 +41,7 @@ static void multiply_into(void* const* sums, int n, Element element, bool accumu
       const float* flat = reinterpret_cast<const float*>(dots);
       for (int t = 0; t < 4; ++t) {
         const Four dot = {flat[2 * t], flat[2 * t + 1], flat[8 + 2 * t], flat[8 + 2 * t + 1]};
-        u32* words = static_cast<u32*>(sums[4 * group + t]) + column / 2;
+        u32* words = static_cast<u32*>(accum[4 * group + t]) + column / 2;
         if (integers) {
           for (int i = 0; i < 4; ++i) words[i] = (accumulate ? words[i] : 0) + int(dot[i]);
         } else {
@@ -84,16 +85,16 @@ void mma(void* d, const u32* a, const u32* b, Element a_element, Element b_eleme
   Fragments mine = {d, a, b};
   as_warp(&mine, [&] {
     if (a_element == Element::f64) return multiply_f64_fragments();
-    void* sums[warp_size];
+    void* accum[warp_size];
     for (int lane = 0; lane < warp_size; ++lane) {
       const Fragments& given = operands_of<Fragments>(lane);
       const int group = lane / 4;
       const auto k = [&](int half) { return (4 * (lane % 4) + 16 * half) / size_of(a_element); };
       widen_a_fragment(a_element, given.a, lane);
       for (int j = 0; j < 2; ++j) widen_run(b_element, given.b + j, 4, &b_values[k(j)][group], most_columns);
-      sums[lane] = given.d;
+      accum[lane] = given.d;
     }
-    multiply_into(sums, 8, a_element, true);
+    multiply_into(accum, 8, a_element, true);
   });
 }
 
@@ -150,13 +151,13 @@ static void read_operand(const Operand& operand, int first, int count, float (*v
   });
 }
 
-static void finish_product(const Product& product) {
-  // Registers are read as late as shared memory is, so that a write before the wait shows.
-  for (int lane = 0; product.a.registers && lane < warp_size; ++lane)
-    widen_a_fragment(product.a.element, product.a_registers[lane], lane);
-  if (!product.a.registers) read_operand(product.a, first_row(), warp_rows, a_values);
-  read_operand(product.b, 0, product.n, b_values);
-  multiply_into(product.sums, product.n, product.a.element, product.accumulate);
+static void finish_wgmma(const PendingWgmma& issued) {
+  // Registers are read as late as shared memory is, so that a write before the wait gives a wrong result.
+  for (int lane = 0; issued.a.registers && lane < warp_size; ++lane)
+    widen_a_fragment(issued.a.element, issued.a_registers[lane], lane);
+  if (!issued.a.registers) read_operand(issued.a, first_row(), warp_rows, a_values);
+  read_operand(issued.b, 0, issued.n, b_values);
+  multiply_into(issued.accum, issued.n, issued.a.element, issued.accumulate);
 }
 
 void wgmma(void* d, int n, const Operand& a, const Operand& b, bool accumulate, Site site) {
@@ -168,19 +169,19 @@ void wgmma(void* d, int n, const Operand& a, const Operand& b, bool accumulate, 
     u64 hash;
   } mine = {d, a.registers, (a.descriptor * 1000003 + b.descriptor) * 1021 + 2 * n + accumulate};
   as_warp(&mine, [&] {
-    Product product = {{}, n, a, b, accumulate};
+    PendingWgmma issued = {{}, n, a, b, accumulate};
     for (int lane = 0; lane < warp_size; ++lane) {
       if (operands_of<Issue>(lane).hash != mine.hash) fail("lane %d of its warp gives other operands", lane);
-      product.sums[lane] = operands_of<Issue>(lane).d;
-      product.a_registers[lane] = operands_of<Issue>(lane).a;
+      issued.accum[lane] = operands_of<Issue>(lane).d;
+      issued.a_registers[lane] = operands_of<Issue>(lane).a;
     }
     if (!a.registers) check_descriptor(a, 'A');
     check_descriptor(b, 'B');
     const auto claim = [](u32 offset, int, int) { begin_async_read(offset); };
     if (!a.registers) for_each_cell(a, first_row(), warp_rows, claim);
     for_each_cell(b, 0, n, claim);
-    self->warp->products.operations.push_back(product);
-    self->warp->product_history = self->warp->product_history * 1000003 + mine.hash;
+    self->warp->wgmmas.operations.push_back(issued);
+    self->warp->wgmma_history = self->warp->wgmma_history * 1000003 + mine.hash;
   });
 }
 
@@ -191,14 +192,14 @@ void wgmma_fence(Site site) {
 
 void wgmma_commit(Site site) {
   require_hopper("wgmma_commit", site);
-  as_warp(nullptr, [] { self->warp->products.commit(); });
+  as_warp(nullptr, [] { self->warp->wgmmas.commit(); });
 }
 
 void wgmma_wait(int pending, Site site) {
   require_hopper("wgmma_wait", site);
   if (last_of_warp(nullptr)) {
     events.push_back({Event::end_of_wait, self, self->step, nullptr, [pending] {
-                        self->warp->products.finish_all_but(pending, finish_product);
+                        self->warp->wgmmas.finish_all_but(pending, finish_wgmma);
                         wake(*self->warp);
                       }});
   }

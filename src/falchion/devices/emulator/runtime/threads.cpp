@@ -1,4 +1,4 @@
-// Shuffles, synchronisation, register hand-overs, and what must be true when a thread ends.
+// Shuffles, synchronisation, setmaxnreg, and the checks when a thread exits.
 #include "runtime/machine.h"
 
 namespace fl_emulator {
@@ -94,7 +94,7 @@ static void check_block_exit(const Block& block) {
           event.barrier->address, event.issuer->block->index, event.issuer->index,
           describe(event.step).c_str());
   for (size_t warp = 0; warp < block.warps.size(); ++warp)
-    if (block.warps[warp].product_history != block.warps[warp / 4 * 4].product_history)
+    if (block.warps[warp].wgmma_history != block.warps[warp / 4 * 4].wgmma_history)
       fail("warps %zu and %zu of one warpgroup issued different wgmmas", warp / 4 * 4, warp);
 }
 
@@ -102,7 +102,7 @@ void exit_thread() {
   self->step = {};
   self->exited = true;
   if (!self->stores.operations.empty()) fail("exits while its TMA store may still read shared memory");
-  if (!self->warp->products.operations.empty()) fail("exits while its wgmma is unfinished");
+  if (!self->warp->wgmmas.operations.empty()) fail("exits while its wgmma is unfinished");
   if (--self->block->meeting.running == 0) check_block_exit(*self->block);
   --cluster_meeting.running;
   end_if_complete(self->block->meeting);
