@@ -189,7 +189,7 @@ def test_math_operations():
     plan.math_operation = "multiply_add_saturate"
     row = np.full((1, 33026), 255, np.uint8)
     assert plan.run(row[:, 1:], row[:, 1:].T).D == 33025 * 255**2
-    with pytest.raises(fl.ConfigError, match="K is 33026, at which sums may wrap"):
+    with pytest.raises(fl.ConfigError, match="K is 33026, at which accumulators may wrap"):
         plan.run(row, row.T)
 
 

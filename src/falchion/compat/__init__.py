@@ -14,7 +14,7 @@ def install() -> None:
     Call it before anything imports them. Calling it again changes nothing.
     """
     modules.register()
-    # A worker that multiprocessing spawns inherits sys.path, and no module.
+    # A worker that multiprocessing spawns inherits sys.path but not sys.modules.
     folder = str(Path(__file__).parent / "names")
     if folder not in sys.path:
         sys.path.insert(0, folder)

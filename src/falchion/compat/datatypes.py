@@ -1,4 +1,4 @@
-"""`cutlass.utils.datatypes`: element types and arrays, from one framework to another."""
+"""`cutlass.utils.datatypes`: converts element types between frameworks, and recognises their arrays."""
 
 import importlib
 import sys
@@ -24,7 +24,7 @@ __all__ = [
 
 
 def library_type(inp: Any) -> DataType:
-    """Of a `DataType`, or of a NumPy, CuPy or torch type."""
+    """The `DataType` of a `DataType`, or of a NumPy, CuPy or torch type."""
     if isinstance(inp, DataType):
         return inp
     dtype = element_type(inp, "the argument of library_type")

@@ -20,7 +20,7 @@ def _names(module: ModuleType, names: str | None = None) -> dict[str, Any]:
 
 
 def _interface() -> dict[str, dict[str, Any]]:
-    """By the path beneath `cutlass`. A package comes before its modules."""
+    """Each module's names, by its path beneath `cutlass`. A package comes before its modules."""
     activations = {function.__name__: function for function in fl.epilogue.get_activations()}
     device, tensor = _names(fl, "device_cc"), _names(fl, "Tensor")
     memory, tile = _names(fl, "create_memory_pool"), _names(fl, "TileDescription")
@@ -67,7 +67,7 @@ def _tree(root: str, contents: dict[str, dict[str, Any]]) -> dict[str, ModuleTyp
     tree: dict[str, ModuleType] = {}
     for path, names in contents.items():
         module = tree[root + path] = ModuleType(root + path)
-        # With nowhere to search, an unknown submodule is a ModuleNotFoundError.
+        # With an empty search path, an unknown submodule is a ModuleNotFoundError.
         vars(module).update(names, __spec__=ModuleSpec(root + path, None, is_package=True), __path__=[])
         parent, _, name = (root + path).rpartition(".")
         if path and not callable(getattr(tree[parent], name, None)):  # `emit.pytorch` stays the function.

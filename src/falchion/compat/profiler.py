@@ -12,7 +12,7 @@ from falchion.plans.gemm import Gemm
 class CUDAEventProfiler:
     """Runs `op.run(*args, **kwargs)` once. Calling it returns the mean milliseconds of further runs.
 
-    They are queued back to back between two waits, so the host's clock serves on every device and stream.
+    The runs are queued back to back between two syncs, so the host's clock works on any device and stream.
     """
 
     def __init__(

@@ -1,4 +1,4 @@
-"""`cutlass.shape`: sizes that programs carry about. No plan takes them."""
+"""`cutlass.shape`: classes that hold problem sizes. No plan takes them."""
 
 from dataclasses import dataclass
 

@@ -1,4 +1,4 @@
-"""What every plan has: declared types, options, an epilogue, and the ways to build and run a kernel."""
+"""The base of the plans: declared types, options, an epilogue, and building and running a kernel."""
 
 import copy
 from collections.abc import Mapping
@@ -14,10 +14,10 @@ from falchion.core.problem import accumulator_type
 from falchion.core.target import Target, typical_target
 from falchion.ops.signature import Operation as ShapeRules
 from falchion.plans.bindings import Bindings
-from falchion.plans.calls import Call, Settings
+from falchion.plans.calls import PlanCall, Settings
 from falchion.plans.enums import MathOperation, OpcodeClass, member
 from falchion.plans.environment import DEFAULT_CAPABILITY, plan_device
-from falchion.plans.linear import ACTIVATIONS, Function, Linear, read_number
+from falchion.plans.linear_combination import ACTIVATIONS, Function, LinearCombination, read_number
 from falchion.plans.operation import Operation, Result
 from falchion.plans.options import Options, Swizzle
 from falchion.plans.runner import FunctionCall, Inputs, Runner, users_names
@@ -26,13 +26,13 @@ from falchion.plans.tiles import TileDescription, describe, read_tile
 from falchion.plans.visitor import Visitor
 from falchion.tuner.trials import Tuning
 
-# Of A, B and C, in elements. None is the most that a kernel can use.
+# Of A, B and C, in elements. None means the widest alignment that a kernel can use.
 Alignments = tuple[int | None, int | None, int | None]
 NATURAL: Alignments = (None, None, None)
 
 
 class Origin(NamedTuple):
-    """A plan as it was when it made an operation."""
+    """A snapshot of the plan that made an operation, for `emit`."""
 
     kind: str
     declared: Mapping[str, Declared]
@@ -41,7 +41,7 @@ class Origin(NamedTuple):
 
 
 class OperationBase:
-    """The base of the plans. A subclass names its shape rules, and supplies `_stand_ins`.
+    """The base of the plans. A subclass names its shape rules, and supplies `_typical_layouts`.
 
     A setting that cannot be honoured is refused when it is made, and the plan stays as it was.
     """
@@ -85,7 +85,7 @@ class OperationBase:
         other = object.__new__(type(self))
         vars(other).update(vars(self), _tile=copy.deepcopy(self._tile))
         other._warned, other._bound, settings = set(self._warned), self._bound._copy(), self._runner.settings
-        if isinstance(settings.epilogue, Linear):  # Its argument is changed in place.
+        if isinstance(settings.epilogue, LinearCombination):  # Its argument is changed in place.
             settings = replace(settings, epilogue=copy.copy(settings.epilogue))
         other._keep(settings)
         other._runner.latest = self._runner.latest
@@ -97,15 +97,15 @@ class OperationBase:
         other._runner.latest = self._runner.latest
         return other
 
-    def _stand_ins(self, alignments: Alignments, shape: tuple[int, ...] | None) -> dict[str, Layout]:
-        """Each declared array, for building a kernel with none at hand. `shape` is D's, if that is known."""
+    def _typical_layouts(self, alignments: Alignments, shape: tuple[int, ...] | None) -> dict[str, Layout]:
+        """A layout for each declared array, to build a kernel without arrays. `shape` is D's, if known."""
         raise NotImplementedError
 
-    def _linear(self, activation: Any) -> Linear:
-        return Linear(self._accumulator, self._declared, activation)
+    def _linear(self, activation: Any) -> LinearCombination:
+        return LinearCombination(self._accumulator, self._declared, activation)
 
     def _adopt(self, settings: Settings) -> None:
-        """With no option set there is nothing to refuse, and so no GPU is woken."""
+        """Validates the settings and keeps them. With no option set, this does not initialise CUDA."""
         options = settings.options
         if options != Options(options.a, options.b, options.tf32):
             self._operation(settings)
@@ -138,22 +138,22 @@ class OperationBase:
             return target
         return typical_target(options.cc or DEFAULT_CAPABILITY)
 
-    def _rehearsal(self, settings: Settings, alignments: Alignments = NATURAL) -> Call:
-        """The call on stand-ins for the arrays. It has no prologues, whose arrays would not fit those."""
+    def _typical_call(self, settings: Settings, alignments: Alignments = NATURAL) -> PlanCall:
+        """The call on `_typical_layouts`. It leaves out prologues, whose arrays would not fit them."""
         epilogue = settings.epilogue
         shape, examples = (
             (epilogue.shape, epilogue.examples) if isinstance(epilogue, Visitor) else (None, None)
         )
-        layouts = self._stand_ins(alignments, shape)
+        layouts = self._typical_layouts(alignments, shape)
         beta = self.beta if "C" in layouts else 0.0
         variant, args, out = epilogue.bind(layouts.get("C"), layouts["D"], self.alpha, beta, examples)
         args, settings = args | self._bound._stand_ins(layouts), replace(settings, prologues=(None, None))
-        return Call(settings, (layouts["A"], layouts["B"]), variant, args, out, device="cpu")
+        return PlanCall(settings, (layouts["A"], layouts["B"]), variant, args, out, device="cpu")
 
     def _operation(self, settings: Settings, alignments: Alignments = NATURAL) -> Operation:
-        return self._operation_of(self._rehearsal(settings, alignments), settings)
+        return self._operation_of(self._typical_call(settings, alignments), settings)
 
-    def _operation_of(self, call: Call, settings: Settings) -> Operation:
+    def _operation_of(self, call: PlanCall, settings: Settings) -> Operation:
         operation = call.operation(self._target(settings.options))
         settings = replace(settings, epilogue=copy.copy(settings.epilogue))  # Its argument may be changed.
         operation.origin = Origin(self._kind, self._declared, settings, self._bound._copy())
@@ -249,7 +249,7 @@ class OperationBase:
     def _tune(self, runner: Runner, given: tuple[Any, ...], how: dict[str, Any]) -> Tuning:
         """`given` is A, B, C, D, alpha, beta and visitor_args."""
         inputs = self._inputs(*(*given, how.pop("stream", None), None))
-        with self._bound._on_trial():
+        with self._bound._undone_on_error():
             function, operands, keywords = self._function_call(runner, inputs)
             count = len(inputs.A) if self._kind == "grouped" else None
             with users_names(runner.settings.epilogue.outputs, count):
@@ -259,7 +259,7 @@ class OperationBase:
     def operation(self) -> Operation | None:
         """The kernel of the last `compile` or `run`, or None if there has been none with these settings."""
         latest = self._runner.latest
-        return self._operation_of(latest, self._runner.settings) if isinstance(latest, Call) else latest
+        return self._operation_of(latest, self._runner.settings) if isinstance(latest, PlanCall) else latest
 
     @property
     def cc(self) -> int:
@@ -268,7 +268,7 @@ class OperationBase:
 
     @property
     def current_cc(self) -> int:
-        """That of the kernel family: 90 for Hopper's, and otherwise 80, or `cc` or `kernel_cc` if less."""
+        """The kernel family's capability: 90 for sm90, otherwise the least of 80, `cc` and `kernel_cc`."""
         return min(self._construct().arch, self._runner.settings.options.kernel_cc or 90)
 
     @staticmethod
@@ -279,7 +279,7 @@ class OperationBase:
     def activation(self) -> Function:
         """Set it to a function, a name, or `(either, argument)`. That removes any `epilogue_visitor`."""
         epilogue = self._runner.settings.epilogue
-        return epilogue.activation if isinstance(epilogue, Linear) else ACTIVATIONS["identity"]
+        return epilogue.activation if isinstance(epilogue, LinearCombination) else ACTIVATIONS["identity"]
 
     @activation.setter
     def activation(self, activation: Any) -> None:
@@ -288,11 +288,11 @@ class OperationBase:
             self._runner.settings.epilogue,
         )
         if (
-            isinstance(old, Linear)
+            isinstance(old, LinearCombination)
             and old.activation is new.activation
             and None not in (old.argument, new.argument)
         ):
-            old.argument = new.argument  # A run-time value, on which nothing that was checked depends.
+            old.argument = new.argument  # A run-time value, so the checked calls stay valid.
         else:
             self._adopt(replace(self._with(), epilogue=new))
 
@@ -309,10 +309,10 @@ class OperationBase:
             self._adopt(replace(self._with(), epilogue=visitor or self._linear("identity")))
 
     def bind(self, /, **values: Any) -> None:
-        """Attaches arrays, scalars and `State`s for every later run. None takes a name away.
+        """Attaches arrays, scalars and `State`s for every later run. None unbinds a name.
 
         The prologues and the `epilogue_visitor` take them by name, and C++ finds them all in `p.bound`.
-        A `GroupedGemm` also takes a list, with an array or a scalar for each product.
+        A `GroupedGemm` also takes a list, with an array or a scalar for each GEMM.
         """
         self._bound._update(values, takes_lists=self._kind == "grouped")
 
@@ -355,7 +355,7 @@ class OperationBase:
     def opclass(self, value: Any) -> None:
         opclass = None if value is None else member(OpcodeClass, value, "opclass")
         instruction = self._tile and self._tile.math_instruction
-        if instruction and instruction.opcode_class is not opclass:  # That tile was one of the other class's.
+        if instruction and instruction.opcode_class is not opclass:  # The tile belongs to the other class.
             self._adopt(self._with(opclass=opclass, tile=TileDescription()))
             self._tile = None
         else:
@@ -363,7 +363,7 @@ class OperationBase:
 
     @property
     def math_operation(self) -> MathOperation:
-        return self._runner.settings.options.operation
+        return self._runner.settings.options.effective_math_operation
 
     @math_operation.setter
     def math_operation(self, value: Any) -> None:
@@ -372,7 +372,7 @@ class OperationBase:
 
     @property
     def swizzling_functor(self) -> Swizzle | None:
-        """The order of the tiles, or stream-K: one of `falchion.swizzle`, or None to have it chosen."""
+        """The tile rasterisation, or stream-K: one of `falchion.swizzle`, or None to have it chosen."""
         return self._runner.settings.options.swizzle
 
     @swizzling_functor.setter
@@ -396,17 +396,20 @@ class OperationBase:
     def tile_descriptions(self) -> list[TileDescription]:
         """The tiles of the best kernel family that the other settings allow, likely fastest first."""
         settings = self._with_tile(None)
-        call, target = self._rehearsal(settings), self._target(settings.options)
+        call, target = self._typical_call(settings), self._target(settings.options)
         best = call.operation(target).config
         wanted = Config(family=best.family, swap=best.swap, split_k=1, stream_k=False)
         configs = tuner.candidates(call.problem, target, wanted)
-        return [describe(config, call.problem, target, settings.options.operation) for config in configs]
+        return [
+            describe(config, call.problem, target, settings.options.effective_math_operation)
+            for config in configs
+        ]
 
 
 def _check_accumulator(wanted: DType, actual: DType) -> None:
-    """A narrower one is met by the wider sum, and any by an exact one."""
+    """Our accumulator also satisfies a narrower request. An integer one is exact, so it satisfies any."""
     if actual.is_float and (not wanted.is_float or wanted.size > actual.size):
         raise ArgumentTypeError(
             f"element_accumulator is {wanted.numpy}; expected {actual.numpy}, "
-            "which these operands are summed in, or a narrower float"
+            "in which these operands are accumulated, or a narrower float"
         )

@@ -20,7 +20,7 @@ from falchion.fusion.value import as_number
 from falchion.ops.prologues import BoundName
 from falchion.plans.tensors import element_type, layout_of
 
-_lock = threading.Lock()  # Not a plan's own, which would keep plans from being copied.
+_lock = threading.Lock()  # Global, because a plan that held a lock could not be copied.
 
 
 class State:
@@ -63,7 +63,7 @@ class State:
         return in_order(self.dtype or arriving_type(model), model.shape, slowest_first(model.strides), gpu)
 
     def values(self, name: str, layout: Layout) -> np.ndarray[Any, Any]:
-        """What the array starts as."""
+        """The array's initial contents."""
         fill = convert(np.array(self.fill), layout.dtype)
         if not layout.dtype.is_float and fill != self.fill:
             raise ArgumentTypeError(f"{name} has fill={self.fill}; expected a value of {layout.dtype.numpy}")
@@ -125,8 +125,8 @@ class Bindings(Mapping[str, Any]):
             return self._args
 
     @contextmanager
-    def _on_trial(self) -> Iterator[None]:
-        """Drops the states that a refused call made: they may be like the very operand that was wrong."""
+    def _undone_on_error(self) -> Iterator[None]:
+        """Drops the states that a refused call allocated: they may be shaped like the wrong operand."""
         known = set(self._arrays)
         try:
             yield
@@ -145,7 +145,7 @@ class Bindings(Mapping[str, Any]):
         return args | {self._key(name): value for name, value in named.items()}
 
     def _copy(self) -> "Bindings":
-        """Later calls of `bind` do not reach it. The arrays are shared."""
+        """Later calls of `bind` do not affect the copy. The arrays are shared."""
         other = Bindings()
         other._given = {name: list(x) if type(x) is list else x for name, x in self._given.items()}
         other._arrays = dict(self._arrays)
@@ -161,7 +161,7 @@ class Bindings(Mapping[str, Any]):
                 )
 
     def _stand_ins(self, operands: Mapping[str, Layout]) -> dict[Any, Any]:
-        """For `args`, where a kernel is built with no run."""
+        """Layouts for `args`, to build a kernel without running it."""
         args = {}
         for name, value in self._given.items():
             if isinstance(value, State):
@@ -191,7 +191,7 @@ def in_order(dtype: DType, shape: Sequence[int], order: Sequence[int], gpu: int 
 
 
 def _allocate(name: str, state: State, A: Any, B: Any, stream: int | None) -> Any:
-    """As the kind of array that a result would be. JAX's are never written, so ours stand in for them."""
+    """Allocates the kind of array that a result would be. JAX arrays are immutable, so ours replace them."""
     read = {"A": layout_of(A, "A", stream), "B": layout_of(B, "B", stream)}
     layout = state.layout({operand: x for operand, (_, x) in read.items()})
     kind: Kind = next((kind for kind, x in read.values() if x.gpu is not None), read["A"][0])

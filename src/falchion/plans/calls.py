@@ -1,4 +1,4 @@
-"""One combination of settings and arrays, as a call of `ops`."""
+"""Turns a plan's settings and one set of array layouts into a call of `ops`."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -15,7 +15,7 @@ from falchion.fusion.parameters import named_parameters
 from falchion.ops.prologues import BoundName, hooks
 from falchion.ops.signature import Operation as ShapeRules
 from falchion.plans.enums import LayoutType, MathOperation
-from falchion.plans.linear import Function, Linear
+from falchion.plans.linear_combination import Function, LinearCombination
 from falchion.plans.operation import Operation
 from falchion.plans.options import Options
 from falchion.plans.tensors import Declared, order_of
@@ -24,15 +24,15 @@ from falchion.plans.visitor import Visitor
 
 @dataclass(frozen=True)
 class Settings:
-    rules: ShapeRules  # Of a function of `ops`.
+    rules: ShapeRules  # Those of `matmul`, of a convolution or of a list of GEMMs.
     operands: tuple[Declared, Declared]
     options: Options
-    epilogue: Linear | Visitor
+    epilogue: LinearCombination | Visitor
     prologues: tuple[Function | None, Function | None] = (None, None)
 
 
-class Call:
-    """Each array is given as its Layout. `device` is None for the usual one."""
+class PlanCall:
+    """Each array is given as its Layout. `device` is None for the default device."""
 
     def __init__(
         self,
@@ -49,7 +49,7 @@ class Call:
             _refuse_overflow(self._options, product.a.shape[-1])
         own = {name: x for name, x in args.items() if type(name) is not BoundName}
         bound = {x.name for x in args if type(x) is BoundName}
-        reserved = own.keys() - bound if isinstance(epilogue, Linear) else set()
+        reserved = own.keys() - bound if isinstance(epilogue, LinearCombination) else set()
         offered = sorted((own.keys() | bound) - reserved)
         prologues = [_prologue(*x, offered, reserved) for x in zip("AB", settings.prologues, strict=True)]
         self.epilogue = hooks(epilogue.function(variant, product.shape, own, out), *prologues)
@@ -71,12 +71,12 @@ class Call:
         return self._explanation.problem
 
     def _choose(self, target: Target) -> tuple[Config, Config]:
-        """The first config that honours the options and can run: as it is, and completed."""
+        """The first config that honours the options and can run, both as given and completed."""
         return self._options.choose(self.problem, target, self._column_major)
 
     @cached_property
     def config(self) -> Config | None:
-        """For the function's keyword."""
+        """The value for the `config` keyword."""
         configs = self._options.configs(self._column_major)
         if len(configs) == 1 and not self._options.kernel_cc:
             return configs[0] if configs[0].given() else None
@@ -85,13 +85,18 @@ class Call:
 
     @cached_property
     def keywords(self) -> dict[str, Any]:
-        """The function's, but for the arrays and the stream."""
+        """The call's keywords, except for the arrays and the stream."""
         return {name: getattr(self, name) for name in ("out_dtype", "epilogue", "precision", "config")}
 
     def operation(self, target: Target) -> Operation:
         """The kernel for the call's device or, if that is the cpu, for `target`."""
         target = devices.get_target(self._explanation.device) or target
-        return Operation(self.problem, self._choose(target)[1], target, self._options.operation)
+        return Operation(
+            self.problem, self._choose(target)[1], target, self._options.effective_math_operation
+        )
+
+
+Call = PlanCall  # Stored pickles of plans use this name.
 
 
 def _prologue(side: str, prologue: Any, offered: list[str], reserved: set[str]) -> Any:
@@ -112,11 +117,12 @@ def _prologue(side: str, prologue: Any, offered: list[str], reserved: set[str]) 
 
 
 def _refuse_overflow(options: Options, k: int) -> None:
-    """Integer sums wrap, so they are as good as saturating ones only while they cannot overflow."""
+    """Integer accumulators wrap, which equals saturating only while they cannot overflow."""
     largest = 1
     for dtype in (options.a, options.b):
         largest *= 255 if dtype.numpy.kind == "u" else 128
     if k * largest >= 2**31:
         raise ConfigError(
-            f"K is {k}, at which sums may wrap; multiply_add_saturate takes up to {(2**31 - 1) // largest}"
+            f"K is {k}, at which accumulators may wrap; "
+            f"multiply_add_saturate takes up to {(2**31 - 1) // largest}"
         )

@@ -9,16 +9,16 @@ from falchion.core.errors import ArgumentError, ArgumentTypeError
 from falchion.fusion.shaping import integers
 from falchion.ops import conv
 from falchion.plans.base import NATURAL, Alignments, OperationBase
-from falchion.plans.calls import Call, Settings
+from falchion.plans.calls import PlanCall, Settings
 from falchion.plans.enums import ConvKind, DataType, IteratorAlgorithm, SplitKMode, StrideSupport, member
 from falchion.plans.operation import Operation, Result
 from falchion.plans.options import BANDS, Swizzle
 from falchion.plans.runner import MAX_CALLS, Runner
-from falchion.plans.tensors import Declared, declare, layout_of
+from falchion.plans.tensors import Declared, declare, layout_of, stand_ins
 from falchion.plans.visitor import Visitor
 from falchion.tuner.trials import Tuning
 
-# With no arrays to go by, a kernel is chosen for a layer that fills any GPU.
+# Without arrays, the kernel is chosen for a layer that is large enough to fill any GPU.
 _IMAGE, _FILTERS = (128, 28, 28, 256), (256, 3, 3, 256)
 _TYPICAL_SHAPES = {
     "fprop": {"A": _IMAGE, "B": _FILTERS, "D": _IMAGE},
@@ -82,21 +82,14 @@ class Conv2d(OperationBase):
         super()._keep(settings)
         self._runners: dict[object, Runner] = {}  # One for each geometry and split.
 
-    def _rehearsal(self, settings: Settings, alignments: Alignments = NATURAL) -> Call:
-        """Without any visitor, whose examples would not fit the typical layer."""
+    def _typical_call(self, settings: Settings, alignments: Alignments = NATURAL) -> PlanCall:
+        """Leaves out any visitor, whose examples would not fit the typical layer."""
         if isinstance(settings.epilogue, Visitor):
             settings = replace(settings, epilogue=self._linear("identity"))
-        return super()._rehearsal(settings, alignments)
+        return super()._typical_call(settings, alignments)
 
-    def _stand_ins(self, alignments: Alignments, shape: tuple[int, ...] | None) -> dict[str, Layout]:
-        shapes, given = _TYPICAL_SHAPES[self._kind], dict(zip("ABC", alignments, strict=True))
-        layouts = {}
-        for name, declared in self._declared.items():
-            keyword = "C" if name == "D" else name
-            layouts[name] = declared.stand_in(
-                shapes.get(name, shapes["D"]), given[keyword], f"alignment_{keyword}"
-            )
-        return layouts
+    def _typical_layouts(self, alignments: Alignments, shape: tuple[int, ...] | None) -> dict[str, Layout]:
+        return stand_ins(self._declared, _TYPICAL_SHAPES[self._kind], alignments, {})
 
     def _set(self, algorithm: Any, stride_support: Any, swizzle: Any, activation: Any) -> None:
         if stride_support is not None:
@@ -158,7 +151,7 @@ class Conv2d(OperationBase):
         *,
         visitor_args: Any = None,
     ) -> Result:
-        """A gradient's shape is that of D, or else of C. With one slice, how to cut the sum is chosen."""
+        """A gradient's shape is that of D, or else of C. With one slice, split-K is chosen automatically."""
         runner = self._runner_for(A, B, self._shape(C, D, visitor_args), stride, padding, dilation, split_k)
         return self._run(runner, A, B, C, D, alpha, beta, sync, print_module, visitor_args, stream)
 
@@ -183,7 +176,7 @@ class Conv2d(OperationBase):
         return self._tune(runner, (A, B, C, D, alpha, beta, visitor_args), how)
 
     def _shape(self, C: Any, D: Any, visitor_args: Any) -> Any:
-        """A gradient's, which does not follow from the operands."""
+        """A gradient's shape, which does not follow from the operands."""
         if self._kind == "fprop":
             return None
         if D is None and isinstance(visitor_args, Mapping):
@@ -234,7 +227,7 @@ class Conv2d(OperationBase):
 
     @property
     def swizzling_stride(self) -> int:
-        """How many rows of tiles are swept together: 1, 2, 4 or 8."""
+        """How many rows of tiles are rasterised together: 1, 2, 4 or 8."""
         return BANDS.get(self.swizzling_functor or Swizzle.IdentitySwizzle1, 1)
 
     @swizzling_stride.setter
@@ -245,7 +238,7 @@ class Conv2d(OperationBase):
 
 
 def _read_split(split_k: Any) -> int | None:
-    """Both modes add the slices in a fixed order, and then run the epilogue once."""
+    """Both split-K modes reduce the slices in a fixed order, and then run the epilogue once."""
     if (
         not isinstance(split_k, tuple | list)
         or len(split_k) != 2
@@ -258,7 +251,7 @@ def _read_split(split_k: Any) -> int | None:
 
 
 class _OneKind(Conv2d):
-    """Takes `Conv2d`'s parameters but `kind`, with names of its own for A, B and D."""
+    """Takes `Conv2d`'s parameters but `kind`, with its own names for A, B and D."""
 
     _fixed_kind: ClassVar[str]
     _names: ClassVar[tuple[str, str, str]]

@@ -1,4 +1,4 @@
-"""Where plans run, and what else the CUTLASS Python interface tells a program of its surroundings."""
+"""The CUTLASS Python interface's global names: device, logging, paths and the memory pool."""
 
 import logging
 import os
@@ -13,23 +13,23 @@ from falchion.devices.cuda.context import LEGACY_STREAM, get_context
 from falchion.devices.cuda.driver import check
 from falchion.devices.cuda.memory import get_pool
 
-# What a plan describes where no kernel runs and `cc` is not given.
+# A plan's `cc` on the CPU, unless one is given.
 DEFAULT_CAPABILITY = 90
 
 logger = logging.getLogger("falchion")
 source_path = CUTLASS_PATH = str((*user_folders(), PACKAGED)[0])
-# Programs delete this file to make an edit count. It is never made, as no kernel can be stale.
+# Programs delete this file to force a rebuild. It is never created, as no kernel can be stale.
 CACHE_FILE = "compiled_cache.db"
 use_rmm = False  # Only `set_allocator` brings RMM in.
 
 
 def set_log_level(level: int | str) -> None:
-    """Of the `falchion` logger alone. If the program has set up no logging, messages go to stderr."""
+    """Sets only the `falchion` logger's level. If logging is not configured, messages go to stderr."""
     try:
         logger.setLevel(level)
     except (TypeError, ValueError):
         raise ArgumentError(f"level is {level!r}; expected one of logging's, such as logging.INFO") from None
-    if logger.level < logging.WARNING and not logger.hasHandlers():  # Logging's fallback drops those.
+    if logger.level < logging.WARNING and not logger.hasHandlers():  # The default handler would drop them.
         logger.addHandler(logging.StreamHandler())
 
 

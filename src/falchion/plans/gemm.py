@@ -1,4 +1,4 @@
-"""The plan for a matrix product."""
+"""The plan for a GEMM."""
 
 from typing import Any
 
@@ -11,10 +11,10 @@ from falchion.plans.base import NATURAL, Alignments, OperationBase
 from falchion.plans.enums import DataType, LayoutType, member
 from falchion.plans.operation import Operation, Result
 from falchion.plans.options import Swizzle
-from falchion.plans.tensors import Declared, declare, layout_of
+from falchion.plans.tensors import Declared, declare, layout_of, stand_ins
 from falchion.tuner.trials import Tuning
 
-# With no arrays to go by, a kernel is chosen for a product that fills any GPU.
+# Without arrays, the kernel is chosen for a GEMM that is large enough to fill any GPU.
 TYPICAL_EXTENT = 4096
 
 
@@ -72,7 +72,7 @@ class Gemm(OperationBase):
             kernel_cc=kernel_cc,
         )
 
-    def _stand_ins(self, alignments: Alignments, shape: tuple[int, ...] | None) -> dict[str, Layout]:
+    def _typical_layouts(self, alignments: Alignments, shape: tuple[int, ...] | None) -> dict[str, Layout]:
         arrays = {"A": self.A, "B": self.B, "C": self.C, "D": self.D}
         real = {}
         if self.A is not None and self.B is not None and shape is None and alignments == NATURAL:
@@ -84,14 +84,7 @@ class Gemm(OperationBase):
             ).shape
         shape = (TYPICAL_EXTENT, TYPICAL_EXTENT) if shape is None else shape
         shapes = {"A": (*shape[:-1], TYPICAL_EXTENT), "B": (*shape[:-2], TYPICAL_EXTENT, *shape[-1:])}
-        given = dict(zip("ABC", alignments, strict=True))
-        layouts = {}
-        for name, declared in self._declared.items():
-            keyword = "C" if name == "D" else name
-            layouts[name] = real.get(name) or declared.stand_in(
-                shapes.get(name, shape), given[keyword], f"alignment_{keyword}"
-            )
-        return layouts
+        return stand_ins(self._declared, shapes | {"D": shape}, alignments, real)
 
     def construct(
         self,

@@ -1,7 +1,6 @@
-"""The plan for a list of matrix products."""
+"""The plan for a list of GEMMs."""
 
 import os
-from functools import partial
 from typing import Any
 
 import numpy as np
@@ -12,8 +11,8 @@ from falchion.core.errors import ArgumentError
 from falchion.ops.lists import checked_list, list_rules
 from falchion.plans.base import Alignments
 from falchion.plans.gemm import TYPICAL_EXTENT, Gemm
-from falchion.plans.linear import Linear, read_number
-from falchion.plans.operation import Result, wait_for
+from falchion.plans.linear_combination import LinearCombination, read_number
+from falchion.plans.operation import Result, waiter
 from falchion.plans.runner import FunctionCall, Inputs, Runner, users_names
 from falchion.plans.tensors import NOT_ARRAYS, layout_of
 from falchion.tuner.trials import Tuning
@@ -22,14 +21,14 @@ from falchion.tuner.trials import Tuning
 class GroupedGemm(Gemm):
     """`D[i] = activation(alpha * A[i] @ B[i] + beta * C[i])` for lists of matrices, in one launch.
 
-    It is made as a `Gemm` is. Arrays given then only declare types and layouts.
+    It takes `Gemm`'s parameters, but arrays given here only declare types and layouts.
     """
 
     _kind = "grouped"
     _rules = list_rules(1)
 
-    def _stand_ins(self, alignments: Alignments, shape: tuple[int, ...] | None) -> dict[str, Layout]:
-        return super()._stand_ins(alignments, shape or (TYPICAL_EXTENT, TYPICAL_EXTENT))
+    def _typical_layouts(self, alignments: Alignments, shape: tuple[int, ...] | None) -> dict[str, Layout]:
+        return super()._typical_layouts(alignments, shape or (TYPICAL_EXTENT, TYPICAL_EXTENT))
 
     def run(  # type: ignore[override]
         self,
@@ -47,37 +46,35 @@ class GroupedGemm(Gemm):
     ) -> Result:
         """C counts only if beta is not 0, and D is allocated if missing: the result's `D` is the list.
 
-        In `visitor_args` each output is a list, and so is any input that differs between the products.
+        In `visitor_args` each output is a list, and so is any input that differs between the GEMMs.
         """
         return self._run(self._current(), A, B, C, D, alpha, beta, sync, print_module, visitor_args, stream)
 
     def _inputs(self, A: Any, B: Any, C: Any, D: Any, *others: Any) -> Inputs:  # type: ignore[override]
-        """The plan's own arrays are no defaults here."""
+        """The constructor's arrays are not defaults here."""
         return super()._inputs(A, B, C, D, *others)._replace(A=A, B=B, C=C, D=D)
 
     def _launch(self, runner: Runner, inputs: Inputs, print_module: bool) -> Result:
         (A, B), outputs = inputs[:2], runner.settings.epilogue.outputs
-        with self._bound._on_trial():
+        with self._bound._undone_on_error():
             if not (prepared := _prepare(runner, inputs)):
                 return Result([], tuple([] for _ in outputs), None)
             checked, keywords = prepared
             with users_names(outputs, len(A)):
                 results = ops.grouped_matmul(A, B, **keywords)
         call, _, gpu, current_stream, warnings = checked
-        runner.latest, stream = call, inputs.stream
+        runner.latest = call
         runner.warn(warnings, reads_c="C" in keywords["args"])
         if print_module:
             print(ops.explain(ops.grouped_matmul, A, B, **keywords).source or self.construct().emit())
-        wait: Any = None
-        if gpu is not None and (stream is not None or current_stream):
-            wait = partial(wait_for, gpu, current_stream(gpu) if stream is None else stream)
-        elif gpu is not None:
+        wait = waiter(gpu, current_stream, inputs.stream)
+        if gpu is not None and not wait:
             wait = ops.waiter(ops.grouped_matmul, A, B, **keywords)
         return Result(results[runner.main_output] if type(results) is tuple else results, results, wait)
 
     def _function_call(self, runner: Runner, inputs: Inputs) -> FunctionCall:
         if not (prepared := _prepare(runner, inputs)):
-            raise ArgumentError("A is an empty list; expected at least one product to tune or explain")
+            raise ArgumentError("A is an empty list; expected at least one GEMM to tune or explain")
         return ops.grouped_matmul, inputs[:2], prepared[1]
 
     def tune(  # type: ignore[override]
@@ -104,7 +101,7 @@ def _prepare(runner: Runner, inputs: Inputs) -> tuple[Any, dict[str, Any]] | Non
     C, D = (x if x is None else checked_list(x, name, count) for name, x in (("C", C), ("D", D)))
     if not count:
         return None
-    if isinstance(epilogue, Linear) and not read_number(beta, "beta"):
+    if isinstance(epilogue, LinearCombination) and not read_number(beta, "beta"):
         C = None
     variant, args, out = runner.bind(inputs._replace(A=A[0], B=B[0], C=C, D=D))
     out = tuple(
@@ -129,6 +126,6 @@ def _prepare(runner: Runner, inputs: Inputs) -> tuple[Any, dict[str, Any]] | Non
 
 
 def _first(value: Any, name: str, count: int) -> Any:
-    """The first product's."""
+    """The value for the first GEMM."""
     value = checked_list(value, name, count)[0] if isinstance(value, list | tuple) else value
     return value.item() if isinstance(value, np.generic) else value

@@ -1,7 +1,7 @@
-"""What `construct`, `compile` and `run` return."""
+"""What `construct` and `compile` return, which CUTLASS calls an operation, and what `run` returns."""
 
 from collections.abc import Callable
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 from falchion import codegen
@@ -19,9 +19,9 @@ class Operation:
 
     origin: Any = None  # The plan's `Origin`, for `emit`.
 
-    def __init__(self, problem: Problem, config: Config, target: Target, operation: MathOperation) -> None:
+    def __init__(self, problem: Problem, config: Config, target: Target, math: MathOperation) -> None:
         self.problem, self.config, self.target = problem, config, target
-        self.tile_description = describe(config, problem, target, operation)
+        self.tile_description = describe(config, problem, target, math)
         self.arch = 90 if config.family == "sm90" else min(target.capability, 80)
 
     @cached_property
@@ -51,7 +51,7 @@ class Operation:
 
 
 class Result:
-    """A run. `D` is its output; of a visitor's outputs, the one named D, or else the first."""
+    """The result of a run. `D` is the output: with a visitor, the one named D, or else the first."""
 
     __slots__ = ("D", "_outputs", "_wait")
 
@@ -65,7 +65,15 @@ class Result:
             self._wait = None  # The stream may be destroyed from now on.
 
 
-def wait_for(gpu: int, stream: int) -> None:
+def waiter(gpu: int | None, current_stream: Any, stream: int | None) -> Callable[[], None] | None:
+    """Waits for the given stream, or else the framework's. None if there is neither, or no GPU."""
+    if gpu is None or (stream is None and not current_stream):
+        return None
+    # If the kernels went to another framework's stream, this one has been made to wait for them.
+    return partial(_wait_for, gpu, current_stream(gpu) if stream is None else stream)
+
+
+def _wait_for(gpu: int, stream: int) -> None:
     context = get_context(gpu)
     # Nothing runs while a graph is captured, and waiting would end the capture.
     if not context.is_capturing(stream):

@@ -37,7 +37,7 @@ _CLASS_FAMILIES = {OpcodeClass.Simt: ("simt",), OpcodeClass.TensorOp: ("sm90", "
 
 @dataclass(frozen=True)
 class Options:
-    """None is "not set". Making one refuses whatever is wrong on every GPU."""
+    """None means "not set". The constructor refuses combinations that no GPU can run."""
 
     a: DType
     b: DType
@@ -71,7 +71,7 @@ class Options:
         return (self.a in HALF) != (self.b in HALF)
 
     @property
-    def operation(self) -> MathOperation:
+    def effective_math_operation(self) -> MathOperation:
         mixed = MathOperation.multiply_add_mixed_input_upcast
         return self.math_operation or (mixed if self._is_mixed else MathOperation.multiply_add)
 
@@ -89,7 +89,7 @@ class Options:
         return "tf32" if self.a is F32 and on_tensor_cores else None
 
     def _families(self) -> list[str]:
-        """Those that every option allows, fastest first."""
+        """The kernel families that every option allows, fastest first."""
         allowed: dict[str, tuple[str, ...]] = {}
         if (capability := self.kernel_cc or self.cc) and capability < 90:
             name = "kernel_cc" if self.kernel_cc else "cc"
@@ -112,13 +112,13 @@ class Options:
         return families
 
     def configs(self, column_major: bool) -> list[Config]:
-        """Each way to honour the options, best first. A kernel stores a column-major D fast only swapped."""
+        """The configs that honour the options, best first. A column-major D is fast only with `swap`."""
         tile, families = self.tile, self._families()
         stream_k = (
             self.swizzle is Swizzle.ThreadblockSwizzleStreamK
             or tile.tile_scheduler is TileSchedulerType.StreamK
         )
-        # Whoever names a tile wants that very kernel at every size, so K is then cut only on request.
+        # A user who names a tile wants that kernel at every size, so K is then split only on request.
         fixed = stream_k or tile.threadblock_shape or tile.tile_scheduler is TileSchedulerType.Persistent
         common = Config(
             stages=tile.stages or None,
@@ -140,16 +140,16 @@ class Options:
             found.append(Config(**common.given() | sides, swap=swap))
         if len(families) == len(FAMILIES) and not has_sides:
             return found
-        # A family's speed counts for more than the way round.
+        # The family matters more for speed than `swap` does.
         return [replace(config, family=family) for family in families for config in found]
 
     def choose(self, problem: Problem, target: Target, column_major: bool) -> tuple[Config, Config]:
-        """The first of `configs` that can run: as it is, and completed."""
+        """The first of `configs` that can run, both as given and with every field filled in."""
         capability = target.capability
         if self.kernel_cc and (self.kernel_cc > capability or self.kernel_cc == 90 != capability):
             raise ConfigError(f"kernel_cc is {self.kernel_cc}, and such kernels do not run on {target.arch}")
         configs, refusals = self.configs(column_major), []
-        # The telling refusal is that of a family which the GPU has.
+        # The most useful error comes from a family that the GPU supports.
         usable = [c for c in configs if not (c.family and why_unavailable(c.family, problem, target))]
         for config in usable or configs:
             try:

@@ -1,4 +1,4 @@
-"""`get_option_registry`. There is no list of kernels to look in, so each question is put to a plan."""
+"""`get_option_registry`. There is no list of kernels, so each query builds a plan to find out."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -12,7 +12,7 @@ from falchion.plans.gemm import Gemm
 
 @dataclass(frozen=True)
 class ArchOptions:
-    """What products can run on a GPU of `target_cc`, in the kernel families up to `cc`."""
+    """Which GEMMs can run on a GPU of `target_cc`, in the kernel families up to `cc`."""
 
     target_cc: int
     cc: int

@@ -5,7 +5,6 @@ import os
 import re
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from functools import partial
 from typing import Any, NamedTuple
 
 from falchion import ops
@@ -14,9 +13,9 @@ from falchion.core.config import Config
 from falchion.core.errors import ArgumentError, ArgumentTypeError
 from falchion.ops.dispatch import dispatch
 from falchion.plans.bindings import Bindings
-from falchion.plans.calls import Call, Settings
-from falchion.plans.linear import Linear
-from falchion.plans.operation import Operation, Result, wait_for
+from falchion.plans.calls import PlanCall, Settings
+from falchion.plans.linear_combination import LinearCombination
+from falchion.plans.operation import Operation, Result, waiter
 from falchion.plans.tensors import NOT_ARRAYS, Declared, layout_of, order_of
 from falchion.plans.visitor import Visitor
 
@@ -42,21 +41,20 @@ class Inputs(NamedTuple):
 
 
 class _Checked(NamedTuple):
-    call: Call
+    call: PlanCall
     config: Config | None
     gpu: int | None  # None if all arrays are on the host, so that the call itself waits.
-    current_stream: Any  # Of a framework that has an array in the call, if one has streams.
-    warnings: dict[str, str]  # Those that have not been given yet, by the array's name.
+    current_stream: Any  # The getter of a framework that has streams and an array in the call, if any.
+    warnings: dict[str, str]  # Not logged yet, by the array's name.
 
 
 class Runner:
-    """A plan makes a new one whenever a setting changes, so nothing here can go stale."""
-
-    latest_list: tuple[Any, Any] = (None, None)  # The key of a grouped plan's last check, and its outcome.
+    """Caches the checked calls. A plan makes a new runner whenever a setting changes, so none is stale."""
 
     def __init__(self, settings: Settings, warned: set[str], bound: Bindings) -> None:
         self.settings, self._warned, self._bound = settings, warned, bound
-        self.latest: Call | Operation | None = None
+        self.latest: PlanCall | Operation | None = None
+        self.latest_list: tuple[Any, Any] = (None, None)  # A grouped plan's last check: key and outcome.
         self._checked: dict[object, _Checked] = {}
         # Which of several configs is taken depends on the device.
         self._asks_device = len(settings.options.configs(column_major=False)) > 1
@@ -67,8 +65,12 @@ class Runner:
         """Checked calls hold closures and device handles, so a pickle or a copy starts without them."""
         return Runner, (self.settings, self._warned, self._bound)
 
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """Pickles from the first release hold every attribute."""
+        Runner.__init__(self, state["settings"], state["_warned"], state["_bound"])
+
     def bind(self, inputs: Inputs) -> tuple[Any, dict[Any, Any], tuple[Any, ...]]:
-        """As `Linear.bind`, with the plan's bound values too."""
+        """As `LinearCombination.bind`, with the plan's bound values too."""
         A, B, C, D, alpha, beta, visitor_args, stream, named = inputs
         epilogue, bindings = self.settings.epilogue, self._bound
         if not bindings._given and not named:
@@ -86,7 +88,7 @@ class Runner:
         A, B, _, _, _, beta, _, stream, named = inputs
         settings = self.settings
         if self._bound._args is None and self._bound._given:
-            with self._bound._on_trial():
+            with self._bound._undone_on_error():
                 self._bound._arguments(A, B, stream)
                 return self.run(inputs)
         variant, args, out = self.bind(inputs)
@@ -101,7 +103,7 @@ class Runner:
                 )
             checked = self._checked.get(tuple(key))
         except (TypeError, ValueError, RuntimeError, BufferError, KeyError):
-            checked = None  # Checking says which array cannot be read.
+            checked = None  # `check` will name the array that cannot be read.
         try:
             if checked is None:
                 checked = self.check((A, B), variant, args, out, stream)
@@ -130,11 +132,8 @@ class Runner:
         self.latest = call
         if warnings:
             self.warn(warnings, reads_c=bool(beta))
-        wait: Any = None
-        if gpu is not None and (stream is not None or current_stream):
-            # If the kernels went to another framework's stream, this one has been made to wait for them.
-            wait = partial(wait_for, gpu, current_stream(gpu) if stream is None else stream)
-        elif gpu is not None:
+        wait = waiter(gpu, current_stream, stream)
+        if gpu is not None and not wait:
             wait = ops.waiter(settings.rules, A, B, out=out, args=args, **call.keywords)
         return Result(results[self.main_output] if type(results) is tuple else results, results, wait)
 
@@ -153,7 +152,7 @@ class Runner:
 
     def _ignores_c(self, args: dict[Any, Any], beta: Any) -> bool:
         """While beta is 0, a call that was refused is tried again without C."""
-        return isinstance(self.settings.epilogue, Linear) and "C" in args and not beta
+        return isinstance(self.settings.epilogue, LinearCombination) and "C" in args and not beta
 
     def check(
         self,
@@ -191,8 +190,8 @@ class Runner:
             None if x is None and name in epilogue.allocated else read(name, x, epilogue.declared[name])
             for name, x in zip(epilogue.outputs, out, strict=True)
         )
-        call = Call(self.settings, (a, b), variant, layouts, outputs)
-        # An empty array has no memory, so where it claims to be counts only if nothing else does.
+        call = PlanCall(self.settings, (a, b), variant, layouts, outputs)
+        # An empty array has no memory, so its GPU counts only if no other array has one.
         gpu = min(on_gpu, key=lambda entry: entry[2])[0] if on_gpu else None
         current_stream = next((entry[1] for entry in on_gpu if entry[1]), None)
         return _Checked(call, call.config, gpu, current_stream, warnings)
@@ -206,12 +205,12 @@ class Runner:
 
 
 @contextmanager
-def users_names(outputs: Sequence[str], products: int | None = None) -> Iterator[None]:
-    """Renames what a refusal speaks of. `products` is the length of a grouped plan's lists."""
+def users_names(outputs: Sequence[str], count: int | None = None) -> Iterator[None]:
+    """Puts the plan's names into errors from `ops`. `count` is the length of a grouped plan's lists."""
     try:
         yield
     except (ArgumentError, ArgumentTypeError) as error:
-        names = [f"{x}[{i}]" for x in outputs for i in range(products)] if products else outputs
+        names = [f"{x}[{i}]" for x in outputs for i in range(count)] if count else outputs
         error.args = (_renamed(str(error), names),)
         raise
 

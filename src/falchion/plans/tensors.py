@@ -1,4 +1,4 @@
-"""What a plan knows of an array before it has one, and how a real one is held against that."""
+"""The types and layouts that a plan declares for its arrays, and those of real arrays."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
@@ -63,11 +63,15 @@ class Declared(NamedTuple):
     order: LayoutType | None = None  # None if either will do.
 
     def stand_in(self, shape: Sequence[int], alignment: Any = None, argument: str = "") -> Layout:
-        """An array whose rows, or columns, start on multiples of `alignment` elements and no more."""
+        """A layout whose rows, or columns, are aligned to exactly `alignment` elements."""
         dense = Layout.dense(self.dtype, shape)
         if len(shape) >= 2 and self.order is LayoutType.ColumnMajor:
-            turned = Declared(self.dtype).stand_in((*shape[:-2], shape[-1], shape[-2]), alignment, argument)
-            return dense._replace(strides=(*turned.strides[:-2], turned.strides[-1], turned.strides[-2]))
+            transposed = Declared(self.dtype).stand_in(
+                (*shape[:-2], shape[-1], shape[-2]), alignment, argument
+            )
+            return dense._replace(
+                strides=(*transposed.strides[:-2], transposed.strides[-1], transposed.strides[-2])
+            )
         if alignment is None:
             return dense
         widest = VECTOR_BYTES // self.dtype.size
@@ -77,6 +81,20 @@ class Declared(NamedTuple):
             )
         padded = (*shape[:-1], round_up(shape[-1], widest) + int(alignment) % widest)
         return Layout.dense(self.dtype, padded)._replace(shape=dense.shape)
+
+
+def stand_ins(
+    declared: Mapping[str, Declared],
+    shapes: Mapping[str, Sequence[int]],
+    alignments: Sequence[Any],
+    real: Mapping[str, Layout],
+) -> dict[str, Layout]:
+    """For each declared array that has no real layout. C has D's shape, and D has C's alignment."""
+    given = dict(zip("ABC", zip(alignments, [f"alignment_{x}" for x in "ABC"], strict=True), strict=True))
+    return {
+        name: real.get(name) or x.stand_in(shapes.get(name, shapes["D"]), *given.get(name, given["C"]))
+        for name, x in declared.items()
+    }
 
 
 def declare(arrays: Mapping[str, Any], elements: Mapping[str, Any], element: Any) -> dict[str, Declared]:

@@ -68,7 +68,7 @@ class TileDescription:
 
 
 def read_tile(given: Any, current: TileDescription | None) -> TileDescription | None:
-    """The object itself, or `current` with a dict's changes. Its fields are checked and put in plain form."""
+    """The object itself, or `current` with a dict's changes. Its fields are checked and normalised."""
     names = [field.name for field in fields(TileDescription)]
     if isinstance(given, Mapping):
         if unknown := [key for key in given if key not in names]:
@@ -107,12 +107,12 @@ def _is_count(value: Any, least: int) -> bool:
 
 
 def oriented(shape: Sequence[int], swap: bool | None) -> list[int]:
-    """Between the product's (M, N, ...) and that of a kernel which may compute its transpose."""
+    """Converts between the GEMM's (M, N, ...) and the kernel's, which with `swap` computes the transpose."""
     return [shape[1], shape[0], *shape[2:]] if swap else list(shape)
 
 
-def describe(config: Config, problem: Problem, target: Target, operation: MathOperation) -> TileDescription:
-    """The description that selects a complete config again."""
+def describe(config: Config, problem: Problem, target: Target, math: MathOperation) -> TileDescription:
+    """The `TileDescription` that selects this complete config."""
     plain = main_product(problem, target)
     blueprint = Blueprint(swapped(plain) if config.swap else plain, config, target)
     (m, n, _), threads, depth = blueprint.tile, blueprint.threads, 32 // blueprint.a.dtype.size
@@ -135,7 +135,7 @@ def describe(config: Config, problem: Problem, target: Target, operation: MathOp
         stages=blueprint.stages,
         warp_count=oriented([m // threads.warp_rows, n // threads.warp_columns, 1], config.swap),
         math_instruction=MathInstruction(
-            oriented(instruction, config.swap), a, b, accumulator, opclass, operation
+            oriented(instruction, config.swap), a, b, accumulator, opclass, math
         ),
         cluster_shape=oriented([*blueprint.cluster, 1], config.swap),
         kernel_schedule=schedule,

@@ -18,14 +18,14 @@ from falchion.fusion.shaping import integers
 from falchion.fusion.symbol import Symbol
 from falchion.fusion.value import Value, as_number
 from falchion.fusion.views import Shape
-from falchion.plans.linear import Function, with_rank
+from falchion.plans.linear_combination import Function, with_rank
 from falchion.plans.tensors import Declared, Tensor, element_type
 
 _OTHER_NUMBERS = (int, np.generic)
 
 
 def reduction(reduce: Function, x: Any, dim: Any) -> Any:
-    """A traced one is left pending, for the shape of its output to settle the axes."""
+    """A traced reduction is deferred, because its output's shape decides the axes."""
     return partial(reduce, x, axis=dim) if isinstance(x, (Value, Symbol)) else reduce(x, dim)
 
 
@@ -54,7 +54,7 @@ def _fit(returned: Any, shapes: tuple[Shape | None, ...]) -> tuple[Any, ...]:
 
 
 def _meant_axes(pending: Any, shape: Shape) -> list[int]:
-    """Those to reduce at any size. Along an axis of extent 1 the example cannot tell, but `dim` can."""
+    """The axes to reduce at any size. Where the example has extent 1, only `dim` can tell."""
     whole, dim = pending.args[0].shape, pending.keywords["axis"]
     rank, padded = len(whole), (1,) * len(whole) + shape
     named = range(rank) if dim is None else [axis % rank for axis in integers(dim, "dim")]
@@ -62,7 +62,7 @@ def _meant_axes(pending: Any, shape: Shape) -> list[int]:
 
 
 class Visitor:
-    """What `trace` returns. Calling it calls the function, so that it is its own reference."""
+    """What `trace` returns. Calling it calls the function, which gives a reference result."""
 
     allocated: tuple[str, ...] = ("D",)  # The outputs that need not be given.
 
@@ -126,7 +126,7 @@ class Visitor:
         try:
             returned, variables = _call_keeping_locals(self.fn, accum, inputs)
         except (TypeError, AttributeError) as error:
-            if "partial" not in str(error):  # Which is what a pending reduction is.
+            if "partial" not in str(error):  # A deferred reduction is a `partial`.
                 raise
             raise ArgumentError(
                 "the epilogue computes with the result of sum or max, which is complete only when the kernel "
@@ -153,7 +153,7 @@ class Visitor:
         names = [name for name in holders if name in spare] or [
             name for name in holders if name in self.declared
         ]
-        # The result of a lambda or of a ready-made module has no such name, but one spare example will do.
+        # A lambda or a module may not name its result. A single spare example then names it.
         if not names and count == 1 and (not holders or hasattr(self.fn, "forward")):
             names = spare
         if len(names) > 1:
@@ -168,7 +168,7 @@ class Visitor:
         return names[0]
 
     def with_defaults(self, visitor_args: Any, bound: Mapping[str, Any]) -> Any:
-        """What the plan has bound serves for any input that `visitor_args` lacks."""
+        """Bound values fill in for inputs that `visitor_args` lacks."""
         if not isinstance(visitor_args, Mapping | None):
             return visitor_args
         return {**{name: bound[name] for name in self.inputs if name in bound}, **(visitor_args or {})}
@@ -176,7 +176,7 @@ class Visitor:
     def bind(
         self, C: Any, D: Any, alpha: Any, beta: Any, visitor_args: Any
     ) -> tuple[Any, dict[str, Any], Any]:
-        """As `Linear.bind`. `run`'s C and D stand in for missing entries of those names."""
+        """As `LinearCombination.bind`. `run`'s C and D stand in for missing entries of those names."""
         if type(visitor_args) is not dict and not isinstance(visitor_args, Mapping | None):
             raise ArgumentTypeError(f"visitor_args is of type {type(visitor_args).__name__}; expected a dict")
         given = {"C": C, "D": D, **(visitor_args or {})}
@@ -220,7 +220,7 @@ def _read_example(name: str, example: Any) -> Any:
 
 
 def _call_keeping_locals(fn: Function, accum: Any, inputs: Mapping[str, Any]) -> tuple[Any, dict[str, Any]]:
-    """A frame that something refers to keeps its variables after it has returned."""
+    """Also returns `fn`'s local variables, which its frame keeps for as long as it is referenced."""
     code = getattr(inspect.unwrap(getattr(fn, "forward", fn)), "__code__", None)
     frames: list[FrameType] = []
     debugger = sys.gettrace()
