@@ -195,7 +195,7 @@ def test_headers_of_the_first_release_run_beside_the_current_ones(folder, kernel
 
 @pytest.mark.parametrize("family", ["simt", "sm80", "sm90"])
 def test_multiply_reaches_bound_values(folder, kernel_device, family, monkeypatch):
-    anchor = "bool accumulate) {\n" if family == "sm90" else "// For edits that read `p.bound`.\n"
+    anchor = "bool accumulate) {\n" if family == "sm90" else "const P& p = {}) {\n"
     statement = "*p.bound.seen.data = p.bound.value;"
     monkeypatch.setenv("FALCHION_DEVICE", kernel_device)
     name = f"mainloop/{family}.cuh"

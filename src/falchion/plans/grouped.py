@@ -50,7 +50,7 @@ class GroupedGemm(Gemm):
         """
         return self._run(self._current(), A, B, C, D, alpha, beta, sync, print_module, visitor_args, stream)
 
-    def _inputs(self, A: Any, B: Any, C: Any, D: Any, *others: Any) -> Inputs:  # type: ignore[override]
+    def _inputs(self, A: Any, B: Any, C: Any, D: Any, *others: Any) -> Inputs:
         """The constructor's arrays are not defaults here."""
         return super()._inputs(A, B, C, D, *others)._replace(A=A, B=B, C=C, D=D)
 

@@ -71,11 +71,11 @@ class Visitor:
             raise ArgumentTypeError("trace takes a function, and a dict from names to example tensors")
         self.fn = fn
         body = getattr(fn, "forward", fn)  # An `nn.Module`'s, whose first parameter may have any name.
-        first, *others = inspect.signature(body).parameters.values() or [None]
-        parameters = {p.name: p for p in others}
-        if not first or (first.name != "accum" and body is fn):
-            names = list(inspect.signature(body).parameters)
-            raise ArgumentError(f"the epilogue's parameters are {names}; expected accum first")
+        parameters = dict(inspect.signature(body).parameters)
+        first = next(iter(parameters), None)
+        if not first or (first != "accum" and body is fn):
+            raise ArgumentError(f"the epilogue's parameters are {list(parameters)}; expected accum first")
+        del parameters[first]
         required = ["accum", *(name for name, p in parameters.items() if p.default is p.empty)]
         if missing := [name for name in required if name not in example_tensors]:
             raise ArgumentError(f"example_tensors lacks {missing}; expected every parameter of the epilogue")

@@ -19,8 +19,15 @@ FL_DEVICE u32 next_stage(u32 offset) {
   return offset == (Config::stages - 1) * stage_bytes ? 0 : offset + stage_bytes;
 }
 
+// In users' older copies of simt.cuh and sm80.cuh, `multiply` does not take the parameter block.
+template <class Math, class = void>
+constexpr bool takes_params = false;
+template <class Math>
+constexpr bool takes_params<Math, decltype(void(&Math::template multiply<Params>))> = true;
+
 template <class Math, class LoaderA, class LoaderB>
-FL_DEVICE void accumulate(Sums& accum, Math math, LoaderA a, LoaderB b, int row, int column, int steps) {
+FL_DEVICE void accumulate(const Params& p, Sums& accum, Math math, LoaderA a, LoaderB b, int row, int column,
+                          int steps) {
   const u32 base = hw::shared_base();
   u32 writing = 0, reading = 0;
   // A cp.async group is committed even when nothing is left to load, so that the waits can count groups.
@@ -51,7 +58,10 @@ FL_DEVICE void accumulate(Sums& accum, Math math, LoaderA a, LoaderB b, int row,
         reading = next_stage(reading);
       }
       next = math.read(base + reading, row, column, slice % Math::slices);
-      Math::multiply(accum, current);
+      if constexpr (takes_params<Math>)
+        Math::multiply(accum, current, p);
+      else
+        Math::multiply(accum, current);
     }
   }
 }
@@ -66,7 +76,7 @@ FL_DEVICE void run(const Params& p) {
   hw::await_earlier_kernels();
   for (Work work; scheduler.next(p.schedule, work);) {
     Sums accum = {};
-    accumulate(accum, Math(p, work, row), LoaderA(p.a, work), LoaderB(p.b, work), row, column, work.steps);
+    accumulate(p, accum, Math(p, work, row), LoaderA(p.a, work), LoaderB(p.b, work), row, column, work.steps);
     // The epilogue reuses the stages' shared memory, so the CTA syncs before and after it.
     hw::wait_for_copies<0>();
     hw::sync_block();

@@ -29,12 +29,9 @@ struct ScalarMath {
 
   struct Slice {
     Vector<Term, terms> a[rows], b[columns];
-    const Params* params;
   };
 
-  const Params* params;
-
-  FL_DEVICE ScalarMath(const Params& p, const Work&, int) : params(&p) {}
+  FL_DEVICE ScalarMath(const Params&, const Work&, int) {}
 
   template <class Tile>
   static FL_DEVICE Vector<Term, terms> read_terms(u32 tile, u32 first, u32 ahead, u32 k) {
@@ -50,10 +47,9 @@ struct ScalarMath {
     }
   }
 
-  FL_DEVICE Slice read(u32 stage, int row, int column, int slice) const {
+  static FL_DEVICE Slice read(u32 stage, int row, int column, int slice) {
     const u32 g = u32(hw::lane_index()) / 4, t = u32(hw::lane_index()) % 4, k = slice * slice_depth;
     Slice operands;
-    operands.params = params;
     FL_UNROLL
     for (int i = 0; i < rows; ++i) operands.a[i] = read_terms<TileA>(stage, row + g, 8 * i, k);
     FL_UNROLL
@@ -62,8 +58,9 @@ struct ScalarMath {
     return operands;
   }
 
-  static FL_DEVICE void multiply(Sums& accum, const Slice& operands) {
-    [[maybe_unused]] const Params& p = *operands.params;  // For edits that read `p.bound`.
+  // `p` is the parameter block, for edits that read `p.bound`. An older multistage.cuh does not pass it.
+  template <class P = int>
+  static FL_DEVICE void multiply(Sums& accum, const Slice& operands, const P& p = {}) {
     FL_UNROLL
     for (int k = 0; k < terms; ++k) {
       FL_UNROLL

@@ -13,12 +13,9 @@ struct TensorCoreMath {
   // Fragments of 16 along M or N. Each fragment of B feeds two MMAs.
   struct Slice {
     Bytes16 a[strips], b[warp_columns / 16];
-    const Params* params;
   };
 
-  const Params& p;
-
-  FL_DEVICE TensorCoreMath(const Params& p, const Work&, int) : p(p) {}
+  FL_DEVICE TensorCoreMath(const Params&, const Work&, int) {}
 
   // Reads the fragment at `first + ahead` along M or N. Its four words are its quarters, in hw::mma's order.
   template <class Tile, bool IsA>
@@ -56,9 +53,8 @@ struct TensorCoreMath {
       operands.b[j] = read_block<TileB, false>(stage + b_offset, column, 16 * j, slice);
   }
 
-  FL_DEVICE Slice read(u32 stage, int row, int column, int slice) const {
+  static FL_DEVICE Slice read(u32 stage, int row, int column, int slice) {
     Slice operands;
-    operands.params = &p;
     FL_UNROLL
     for (int i = 0; i < strips; ++i) operands.a[i] = read_block<TileA, true>(stage, row, 16 * i, slice);
     read_b(operands, stage, column, slice);
@@ -96,8 +92,9 @@ struct TensorCoreMath {
     for (int i = 0; i < 4; ++i) accum[i] += step_accum[i];
   }
 
-  static FL_DEVICE void multiply(Sums& accum, const Slice& operands) {
-    [[maybe_unused]] const Params& p = *operands.params;  // For edits that read `p.bound`.
+  // `p` is the parameter block, for edits that read `p.bound`. An older multistage.cuh does not pass it.
+  template <class P = int>
+  static FL_DEVICE void multiply(Sums& accum, const Slice& operands, const P& p = {}) {
     FL_UNROLL
     for (int j = 0; j < warp_columns / 8; ++j) {
       const Vector<u32, 2> b = {operands.b[j / 2][j % 2 * 2], operands.b[j / 2][j % 2 * 2 + 1]};
@@ -116,14 +113,15 @@ struct TensorCoreMath {
 template <class A, class B, class Transform>
 struct TransformingMath : TensorCoreMath<A, B> {
   using Plain = TensorCoreMath<A, B>;
-  using Plain::p;
 
+  const Params& p;
   int k;  // The first K of the step that is being read.
   const u32 place;
   Transform transforms[strips];
 
   FL_DEVICE TransformingMath(const Params& p, const Work& work, int row)
       : Plain(p, work, row),
+        p(p),
         k((work.first_step - 1) * Config::tile_k),
         place(Transform::Pair::place_of(row + u32(hw::lane_index()) / 4)) {
     Position at = work.tile.moved(row + hw::lane_index() / 4, 0);
@@ -136,7 +134,6 @@ struct TransformingMath : TensorCoreMath<A, B> {
   FL_DEVICE typename Plain::Slice read(u32 stage, int, int column, int slice) {
     if (slice == 0) k += Config::tile_k;
     typename Plain::Slice operands;
-    operands.params = &p;
     FL_UNROLL
     for (int i = 0; i < strips; ++i) {
       if (slice == 0) transforms[i].step(p, k);
