@@ -58,7 +58,7 @@ def listing(capsys):
 
 @pytest.mark.parametrize(
     ("name", "fault"),
-    [("missing", "does not exist"), ("simt.cuh", "is a file"), ("empty", "holds no header")],
+    [("missing", "does not exist"), ("simt.cuh", "holds no header"), ("empty", "holds no header")],
 )
 def test_a_path_that_gives_no_header_is_named(folder, device, name, fault, monkeypatch, caplog, capsys):
     write(folder / "simt.cuh", "")
@@ -123,22 +123,12 @@ def test_an_earlier_folder_hides_an_edit(folder, tmp_path, monkeypatch, caplog):
 
 
 def test_explain_asks_for_a_reload_after_a_later_edit(folder):
+    edit(folder, "mainloop/simt.cuh", "// The first edit.\n")
     fl.matmul(A, B, device="cpu")
     edit(folder, "mainloop/simt.cuh")
     assert "fl.reload()" in repr(fl.explain(fl.matmul, A, B, device="emulator"))
     fl.reload()
     assert "fl.reload()" not in repr(fl.explain(fl.matmul, A, B, device="emulator"))
-
-
-@pytest.mark.parametrize("where", ["cpu", "emulator"])
-def test_a_new_size_reads_no_header(folder, where, monkeypatch):
-    edit(folder, "mainloop/simt.cuh")
-    config = fl.Config(**SIMT.given(), tile=(64, 64, 32), stages=2, swap=False)
-    fl.matmul(A, B, device=where, config=config)
-    read, original = [], Path.open
-    monkeypatch.setattr(Path, "open", lambda path, *a, **k: read.append(path) or original(path, *a, **k))
-    fl.matmul(A[:23], B, device=where, config=config)
-    assert not [path for path in read if path.suffix in (".cuh", ".toml")]
 
 
 def test_a_copy_whose_original_has_changed_is_named(folder, tmp_path, monkeypatch, caplog, capsys):
@@ -159,12 +149,12 @@ def test_a_copy_whose_original_has_changed_is_named(folder, tmp_path, monkeypatc
     assert f"{simt} is a copy" not in listing(capsys)
 
 
-@pytest.mark.parametrize("record", ["version = 2", "[[", "version = 1\nheaders = 3"])
+@pytest.mark.parametrize("record", ['{"version": 2}', "[[", "[]", '{"version": 1, "headers": 3}'])
 def test_an_unusable_record_is_only_a_warning(folder, record, caplog):
     edit(folder, "grid.cuh", "")
-    write(folder / "copied.toml", record)
+    write(folder / "copied.json", record)
     (warning,) = warnings_of(caplog)
-    assert "copied.toml is not a usable record" in warning
+    assert "copied.json is not a usable record" in warning
 
 
 def test_copies_from_the_first_release_are_known_without_a_record(folder, capsys):

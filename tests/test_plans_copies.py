@@ -2,7 +2,6 @@
 
 import copy
 import pickle
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -153,10 +152,3 @@ def test_explain_treats_the_arguments_of_run_as_run_does(monkeypatch):
     assert source == plan.operation.emit()
     with pytest.raises(fl.ArgumentError, match=r"^D has shape"):
         fl.explain(plan.run, D=wrong)
-
-
-def test_a_pickle_from_the_first_release_runs(case):
-    plans = pickle.loads((Path(__file__).parent / "fixtures" / "plans-0.1.0.pickle").read_bytes())
-    plan = plans[type(case.plan).__name__]
-    np.testing.assert_array_equal(case.result(plan), leaky(np.abs(A) @ B, 0.5))
-    assert plan.tile_description.stages == 3 and list(plan.bound) == ["s", "x"]

@@ -4,10 +4,12 @@ import contextlib
 import ctypes
 import io
 import itertools
+import logging.handlers
 import os
 import shutil
 import subprocess
 import sys
+import tempfile
 import threading
 import time
 import weakref
@@ -231,6 +233,23 @@ def an_imported_binary_needs_no_nvrtc_and_masks_no_edit(driver):
     fl.reload()
     with pytest.raises(fl.DeviceError, match="no NVRTC"):
         fl.matmul(a, b, out=out)
+
+
+def misplaced_and_unused_edits_are_logged(driver):
+    log = logging.handlers.BufferingHandler(10)
+    fl.logger.addHandler(log)
+    with tempfile.TemporaryDirectory() as folder:
+        os.environ["FALCHION_KERNEL_PATH"] = folder
+        Path(folder, "simt.cuh").write_text("// Misplaced.")
+        Path(folder, "reduce.cuh").write_text(
+            (PACKAGED / "reduce.cuh").read_text() + "// Not in this kernel."
+        )
+        a, b, out = arrays()
+        fl.matmul(a, b, out=out, config=CONFIG)
+    misplaced, unused = (record.getMessage() for record in log.buffer)
+    assert (
+        misplaced.endswith("mainloop/simt.cuh") and "reduce.cuh has no effect on a call on cuda:0" in unused
+    )
 
 
 def workspace_comes_from_the_users_allocator(driver):
@@ -485,6 +504,7 @@ SCENARIOS = [
     candidates_are_timed_in_turn_on_more_input_than_l2_holds,
     tuning_a_long_list_leaves_no_pinned_table,
     an_imported_binary_needs_no_nvrtc_and_masks_no_edit,
+    misplaced_and_unused_edits_are_logged,
     launches_follow_their_arrays_and_streams,
     im2col_maps_are_encoded_width_first,
     arrays_run_on_their_own_gpu_and_the_context_is_restored,

@@ -22,7 +22,7 @@ from falchion.fusion.functions import (
     silu,
     tanh,
 )
-from falchion.plans.linear import ACTIVATIONS
+from falchion.plans.linear_combination import ACTIVATIONS
 from falchion.plans.visitor import Visitor, reduction
 
 __all__ = [

@@ -23,7 +23,7 @@ def run(options: argparse.Namespace) -> int:
     if options.action != "copy":
         print(f"The packaged headers are in {PACKAGED}")
         edits, warnings = survey()
-        for line in [*(f"Edited: {edit.path}" for edit in edits), *(f"Warning: {x}" for x in warnings)]:
+        for line in [*(f"Edited: {path}" for path in edits), *(f"Warning: {x}" for x in warnings)]:
             print(line)
         return 0
     folder, names = Path(os.path.expanduser(options.folder)).resolve(), packaged_headers()

@@ -1,36 +1,26 @@
 """The user's headers under FALCHION_KERNEL_PATH: which are edited, misplaced, or from an earlier release."""
 
 import difflib
+import json
 import os
-import sys
 import zlib
 from collections.abc import Iterator
+from itertools import islice
 from pathlib import Path
 from typing import NamedTuple
 
 from falchion.codegen import headers
 from falchion.codegen.headers import INCLUDE, find_header, header_text, packaged_headers
 
-if sys.version_info >= (3, 11):
-    import tomllib
-else:
-    import tomli as tomllib
-
-RECORD = "copied.toml"  # Written by `falchion kernels copy`.
+RECORD = "copied.json"  # Written by `falchion kernels copy`.
 # The first release wrote no record, so this is the one that it would have written.
-_FIRST_RECORD = Path(__file__).with_name("first_release.toml")
+_FIRST_RECORD = Path(__file__).with_name("first_release.json")
 _SUFFIXES = (".cuh", ".h", ".hpp", ".inl")
-_SEARCH_DEPTH = 4  # The variable may name a home directory.
-
-
-class Edit(NamedTuple):
-    path: Path
-    name: str  # As it is included.
-    text: str
+_MAX_DEPTH, _MAX_STRAYS = 4, 10  # The variable may name a home directory.
 
 
 class Survey(NamedTuple):
-    edits: list[Edit]
+    edits: dict[Path, tuple[str, str]]  # The name that each is included under, and its text.
     warnings: list[str]
 
 
@@ -40,13 +30,12 @@ def _line_hashes(path: Path) -> list[str]:
 
 def record_text() -> str:
     """A hash of each line of each packaged header, which tells later what version a copy is closest to."""
-    rows = [f'"{name}" = "{" ".join(_line_hashes(headers.PACKAGED / name))}"' for name in packaged_headers()]
-    title = "# The headers as they were copied. Falchion reads this to warn when an original has changed."
-    return "\n".join([title, "version = 1", "", "[headers]", *rows, ""])
+    hashes = {name: " ".join(_line_hashes(headers.PACKAGED / name)) for name in packaged_headers()}
+    return json.dumps({"version": 1, "headers": hashes}, indent=1) + "\n"
 
 
 def _read_record(path: Path) -> dict[str, list[str]]:
-    record = tomllib.loads(header_text(path))
+    record = json.loads(header_text(path))
     if record["version"] != 1:
         raise ValueError(f"its version is {record['version']!r}, which needs a newer Falchion")
     return {name: hashes.split() for name, hashes in record["headers"].items()}
@@ -54,17 +43,20 @@ def _read_record(path: Path) -> dict[str, list[str]]:
 
 def survey() -> Survey:
     """Reads the folders afresh."""
-    found, folders = Survey([], []), headers.user_folders()
+    found, folders = Survey({}, []), headers.user_folders()
     names = packaged_headers() if folders else []
     for name in names:  # The list grows by the user's own headers, as they are found to be included.
-        for folder in folders:
-            if os.path.isfile(folder / name):
-                names += [x for x in INCLUDE.findall(header_text(folder / name)) if x not in names]
+        if path := find_header(name, folders):
+            names += sorted({*INCLUDE.findall(header_text(path))} - {*names})
     for folder in folders:
-        if os.path.isdir(folder):
-            _survey_folder(folder, [x for x in dict.fromkeys(names) if find_header(x, [folder])], found)
-        else:
-            fault = "is a file" if os.path.exists(folder) else "does not exist"
+        own = [name for name in names if find_header(name, [folder])]
+        strays = (x for x in _header_files(folder) if not any(x.samefile(folder / name) for name in own))
+        misplaced = [_misplaced(path, folder) for path in islice(strays, _MAX_STRAYS)]
+        found.warnings.extend(misplaced)
+        if own:
+            _compare_with_originals(folder, own, found)
+        elif not misplaced:
+            fault = "holds no header" if os.path.exists(folder) else "does not exist"
             found.warnings.append(
                 f"FALCHION_KERNEL_PATH names {folder}, which {fault}; "
                 "expected a folder that holds headers such as mainloop/simt.cuh"
@@ -72,12 +64,12 @@ def survey() -> Survey:
     return found
 
 
-def _survey_folder(folder: Path, names: list[str], found: Survey) -> None:
+def _compare_with_originals(folder: Path, names: list[str], found: Survey) -> None:
     first, recorded, unedited = _read_record(_FIRST_RECORD), {}, []
     try:
         if os.path.isfile(folder / RECORD):
             recorded = _read_record(folder / RECORD)
-    except (ValueError, KeyError, AttributeError) as error:
+    except (ValueError, KeyError, TypeError, AttributeError) as error:
         found.warnings.append(f"{folder / RECORD} is not a usable record of `falchion kernels copy`: {error}")
     for name in names:
         path, packaged = folder / name, headers.PACKAGED / name
@@ -88,7 +80,7 @@ def _survey_folder(folder: Path, names: list[str], found: Survey) -> None:
             # The version that differs in the fewest lines. The record wins a tie, then the current header.
             versions = filter(None, [recorded.get(name), current, first.get(name)])
             original = min(versions, key=lambda lines: len({*own} ^ {*lines}))
-            if original != current and own == original:
+            if own == original != current:
                 unedited.append(name)
                 continue
             if original != current:
@@ -96,22 +88,18 @@ def _survey_folder(folder: Path, names: list[str], found: Survey) -> None:
                     f"{path} is a copy from an earlier release, and its original has changed since. "
                     f"It is still used; redo the edit on a copy of {packaged}"
                 )
-        found.edits.append(Edit(path, name, header_text(path)))
+        found.edits[path] = name, header_text(path)
     if unedited:
         found.warnings.append(
             f"{folder} holds unedited copies from an earlier release, whose originals have changed since. "
             f"Delete them to use the current headers: {', '.join(unedited)}"
         )
-    strays = [x for x in _header_files(folder) if not any(x.samefile(folder / name) for name in names)]
-    found.warnings.extend(_misplaced(path, folder) for path in strays)
-    if not names and not strays:
-        found.warnings.append(f"FALCHION_KERNEL_PATH names {folder}, which holds no header")
 
 
 def _header_files(folder: Path) -> Iterator[Path]:
     others = headers.user_folders()
     for parent, children, files in os.walk(folder):
-        is_deep = len(Path(parent).relative_to(folder).parts) >= _SEARCH_DEPTH
+        is_deep = len(Path(parent).relative_to(folder).parts) >= _MAX_DEPTH
         children[:] = sorted(x for x in children if not (is_deep or x[0] == "." or Path(parent, x) in others))
         paths = (Path(parent, x) for x in sorted(files) if x.lower().endswith(_SUFFIXES) and x[0] != ".")
         yield from filter(os.path.isfile, paths)
@@ -121,6 +109,5 @@ def _misplaced(path: Path, folder: Path) -> str:
     names = packaged_headers()
     stems = difflib.get_close_matches(path.stem.lower(), [Path(name).stem for name in names], 1, 0.75)
     places = " or ".join(str(folder / name) for name in names if Path(name).stem in stems)
-    return f"{path} has no effect: it replaces no header, and no header includes it" + (
-        f". Its place is {places}" if places else ""
-    )
+    advice = f". Its place is {places}" if places else ""
+    return f"{path} has no effect: it replaces no header, and no header includes it{advice}"

@@ -40,16 +40,6 @@ def header_text(path: Path) -> str:
         raise CompileError(f"cannot read the header {path}: {error.strerror}") from error
 
 
-def edited_headers() -> list[Path]:
-    """The files under FALCHION_KERNEL_PATH that differ from the packaged headers of the same names."""
-    return [
-        folder / name
-        for folder in user_folders()
-        for name in packaged_headers()
-        if os.path.isfile(folder / name) and header_text(folder / name) != header_text(PACKAGED / name)
-    ]
-
-
 def read_headers(source: str, first: Sequence[Path] = ()) -> dict[str, str]:
     """The text of every header that `source` reaches, by the name it is included under.
 

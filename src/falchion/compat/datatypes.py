@@ -8,7 +8,7 @@ import numpy as np
 
 from falchion.core.errors import ArgumentTypeError
 from falchion.plans.enums import DataType
-from falchion.plans.tensors import data_type, element_type
+from falchion.plans.tensors import DATA_TYPES, element_type
 
 __all__ = [
     "is_cupy_available",
@@ -28,10 +28,9 @@ def library_type(inp: Any) -> DataType:
     if isinstance(inp, DataType):
         return inp
     dtype = element_type(inp, "the argument of library_type")
-    try:
-        return data_type(dtype)
-    except KeyError:
-        raise ArgumentTypeError(f"{dtype.numpy} has no DataType; expected a type that has") from None
+    if dtype not in DATA_TYPES:
+        raise ArgumentTypeError(f"{dtype.numpy} has no DataType; expected a type that has")
+    return DATA_TYPES[dtype]
 
 
 def numpy_type(inp: Any) -> Any:

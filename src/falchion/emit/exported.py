@@ -126,9 +126,8 @@ class _Exported:
         visitor_args = None if self._inputs is None else self._visitor_args(C, alpha, beta, named)
         plan = self._plan_for(A, B) if self._has_arrays else self._plan
         runner = plan._runner_for(A, B, *geometry) if isinstance(plan, Conv2d) else plan._runner
-        outputs = plan._run(
-            runner, A, B, C, None, alpha, beta, False, False, visitor_args, None, bound
-        )._outputs
+        inputs = plan._inputs(A, B, C, None, alpha, beta, visitor_args, None)
+        outputs = runner.run(inputs._replace(named=bound) if bound else inputs)._outputs
         return outputs[0] if type(outputs) is tuple and len(outputs) == 1 else outputs
 
     def _check(self, named: dict[str, Any]) -> None:

@@ -21,7 +21,7 @@ from falchion.plans.conv import Conv2d
 from falchion.plans.enums import DataType, OpcodeClass, member
 from falchion.plans.gemm import Gemm
 from falchion.plans.grouped import GroupedGemm
-from falchion.plans.linear import Function, with_rank
+from falchion.plans.linear_combination import Function, with_rank
 from falchion.plans.tensors import Declared
 from falchion.plans.tiles import MathInstruction, TileDescription, read_tile
 from falchion.plans.visitor import Visitor

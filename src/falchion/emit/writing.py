@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from falchion.arrays import READERS, Layout
-from falchion.codegen.headers import edited_headers
+from falchion.codegen.edits import survey
 from falchion.core.dtypes import DType
 from falchion.core.errors import ArgumentError, ArgumentTypeError
 from falchion.core.target import typical_target
@@ -22,7 +22,7 @@ from falchion.fusion.value import as_number
 from falchion.plans.base import Origin
 from falchion.plans.bindings import State, slowest_first
 from falchion.plans.environment import logger
-from falchion.plans.linear import ACTIVATIONS, Function, Linear
+from falchion.plans.linear_combination import ACTIVATIONS, Function, LinearCombination
 from falchion.plans.operation import Operation
 from falchion.plans.options import Options
 from falchion.plans.tensors import layout_of
@@ -37,7 +37,7 @@ def describe(op: Any, cc: Any) -> str:
     origin: Origin = op.origin
     options, epilogue = origin.settings.options, origin.settings.epilogue
     options.choose(op.problem, op.target if cc == op.target.capability else typical_target(cc), False)
-    for path in edited_headers():
+    for path in survey().edits:
         logger.warning("%s is not exported: it counts wherever FALCHION_KERNEL_PATH names its folder.", path)
 
     content: dict[str, Any] = {"format": FORMAT, "version": VERSION, "kind": origin.kind}
@@ -81,7 +81,7 @@ def _recorded(fn: Function, what: str, first: DType, args: Mapping[str, Example 
     return recipe.text
 
 
-def _activation(linear: Linear) -> dict[str, Any]:
+def _activation(linear: LinearCombination) -> dict[str, Any]:
     fn = linear.activation
     name = next((name for name, known in ACTIVATIONS.items() if known is fn), None)
     if name:

@@ -12,7 +12,8 @@ from falchion.fusion.dynamo import in_dynamo
 def named_parameters(fn: Any) -> tuple[list[Parameter], bool]:
     """Those that are looked up by name, and whether any other name will do as well."""
     try:
-        return _after_the_first(list(inspect.signature(fn).parameters.values()))
+        body = getattr(fn, "forward", fn)  # An `nn.Module`'s own signature takes any name.
+        return _after_the_first(list(inspect.signature(body).parameters.values()))
     except (TypeError, ValueError):
         return [], False
 

@@ -20,7 +20,7 @@ from falchion.plans.environment import DEFAULT_CAPABILITY, plan_device
 from falchion.plans.linear_combination import ACTIVATIONS, Function, LinearCombination, read_number
 from falchion.plans.operation import Operation, Result
 from falchion.plans.options import Options, Swizzle
-from falchion.plans.runner import FunctionCall, Inputs, Runner, users_names
+from falchion.plans.runner import FunctionCall, Inputs, Runner
 from falchion.plans.tensors import Declared, element_type, layout_of
 from falchion.plans.tiles import TileDescription, describe, read_tile
 from falchion.plans.visitor import Visitor
@@ -48,6 +48,7 @@ class OperationBase:
 
     _kind: str  # "gemm", "grouped", or a convolution's.
     _swizzles = tuple(Swizzle)
+    _runner_type = Runner
 
     def __init__(
         self,
@@ -112,7 +113,7 @@ class OperationBase:
         self._keep(settings)
 
     def _keep(self, settings: Settings) -> None:
-        self._runner = Runner(settings, self._warned, self._bound)
+        self._runner = self._runner_type(settings, self._warned, self._bound)
 
     def _current(self) -> Runner:
         if self._tile is not None and self._tile != self._runner.settings.options.tile:
@@ -180,16 +181,7 @@ class OperationBase:
         return operation
 
     def _inputs(
-        self,
-        A: Any,
-        B: Any,
-        C: Any,
-        D: Any,
-        alpha: Any,
-        beta: Any,
-        visitor_args: Any,
-        stream: Any,
-        named: Any,
+        self, A: Any, B: Any, C: Any, D: Any, alpha: Any, beta: Any, visitor_args: Any, stream: Any
     ) -> Inputs:
         return Inputs(
             self.A if A is None else A,
@@ -200,59 +192,35 @@ class OperationBase:
             self.beta if beta is None else beta,
             visitor_args,
             None if stream is None else stream_handle(stream),
-            named,
         )
 
-    def _run(
-        self,
-        runner: Runner,
-        A: Any,
-        B: Any,
-        C: Any,
-        D: Any,
-        alpha: Any,
-        beta: Any,
-        sync: bool,
-        print_module: bool,
-        visitor_args: Any,
-        stream: Any,
-        named: Any = None,
-    ) -> Result:
-        inputs = self._inputs(A, B, C, D, alpha, beta, visitor_args, stream, named)
-        result = self._launch(runner, inputs, print_module)
+    def _run(self, runner: Runner, inputs: Inputs, sync: bool, print_module: bool) -> Result:
+        result = runner.run(inputs)
+        self._runner.latest = runner.latest
+        if print_module:
+            print(self._source(runner, inputs))
         if sync:
             result.sync()
         return result
 
-    def _launch(self, runner: Runner, inputs: Inputs, print_module: bool) -> Result:
-        result = runner.run(inputs)
-        self._runner.latest = runner.latest
-        if print_module and (operation := self.operation):
-            print(operation.emit())
-        return result
-
-    def _function_call(self, runner: Runner, inputs: Inputs) -> FunctionCall:
-        return runner.function_call(inputs)
+    def _source(self, runner: Runner, inputs: Inputs) -> str:
+        """Of the kernel that has just run."""
+        return (self.operation or self._construct()).emit()
 
     def _as_function_call(self, /, *arguments: Any, **keywords: Any) -> FunctionCall:
         """For `explain` and `tune` of `run`. A copy reads the arguments, so this plan gets no `State`."""
-        calls, reader = [], copy.copy(self)
-
-        def record(runner: Runner, inputs: Inputs, print_module: bool) -> Result:
-            calls.append(reader._function_call(runner, inputs))
-            return Result(None, None, None)
-
-        reader._launch = record  # type: ignore[method-assign]
-        reader.run(*arguments, **keywords)  # type: ignore[attr-defined]
+        reader: Any = copy.copy(self)
+        calls: list[FunctionCall] = []
+        reader._run = lambda runner, inputs, *_: calls.append(runner.function_call(inputs))
+        reader.run(*arguments, **keywords)
         return calls[0]
 
     def _tune(self, runner: Runner, given: tuple[Any, ...], how: dict[str, Any]) -> Tuning:
         """`given` is A, B, C, D, alpha, beta and visitor_args."""
-        inputs = self._inputs(*(*given, how.pop("stream", None), None))
+        inputs = self._inputs(*(*given, how.pop("stream", None)))
         with self._bound._undone_on_error():
-            function, operands, keywords = self._function_call(runner, inputs)
-            count = len(inputs.A) if self._kind == "grouped" else None
-            with users_names(runner.settings.epilogue.outputs, count):
+            function, operands, keywords = runner.function_call(inputs)
+            with runner.users_names(inputs):
                 return ops.tune(function, *operands, **keywords, **how)
 
     @property
@@ -283,10 +251,8 @@ class OperationBase:
 
     @activation.setter
     def activation(self, activation: Any) -> None:
-        new, old = (
-            self._linear("identity" if activation is None else activation),
-            self._runner.settings.epilogue,
-        )
+        new = self._linear("identity" if activation is None else activation)
+        old = self._runner.settings.epilogue
         if (
             isinstance(old, LinearCombination)
             and old.activation is new.activation

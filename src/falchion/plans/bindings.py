@@ -140,10 +140,6 @@ class Bindings(Mapping[str, Any]):
         given = self._given.get(name)
         return BoundName(name, isinstance(given, State) and given.writable)
 
-    def _overridden(self, args: dict[Any, Any], named: Mapping[str, Any]) -> dict[Any, Any]:
-        """What `_arguments` returned, with other values for one run."""
-        return args | {self._key(name): value for name, value in named.items()}
-
     def _copy(self) -> "Bindings":
         """Later calls of `bind` do not affect the copy. The arrays are shared."""
         other = Bindings()

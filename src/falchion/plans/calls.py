@@ -49,9 +49,8 @@ class PlanCall:
             _refuse_overflow(self._options, product.a.shape[-1])
         own = {name: x for name, x in args.items() if type(name) is not BoundName}
         bound = {x.name for x in args if type(x) is BoundName}
-        reserved = own.keys() - bound if isinstance(epilogue, LinearCombination) else set()
-        offered = sorted((own.keys() | bound) - reserved)
-        prologues = [_prologue(*x, offered, reserved) for x in zip("AB", settings.prologues, strict=True)]
+        reserved = tuple(sorted(own.keys() - bound)) if isinstance(epilogue, LinearCombination) else ()
+        prologues = [_prologue(*x, reserved) for x in zip("AB", settings.prologues, strict=True)]
         self.epilogue = hooks(epilogue.function(variant, product.shape, own, out), *prologues)
         self.precision = self._options.precision
         self.out_dtype = tuple(epilogue.declared[name].dtype for name in epilogue.outputs)
@@ -96,24 +95,19 @@ class PlanCall:
         )
 
 
-Call = PlanCall  # Stored pickles of plans use this name.
-
-
-def _prologue(side: str, prologue: Any, offered: list[str], reserved: set[str]) -> Any:
+def _prologue(side: str, prologue: Any, reserved: tuple[str, ...]) -> Any:
     """Keeps the epilogue's own alpha, beta and C from a prologue: alpha may hold the bits of a number."""
-    named, takes_any = named_parameters(getattr(prologue, "forward", prologue))  # Of an `nn.Module`.
-    for parameter in named:
+    for parameter in named_parameters(prologue)[0]:
         if parameter.name in reserved:
             raise ArgumentError(
                 f"prologue_{side} takes {parameter.name!r}, which is not bound; expected it to be bound or "
                 "renamed, as the plan's epilogue has a value of that name"
             )
-    if not named_parameters(prologue)[1]:
+    if not (reserved and named_parameters(prologue)[1]):
         return prologue
-    if missing := [p.name for p in named if p.default is p.empty and p.name not in offered]:
-        raise ArgumentError(f"prologue_{side} needs {missing[0]!r}, which is not bound")
-    names = tuple(name for name in offered if takes_any or any(p.name == name for p in named))
-    return lambda operand, /, **args: prologue(operand, **{name: args[name] for name in names})
+    return lambda operand, /, **args: prologue(
+        operand, **{k: x for k, x in args.items() if k not in reserved}
+    )
 
 
 def _refuse_overflow(options: Options, k: int) -> None:

@@ -153,7 +153,8 @@ class Conv2d(OperationBase):
     ) -> Result:
         """A gradient's shape is that of D, or else of C. With one slice, split-K is chosen automatically."""
         runner = self._runner_for(A, B, self._shape(C, D, visitor_args), stride, padding, dilation, split_k)
-        return self._run(runner, A, B, C, D, alpha, beta, sync, print_module, visitor_args, stream)
+        inputs = self._inputs(A, B, C, D, alpha, beta, visitor_args, stream)
+        return self._run(runner, inputs, sync, print_module)
 
     def tune(
         self,

@@ -1,100 +1,36 @@
 """The names that plans are configured with."""
 
-from enum import Enum, auto
+from enum import Enum
 from typing import Any, TypeVar
 
 from falchion.core.errors import ArgumentError
 
-
-class DataType(Enum):
-    void = auto()
-    f16 = auto()
-    bf16 = auto()
-    f32 = auto()
-    tf32 = auto()
-    f64 = auto()
-    s8 = auto()
-    u8 = auto()
-    s32 = auto()
-    e4m3 = auto()
-    e5m2 = auto()
-
-
-class LayoutType(Enum):
-    RowMajor = auto()
-    ColumnMajor = auto()
-    TensorNHWC = auto()
-
-
-class OpcodeClass(Enum):
-    Simt = auto()
-    TensorOp = auto()
-
-
-class MathOperation(Enum):
-    multiply_add = auto()
-    multiply_add_saturate = auto()
-    multiply_add_mixed_input_upcast = auto()
-    multiply_add_fast_f32 = auto()
-
-
-class KernelScheduleType(Enum):
-    ScheduleAuto = auto()
-    Multistage = auto()
-    Tma = auto()
-    TmaWarpSpecialized = auto()
-    TmaWarpSpecializedPingpong = auto()
-    TmaWarpSpecializedCooperative = auto()
-    TmaWarpSpecializedFP8FastAccum = auto()
-    TmaWarpSpecializedPingpongFP8FastAccum = auto()
-    TmaWarpSpecializedCooperativeFP8FastAccum = auto()
-    CpAsyncWarpSpecialized = auto()
-    CpAsyncWarpSpecializedPingpong = auto()
-    CpAsyncWarpSpecializedCooperative = auto()
-
-
-class EpilogueScheduleType(Enum):
-    ScheduleAuto = auto()
-    NoSmemWarpSpecialized = auto()
-    TmaWarpSpecialized = auto()
-    TmaWarpSpecializedCooperative = auto()
-
-
-class TileSchedulerType(Enum):
-    Default = auto()
-    Persistent = auto()
-    StreamK = auto()
-
-
-class ConvKind(Enum):
-    Fprop = auto()
-    Dgrad = auto()
-    Wgrad = auto()
-
-
-class ConvMode(Enum):
-    """For `Conv2DProblemSize` only: plans compute cross-correlations."""
-
-    CrossCorrelation = auto()
-    Convolution = auto()
-
-
-class SplitKMode(Enum):
-    Serial = auto()
-    Parallel = auto()
-
-
-class IteratorAlgorithm(Enum):
-    Analytic = auto()
-    Optimized = auto()
-    FixedChannels = auto()
-    FewChannels = auto()
-
-
-class StrideSupport(Enum):
-    Strided = auto()
-    Unity = auto()
-
+DataType = Enum("DataType", "void f16 bf16 f32 tf32 f64 s8 u8 s32 e4m3 e5m2")
+LayoutType = Enum("LayoutType", "RowMajor ColumnMajor TensorNHWC")
+OpcodeClass = Enum("OpcodeClass", "Simt TensorOp")
+MathOperation = Enum(
+    "MathOperation",
+    "multiply_add multiply_add_saturate multiply_add_mixed_input_upcast multiply_add_fast_f32",
+)
+KernelScheduleType = Enum(
+    "KernelScheduleType",
+    "ScheduleAuto Multistage Tma "
+    "TmaWarpSpecialized TmaWarpSpecializedPingpong TmaWarpSpecializedCooperative "
+    "TmaWarpSpecializedFP8FastAccum TmaWarpSpecializedPingpongFP8FastAccum "
+    "TmaWarpSpecializedCooperativeFP8FastAccum "
+    "CpAsyncWarpSpecialized CpAsyncWarpSpecializedPingpong CpAsyncWarpSpecializedCooperative",
+)
+EpilogueScheduleType = Enum(
+    "EpilogueScheduleType",
+    "ScheduleAuto NoSmemWarpSpecialized TmaWarpSpecialized TmaWarpSpecializedCooperative",
+)
+TileSchedulerType = Enum("TileSchedulerType", "Default Persistent StreamK")
+ConvKind = Enum("ConvKind", "Fprop Dgrad Wgrad")
+# For `Conv2DProblemSize` only: plans compute cross-correlations.
+ConvMode = Enum("ConvMode", "CrossCorrelation Convolution")
+SplitKMode = Enum("SplitKMode", "Serial Parallel")
+IteratorAlgorithm = Enum("IteratorAlgorithm", "Analytic Optimized FixedChannels FewChannels")
+StrideSupport = Enum("StrideSupport", "Strided Unity")
 
 E = TypeVar("E", bound=Enum)
 

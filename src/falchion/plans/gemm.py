@@ -127,7 +127,8 @@ class Gemm(OperationBase):
 
         With `sync=False` a run on GPU arrays returns once it is queued, and the result's `sync()` waits.
         """
-        return self._run(self._current(), A, B, C, D, alpha, beta, sync, print_module, visitor_args, stream)
+        inputs = self._inputs(A, B, C, D, alpha, beta, visitor_args, stream)
+        return self._run(self._current(), inputs, sync, print_module)
 
     def tune(
         self,

@@ -1,6 +1,5 @@
 """The plan for a list of GEMMs."""
 
-import os
 from typing import Any
 
 import numpy as np
@@ -13,9 +12,59 @@ from falchion.plans.base import Alignments
 from falchion.plans.gemm import TYPICAL_EXTENT, Gemm
 from falchion.plans.linear_combination import LinearCombination, read_number
 from falchion.plans.operation import Result, waiter
-from falchion.plans.runner import FunctionCall, Inputs, Runner, users_names
-from falchion.plans.tensors import NOT_ARRAYS, layout_of
+from falchion.plans.runner import FunctionCall, Inputs, Runner
 from falchion.tuner.trials import Tuning
+
+
+class _ListRunner(Runner):
+    """It checks the first GEMM against the plan, and `ops` checks the others against the first."""
+
+    def run(self, inputs: Inputs) -> Result:
+        with self._bound._undone_on_error():
+            if not (prepared := self._prepare(inputs)):
+                return Result([], tuple([] for _ in self.settings.epilogue.outputs), None)
+            (call, _, gpu, current_stream, warnings), keywords = prepared
+            with self.users_names(inputs):
+                results = ops.grouped_matmul(inputs.A, inputs.B, **keywords)
+        self.latest = call
+        self.warn(warnings, reads_c="C" in keywords["args"])
+        wait = waiter(gpu, current_stream, inputs.stream)
+        if gpu is not None and not wait:
+            wait = ops.waiter(ops.grouped_matmul, inputs.A, inputs.B, **keywords)
+        return Result(results[self.main_output] if type(results) is tuple else results, results, wait)
+
+    def function_call(self, inputs: Inputs) -> FunctionCall:
+        if not (prepared := self._prepare(inputs)):
+            raise ArgumentError("A is an empty list; expected at least one GEMM to tune or explain")
+        return ops.grouped_matmul, inputs[:2], prepared[1]
+
+    def _output_names(self, inputs: Inputs) -> list[str]:
+        return [f"{name}[{i}]" for name in self.settings.epilogue.outputs for i in range(len(inputs.A))]
+
+    def _prepare(self, inputs: Inputs) -> tuple[Any, dict[str, Any]] | None:
+        """The checked call and the keywords of `grouped_matmul`, or None for empty lists."""
+        A, B, C, D, _, beta, _, stream, _ = inputs
+        epilogue, count = self.settings.epilogue, len(checked_list(A, "A"))
+        checked_list(B, "B", count)
+        C, D = (x if x is None else checked_list(x, name, count) for name, x in (("C", C), ("D", D)))
+        if not count:
+            return None
+        if isinstance(epilogue, LinearCombination) and not read_number(beta, "beta"):
+            C = None
+        variant, args, out = self.bind(inputs._replace(A=A[0], B=B[0], C=C, D=D))
+        out = tuple(
+            x if x is None else list(checked_list(x, name, count))
+            for name, x in zip(epilogue.outputs, out, strict=True)
+        )
+        firsts = {name: _first(x, getattr(name, "name", name), count) for name, x in args.items()}
+        checked = self.checked(A[0], B[0], variant, firsts, [x and x[0] for x in out], stream)
+        return checked, dict(checked.call.keywords, out=out if any(out) else None, args=args, stream=stream)
+
+
+def _first(value: Any, name: str, count: int) -> Any:
+    """The value for the first GEMM."""
+    value = checked_list(value, name, count)[0] if isinstance(value, list | tuple) else value
+    return value.item() if isinstance(value, np.generic) else value
 
 
 class GroupedGemm(Gemm):
@@ -26,6 +75,7 @@ class GroupedGemm(Gemm):
 
     _kind = "grouped"
     _rules = list_rules(1)
+    _runner_type = _ListRunner
 
     def _typical_layouts(self, alignments: Alignments, shape: tuple[int, ...] | None) -> dict[str, Layout]:
         return super()._typical_layouts(alignments, shape or (TYPICAL_EXTENT, TYPICAL_EXTENT))
@@ -48,34 +98,19 @@ class GroupedGemm(Gemm):
 
         In `visitor_args` each output is a list, and so is any input that differs between the GEMMs.
         """
-        return self._run(self._current(), A, B, C, D, alpha, beta, sync, print_module, visitor_args, stream)
+        inputs = self._inputs(A, B, C, D, alpha, beta, visitor_args, stream)
+        return self._run(self._current(), inputs, sync, print_module)
 
     def _inputs(self, A: Any, B: Any, C: Any, D: Any, *others: Any) -> Inputs:
         """The constructor's arrays are not defaults here."""
         return super()._inputs(A, B, C, D, *others)._replace(A=A, B=B, C=C, D=D)
 
-    def _launch(self, runner: Runner, inputs: Inputs, print_module: bool) -> Result:
-        (A, B), outputs = inputs[:2], runner.settings.epilogue.outputs
-        with self._bound._undone_on_error():
-            if not (prepared := _prepare(runner, inputs)):
-                return Result([], tuple([] for _ in outputs), None)
-            checked, keywords = prepared
-            with users_names(outputs, len(A)):
-                results = ops.grouped_matmul(A, B, **keywords)
-        call, _, gpu, current_stream, warnings = checked
-        runner.latest = call
-        runner.warn(warnings, reads_c="C" in keywords["args"])
-        if print_module:
-            print(ops.explain(ops.grouped_matmul, A, B, **keywords).source or self.construct().emit())
-        wait = waiter(gpu, current_stream, inputs.stream)
-        if gpu is not None and not wait:
-            wait = ops.waiter(ops.grouped_matmul, A, B, **keywords)
-        return Result(results[runner.main_output] if type(results) is tuple else results, results, wait)
-
-    def _function_call(self, runner: Runner, inputs: Inputs) -> FunctionCall:
-        if not (prepared := _prepare(runner, inputs)):
-            raise ArgumentError("A is an empty list; expected at least one GEMM to tune or explain")
-        return ops.grouped_matmul, inputs[:2], prepared[1]
+    def _source(self, runner: Runner, inputs: Inputs) -> str:
+        if inputs.A:
+            function, operands, keywords = runner.function_call(inputs)
+            if source := ops.explain(function, *operands, **keywords).source:
+                return source
+        return self.construct().emit()
 
     def tune(  # type: ignore[override]
         self,
@@ -91,41 +126,3 @@ class GroupedGemm(Gemm):
     ) -> Tuning:
         """Tunes what `run` would do, and writes no array. `how` is the options of `falchion.tune`."""
         return self._tune(self._current(), (A, B, C, D, alpha, beta, visitor_args), how)
-
-
-def _prepare(runner: Runner, inputs: Inputs) -> tuple[Any, dict[str, Any]] | None:
-    """What the runner checked, and the keywords of `grouped_matmul`; or None for empty lists."""
-    A, B, C, D, _, beta, _, stream, _ = inputs
-    epilogue, count = runner.settings.epilogue, len(checked_list(A, "A"))
-    checked_list(B, "B", count)
-    C, D = (x if x is None else checked_list(x, name, count) for name, x in (("C", C), ("D", D)))
-    if not count:
-        return None
-    if isinstance(epilogue, LinearCombination) and not read_number(beta, "beta"):
-        C = None
-    variant, args, out = runner.bind(inputs._replace(A=A[0], B=B[0], C=C, D=D))
-    out = tuple(
-        x if x is None else list(checked_list(x, name, count))
-        for name, x in zip(epilogue.outputs, out, strict=True)
-    )
-
-    # The first GEMM is checked against the plan, and `ops` checks the others against the first.
-    firsts = {name: _first(x, getattr(name, "name", name), count) for name, x in args.items()}
-    first_out = tuple(x and x[0] for x in out)
-    arrays = ("A", A[0]), ("B", B[0]), *firsts.items(), *zip(epilogue.outputs, first_out, strict=True)
-    forms = [
-        (name, type(x) if type(x) in NOT_ARRAYS else layout_of(x, getattr(name, "name", name), stream))
-        for name, x in arrays
-    ]
-    key = variant, forms, os.environ.get("FALCHION_DEVICE")
-    latest, checked = runner.latest_list
-    if key != latest:
-        checked = runner.check((A[0], B[0]), variant, firsts, first_out, stream)
-        runner.latest_list = key, checked
-    return checked, dict(checked.call.keywords, out=out if any(out) else None, args=args, stream=stream)
-
-
-def _first(value: Any, name: str, count: int) -> Any:
-    """The value for the first GEMM."""
-    value = checked_list(value, name, count)[0] if isinstance(value, list | tuple) else value
-    return value.item() if isinstance(value, np.generic) else value

@@ -1,6 +1,5 @@
 """`run`: checks each new combination of arrays against the plan once, and calls `ops`."""
 
-import logging
 import os
 import re
 from collections.abc import Iterator, Sequence
@@ -14,15 +13,13 @@ from falchion.core.errors import ArgumentError, ArgumentTypeError
 from falchion.ops.dispatch import dispatch
 from falchion.plans.bindings import Bindings
 from falchion.plans.calls import PlanCall, Settings
+from falchion.plans.environment import logger
 from falchion.plans.linear_combination import LinearCombination
 from falchion.plans.operation import Operation, Result, waiter
 from falchion.plans.tensors import NOT_ARRAYS, Declared, layout_of, order_of
 from falchion.plans.visitor import Visitor
 
 MAX_CALLS = 1024
-_log = logging.getLogger("falchion")
-
-
 FunctionCall = tuple[Any, tuple[Any, ...], dict[str, Any]]  # A function of `ops`, operands and keywords.
 
 
@@ -37,7 +34,7 @@ class Inputs(NamedTuple):
     beta: Any
     visitor_args: Any
     stream: int | None
-    named: Any  # Values that replace bound ones for this run alone.
+    named: Any = None  # Values that replace bound ones for this run alone.
 
 
 class _Checked(NamedTuple):
@@ -54,7 +51,6 @@ class Runner:
     def __init__(self, settings: Settings, warned: set[str], bound: Bindings) -> None:
         self.settings, self._warned, self._bound = settings, warned, bound
         self.latest: PlanCall | Operation | None = None
-        self.latest_list: tuple[Any, Any] = (None, None)  # A grouped plan's last check: key and outcome.
         self._checked: dict[object, _Checked] = {}
         # Which of several configs is taken depends on the device.
         self._asks_device = len(settings.options.configs(column_major=False)) > 1
@@ -63,11 +59,7 @@ class Runner:
 
     def __reduce__(self) -> tuple[Any, ...]:
         """Checked calls hold closures and device handles, so a pickle or a copy starts without them."""
-        return Runner, (self.settings, self._warned, self._bound)
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        """Pickles from the first release hold every attribute."""
-        Runner.__init__(self, state["settings"], state["_warned"], state["_bound"])
+        return type(self), (self.settings, self._warned, self._bound)
 
     def bind(self, inputs: Inputs) -> tuple[Any, dict[Any, Any], tuple[Any, ...]]:
         """As `LinearCombination.bind`, with the plan's bound values too."""
@@ -77,7 +69,7 @@ class Runner:
             return epilogue.bind(C, D, alpha, beta, visitor_args)
         bound = bindings._arguments(A, B, stream)
         if named:
-            bound = bindings._overridden(bound, named)
+            bound = bound | {bindings._key(name): value for name, value in named.items()}
         if isinstance(epilogue, Visitor):
             visitor_args = epilogue.with_defaults(visitor_args, bindings)
         variant, args, out = epilogue.bind(C, D, alpha, beta, visitor_args)
@@ -85,48 +77,22 @@ class Runner:
 
     def run(self, inputs: Inputs) -> Result:
         """Written flat, as each function call here is a few percent of a run's host time."""
-        A, B, _, _, _, beta, _, stream, named = inputs
-        settings = self.settings
+        A, B, _, _, _, beta, _, stream, _ = inputs
         if self._bound._args is None and self._bound._given:
             with self._bound._undone_on_error():
                 self._bound._arguments(A, B, stream)
                 return self.run(inputs)
         variant, args, out = self.bind(inputs)
-        key = [variant, self._asks_device and os.environ.get("FALCHION_DEVICE")]
-        if named or self._bound._given:
-            key += args
+        rules = self.settings.rules
         try:
-            for x in (A, B, *args.values(), *out):
-                kind = type(x)
-                key.append(
-                    kind if kind in NOT_ARRAYS else (READERS.get(kind) or reader_for(kind))(x, stream)[1]
-                )
-            checked = self._checked.get(tuple(key))
-        except (TypeError, ValueError, RuntimeError, BufferError, KeyError):
-            checked = None  # `check` will name the array that cannot be read.
-        try:
-            if checked is None:
-                checked = self.check((A, B), variant, args, out, stream)
-                if len(self._checked) >= MAX_CALLS:
-                    self._checked.clear()
-                self._checked[tuple(key)] = checked
-            call, config, gpu, current_stream, warnings = checked
+            call, config, gpu, current_stream, warnings = self.checked(A, B, variant, args, out, stream)
             results = dispatch(
-                settings.rules,
-                [A, B],
-                out,
-                call.out_dtype,
-                call.epilogue,
-                args,
-                call.precision,
-                config,
-                None,
-                stream,
+                rules, [A, B], out, call.out_dtype, call.epilogue, args, call.precision, config, None, stream
             )
         except (ArgumentError, ArgumentTypeError) as error:
             if self._ignores_c(args, beta):  # Nothing was launched.
                 return self.run(inputs._replace(C=None))
-            error.args = (_renamed(str(error), settings.epilogue.outputs),)
+            error.args = (_renamed(str(error), self.settings.epilogue.outputs),)
             raise
 
         self.latest = call
@@ -134,15 +100,15 @@ class Runner:
             self.warn(warnings, reads_c=bool(beta))
         wait = waiter(gpu, current_stream, stream)
         if gpu is not None and not wait:
-            wait = ops.waiter(settings.rules, A, B, out=out, args=args, **call.keywords)
+            wait = ops.waiter(rules, A, B, out=out, args=args, **call.keywords)
         return Result(results[self.main_output] if type(results) is tuple else results, results, wait)
 
     def function_call(self, inputs: Inputs) -> FunctionCall:
         """What `run` would ask of `ops`."""
         variant, args, out = self.bind(inputs)
         try:
-            with users_names(self.settings.epilogue.outputs):
-                call = self.check(inputs[:2], variant, args, out, inputs.stream).call
+            with self.users_names(inputs):
+                call = self.checked(inputs.A, inputs.B, variant, args, out, inputs.stream).call
                 call.problem  # noqa: B018 (It raises what `run` would.)
         except (ArgumentError, ArgumentTypeError):
             if self._ignores_c(args, inputs.beta):
@@ -154,21 +120,32 @@ class Runner:
         """While beta is 0, a call that was refused is tried again without C."""
         return isinstance(self.settings.epilogue, LinearCombination) and "C" in args and not beta
 
-    def check(
-        self,
-        operands: tuple[Any, Any],
-        variant: Any,
-        args: dict[str, Any],
-        out: tuple[Any, ...],
-        stream: int | None,
-    ) -> _Checked:
+    def checked(self, A: Any, B: Any, variant: Any, args: Any, out: Any, stream: int | None) -> _Checked:
+        """`_check`, once for each combination of layouts."""
+        key = [variant, self._asks_device and os.environ.get("FALCHION_DEVICE"), *args]
+        try:
+            for x in (A, B, *args.values(), *out):
+                kind = type(x)
+                key.append(
+                    kind if kind in NOT_ARRAYS else (READERS.get(kind) or reader_for(kind))(x, stream)[1]
+                )
+            checked = self._checked.get(tuple(key))
+        except (TypeError, ValueError, RuntimeError, BufferError, KeyError):
+            checked = None  # `_check` will name the array that cannot be read.
+        if checked is None:
+            if len(self._checked) >= MAX_CALLS:
+                self._checked.clear()
+            checked = self._checked[tuple(key)] = self._check((A, B), variant, args, out, stream)
+        return checked
+
+    def _check(self, operands: Any, variant: Any, args: Any, out: Any, stream: int | None) -> _Checked:
         epilogue, on_gpu, warnings = self.settings.epilogue, [], {}
 
         def read(name: str, array: Any, declared: Declared | None) -> Layout:
             if array is None:
                 where = "to run or to the plan" if name in "AB" and name not in args else "in visitor_args"
                 raise ArgumentError(f"{name} is missing; expected it to be given {where}")
-            kind, layout = layout_of(array, name, stream)
+            kind, layout = layout_of(array, getattr(name, "name", name), stream)
             if layout.gpu is not None:
                 on_gpu.append((max(layout.gpu, 0), kind.current_stream, layout.is_empty))
             if declared and layout.dtype is not declared.dtype:
@@ -201,18 +178,20 @@ class Runner:
             message = warnings.pop(name, None)
             if message and name not in self._warned:
                 self._warned.add(name)
-                _log.warning("%s Its strides decide: it is not reinterpreted.", message)
+                logger.warning("%s Its strides decide: it is not reinterpreted.", message)
 
+    def _output_names(self, inputs: Inputs) -> Sequence[str]:
+        """In the order of the `out` that `ops` is given."""
+        return self.settings.epilogue.outputs
 
-@contextmanager
-def users_names(outputs: Sequence[str], count: int | None = None) -> Iterator[None]:
-    """Puts the plan's names into errors from `ops`. `count` is the length of a grouped plan's lists."""
-    try:
-        yield
-    except (ArgumentError, ArgumentTypeError) as error:
-        names = [f"{x}[{i}]" for x in outputs for i in range(count)] if count else outputs
-        error.args = (_renamed(str(error), names),)
-        raise
+    @contextmanager
+    def users_names(self, inputs: Inputs) -> Iterator[None]:
+        """Puts the plan's names into errors from `ops`."""
+        try:
+            yield
+        except (ArgumentError, ArgumentTypeError) as error:
+            error.args = (_renamed(str(error), self._output_names(inputs)),)
+            raise
 
 
 def _renamed(message: str, outputs: Sequence[str]) -> str:

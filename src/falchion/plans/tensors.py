@@ -12,7 +12,7 @@ from falchion.fusion.shaping import integers
 from falchion.ops.request import default_output_type
 from falchion.plans.enums import DataType, LayoutType, member
 
-_DATA_TYPES = {
+DATA_TYPES = {
     dtypes.F16: DataType.f16,
     dtypes.BF16: DataType.bf16,
     dtypes.F32: DataType.f32,
@@ -23,7 +23,7 @@ _DATA_TYPES = {
     dtypes.E4M3: DataType.e4m3,
     dtypes.E5M2: DataType.e5m2,
 }
-_DTYPES = {public: dtype for dtype, public in _DATA_TYPES.items()} | {DataType.tf32: dtypes.F32}
+_DTYPES = {public: dtype for dtype, public in DATA_TYPES.items()} | {DataType.tf32: dtypes.F32}
 # What `args` may hold besides arrays.
 NOT_ARRAYS = frozenset({type(None), bool, int, float})
 
@@ -32,10 +32,6 @@ def element_type(element: Any, argument: str) -> DType:
     if element is DataType.void:
         raise ArgumentTypeError(f"{argument} is DataType.void; expected a type, as only C can be left out")
     return _DTYPES[element] if isinstance(element, DataType) else as_dtype(element, argument)
-
-
-def data_type(dtype: DType) -> DataType:
-    return _DATA_TYPES[dtype]
 
 
 def layout_of(array: Any, name: str, stream: int | None = None) -> tuple[Kind, Layout]:
@@ -155,7 +151,7 @@ class Tensor:
         if element is None or shape is None:
             raise ArgumentError("Tensor was given too little; expected a tensor, or an element and a shape")
         dtype = element_type(element, "element")
-        self.element = _DATA_TYPES.get(dtype, dtype.numpy)
+        self.element = DATA_TYPES.get(dtype, dtype.numpy)
         self.shape = integers(shape, "shape")
         if min(self.shape, default=0) < 0:
             raise ArgumentError(f"shape is {shape!r}; expected no negative extent")

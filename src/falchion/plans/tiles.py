@@ -22,7 +22,7 @@ from falchion.plans.enums import (
     TileSchedulerType,
     member,
 )
-from falchion.plans.tensors import data_type
+from falchion.plans.tensors import DATA_TYPES
 
 _ENUMS: dict[str, Any] = {
     "kernel_schedule": KernelScheduleType,
@@ -126,7 +126,7 @@ def describe(config: Config, problem: Problem, target: Target, math: MathOperati
         kind = "Pingpong" if blueprint.pingpong else "Cooperative"
         fast = "FP8FastAccum" if problem.precision == "fast_fp8" else ""
         schedule = KernelScheduleType[f"TmaWarpSpecialized{kind}{fast}"]
-    a, b, accumulator = map(data_type, (problem.a.dtype, problem.b.dtype, problem.accumulator))
+    a, b, accumulator = (DATA_TYPES[x] for x in (problem.a.dtype, problem.b.dtype, problem.accumulator))
     if problem.precision == "tf32":
         a = b = DataType.tf32
     opclass = OpcodeClass.Simt if blueprint.family == "simt" else OpcodeClass.TensorOp

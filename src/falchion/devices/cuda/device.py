@@ -8,6 +8,7 @@ from falchion import codegen
 from falchion.codegen.program import Launch, Program
 from falchion.core.config import Config
 from falchion.core.problem import Problem
+from falchion.devices import edits
 from falchion.devices.cuda import driver, nvrtc
 from falchion.devices.cuda.context import get_context
 from falchion.devices.cuda.driver import check
@@ -31,6 +32,7 @@ class CudaDevice:
 
     def load(self, program: Program) -> PreparedProgram:
         driver.refuse_fork()
+        edits.report(self.name, program)
         kernels = [self._kernels.get((x.source, x.name)) or self._load(x) for x in program.launches]
         return PreparedProgram(get_context(self.ordinal), self.target, program, kernels)
 

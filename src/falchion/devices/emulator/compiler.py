@@ -10,10 +10,10 @@ import tempfile
 from pathlib import Path
 from typing import NamedTuple
 
-from falchion.codegen.headers import user_folders
+from falchion.codegen.headers import read_headers
 from falchion.core.errors import CompileError, DeviceError
 from falchion.devices.cache import cached_binary
-from falchion.devices.edits import EMULATOR, loaded_headers
+from falchion.devices.edits import EMULATOR
 
 _COMPILERS = ("c++", "g++", "clang++")
 # Integers wrap and memory is reinterpreted freely, as on a GPU. No result may depend on the host's FMA.
@@ -58,7 +58,7 @@ def load_kernels(compiler: Compiler, source: str, capability: int) -> ctypes.CDL
 
 
 def _load(compiler: Compiler, source: str, options: tuple[str, ...], mode: int) -> ctypes.CDLL:
-    files = {"kernel.cpp": source, **loaded_headers(source, (EMULATOR,), user_folders())}
+    files = {"kernel.cpp": source, **read_headers(source, first=[EMULATOR])}
     return _load_files(compiler, tuple(files.items()), options, mode)
 
 
