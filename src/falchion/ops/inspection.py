@@ -39,7 +39,7 @@ class Explanation:
 
     def __repr__(self) -> str:
         a, b = self.problem.a, self.problem.b
-        label = "product"
+        label = "matmul"
         if convolution := self.problem.convolution:
             label, (a, b) = convolution.kind, convolution.operands
             if convolution.channels_first:
