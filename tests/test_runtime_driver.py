@@ -1,11 +1,13 @@
 """What the cuda device asks of the driver, seen by a fake one. Each scenario has a process to itself."""
 
 import contextlib
+import copy
 import ctypes
 import io
 import itertools
 import logging.handlers
 import os
+import pickle
 import shutil
 import subprocess
 import sys
@@ -250,6 +252,20 @@ def misplaced_and_unused_edits_are_logged(driver):
     assert (
         misplaced.endswith("mainloop/simt.cuh") and "reduce.cuh has no effect on a call on cuda:0" in unused
     )
+
+
+def a_duplicate_of_a_plan_owns_its_state(driver):
+    a, b, _ = arrays()
+    plan, values = fl.Gemm(element=np.float16), np.arange(1, 7, dtype=np.int32).tobytes()
+    plan.bind(counts=fl.State((2, 3), "int32"))
+    plan.run(a, b)
+    first = plan.bound["counts"].__cuda_array_interface__["data"][0]
+    ctypes.memmove(first, values, len(values))
+    for other in copy.deepcopy(plan), pickle.loads(pickle.dumps(plan)):
+        address = other.bound["counts"].__cuda_array_interface__["data"][0]
+        assert address != first and ctypes.string_at(address, len(values)) == values
+        other.run(a, b)
+        assert other.bound["counts"].shape == (2, 3)
 
 
 def workspace_comes_from_the_users_allocator(driver):
@@ -505,6 +521,7 @@ SCENARIOS = [
     tuning_a_long_list_leaves_no_pinned_table,
     an_imported_binary_needs_no_nvrtc_and_masks_no_edit,
     misplaced_and_unused_edits_are_logged,
+    a_duplicate_of_a_plan_owns_its_state,
     launches_follow_their_arrays_and_streams,
     im2col_maps_are_encoded_width_first,
     arrays_run_on_their_own_gpu_and_the_context_is_restored,

@@ -27,6 +27,14 @@ class DeviceArray:
     def __repr__(self) -> str:
         return f"DeviceArray(shape={self.shape}, dtype={self.dtype}, device='cuda:{self._gpu}')"
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A copy or a pickle holds the values, because the address is valid only while this array lives."""
+        pool, data = get_pool(self._gpu), np.empty(self._layout.nbytes, np.uint8)
+        if data.size:
+            pool.download(data.ctypes.data, self._address, data.size, self._stream)
+            pool.context.synchronize(self._stream)
+        return _uploaded, (data, self._layout, self._gpu)
+
     @property
     def __cuda_array_interface__(self) -> dict[str, Any]:
         if self.dtype.type.__module__ != "numpy":
@@ -51,6 +59,14 @@ class DeviceArray:
         if stream != -1:
             get_context(self._gpu).order(self._stream, stream_handle(stream or LEGACY_STREAM))
         return dlpack.make_capsule(self._address, self._layout, self)
+
+
+def _uploaded(data: np.ndarray[Any, Any], layout: Layout, gpu: int) -> Any:
+    array, address = ForeignKind().allocator(layout)(LEGACY_STREAM)
+    if data.size:
+        get_pool(gpu).upload(address, data.ctypes.data, data.size, LEGACY_STREAM)
+        get_context(gpu).synchronize(LEGACY_STREAM)
+    return array
 
 
 def _read_dlpack(array: Any, stream: int | None) -> tuple[int, Layout, Loan]:
