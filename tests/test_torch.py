@@ -371,7 +371,8 @@ def test_an_mlp_heeds_changes_to_its_layers(change, name):
     model, (x,) = fl.torch.MLP(7, 7).double(), tensors((3, 7))
     assert "Mlp" in model(x).grad_fn.name()
     change(getattr(model, name))
-    check(model, torch.nn.Sequential(model.fc1, model.fc2), [x])
+    between = torch.nn.Identity() if model.fc1.activation else torch.nn.GELU("tanh")
+    check(model, torch.nn.Sequential(model.fc1, between, model.fc2), [x])
 
 
 def test_torch_is_imported_late_and_cpu_tensors_run_without_a_warning():

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from typing import Any, TypeVar
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
+OLDEST_TORCH = (2, 8)  # For `fl.torch`, and so for any call that stays in a compiled graph.
 
 
 def constant_to_dynamo(function: _Function) -> _Function:
@@ -19,6 +20,12 @@ def is_imported(name: str) -> bool:
     return sys.modules.get(name) is not None
 
 
+@constant_to_dynamo
+def has_recent_torch() -> bool:
+    """PyTorch must have been imported."""
+    return tuple(map(int, sys.modules["torch"].__version__.split(".")[:2])) >= OLDEST_TORCH
+
+
 def in_dynamo() -> bool:
     """Whether the caller is being traced."""
     if not is_imported("torch._dynamo"):
@@ -30,7 +37,7 @@ def in_dynamo() -> bool:
 
 def in_compiled_call() -> bool:
     """Whether the caller runs somewhere below a compiled function, traced or not."""
-    if not is_imported("torch._dynamo"):
+    if not is_imported("torch._dynamo") or not has_recent_torch():
         return False
     return bool(sys.modules["torch"]._C._dynamo.eval_frame.get_eval_frame_callback())
 

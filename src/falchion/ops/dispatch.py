@@ -13,7 +13,7 @@ from falchion.arrays.base import HostMemory, Memory
 from falchion.core.errors import ArgumentTypeError
 from falchion.devices.cuda.context import LEGACY_STREAM, get_context
 from falchion.devices.cuda.memory import get_pool
-from falchion.fusion.dynamo import in_dynamo, untraced
+from falchion.fusion.dynamo import has_recent_torch, in_dynamo, untraced
 from falchion.ops.request import Request, make_request
 from falchion.ops.signature import RETRACE, Operation, Signature, read_call
 from falchion.ops.staging import Staged
@@ -111,9 +111,9 @@ def dispatch(
 ) -> Any:
     """Each function call here is a few percent of the host time of a product, hence the length."""
     if in_dynamo():
-        from falchion.torch.recording import plain_call
+        if out is None and config is None and stream is None and has_recent_torch():
+            from falchion.torch.recording import plain_call
 
-        if out is None and config is None and stream is None:
             results = plain_call(operation, arrays, out_dtype, epilogue, args, precision, device)
             if results is not None:
                 return results

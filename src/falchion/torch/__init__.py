@@ -1,12 +1,21 @@
 """Falchion's kernels as PyTorch operators and modules. Importing this imports torch."""
 
-import torch.distributed as _distributed
+import torch as _torch
 
+from falchion.fusion import dynamo as _dynamo
+
+if not _dynamo.has_recent_torch():
+    raise ImportError(
+        f"falchion.torch needs PyTorch {'.'.join(map(str, _dynamo.OLDEST_TORCH))} or later, and this is "
+        f"{_torch.__version__}; fl.matmul and the other plain calls do take this version's tensors"
+    )
+
+from falchion.torch import flops  # noqa: F401
 from falchion.torch.backend import fusion_report
 from falchion.torch.functional import conv2d, grouped_matmul, linear, matmul, mlp
 from falchion.torch.modules import MLP, Conv2d, Linear
 
-if _distributed.is_available():
+if _torch.distributed.is_available():
     from falchion.torch import sharding  # noqa: F401
 
 __all__ = ["MLP", "Conv2d", "Linear", "conv2d", "fusion_report", "grouped_matmul", "linear", "matmul", "mlp"]

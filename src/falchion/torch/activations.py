@@ -9,6 +9,8 @@ import math
 from collections.abc import Callable
 from typing import Any
 
+from torch.nn import functional as F
+
 from falchion.core.errors import ArgumentError
 from falchion.fusion import functions as fl
 from falchion.fusion.recipe import Recipe, record
@@ -61,6 +63,12 @@ def check_activation(activation: Any) -> None:
 
 def activated(z: Any, activation: str | None) -> Any:
     return z if activation is None else ACTIVATIONS[activation](z)[0]
+
+
+def activated_by_torch(z: Any, activation: str | None) -> Any:
+    if activation == "gelu_tanh":
+        return F.gelu(z, approximate="tanh")
+    return z if activation is None else getattr(F, activation)(z)
 
 
 @functools.cache

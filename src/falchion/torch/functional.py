@@ -4,8 +4,11 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from torch import Tensor
+from torch.fx import Proxy
 
 from falchion.core.errors import ArgumentError, ArgumentTypeError
+from falchion.fusion import functions as fl
+from falchion.fusion.parameters import call_by_name
 from falchion.ops.conv import Padding, Pair, rules
 from falchion.torch.activations import check_activation
 from falchion.torch.checks import check_device, check_layer, check_linear
@@ -21,7 +24,8 @@ Args = Mapping[str, Any] | None
 
 def matmul(a: Tensor, b: Tensor, *, epilogue: Epilogue = None, args: Args = None) -> Any:
     """`torch.matmul(a, b)`. An epilogue and its `args` are as in `fl.matmul`, and leave no gradient."""
-    _check_tensors({"a": a, "b": b})
+    if tracer := _check_tensors({"a": a, "b": b}):
+        return _fx_node(tracer, matmul, (a, b), epilogue, args)
     if epilogue is None and not args:
         return MATMUL(a, b)
     check_device(a, b, ("a", "b"))
@@ -32,7 +36,8 @@ def grouped_matmul(
     a: Tensor, b: Tensor, offsets: Tensor, *, epilogue: Epilogue = None, args: Args = None
 ) -> Any:
     """`fl.grouped_matmul(a, b, offsets=offsets)`, with groups that split M or K."""
-    _check_tensors({"a": a, "b": b, "offsets": offsets})
+    if tracer := _check_tensors({"a": a, "b": b, "offsets": offsets}):
+        return _fx_node(tracer, grouped_matmul, (a, b, offsets), epilogue, args)
     if epilogue is None and not args:
         return GROUPED_MATMUL(a, b, offsets)
     check_device(a, b, ("a", "b"))
@@ -53,7 +58,8 @@ def linear(
     activation  "relu", "gelu", "gelu_tanh", "silu", "sigmoid", "tanh" or None
     """
     check_activation(activation)
-    _check_tensors({"x": x, "weight": weight, "bias": bias}, ("bias",))
+    if tracer := _check_tensors({"x": x, "weight": weight, "bias": bias}, ("bias",)):
+        return _fx_node(tracer, linear, (x, weight, bias, activation), epilogue, args)
     if epilogue is None and not args:
         return LINEAR(x, weight, bias, activation)
     x, weight, bias = autocast(x, weight, bias)
@@ -74,7 +80,8 @@ def mlp(
     The activation's backward and b1's gradient are fused into the product that gives the hidden gradient.
     """
     check_activation(activation)
-    _check_tensors({"x": x, "w1": w1, "b1": b1, "w2": w2, "b2": b2}, ("b1", "b2"))
+    if tracer := _check_tensors({"x": x, "w1": w1, "b1": b1, "w2": w2, "b2": b2}, ("b1", "b2")):
+        return _fx_node(tracer, mlp, (x, w1, b1, w2, b2, activation))
     return MLP(x, w1, b1, w2, b2, activation)
 
 
@@ -93,7 +100,9 @@ def conv2d(
 ) -> Any:
     """`torch.nn.functional.conv2d`, and then an activation and an epilogue as in `linear`."""
     check_activation(activation)
-    _check_tensors({"x": x, "weight": weight, "bias": bias}, ("bias",))
+    if tracer := _check_tensors({"x": x, "weight": weight, "bias": bias}, ("bias",)):
+        given = x, weight, bias, stride, padding, dilation, groups, activation
+        return _fx_node(tracer, conv2d, given, epilogue, args)
     keywords = rules("fprop", (), None, stride, padding, dilation, groups, "NCHW").keywords
     if epilogue is None and not args:
         sides: Sequence[int] = () if keywords["padding"] == "same" else sum(keywords["padding"], ())
@@ -104,13 +113,43 @@ def conv2d(
     x, weight, bias = autocast(x, weight, bias)
     check_layer(x, weight, bias)
     bias = None if bias is None else bias[:, None, None]
+    if x.dim() == 3 and callable(epilogue):
+        x, epilogue = x[None], _for_one_image(epilogue)
     return _custom("conv2d", (x, weight), bias, activation, epilogue, args, keywords)
 
 
-def _check_tensors(tensors: dict[str, Any], optional: tuple[str, ...] = ()) -> None:
+def _for_one_image(epilogue: Callable[..., Any]) -> Epilogue:
+    """The kernel runs on a batch of one, whose axis the epilogue must not see."""
+
+    def without_batch(accum: Any, /, **args: Any) -> Any:
+        results = call_by_name(epilogue, fl.reshape(accum, accum.shape[1:]), args)
+        accum.tape.results(results)
+        if any(step[0] == "index" for step in accum.tape.steps):
+            raise ArgumentError("x has three axes, and the epilogue uses fl.index; expected x[None]")
+        return results
+
+    return without_batch
+
+
+def _check_tensors(tensors: dict[str, Any], optional: tuple[str, ...] = ()) -> Any:
+    """Returns torch.fx's tracer, if one of them is its proxy."""
     for name, x in tensors.items():
         if not isinstance(x, Tensor) and not (x is None and name in optional):
+            if isinstance(x, Proxy):
+                return x.tracer
             raise ArgumentTypeError(f"{name} is a {type(x).__name__}; expected a torch tensor")
+    return None
+
+
+def _fx_node(tracer: Any, function: Any, given: Any, epilogue: Epilogue = None, args: Args = None) -> Any:
+    """The whole call is one node. A node's arguments cannot hold a function, so its target does."""
+
+    def with_epilogue(*given: Any, args: Args) -> Any:
+        return function(*given, epilogue=epilogue, args=args)
+
+    if epilogue is None and not args:
+        return tracer.create_proxy("call_function", function, given, {})
+    return tracer.create_proxy("call_function", with_epilogue, given, {"args": args})
 
 
 def _custom(

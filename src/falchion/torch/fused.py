@@ -16,8 +16,8 @@ from falchion.torch.product import FUNCTIONS, product
 from falchion.torch.registry import define
 
 _HOOKS = ("epilogue", "prologue_a", "prologue_b")
-_GEOMETRY = ("stride", "padding", "dilation", "groups", "layout")
-_KEYWORDS = {*_HOOKS, *_GEOMETRY, "out_dtype", "precision", "like_cudnn", "device"}
+GEOMETRY = ("stride", "padding", "dilation", "groups", "layout")
+_KEYWORDS = {*_HOOKS, *GEOMETRY, "out_dtype", "precision", "like_cudnn", "device"}
 
 
 # The operator has a list for each, since torch.export cannot save one of mixed scalars.
@@ -43,12 +43,12 @@ def call_text(operation: str, names: Sequence[str], keywords: Mapping[str, Any])
         return value.text if isinstance(value, Recipe) else as_dtype(value, "out_dtype").name
 
     text = json.dumps([operation, names, keywords], separators=(",", ":"), default=plain)
-    _parsed(text)
+    parse_call(text)
     return text
 
 
 @functools.lru_cache(maxsize=4096)
-def _parsed(text: str) -> tuple[str, tuple[str, ...], dict[str, Any]]:
+def parse_call(text: str) -> tuple[str, tuple[str, ...], dict[str, Any]]:
     def frozen(value: Any) -> Any:
         return tuple(map(frozen, value)) if isinstance(value, list) else value
 
@@ -65,7 +65,7 @@ def _parsed(text: str) -> tuple[str, tuple[str, ...], dict[str, Any]]:
 def _run(
     tensors: list[Any], bools: list[bool], ints: list[int], floats: list[float], shape: list[int], call: str
 ) -> list[torch.Tensor]:
-    operation, names, keywords = _parsed(call)
+    operation, names, keywords = parse_call(call)
     values = [*tensors, *bools, *ints, *floats]
     count = len(values) - len(names)
     args = dict(zip(names, values[count:], strict=True))
@@ -79,6 +79,21 @@ FUSED = define(
     "-> Tensor[]",
     _run,
 )
+
+
+def _each_sample(info: Any, axes: Any, tensors: list[Any], *others: Any) -> tuple[list[Any], int]:
+    """One call for each sample of `vmap`, since the epilogue must see a sample's own axes."""
+    if not info.batch_size:
+        raise ArgumentError("vmap was given an empty batch; a custom epilogue needs at least one sample")
+    pairs = list(zip(tensors, axes[0], strict=True))
+    samples = [
+        FUSED([x if axis is None else x.select(axis, sample) for x, axis in pairs], *others)
+        for sample in range(info.batch_size)
+    ]
+    return [torch.stack(results) for results in zip(*samples, strict=True)], 0
+
+
+torch.library.register_vmap(FUSED, _each_sample)
 
 
 def fused_arguments(

@@ -5,32 +5,34 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from falchion.torch.activations import check_activation
+from falchion.torch.activations import activated_by_torch, check_activation
 from falchion.torch.functional import conv2d, linear, mlp
 
 
-class Linear(torch.nn.Linear):
-    """`torch.nn.Linear`, and then an activation."""
+class _Activated(torch.nn.Module):
+    """Adds the keyword `activation` to a layer of PyTorch's."""
 
-    def __init__(self, *args: Any, activation: str | None = None, **keywords: Any) -> None:
+    def __init__(
+        self, *args: Any, activation: str | None = None, device: Any = None, **keywords: Any
+    ) -> None:
         check_activation(activation)
-        super().__init__(*args, **keywords)
+        # nn.utils.skip_init looks for `device` in the signature. It may also come by position.
+        super().__init__(*args, **keywords, **({} if device is None else {"device": device}))
         self.activation = activation
-
-    def forward(self, input: Tensor) -> Any:
-        return linear(input, self.weight, self.bias, self.activation)
 
     def extra_repr(self) -> str:
         return f"{super().extra_repr()}, activation={self.activation}"
 
 
-class Conv2d(torch.nn.Conv2d):
-    """`torch.nn.Conv2d`, and then an activation."""
+class Linear(_Activated, torch.nn.Linear):
+    """`torch.nn.Linear`, and then an activation."""
 
-    def __init__(self, *args: Any, activation: str | None = None, **keywords: Any) -> None:
-        check_activation(activation)
-        super().__init__(*args, **keywords)
-        self.activation = activation
+    def forward(self, input: Tensor) -> Any:
+        return linear(input, self.weight, self.bias, self.activation)
+
+
+class Conv2d(_Activated, torch.nn.Conv2d):
+    """`torch.nn.Conv2d`, and then an activation."""
 
     def forward(self, input: Tensor) -> Any:
         padding: Any = self.padding
@@ -40,9 +42,6 @@ class Conv2d(torch.nn.Conv2d):
         return conv2d(
             input, self.weight, self.bias, self.stride, padding, self.dilation, self.groups, self.activation
         )
-
-    def extra_repr(self) -> str:
-        return f"{super().extra_repr()}, activation={self.activation}"  # type: ignore[no-untyped-call]
 
 
 class MLP(torch.nn.Module):
@@ -59,16 +58,29 @@ class MLP(torch.nn.Module):
         *,
         activation: str | None = "gelu_tanh",
     ) -> None:
+        check_activation(activation)
         super().__init__()
+        self.activation = activation  # Not fc1's: an adapter on fc1 must be added before it.
         out_features = in_features if out_features is None else out_features
-        self.fc1 = Linear(in_features, hidden_features, bias, device, dtype, activation=activation)
+        self.fc1 = Linear(in_features, hidden_features, bias, device, dtype)
         self.fc2 = Linear(hidden_features, out_features, bias, device, dtype)
 
     def forward(self, input: Tensor) -> Any:
         first, second = self.fc1, self.fc2
-        if _is_plain(first) and _is_plain(second) and second.activation is None:
-            return mlp(input, first.weight, first.bias, second.weight, second.bias, first.activation)
-        return second(first(input))
+        own = getattr(first, "activation", None)  # If fc1 has been given one, it replaces the MLP's.
+        if not _is_plain(first):
+            return second(first(input) if own else activated_by_torch(first(input), self.activation))
+        if _is_plain(second) and second.activation is None:
+            return mlp(input, first.weight, first.bias, second.weight, second.bias, own or self.activation)
+        return second(linear(input, first.weight, first.bias, own or self.activation))
+
+    def extra_repr(self) -> str:
+        return f"activation={self.activation}"
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)  # type: ignore[no-untyped-call]
+        if "activation" not in state:  # Older pickles have it in fc1.
+            self.activation, self.fc1.activation = getattr(self.fc1, "activation", None), None
 
 
 def _is_plain(layer: Linear) -> bool:

@@ -35,9 +35,16 @@ def product(operation: str, *operands: Any, like_cudnn: bool = False, **keywords
     if "device" not in keywords:
         keywords["device"] = device_of(first)
     if first.dtype is torch.float32 and first.is_cuda and "precision" not in keywords:
-        setting: Any = torch.backends.cudnn.conv if like_cudnn else torch.backends.cuda.matmul  # type: ignore[attr-defined]
-        keywords["precision"] = "tf32" if setting.fp32_precision == "tf32" else None
+        keywords["precision"] = "tf32" if allows_tf32(like_cudnn) else None
     return FUNCTIONS[operation](*operands, **keywords)
+
+
+def allows_tf32(like_cudnn: bool) -> bool:
+    settings: Any = torch.backends.cudnn if like_cudnn else torch.backends.cuda.matmul
+    try:
+        return bool((settings.conv if like_cudnn else settings).fp32_precision == "tf32")
+    except AttributeError:  # PyTorch 2.8 has only this flag, which later ones may refuse to read.
+        return bool(settings.allow_tf32)
 
 
 def is_fake(x: torch.Tensor) -> bool:

@@ -18,6 +18,14 @@ _below_views: Any = torch._C._AutoDispatchBelowADInplaceOrView
 _ORDINARY = frozenset({torch.Tensor, torch.nn.Parameter, type(None), bool, int, str, list})
 _AUTOCAST_TYPES = (torch.float32, torch.float16, torch.bfloat16)
 _AUTOCAST_KEYS = DispatchKeySet(DispatchKey.AutocastCPU) | DispatchKeySet(DispatchKey.AutocastCUDA)
+_CUSTOM_EPILOGUE = (
+    "a gradient was asked for through a custom epilogue, which has none; expected the keywords bias and "
+    "activation in its place, or a torch.autograd.Function of your own around the call"
+)
+_FP8 = (
+    "fl.torch.{} was asked for the gradient of a {} tensor, which would be rounded to fp8 with no scale, "
+    "and so mostly to zero; expected a type of 16 bits or more, or requires_grad=False"
+)
 
 
 def autocast(*args: Any) -> Sequence[Any]:
@@ -46,7 +54,12 @@ def define(
     def autograd(*args: Any) -> Any:
         # Tangents count too: PyTorch would take the lack of one for zero.
         if (torch.is_grad_enabled() and torch._C._any_requires_grad(*args)) or _has_tangent(args):
-            return differentiable(*args) if differentiable else _without_gradient(operator, args)
+            if differentiable is None:
+                return _without_gradient(operator, args)
+            for x in args:
+                if getattr(x, "requires_grad", False) and x.itemsize == 1:
+                    return _without_gradient(operator, args, _FP8.format(name, x.dtype))
+            return differentiable(*args)
         with below_autograd():
             return operator(*args)
 
@@ -87,38 +100,36 @@ def _has_tangent(args: Sequence[Any]) -> bool:
     )
 
 
-def _without_gradient(operator: Any, args: Sequence[Any]) -> Any:
+def _without_gradient(operator: Any, args: Sequence[Any], reason: str = "") -> Any:
     with below_autograd():
         results, structure = tree_flatten(operator(*args))
     tensors = [x for x in tree_leaves(args) if isinstance(x, torch.Tensor)]
-    return tree_unflatten(_NoGradient.apply(results, *tensors), structure)  # type: ignore[no-untyped-call]
+    return tree_unflatten(_NoGradient.apply(results, reason, *tensors), structure)  # type: ignore[no-untyped-call]
 
 
 class _NoGradient(torch.autograd.Function):
     """The refusal is an operator, so that torch.compile can trace a backward pass that is never run."""
 
     @staticmethod
-    def forward(ctx: Any, results: list[Any], *inputs: torch.Tensor) -> tuple[Any, ...]:
+    def forward(ctx: Any, results: list[Any], reason: str, *inputs: torch.Tensor) -> tuple[Any, ...]:
         ctx.set_materialize_grads(False)
-        ctx.shapes = [x.shape for x in inputs]
+        ctx.reason, ctx.shapes = reason, [x.shape for x in inputs]
         return tuple(results)
 
     @staticmethod
     def backward(ctx: Any, *grads: Any) -> tuple[Any, ...]:
         given = [grad for grad in grads if grad is not None]
-        wanted = zip(ctx.shapes, ctx.needs_input_grad[1:], strict=True)
-        return None, *[_REFUSE(given[0], shape) if needed and given else None for shape, needed in wanted]
+        wanted = zip(ctx.shapes, ctx.needs_input_grad[2:], strict=True)
+        refusals = [_REFUSE(given[0], shape, ctx.reason) if on and given else None for shape, on in wanted]
+        return None, None, *refusals
 
 
-def _refuse(grad: torch.Tensor, shape: Sequence[int]) -> torch.Tensor:
-    raise ArgumentError(
-        "a gradient was asked for through a custom epilogue, which has none; expected the keywords bias and "
-        "activation in its place, or a torch.autograd.Function of your own around the call"
-    )
+def _refuse(grad: torch.Tensor, shape: Sequence[int], reason: str = "") -> torch.Tensor:
+    raise ArgumentError(reason or _CUSTOM_EPILOGUE)
 
 
 _REFUSE = define(
-    "no_gradient(Tensor grad, SymInt[] shape) -> Tensor",
+    'no_gradient(Tensor grad, SymInt[] shape, str reason="") -> Tensor',
     _refuse,
-    fake=lambda grad, shape: grad.new_empty(shape),
+    fake=lambda grad, shape, *reason: grad.new_empty(shape),
 )
