@@ -178,6 +178,7 @@ def test_scalars_beside_f64_are_not_rounded_to_f32(device, rng):
 
     def epilogue(accum, x, s, n):
         chosen = fl.where(x > 0, s, 0.7)
+        chosen = chosen * fl.where(accum > 9, s, 1)
         return x * s, x * (1 - s), x * chosen, x * (n / 3), s.astype("f64"), x * s.astype("f32"), accum * s
 
     results = computed(epilogue, accum, device, (np.float64,) * 7, x=x, s=np.float64(0.1), n=2**30 + 1)

@@ -225,3 +225,78 @@ def test_types(operands, epilogue, argument, computed, stored):
         computed,
         stored,
     )
+
+
+def relu_in_place(x):
+    np.maximum(0, x, out=x)
+
+
+def by_a_helper(x):
+    alias, before = x, +x
+    relu_in_place(x)
+    return alias - 2 * before
+
+
+def as_floats(x):
+    np.greater(x, 0, out=x)
+    return x + x
+
+
+def under_a_view(x):
+    even = x[:, 0::2]
+    return np.negative(even, out=even)
+
+
+@pytest.mark.parametrize("prepare", [fl.identity, record], ids=["traced", "recorded"])
+@pytest.mark.parametrize("fn", [by_a_helper, as_floats, under_a_view, lambda x: x * np.array(2, "f4")])
+def test_out_and_other_numpy_habits_give_numpy_s_value(fn, prepare):
+    a = np.random.default_rng(0).standard_normal((4, 6), np.float32)
+    got = fl.matmul(a, np.eye(6, dtype="f4"), epilogue=prepare(fn), device="cpu")
+    np.testing.assert_array_equal(got, fn(a.copy()), strict=True)
+
+
+@pytest.mark.parametrize("prepare", [fl.identity, record], ids=["traced", "recorded"])
+@pytest.mark.parametrize(
+    ("fn", "words"),
+    [
+        (lambda x: relu_in_place(x[:, 0::2]) or x, "another view"),
+        (lambda x: (fl.permute(x, (1, 0)), relu_in_place(x) or x), "another view"),
+        (lambda x: np.add(x, 1, out=x * 2), "none of its operands"),
+        (lambda x: np.add(x, 1, out=np.empty((4, 6))), "none of its operands"),
+        (lambda x: np.add(x, 1, out=x, where=x > 0), "NumPy's add"),
+        (lambda x: np.add.at(x, 0, 1), "NumPy's add"),
+        (lambda x: np.clip(x, 0, 6, out=x), "real array"),
+        (lambda x: np.divide(n := x.astype("i32"), 2, out=n), "float32 to an out= of int32"),
+        (lambda x: torch.relu_(x), "PyTorch's relu_"),
+        (lambda x: torch.nn.functional.relu(x, inplace=True), "PyTorch's relu"),
+        (lambda x: torch.add(x, 1, out=x), "PyTorch's add"),
+        (lambda x: x.clamp_(0), r"\.clamp_"),
+    ],
+)
+def test_other_changes_in_place_are_refused(fn, words, prepare):
+    with pytest.raises(fl.Error, match=words):
+        run(prepare(fn))
+
+
+@pytest.mark.parametrize(
+    "prologue",
+    [
+        lambda w, accum: w + accum,
+        lambda w, accum: w.accum,
+        lambda w, accum: w if w else 0,
+        lambda w, accum: torch.relu(w),
+        lambda w, accum: fl.sum(w) + 1,
+        lambda w, accum: fl.reshape(w, (7,)),
+        lambda w, accum: w[0],
+    ],
+)
+def test_a_prologue_is_refused_by_its_own_name(prologue):
+    a, b = np.ones((4, 3), "f4"), np.ones((3, 6), "f4")
+    with pytest.raises(fl.Error, match=r"^prologue_b ") as caught:
+        fl.matmul(a, b, prologue_b=prologue, args={"accum": np.ones(5)}, device="cpu")
+    assert "epilogue" not in str(caught.value) and "the operand has shape" not in str(caught.value)
+
+
+def test_a_long_chain_of_scalars_beside_f64_is_refused():
+    with pytest.raises(fl.ArgumentError, match="too long"):
+        run(lambda accum, s: chain(s, 2000).astype("f64"), s=0.5)

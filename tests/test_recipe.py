@@ -91,7 +91,7 @@ def test_a_shape_that_was_read_is_never_stale():
         (lambda x: np.sin(x), "NumPy's sin"),
         (lambda x: x.sum(), r"uses \.sum"),
         (lambda x: x[1:], "indexes"),
-        (lambda x: None, "NoneType"),
+        (lambda x: None, "returned None"),
         (lambda x, bias: x, "needs"),
         (lambda x: fl.sum(x, x), "where a number belongs"),
         ("relu", "expected a function"),

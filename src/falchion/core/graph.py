@@ -4,15 +4,12 @@ from dataclasses import dataclass
 
 from falchion.core.dtypes import F64, DType
 
-_FUNCTIONS = {"divide", "floor_divide", "remainder", "power", "exp", "log", "sqrt", "rsqrt", "erf"}
-_FUNCTIONS |= {"one_plus_erf", "tanh", "sigmoid", "silu", "gelu", "gelu_tanh"}
-
 
 @dataclass(frozen=True)
 class Node:
-    """One value for each element of the product. `op` is a row of `fusion.operations`, or one of:
+    """One value for each element of the GEMM's result. `op` is a row of `fusion.operations`, or one of:
 
-    accum      the sum of products
+    accum      the accumulator
     input      `Problem.inputs[detail]`; given a scalar node in `args`, zero and unread while that is zero
     scalar     the call's scalar number `detail`
     constant   the number whose bits in `dtype` are `detail`
@@ -31,16 +28,12 @@ class Node:
     detail: int = 0
     halved: bool = False  # Whether there is one value for each pair of columns.
     code: str = ""
+    is_function: bool = False  # Whether it takes many instructions rather than one or two.
 
     @property
     def scalar_name(self) -> str:
         """A scalar's member of `Params`. A kernel may read one float as both f32 and f64."""
         return f"scalar{self.detail}{'_f64' * (self.dtype is F64)}"
-
-    @property
-    def is_function(self) -> bool:
-        """Whether it takes many instructions rather than one or two."""
-        return self.op in _FUNCTIONS
 
 
 @dataclass(frozen=True)

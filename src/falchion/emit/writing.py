@@ -16,9 +16,9 @@ from falchion.core.target import typical_target
 from falchion.devices.cuda.context import LEGACY_STREAM
 from falchion.devices.cuda.memory import get_pool
 from falchion.emit.format import ENUM_OPTIONS, FORMAT, VERSION
-from falchion.fusion.parameters import named_parameters
+from falchion.fusion.operations import as_number
+from falchion.fusion.parameters import Role, named_parameters
 from falchion.fusion.recipe import Example, record
-from falchion.fusion.value import as_number
 from falchion.plans.base import Origin
 from falchion.plans.bindings import State, slowest_first
 from falchion.plans.environment import logger
@@ -69,11 +69,8 @@ def _options(options: Options) -> dict[str, Any]:
 def _recorded(fn: Function, what: str, first: DType, args: Mapping[str, Example | None]) -> str:
     """Types are known and sizes are not, so `fn` may read only the first. None is an unknown argument."""
     known = {name: example for name, example in args.items() if example}
-    try:
-        recipe = record(fn, known, ((1, 1), first)) if len(known) == len(args) else record(fn, args)
-    except (ArgumentError, ArgumentTypeError) as error:
-        error.args = (str(error).replace("the epilogue", what),)
-        raise
+    accum = ((1, 1), first) if len(known) == len(args) else None
+    recipe = record(fn, known if accum else list(args), accum, Role(what, "its input"))
     if any(op == "expect" and detail[0] != "dtype" for op, _, detail in recipe.steps):
         raise ArgumentError(
             f"{what} reads the shape of a value, which an export cannot know; expected a bound scalar instead"

@@ -1,4 +1,4 @@
-"""Epilogues: a Python function is traced into a `Graph`, which becomes C++ or is evaluated with NumPy."""
+"""Traces an epilogue or a prologue into a `Graph`, which becomes C++ or is evaluated with NumPy."""
 
 from falchion.fusion.evaluation import convert, evaluate
 from falchion.fusion.fingerprints import fingerprint

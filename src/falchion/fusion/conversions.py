@@ -7,6 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from falchion.core.dtypes import BOOL, DType
+from falchion.core.errors import ArgumentTypeError
 from falchion.core.graph import Node
 from falchion.fusion.evaluation import convert
 from falchion.fusion.operations import constant_value
@@ -86,6 +87,14 @@ def _bits(node: Node, operands: list[tuple[Node, _Bits]], from_accum: bool, dtyp
         if any(bits.part is _Part.NUMBER or bits.range is _Range.WIDER for bits in numbers):
             return _Bits(other, _Range.WIDER)
     return _Bits(max(parts), max(ranges), any(meant) or any(bits.range for bits in numbers))
+
+
+def check_converted_once(first: DType | None, second: DType) -> None:
+    if first and first is not second:
+        raise ArgumentTypeError(
+            f"a reduction is converted to {first.numpy} by astype and then to {second.numpy}; "
+            "expected one type, since it is converted only as it is stored"
+        )
 
 
 def is_exact_in(nodes: Sequence[Node], position: int, dtype: DType) -> bool:

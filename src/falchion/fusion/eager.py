@@ -8,10 +8,10 @@ import numpy as np
 
 from falchion.core.dtypes import F32, F64, DType, as_dtype
 from falchion.core.errors import ArgumentError
-from falchion.fusion import evaluation, shaping
+from falchion.fusion import evaluation
 from falchion.fusion.dynamo import in_dynamo, untraced
-from falchion.fusion.operations import Array, check_bitcast, check_constant, types_of
-from falchion.fusion.value import as_number
+from falchion.fusion.operations import REDUCERS, Array, as_number, check_bitcast, check_constant, types_of
+from falchion.fusion.shaping import ShapeRules
 
 
 def on_host(function: Callable[..., Array], *given: Any) -> Any:
@@ -74,8 +74,8 @@ def bitcast(x: Any, dtype: Any) -> Any:
 def reduce(reduction: str, x: Any, axis: Any, keepdims: bool) -> Any:
     def compute(operand: Any) -> Array:
         array = np.asarray(operand)
-        dtype = shaping.reduction_type(as_dtype(array.dtype, f"the operand of {reduction}"), F32)
-        axes = shaping.reduced_axes(reduction, array.shape, axis)
+        dtype = REDUCERS[reduction].state(as_dtype(array.dtype, f"the operand of {reduction}"), F32)
+        _, axes = ShapeRules().reduce(reduction, array.shape, axis, keepdims)
         return evaluation.reduce(reduction, evaluation.convert(array, dtype), axes, keepdims)
 
     return on_host(compute, x)

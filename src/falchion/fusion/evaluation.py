@@ -7,11 +7,11 @@ import numpy as np
 
 from falchion.core.dtypes import BOOL, E4M3, F32, F64, DType, as_dtype
 from falchion.core.graph import Graph, Node
-from falchion.fusion.operations import OPERATIONS, Array, constant_value
+from falchion.fusion.operations import OPERATIONS, REDUCERS, Array, constant_value
 
 
 def convert(x: Array, dtype: DType) -> Array:
-    """The twin of `convert` in convert.cuh."""
+    """As `convert` in convert.cuh does."""
     source = as_dtype(x.dtype, "an array")
     if source is dtype:
         return x
@@ -38,7 +38,7 @@ def reduce(reduction: str, x: Array, axes: tuple[int, ...], keepdims: bool) -> A
     """Integer sums wrap, and float sums are rounded once."""
     with np.errstate(all="ignore"):
         wide = x.astype(np.float64 if x.dtype.kind == "f" else np.int64)
-        return np.asarray(getattr(wide, reduction)(axis=axes, keepdims=keepdims)).astype(x.dtype)
+        return np.asarray(REDUCERS[reduction].combine.reduce(wide, axes, keepdims=keepdims)).astype(x.dtype)
 
 
 def evaluate(graph: Graph, accum: Array, inputs: Sequence[Array], scalars: Sequence[float]) -> list[Array]:
@@ -75,7 +75,7 @@ def evaluate(graph: Graph, accum: Array, inputs: Sequence[Array], scalars: Seque
                 return operands[0].view(node.dtype.numpy)
         return compute(node.op, operands, node.dtype)
 
-    # A value may be as large as the product, so each is dropped after its last use.
+    # A value may be as large as the result, so each is dropped after its last use.
     last_use = {arg: position for position, node in enumerate(graph.nodes) for arg in node.args}
     last_use.update((result.node, -1) for result in graph.results)
     for position, node in enumerate(graph.nodes):

@@ -19,7 +19,6 @@ import numpy as np
 from falchion.core.dtypes import DTYPES, DType
 from falchion.fusion import functions
 from falchion.fusion.recipe import Recipe
-from falchion.fusion.symbol import Symbol
 from falchion.fusion.value import Value
 
 _PURE_BUILTINS = (
@@ -33,7 +32,7 @@ _PURE = [
     *(value for value in vars(np).values() if isinstance(value, np.ufunc)),
     *(dtype.numpy.type for dtype in DTYPES),
     *(dtype.numpy for dtype in DTYPES),
-    *(operator.add, operator.mul, partial, reduce, Symbol, Value),
+    *(operator.add, operator.mul, partial, reduce, Value),
 ]
 _PURE_IDS = frozenset(map(id, _PURE))  # The list keeps them alive, so their ids are theirs alone.
 _PLAIN_TYPES = frozenset({int, bool, str, type(None), DType})

@@ -1,21 +1,23 @@
-"""The one table of elementwise operations: each has a type rule, its C++ and its NumPy."""
+"""The table of elementwise operations and the table of reducers, with their type rules, C++ and NumPy."""
 
+import functools
 import math
 import sys
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from enum import Enum, auto
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from falchion.core.dtypes import BOOL, F32, F64, I32, I64, DType, as_dtype
+from falchion.core.dtypes import BOOL, DTYPES, F32, F64, I32, I64, U32, DType, as_dtype
 from falchion.core.errors import ArgumentError, ArgumentTypeError
 from falchion.core.graph import Node
 
 Array = NDArray[Any]
 Number = bool | int | float
+_SCALAR_TYPES = {dtype.numpy.type: float if dtype.is_float else int for dtype in DTYPES} | {np.bool_: bool}
 
 
 class Rule(Enum):
@@ -31,11 +33,17 @@ class Rule(Enum):
 
 
 @dataclass(frozen=True)
-class Operation:
+class Elementwise:
     rule: Rule
     numpy: Callable[..., Any]  # Floats are given as f64, and the result is rounded once.
     cpp: str  # {0} is the first operand, {T} the result's type and {f} C's suffix for f32 functions.
     integer_cpp: str | None = None  # For integers and bool, where that differs.
+    operator: str = ""  # Python's, as "sub" stands for `__sub__`.
+    is_function: bool = False  # Its cost: many instructions rather than one or two.
+
+    @property
+    def arity(self) -> int:
+        return sum(f"{{{position}}}" in self.cpp for position in range(3))
 
 
 def _each(function: Callable[[float], float], x: Array) -> Array:
@@ -54,54 +62,95 @@ def _gelu_tanh(x: Array) -> Any:
     return x * _sigmoid(math.sqrt(8 / math.pi) * (x + 0.044715 * x**3))
 
 
-def _rounding(function: np.ufunc) -> Operation:
-    name = function.__name__
-    return Operation(Rule.ANY, lambda x: function(x) if x.dtype.kind == "f" else x, name + "{f}({0})", "{0}")
+def _function(
+    numpy: Callable[..., Any], cpp: str, operator: str = "", rule: Rule = Rule.FLOAT
+) -> Elementwise:
+    return Elementwise(rule, numpy, cpp, operator=operator, is_function=True)
 
 
-# Where NumPy has a ufunc, its name is used, so that operators and calls such as np.exp find their row.
-OPERATIONS = {
-    "add": Operation(Rule.ANY, np.add, "({0} + {1})", "math::wrapping_add({0}, {1})"),
-    "subtract": Operation(Rule.NUMBER, np.subtract, "({0} - {1})", "math::wrapping_subtract({0}, {1})"),
-    "multiply": Operation(Rule.ANY, np.multiply, "({0} * {1})", "math::wrapping_multiply({0}, {1})"),
-    "negative": Operation(Rule.NUMBER, np.negative, "(-{0})", "math::wrapping_negate({0})"),
-    "absolute": Operation(Rule.ANY, np.absolute, "fabs{f}({0})", "math::wrapping_abs({0})"),
-    "divide": Operation(Rule.FLOAT, np.divide, "math::divide({0}, {1})"),
-    "floor_divide": Operation(Rule.NUMBER, np.floor_divide, "math::floor_divide({0}, {1})"),
-    "remainder": Operation(Rule.NUMBER, np.remainder, "math::remainder({0}, {1})"),
-    "power": Operation(Rule.FLOAT, np.float_power, "pow{f}({0}, {1})"),
-    "maximum": Operation(Rule.ANY, np.maximum, "math::maximum({0}, {1})"),
-    "minimum": Operation(Rule.ANY, np.minimum, "math::minimum({0}, {1})"),
-    "equal": Operation(Rule.COMPARE, np.equal, "({0} == {1})"),
-    "not_equal": Operation(Rule.COMPARE, np.not_equal, "({0} != {1})"),
-    "less": Operation(Rule.COMPARE, np.less, "({0} < {1})"),
-    "less_equal": Operation(Rule.COMPARE, np.less_equal, "({0} <= {1})"),
-    "greater": Operation(Rule.COMPARE, np.greater, "({0} > {1})"),
-    "greater_equal": Operation(Rule.COMPARE, np.greater_equal, "({0} >= {1})"),
-    "where": Operation(Rule.SELECT, np.where, "({0} ? {1} : {2})"),
-    "bitwise_and": Operation(Rule.BITS, np.bitwise_and, "{T}({0} & {1})"),
-    "bitwise_or": Operation(Rule.BITS, np.bitwise_or, "{T}({0} | {1})"),
-    "bitwise_xor": Operation(Rule.BITS, np.bitwise_xor, "{T}({0} ^ {1})"),
-    "invert": Operation(Rule.BITS, np.invert, "math::invert({0})"),
-    "left_shift": Operation(Rule.SHIFT, np.left_shift, "math::shift_left({0}, {1})"),
-    "right_shift": Operation(Rule.SHIFT, np.right_shift, "math::shift_right({0}, {1})"),
-    "rint": _rounding(np.rint),
-    "floor": _rounding(np.floor),
-    "ceil": _rounding(np.ceil),
-    "trunc": _rounding(np.trunc),
-    "exp": Operation(Rule.FLOAT, np.exp, "exp{f}({0})"),
-    "log": Operation(Rule.FLOAT, np.log, "log{f}({0})"),
-    "sqrt": Operation(Rule.FLOAT, np.sqrt, "math::sqrt({0})"),
-    "rsqrt": Operation(Rule.FLOAT, lambda x: 1 / np.sqrt(x), "math::rsqrt({0})"),
-    "erf": Operation(Rule.FLOAT, lambda x: _each(math.erf, x), "math::erf({0})"),
-    "one_plus_erf": Operation(Rule.FLOAT, lambda x: _each(math.erfc, -x), "math::one_plus_erf({0})"),
-    "tanh": Operation(Rule.FLOAT, np.tanh, "tanh{f}({0})"),
-    "sigmoid": Operation(Rule.FLOAT, _sigmoid, "math::sigmoid({0})"),
-    "silu": Operation(Rule.FLOAT, lambda x: x * _sigmoid(x), "math::silu({0})"),
-    "gelu": Operation(Rule.FLOAT, _gelu, "math::gelu({0})"),
-    "gelu_tanh": Operation(Rule.FLOAT, _gelu_tanh, "math::gelu_tanh({0})"),
-    "hardswish": Operation(Rule.FLOAT, lambda x: x * (np.clip(x + 3, 0, 6) / 6), "math::hardswish({0})"),
+def _rounding(ufunc: np.ufunc) -> Elementwise:
+    cpp = ufunc.__name__ + "{f}({0})"
+    return Elementwise(Rule.ANY, lambda x: ufunc(x) if x.dtype.kind == "f" else x, cpp, "{0}")
+
+
+# Where NumPy has a ufunc, its name is used, so that calls such as np.exp find their row.
+OPERATIONS: dict[str, Elementwise] = {
+    "add": Elementwise(Rule.ANY, np.add, "({0} + {1})", "math::wrapping_add({0}, {1})", "add"),
+    "subtract": Elementwise(
+        Rule.NUMBER, np.subtract, "({0} - {1})", "math::wrapping_subtract({0}, {1})", "sub"
+    ),
+    "multiply": Elementwise(Rule.ANY, np.multiply, "({0} * {1})", "math::wrapping_multiply({0}, {1})", "mul"),
+    "negative": Elementwise(Rule.NUMBER, np.negative, "(-{0})", "math::wrapping_negate({0})", "neg"),
+    "absolute": Elementwise(Rule.ANY, np.absolute, "fabs{f}({0})", "math::wrapping_abs({0})", "abs"),
+    "divide": _function(np.divide, "math::divide({0}, {1})", "truediv"),
+    "floor_divide": _function(np.floor_divide, "math::floor_divide({0}, {1})", "floordiv", Rule.NUMBER),
+    "remainder": _function(np.remainder, "math::remainder({0}, {1})", "mod", Rule.NUMBER),
+    "power": _function(np.float_power, "pow{f}({0}, {1})", "pow"),
+    "maximum": Elementwise(Rule.ANY, np.maximum, "math::maximum({0}, {1})"),
+    "minimum": Elementwise(Rule.ANY, np.minimum, "math::minimum({0}, {1})"),
+    "equal": Elementwise(Rule.COMPARE, np.equal, "({0} == {1})", operator="eq"),
+    "not_equal": Elementwise(Rule.COMPARE, np.not_equal, "({0} != {1})", operator="ne"),
+    "less": Elementwise(Rule.COMPARE, np.less, "({0} < {1})", operator="lt"),
+    "less_equal": Elementwise(Rule.COMPARE, np.less_equal, "({0} <= {1})", operator="le"),
+    "greater": Elementwise(Rule.COMPARE, np.greater, "({0} > {1})", operator="gt"),
+    "greater_equal": Elementwise(Rule.COMPARE, np.greater_equal, "({0} >= {1})", operator="ge"),
+    "where": Elementwise(Rule.SELECT, np.where, "({0} ? {1} : {2})"),
+    "bitwise_and": Elementwise(Rule.BITS, np.bitwise_and, "{T}({0} & {1})", operator="and"),
+    "bitwise_or": Elementwise(Rule.BITS, np.bitwise_or, "{T}({0} | {1})", operator="or"),
+    "bitwise_xor": Elementwise(Rule.BITS, np.bitwise_xor, "{T}({0} ^ {1})", operator="xor"),
+    "invert": Elementwise(Rule.BITS, np.invert, "math::invert({0})", operator="invert"),
+    "left_shift": Elementwise(Rule.SHIFT, np.left_shift, "math::shift_left({0}, {1})", operator="lshift"),
+    "right_shift": Elementwise(Rule.SHIFT, np.right_shift, "math::shift_right({0}, {1})", operator="rshift"),
+    **{ufunc.__name__: _rounding(ufunc) for ufunc in (np.rint, np.floor, np.ceil, np.trunc)},
+    "exp": _function(np.exp, "exp{f}({0})"),
+    "log": _function(np.log, "log{f}({0})"),
+    "sqrt": _function(np.sqrt, "math::sqrt({0})"),
+    "rsqrt": _function(lambda x: 1 / np.sqrt(x), "math::rsqrt({0})"),
+    "erf": _function(lambda x: _each(math.erf, x), "math::erf({0})"),
+    "one_plus_erf": _function(lambda x: _each(math.erfc, -x), "math::one_plus_erf({0})"),
+    "tanh": _function(np.tanh, "tanh{f}({0})"),
+    "sigmoid": _function(_sigmoid, "math::sigmoid({0})"),
+    "silu": _function(lambda x: x * _sigmoid(x), "math::silu({0})"),
+    "gelu": _function(_gelu, "math::gelu({0})"),
+    "gelu_tanh": _function(_gelu_tanh, "math::gelu_tanh({0})"),
+    "hardswish": Elementwise(Rule.FLOAT, lambda x: x * (np.clip(x + 3, 0, 6) / 6), "math::hardswish({0})"),
 }
+
+
+class Reducer(NamedTuple):
+    state: Callable[
+        [DType, DType], DType
+    ]  # The type of partial results, given the operand's and the float type.
+    combine: np.ufunc  # Of two states. If it has no identity, an empty axis is refused.
+    cpp: str  # The same, as a struct of reducers.cuh.
+    finish: Callable[[DType, DType], DType]  # The result's type, given the operand's and the state's.
+
+
+def _widened(dtype: DType, float_type: DType) -> DType:
+    if dtype.is_float:
+        return dtype if dtype is F64 else float_type
+    return I64 if dtype in (U32, I64) else I32
+
+
+def _selected(dtype: DType, state: DType) -> DType:
+    return state if dtype.is_float else dtype
+
+
+REDUCERS = {
+    "sum": Reducer(_widened, np.add, "SumOf", lambda dtype, state: state),
+    "max": Reducer(_widened, np.maximum, "MaxOf", _selected),
+    "min": Reducer(_widened, np.minimum, "MinOf", _selected),
+}
+
+
+def as_number(x: Any) -> Number | None:
+    """A Python or NumPy scalar as a plain Python one."""
+    if type(x) in _SCALAR_TYPES:
+        return _SCALAR_TYPES[type(x)](x)
+    for kind, others in ((bool, ()), (int, np.integer), (float, np.floating)):
+        if isinstance(x, (kind, others)):
+            return kind(x)
+    return None
 
 
 def common_type(operands: Sequence[DType | Number], float_type: DType) -> DType:
@@ -109,14 +158,19 @@ def common_type(operands: Sequence[DType | Number], float_type: DType) -> DType:
     strong = [operand for operand in operands if isinstance(operand, DType)]
     if any(dtype.is_float for dtype in strong) or any(isinstance(operand, float) for operand in operands):
         return F64 if F64 in strong else float_type
-    common = as_dtype(np.result_type(np.bool_, *(dtype.numpy for dtype in strong)), "an operand")
+    common = functools.reduce(_promoted, strong, BOOL)
     for number in operands:
         if isinstance(number, int) and not isinstance(number, bool):
             holders = [dtype for dtype in (common, I32, I64) if _holds(dtype, number)]
             if not holders:
                 raise ArgumentError(f"the constant {number} is too large; expected one that fits int64")
-            common = as_dtype(np.result_type(common.numpy, holders[0].numpy), "an operand")
+            common = _promoted(common, holders[0])
     return common
+
+
+@functools.cache
+def _promoted(first: DType, second: DType) -> DType:
+    return as_dtype(np.result_type(first.numpy, second.numpy), "an operand")
 
 
 def _holds(dtype: DType, number: int) -> bool:
@@ -156,6 +210,12 @@ def check_constant(number: Number) -> Number:
 
 
 def constant_node(number: Number, dtype: DType) -> Node:
+    return _constant_node(number, math.copysign(1, number), dtype)
+
+
+@functools.lru_cache(maxsize=1024, typed=True)
+def _constant_node(number: Number, sign: float, dtype: DType) -> Node:
+    """`sign` keeps -0.0 apart from 0.0 in the cache."""
     with np.errstate(over="ignore"):
         bits = np.array(number, dtype.numpy).view(f"u{dtype.size}")
     return Node("constant", dtype, detail=int(bits))

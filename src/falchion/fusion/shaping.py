@@ -1,15 +1,23 @@
-"""What a traced function can do to shapes: reshape, permute, pair columns and reduce."""
+"""The shape of each step's result. The tracer runs these rules on ints, and fake tensors on SymInts."""
 
 import math
 import operator
-from dataclasses import replace
-from typing import Any
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
 
-from falchion.core.dtypes import I32, I64, U32, DType
 from falchion.core.errors import ArgumentError, ArgumentTypeError
-from falchion.core.graph import Node, Result
-from falchion.fusion.builder import Builder, Place, Term, check_unreduced
-from falchion.fusion.views import Shape, Step, collapsed, half, halved_route, prefixed, reduced_route
+from falchion.fusion.operations import REDUCERS
+from falchion.fusion.parameters import EPILOGUE, Role
+from falchion.fusion.views import Shape, collapsed
+
+SUBSCRIPTS: dict[str, Any] = {
+    ":": slice(None),
+    "...": ...,
+    "None": None,
+    "::2": slice(None, None, 2),
+    "0::2": slice(0, None, 2),
+    "1::2": slice(1, None, 2),
+}
 
 
 def integers(given: Any, what: str) -> Shape:
@@ -27,125 +35,88 @@ def axes_of(given: Any, shape: Shape, what: str) -> Shape:
     return tuple(axis % rank for axis in axes)
 
 
-def index(builder: Builder, axis: Any) -> Term:
-    shape, product = builder.accum.shape, builder.product_shape
-    what = "the axis of fl.index"
-    if len(integers(axis, what)) != 1:
-        raise ArgumentError(f"{what} is {axis!r}; expected one axis")
-    (own,) = axes_of(axis, shape, what)
-    # The product has the axis of extent 1 that a vector operand leaves out of accum.
-    if own == len(shape) - 1 and shape != product[: len(shape)]:
-        own += 1
-    return Term("index", I32, (1,) * len(shape), detail=own - len(product), indexed=True)
+def _surely(condition: Any) -> bool:
+    """False for a symbolic one, which adds no guard: such sizes have been checked on examples."""
+    return condition is True
 
 
-def reshape(builder: Builder, term: Term, new_shape: Any) -> Term:
-    term = _sized(builder, term)
-    shape, elements = integers(new_shape, "the new shape"), math.prod(term.shape)
-    if shape.count(-1) == 1 and 0 not in shape:
-        shape = tuple(elements // -math.prod(shape) if extent == -1 else extent for extent in shape)
-    if math.prod(shape) != elements or min(shape, default=0) < 0:
-        raise ArgumentError(f"the epilogue cannot reshape {term.shape} to {new_shape!r}")
-    return _view(term, shape, Step("reshape", shape), Step("reshape", term.shape))
+class ShapeRules(NamedTuple):
+    role: Role = EPILOGUE
+    args: Mapping[str, Any] = {}  # For messages.
+    holds: Callable[[Any], bool] = bool  # Decides a comparison of sizes that a shape depends on.
 
+    def after(self, op: str, operands: Sequence[Any], detail: Sequence[Any]) -> Shape:
+        """For any step. An operand is a shape or a number."""
+        shape = self.broadcast(op, [x for x in operands if isinstance(x, tuple)])
+        if op in REDUCERS:
+            return self.reduce(op, shape, *detail)[0]
+        return getattr(self, op)(shape, *detail)[0] if op in ("reshape", "permute", "subscript") else shape
 
-def permute(builder: Builder, term: Term, indices: Any) -> Term:
-    term = _sized(builder, term)
-    order = axes_of(indices, term.shape, "the order of fl.permute")
-    if len(order) != len(term.shape):
-        raise ArgumentError(f"the order of fl.permute is {indices!r}; expected every axis of {term.shape}")
-    inverse = tuple(order.index(axis) for axis in range(len(order)))
-    shape = tuple(term.shape[axis] for axis in order)
-    return _view(term, shape, Step("permute", order), Step("permute", inverse))
+    def mismatch(self, message: str) -> ArgumentError:
+        listed = [f"{name} has shape {x.shape}" for name, x in self.args.items() if hasattr(x, "shape")]
+        return ArgumentError(f"{message} ({', '.join(listed)})" if listed else message)
 
+    def broadcast(self, op: str, shapes: Sequence[Shape]) -> Shape:
+        result: Shape = ()
+        for shape in shapes:
+            longer, shorter = (result, shape) if len(result) >= len(shape) else (shape, result)
+            extents = list(longer)
+            for axis, other in enumerate(shorter, -len(shorter)):
+                if self.holds(extents[axis] == 1):
+                    extents[axis] = other
+                elif _surely(extents[axis] != other) and other != 1:
+                    listed = " and ".join(str(shape) for shape in shapes if shape)
+                    raise self.mismatch(
+                        f"{self.role.name} gives {op} the shapes {listed}, which do not broadcast"
+                    )
+            result = tuple(extents)
+        return result
 
-def subscript(builder: Builder, term: Term, key: Any) -> Term:
-    """`:`, `...` and None anywhere, and `0::2` or `1::2` on the last axis."""
-    term = _sized(builder, term)
-    refusal = ArgumentError(
-        f"the epilogue indexes a value of shape {term.shape} with {key!r}; "
-        "expected only :, ... and None, and on the last axis 0::2 or 1::2"
-    )
-    items = list(key) if isinstance(key, tuple) else [key]
-    if not all(item is None or item is ... or isinstance(item, slice) for item in items):
-        raise refusal
-    unnamed = len(term.shape) - sum(isinstance(item, slice) for item in items)
-    if unnamed < 0 or items.count(...) > 1:
-        raise refusal
-    at = items.index(...) if ... in items else len(items)
-    items[at : at + 1] = [slice(None)] * unnamed
-    for axis, item in enumerate(item for item in items if item is not None):
-        if item != slice(None):
-            if axis < len(term.shape) - 1 or item not in [slice(start, None, 2) for start in (None, 0, 1)]:
-                raise refusal
-            term = _pick(builder, term, int(item.start or 0))
-    extents = iter(term.shape)
-    shape = tuple(1 if item is None else next(extents) for item in items)
-    return term if shape == term.shape else reshape(builder, term, shape)
+    def reshape(self, shape: Shape, new_shape: Any) -> tuple[Shape, None]:
+        given, elements = integers(new_shape, "the new shape"), math.prod(shape)
+        new = given
+        if given.count(-1) == 1 and 0 not in given:
+            new = tuple(elements // -math.prod(given) if extent == -1 else extent for extent in given)
+        if _surely(math.prod(new) != elements) or any(_surely(extent < 0) for extent in new):
+            raise ArgumentError(f"{self.role.name} cannot reshape {shape} to {new_shape!r}")
+        return new, None
 
+    def permute(self, shape: Shape, indices: Any) -> tuple[Shape, Shape]:
+        """The new shape, and the order of the axes."""
+        order = axes_of(indices, shape, "the order of fl.permute")
+        if len(order) != len(shape):
+            raise ArgumentError(f"the order of fl.permute is {indices!r}; expected every axis of {shape}")
+        return tuple(shape[axis] for axis in order), order
 
-def _pick(builder: Builder, term: Term, parity: int) -> Term:
-    if term.shape[-1] % 2:
-        raise ArgumentError(f"the epilogue pairs the columns of shape {term.shape}; expected an even number")
-    shape, place = half(term.shape), check_unreduced(term).place
-    if place is None:
-        return Term("view", term.dtype, shape, (term,), Step("pick", (parity,)), stored=term.stored)
-    route = halved_route(term.shape, place.route)
-    if route is None or place.result.halved:
-        raise ArgumentError(
-            f"the epilogue takes every other element along the last axis of shape {term.shape}; "
-            "expected neighbouring columns of the product there, which can be paired once"
-        )
-    node = builder.add(Node("pick", term.dtype, (place.result.node,), parity, True))
-    return Term("pick", term.dtype, shape, place=Place(Result(node, halved=True), route), stored=term.stored)
+    def subscript(self, shape: Shape, *names: str) -> tuple[Shape, int | None]:
+        """The new shape, and 0 or 1 if it has the even or the odd columns."""
+        items = [SUBSCRIPTS[name] for name in names]
+        unnamed = len(shape) - sum(isinstance(item, slice) for item in items)
+        at = items.index(...) if ... in items else len(items)
+        items[at : at + 1] = [slice(None)] * unnamed
+        slices = [item for item in items if item is not None]
+        if unnamed < 0 or ... in items or any(item.step for item in slices[:-1]):
+            raise ArgumentError(
+                f"{self.role.name} indexes a value of shape {shape} with [{', '.join(names)}]; "
+                "expected only :, ... and None, and on the last axis 0::2 or 1::2"
+            )
+        parity = (slices[-1].start or 0) if slices and slices[-1].step else None
+        if parity is not None and _surely(shape[-1] % 2 != 0):
+            raise ArgumentError(
+                f"{self.role.name} pairs the columns of shape {shape}; expected an even number"
+            )
+        extents = iter(shape)
+        return tuple([1 if item is None else next(extents) // (item.step or 1) for item in items]), parity
 
-
-def reduction_type(dtype: DType, float_type: DType) -> DType:
-    if dtype.is_float:
-        return dtype if dtype.size == 8 else float_type
-    return I64 if dtype in (U32, I64) else I32
-
-
-def reduced_axes(reduction: str, shape: Shape, axis: Any) -> Shape:
-    what = f"the axis of fl.{reduction}"
-    axes = tuple(range(len(shape))) if axis is None else axes_of(axis, shape, what)
-    if not axes and axis is not None:
-        raise ArgumentError(f"{what} is {axis!r}; expected at least one axis, or None for all")
-    if reduction != "sum" and any(shape[axis] == 0 for axis in axes):
-        raise ArgumentError(f"fl.{reduction} is taken over an empty axis of shape {shape}, which has none")
-    return axes
-
-
-def reduce(builder: Builder, reduction: str, term: Term, axis: Any, keepdims: bool) -> Term:
-    what = f"the value given to fl.{reduction}"
-    dtype = reduction_type(check_unreduced(term).dtype, builder.float_type)
-    whole = builder.placed(term, what)
-    if whole.shape != term.shape and not term.indexed:
-        raise ArgumentError(f"{what} has shape {term.shape}; expected accum's {builder.accum.shape}")
-    axes = reduced_axes(reduction, whole.shape, axis)
-    place = (whole if whole.dtype is dtype else builder.combine("cast", dtype, [whole])).place
-    assert place
-    followed = reduced_route(whole.shape, axes, place.route)
-    if followed is None:
-        raise ArgumentError(
-            f"fl.{reduction} over axis {axis!r} of shape {whole.shape} takes part of an axis of accum "
-            f"{builder.accum.shape}; expected whole axes"
-        )
-    product_axes, route = followed
-    kept = collapsed(whole.shape, axes)
-    shape = kept if keepdims else tuple(extent for at, extent in enumerate(kept) if at not in axes)
-    result = replace(place.result, reduction=reduction if product_axes else None, axes=product_axes)
-    stored = dtype if dtype.is_float or reduction == "sum" else term.dtype
-    place = Place(result, prefixed(shape, Step("reshape", kept), route))
-    return Term(reduction, stored, shape, detail=None, place=place, stored=stored)
-
-
-def _sized(builder: Builder, term: Term) -> Term:
-    return builder.placed(term, "a value made from fl.index") if term.indexed else term
-
-
-def _view(term: Term, shape: Shape, step: Step, undo: Step) -> Term:
-    if term.place is None:
-        return Term("view", term.dtype, shape, (term,), step, stored=term.stored)
-    place = term.place._replace(route=prefixed(shape, undo, term.place.route))
-    return replace(term, shape=shape, operands=(), place=place)
+    def reduce(self, reduction: str, shape: Shape, axis: Any, keepdims: bool) -> tuple[Shape, Shape]:
+        """The new shape, and the reduced axes."""
+        what = f"the axis of fl.{reduction}"
+        axes = tuple(range(len(shape))) if axis is None else axes_of(axis, shape, what)
+        if not axes and axis is not None:
+            raise ArgumentError(f"{what} is {axis!r}; expected at least one axis, or None for all")
+        if REDUCERS[reduction].combine.identity is None and any(_surely(shape[at] == 0) for at in axes):
+            raise ArgumentError(
+                f"fl.{reduction} is taken over an empty axis of shape {shape}, which has none"
+            )
+        kept = tuple(extent for at, extent in enumerate(shape) if at not in axes)
+        return collapsed(shape, axes) if keepdims else kept, axes

@@ -1,21 +1,25 @@
-"""Runs an epilogue on symbolic values, and joins the graph that it leaves to a call's arrays."""
+"""Runs a function on values of known shapes and types, and gives the graph that it leaves."""
 
+import itertools
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from falchion.core.dtypes import BOOL, F32, I32, I64, DType
-from falchion.core.errors import ArgumentError, ArgumentTypeError
+from falchion.core.dtypes import BOOL, F32, F64, I32, I64, DType
+from falchion.core.errors import ArgumentError
 from falchion.core.graph import Graph, Node, Result
 from falchion.core.problem import Copy, Problem
 from falchion.core.tensor import Tensor, Workspace
-from falchion.fusion.builder import CURRENT, Builder, Read, Term, check_converted_once, is_reduced
-from falchion.fusion.conversions import keeps_low_bits
+from falchion.fusion.builder import Builder, Read, Term, too_long
+from falchion.fusion.conversions import check_converted_once, keeps_low_bits
 from falchion.fusion.functions import identity
-from falchion.fusion.parameters import call_by_name
-from falchion.fusion.value import Value, as_term
+from falchion.fusion.operations import OPERATIONS, REDUCERS
+from falchion.fusion.parameters import EPILOGUE, Role
+from falchion.fusion.shaping import ShapeRules
+from falchion.fusion.steps import STEPS, as_term
+from falchion.fusion.value import Step, Tape
 from falchion.fusion.views import Route, Shape, follow
 
 # All of them travel in a kernel's parameter block, which has 4 KB.
@@ -42,6 +46,7 @@ class Trace:
     reads: tuple[Read, ...]  # One for each input node.
     results: tuple[Output, ...]
     single: bool  # Whether the function returned one value and no tuple.
+    terms: Mapping[str, Term] = field(default_factory=dict, compare=False, repr=False)  # As `TypedTape` has.
 
     def graph_for(self, dtypes: Sequence[DType]) -> Graph:
         """The graph to run, given the outputs' types."""
@@ -81,64 +86,78 @@ class Trace:
         )
 
 
+class TypedTape(Tape):
+    """Types each step as it is recorded, so that an error is raised on the user's own line."""
+
+    def __init__(
+        self,
+        accumulator: DType,
+        shape: Shape,
+        gemm_shape: Shape,
+        args: Mapping[str, Tensor | ScalarArgument],
+        float_type: DType | None,
+        role: Role,
+    ) -> None:
+        float_type = float_type or (F64 if accumulator is F64 else F32)
+        self.builder = Builder(accumulator, shape, gemm_shape, float_type, ShapeRules(role, args))
+        terms = self.terms = {"%0": self.builder.accum}
+        scalar_types = {bool: BOOL, int: I64, float: float_type}
+        for position, x in enumerate(args.values(), 1):
+            terms[f"%{position}"] = (
+                Term("input", x.dtype, x.shape, detail=x)
+                if isinstance(x, Tensor)
+                else Term("scalar", scalar_types[x.python_type], (), detail=x.position)
+            )
+        super().__init__(tuple(args), role, lambda _, name: (terms[name].shape, terms[name].dtype.name))
+
+    def append(self, step: Step) -> str:
+        op, names, detail = step
+        operands: list[Any] = [self.terms.get(x, x) for x in names]
+        if op not in OPERATIONS:  # Only their constants take a type from the other operands.
+            operands = [as_term(self.builder, x) for x in operands]
+        term = STEPS[op].make(self.builder, *operands, *detail)
+        name = super().append(step)
+        self.terms[name] = term
+        return name
+
+
 def trace(
     fn: Callable[..., Any] | None,
     accumulator: DType,
     default_out: DType,
     shape: Sequence[int],
-    product_shape: Sequence[int],
+    gemm_shape: Sequence[int],
     args: Mapping[str, Tensor | ScalarArgument],
     float_type: DType | None = None,
+    role: Role = EPILOGUE,
 ) -> Trace:
-    """`shape` is accum's, which is `product_shape` less the axis of any vector operand."""
+    """`shape` is accum's, which is `gemm_shape` less the axis of any vector operand."""
+
+    def check_count(count: int, limit: int, what: str) -> None:
+        if count > limit:
+            raise ArgumentError(f"{role.name} {what.format(count)}; expected at most {limit}")
+
     if fn is None and args:
         raise ArgumentError(f"args has {list(args)}, but there is no epilogue to take them")
-    if fn is not None and not callable(fn):
-        raise ArgumentTypeError(f"epilogue is a {type(fn).__name__}; expected a function, such as fl.relu")
-    _check_count(len(args), MAX_ARGUMENTS, "has {} arguments")
-    builder = Builder(accumulator, tuple(shape), tuple(product_shape))
-    builder.float_type = float_type or builder.float_type
-    values = {name: Value(builder, _argument(builder, argument)) for name, argument in args.items()}
-    token = CURRENT.set(builder)
+    check_count(len(args), MAX_ARGUMENTS, "has {} arguments")
+    tape = TypedTape(accumulator, tuple(shape), tuple(gemm_shape), args, float_type, role)
+    builder, results, outputs = tape.builder, [], []
     try:
-        returned = call_by_name(identity if fn is None else fn, Value(builder, builder.accum), values)
-        single = not isinstance(returned, tuple | list)
-        items = [returned] if single else returned
-        if not items or any(item is None for item in items):
-            raise ArgumentTypeError(
-                f"the epilogue returned {returned!r}; expected a value or a tuple of them"
-            )
-        _check_count(len(items), MAX_RESULTS, "returns {} values")
-        terms = [builder.placed(as_term(builder, item), "a result of the epilogue") for item in items]
-    finally:
-        CURRENT.reset(token)
-    places = [term.place for term in terms if term.place]
-    graph, used = _pruned(list(builder.nodes), [place.result for place in places])
-    _check_count(len(used), MAX_ARGUMENTS, "reads arrays in {} ways")
-    outputs = [
-        Output(
-            term.shape,
-            _default_type(term, default_out),
-            place.route,
-            term.detail if is_reduced(term) else None,
-            bool(term.stored),
-        )
-        for term, place in zip(terms, places, strict=True)
-    ]
+        returned = tape.run(identity if fn is None else fn)
+        single = not isinstance(returned, tuple)
+        for x in [returned] if single else returned:
+            term = builder.placed(as_term(builder, tape.terms.get(x, x)), f"a result of {role.name}")
+            assert term.place
+            results.append(term.place.result)
+            dtype, converted = _default_type(term, default_out), term.detail if term.op in REDUCERS else None
+            outputs.append(Output(term.shape, dtype, term.place.route, converted, bool(term.stored)))
+    except RecursionError:
+        raise too_long(role) from None
+    check_count(len(results), MAX_RESULTS, "returns {} values")
+    graph, used = _pruned(list(builder.nodes), results)
+    check_count(len(used), MAX_ARGUMENTS, "reads arrays in {} ways")
     reads = list(builder.reads)
-    return Trace(graph, tuple(reads[position] for position in used), tuple(outputs), single)
-
-
-def _check_count(count: int, limit: int, what: str) -> None:
-    if count > limit:
-        raise ArgumentError(f"the epilogue {what.format(count)}; expected at most {limit}")
-
-
-def _argument(builder: Builder, argument: Tensor | ScalarArgument) -> Term:
-    if isinstance(argument, Tensor):
-        return Term("input", argument.dtype, argument.shape, detail=argument)
-    dtype = {bool: BOOL, int: I64, float: builder.float_type}[argument.python_type]
-    return Term("scalar", dtype, (), detail=argument.position)
+    return Trace(graph, tuple([reads[position] for position in used]), tuple(outputs), single, tape.terms)
 
 
 def _default_type(term: Term, default_out: DType) -> DType:
@@ -155,12 +174,14 @@ def _pruned(nodes: Sequence[Node], results: Sequence[Result]) -> tuple[Graph, li
     for position in reversed(range(len(nodes))):
         if position in live:
             live.update(nodes[position].args)
-    moved = {old: new for new, old in enumerate(sorted(live))}
-    kept: list[Node] = []
-    inputs: list[int] = []
-    for node in (nodes[position] for position in moved):
-        detail = len(inputs) if node.op == "input" else node.detail
-        kept.append(replace(node, args=tuple(moved[arg] for arg in node.args), detail=detail))
-        if node.op == "input":
-            inputs.append(node.detail)
+    inputs = [node.detail for position, node in enumerate(nodes) if node.op == "input" and position in live]
+    if len(live) == len(nodes) and inputs == list(range(len(inputs))):
+        return Graph(tuple(nodes), tuple(results)), inputs
+    moved, numbers = {old: new for new, old in enumerate(sorted(live))}, itertools.count()
+    kept = [
+        replace(
+            n, args=tuple(moved[arg] for arg in n.args), detail=next(numbers) if n.op == "input" else n.detail
+        )
+        for n in (nodes[position] for position in moved)
+    ]
     return Graph(tuple(kept), tuple(replace(r, node=moved[r.node]) for r in results)), inputs

@@ -1,235 +1,284 @@
-"""The symbolic array that a traced function computes with."""
+"""The proxy that a user's function computes with, and the tape that records its steps.
 
-import math
-from dataclasses import replace
+torch.compile traces this module along with that function, and so guards whatever the function reads.
+Hence the plain Python: no ufunc stands behind an operator, and a step holds only strings and numbers.
+"""
+
+from collections.abc import Callable, Sequence
+from contextvars import ContextVar
 from typing import Any, NoReturn
 
 import numpy as np
-from numpy.lib.mixins import NDArrayOperatorsMixin
 
-from falchion.core.dtypes import BOOL, DTYPES, F32, F64, DType, as_dtype
+from falchion.core.dtypes import as_dtype
 from falchion.core.errors import ArgumentError, ArgumentTypeError
-from falchion.fusion import shaping
-from falchion.fusion.builder import CURRENT, Builder, Term, check_converted_once, constant, is_reduced
-from falchion.fusion.operations import (
-    OPERATIONS,
-    Number,
-    check_bitcast,
-    check_constant,
-    common_type,
-    types_of,
-)
+from falchion.fusion.builder import MAX_STEPS, too_long
+from falchion.fusion.dynamo import constant_to_dynamo, in_compiled_call, in_dynamo
+from falchion.fusion.operations import OPERATIONS, as_number, check_constant
+from falchion.fusion.parameters import EPILOGUE, Role, call_by_name
+from falchion.fusion.shaping import SUBSCRIPTS
 
-# Larger powers of a float would gather too many rounding errors as products.
-MAX_MULTIPLIED_POWER = 8
-_SCALAR_TYPES = {dtype.numpy.type: float if dtype.is_float else int for dtype in DTYPES} | {np.bool_: bool}
+# (operation, operands, detail). An operand is a number, or "%n" for the nth value: accum, the arguments,
+# and then one for each step.
+Step = tuple[str, tuple[Any, ...], tuple[Any, ...]]
+# Given the steps so far and one of their values, its shape and the name of its type.
+Describe = Callable[[Sequence[Step], str], tuple[tuple[int, ...], str]]
+
+# The tape of the function that this thread is running.
+_CURRENT: ContextVar["Tape | None"] = ContextVar("tape", default=None)
+
+
+class Tape:
+    """Records one run of a function. `tracer.TypedTape` also types each step as it is made."""
+
+    def __init__(self, names: Sequence[str], role: Role = EPILOGUE, describe: Describe | None = None) -> None:
+        self.names, self.role, self.describe = names, role, describe
+        self.steps: list[Step] = []
+        self.is_open = True
+
+    def run(self, fn: Any) -> Any:
+        """Calls `fn`, and gives what it returns as an operand or a tuple of them."""
+        if not callable(fn):
+            raise ArgumentTypeError(
+                f"{self.role.name} is a {type(fn).__name__}; expected a function, such as fl.relu"
+            )
+        if in_dynamo():  # It cannot trace a ContextVar.
+            return self._run(fn)
+        token = _CURRENT.set(self)
+        try:
+            return self._run(fn)
+        finally:
+            _CURRENT.reset(token)
+            self.is_open = False
+
+    def _run(self, fn: Any) -> Any:
+        given = [Value("", ()) for _ in range(len(self.names) + 1)]
+        for position, value in enumerate(given):
+            value.tape, value.name = self, f"%{position}"
+        args = {name: given[position + 1] for position, name in enumerate(self.names)}
+        returned = call_by_name(fn, given[0], args, self.role)
+        is_single = not isinstance(returned, (tuple, list))
+        if returned is None or (not is_single and len(returned) == 0):
+            raise ArgumentTypeError(
+                f"{self.role.name} returned {returned!r}; expected a value or a tuple of them"
+            )
+        return self.operand(returned) if is_single else tuple([self.operand(x) for x in returned])
+
+    def operand(self, x: Any) -> Any:
+        """How a step refers to `x`, which is recorded first if it has not been."""
+        if not isinstance(x, Value):
+            return check_constant(x) if isinstance(x, (int, float)) else self._number(x)
+        if x.tape is None:
+            op, operands, detail = x.step
+            x.name = self.append((op, tuple([self.operand(operand) for operand in operands]), detail))
+            x.tape = self
+        if x.tape is not self or not self.is_open:
+            raise ArgumentError("a traced value was kept and used outside the call that made it")
+        if not x.name:
+            raise ArgumentError(
+                f"{self.role.name} uses a value after out= changed another view of it; "
+                "expected an assignment, as in x = fl.maximum(x, 0)"
+            )
+        return x.name
+
+    def append(self, step: Step) -> str:
+        if len(self.steps) >= MAX_STEPS:
+            raise too_long(self.role)
+        self.steps.append(step)
+        return f"%{len(self.names) + len(self.steps)}"
+
+    def _number(self, x: Any) -> Any:
+        number = as_number(x[()] if type(x) is np.ndarray and not x.ndim else x)
+        if number is not None:
+            return number
+        if hasattr(x, "shape") or hasattr(x, "__dlpack__") or hasattr(x, "__cuda_array_interface__"):
+            raise ArgumentTypeError(
+                f"{self.role.name} uses an array ({type(x).__name__}) that it captured; make it a parameter "
+                'and pass it in args, as in lambda x, bias: x + bias with args={"bias": bias}'
+            )
+        raise ArgumentTypeError(
+            f"{self.role.name} has a {type(x).__name__} where a value or a number belongs"
+        )
 
 
 class _MissingAttribute(ArgumentTypeError, AttributeError):
     """An AttributeError too, for the sake of `hasattr`."""
 
 
-class Value(NDArrayOperatorsMixin):
-    """Stands for a whole array. It is immutable: `x += 1` rebinds `x`."""
+class Value:
+    """Stands for a whole array. `x += 1` rebinds `x`: only a ufunc's `out=` changes a value."""
 
-    def __init__(self, builder: Builder, term: Term) -> None:
-        self._builder, self.term = builder, term
-
-    @property
-    def builder(self) -> Builder:
-        if self._builder is not CURRENT.get():
-            raise ArgumentError("a traced value was kept and used outside the epilogue call that made it")
-        return self._builder
+    def __init__(self, op: str, operands: Sequence[Any], *detail: Any) -> None:
+        """Records a step on its operands' tape. Under torch.compile, `fl.index` has none until it is used."""
+        self.step = op, operands, detail
+        self.tape: Tape | None = None
+        self.name = ""
+        self.aliases: list[Value] = []  # The values that would share its memory in NumPy.
+        for operand in operands:
+            if isinstance(operand, Value) and operand.tape is not None:
+                operand.tape.operand(self)
+                break
 
     @property
     def shape(self) -> tuple[int, ...]:
-        return self.term.shape
+        return tuple(self._read("shape"))
 
     @property
     def ndim(self) -> int:
-        return len(self.shape)
+        return int(self._read("ndim"))
 
     @property
     def dtype(self) -> np.dtype[Any]:
-        return self.term.dtype.numpy
+        return as_dtype(self._read("dtype"), "a value").numpy
+
+    def _read(self, attribute: str) -> Any:
+        """The steps that follow may depend on the answer, so a step checks it when they are replayed."""
+        if self.tape is None or self.tape.describe is None:
+            raise ArgumentError(
+                f"{_who(self)} reads .{attribute} of a value, which is unknown while it is recorded for "
+                "arrays that are not yet given; expected a constant, or a scalar in args"
+            )
+        shape, dtype = self.tape.describe(self.tape.steps, self.tape.operand(self))
+        answer = shape if attribute == "shape" else len(shape) if attribute == "ndim" else dtype
+        Value("expect", (self,), attribute, answer)
+        return answer
 
     def astype(self, dtype: Any) -> "Value":
         """Rounds to nearest even, and integers saturate. As the last step it sets the output's type."""
-        target = as_dtype(dtype, "the target of astype")
-        if is_reduced(self.term):
-            check_converted_once(self.term.detail, target)
-            return Value(self.builder, replace(self.term, dtype=target, stored=target, detail=target))
-        return Value(self.builder, replace(_as_type(self.builder, self.term, target), stored=target))
+        return Value("astype", (self,), type_name(dtype, "the target of astype"))
 
     def bitcast(self, dtype: Any) -> "Value":
         """The same bits as another type of the same size."""
-        target = as_dtype(dtype, "the target of bitcast")
-        check_bitcast(self.term.dtype, target)
-        term = self.builder.combine("bitcast", target, [self.term])
-        return Value(self.builder, replace(term, stored=target))
+        return Value("bitcast", (self,), type_name(dtype, "the target of bitcast"))
 
     def __getitem__(self, key: Any) -> "Value":
-        return Value(self.builder, shaping.subscript(self.builder, self.term, key))
+        items = key if isinstance(key, tuple) else (key,)
+        return view(self, "subscript", *[_subscript_name(self, item) for item in items])
+
+    def __pos__(self) -> "Value":
+        copy = Value("", ())
+        copy.step, copy.tape, copy.name = self.step, self.tape, self.name
+        return copy
+
+    def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **options: Any) -> "Value":
+        (out, *_), name = options.pop("out", [None]), ufunc.__name__
+        if name not in (*OPERATIONS, "positive") or method != "__call__" or options:
+            _refuse(self, f"NumPy's {name}")
+        result = +inputs[0] if name == "positive" else Value(name, inputs)
+        if out is None:
+            return result
+        if not isinstance(out, Value) or out.tape is None or not any(out is x for x in inputs):
+            _refuse(self, f"NumPy's {name} with an out= that is none of its operands")
+        result = Value("overwrite", (out, result))
+        for alias in out.aliases:
+            alias.name = ""
+        out.name = result.name
+        return out
 
     def __setitem__(self, *_: Any) -> NoReturn:
         raise ArgumentTypeError(
-            "the epilogue assigns to a part of a traced value; use fl.where(mask, new, x)"
+            f"{_who(self)} assigns to a part of a traced value; use fl.where(mask, new, x)"
         )
 
     def __getattr__(self, name: str) -> NoReturn:
         raise _MissingAttribute(
-            f"the epilogue uses .{name} of a traced value, which has only .shape, .ndim, .dtype, .astype and "
+            f"{_who(self)} uses .{name} of a traced value, which has only .shape, .ndim, .dtype, .astype and "
             ".bitcast; expected Falchion's functions, such as fl.sum(x, axis), fl.clip and fl.permute"
         )
 
-    def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **options: Any) -> Any:
-        """Python's operators arrive here too."""
-        name = ufunc.__name__
-        in_place = list(options) == ["out"] and options["out"][0] is inputs[0]
-        if name == "positive":
-            return self
-        if name not in OPERATIONS or method != "__call__" or (options and not in_place):
-            _refuse_foreign(f"NumPy's {name}")
-        # NumPy wraps a scalar that is on the left of a comparison.
-        return apply(
-            self.builder, name, [x[()] if type(x) is np.ndarray and not x.ndim else x for x in inputs]
-        )
-
     def __array__(self, *_: Any, **__: Any) -> NoReturn:
-        _refuse_foreign("a function that needs a real array")
+        _refuse(self, "a function that needs a real array")
 
     @classmethod
     def __torch_function__(cls, function: Any, *_: Any, **__: Any) -> NoReturn:
-        _refuse_foreign(f"PyTorch's {function.__name__}")
+        _refuse(None, f"PyTorch's {function.__name__}")
 
     def __bool__(self) -> NoReturn:
         raise ArgumentTypeError(
-            "the epilogue uses a traced value in if, while, and, or, not, min() or max(), but it has no "
+            f"{_who(self)} uses a traced value in if, while, and, or, not, min() or max(), but it has no "
             "content while the function is traced; use fl.where(condition, x, y), &, |, ~ or fl.maximum"
         )
 
     def __float__(self, *_: Any) -> NoReturn:
-        _refuse_foreign("a function that needs a Python number")
+        _refuse(self, "a function that needs a Python number")
 
     __int__ = __index__ = __round__ = __trunc__ = __float__
 
+    def __matmul__(self, _: Any) -> NoReturn:
+        _refuse(self, "matmul or divmod")
+
+    __rmatmul__ = __divmod__ = __rdivmod__ = __matmul__
+
     def __iter__(self) -> NoReturn:
         raise ArgumentTypeError(
-            "the epilogue iterates over a traced value; use whole-array operations or fl.sum"
+            f"{_who(self)} iterates over a traced value; use whole-array operations or fl.sum"
         )
 
     def __repr__(self) -> str:
-        return f"<traced {self.dtype} of shape {self.shape}>"
+        if self.tape is None or self.tape.describe is None or not self.name:
+            return "<traced value>"
+        shape, dtype = self.tape.describe(self.tape.steps, self.name)
+        return f"<traced {dtype} of shape {shape}>"
 
 
-def _refuse_foreign(function: str) -> NoReturn:
+def view(x: Value, op: str, *detail: Any) -> Value:
+    result = Value(op, (x,), *detail)
+    x.aliases = result.aliases = x.aliases or [x]
+    x.aliases.append(result)
+    return result
+
+
+def on_current_tape(op: str, operands: Sequence[Any], *detail: Any) -> Value:
+    """A step that may have no traced operand to find the tape by."""
+    value = Value(op, operands, *detail)
+    if not in_dynamo():
+        tape = _CURRENT.get()
+        if tape is not None:
+            tape.operand(value)
+        elif not in_compiled_call():  # After a graph break, parts of its recording run as plain Python.
+            raise ArgumentError(f"fl.{op} was called outside an epilogue or a prologue")
+    return value
+
+
+@constant_to_dynamo
+def type_name(dtype: Any, what: str) -> str:
+    return as_dtype(dtype, what).name
+
+
+def _who(x: Value | None) -> str:
+    tape = _CURRENT.get() if x is None else vars(x).get("tape")
+    return EPILOGUE.name if tape is None else tape.role.name
+
+
+def _refuse(x: Value | None, function: str) -> NoReturn:
     raise ArgumentTypeError(
-        f"the epilogue gives a traced value to {function}; expected operators and Falchion's own functions, "
+        f"{_who(x)} gives a traced value to {function}; expected operators and Falchion's own functions, "
         "such as fl.exp and fl.where"
     )
 
 
-def as_number(x: Any) -> Number | None:
-    """A Python or NumPy scalar as a plain Python one."""
-    if type(x) in _SCALAR_TYPES:
-        return _SCALAR_TYPES[type(x)](x)
-    for kind, others in ((bool, ()), (int, np.integer), (float, np.floating)):
-        if isinstance(x, (kind, others)):
-            return kind(x)
-    return None
+def _subscript_name(x: Value, item: Any) -> str:
+    for name, known in SUBSCRIPTS.items():
+        if isinstance(item, slice) and isinstance(known, slice):
+            if (item.start, item.stop, item.step) == (known.start, known.stop, known.step):
+                return name
+        elif item is known:
+            return name
+    raise ArgumentError(
+        f"{_who(x)} indexes a value with {item!r}; "
+        "expected only :, ... and None, and on the last axis 0::2 or 1::2"
+    )
 
 
-def as_operand(x: Any) -> Term | Number:
-    if isinstance(x, Value) and x.builder:  # Reading it refuses a value of another trace.
-        return x.term
-    number = as_number(x)
-    if number is not None:
-        return check_constant(number)
-    if hasattr(x, "shape") or hasattr(x, "__dlpack__") or hasattr(x, "__cuda_array_interface__"):
-        raise ArgumentTypeError(
-            f"the epilogue uses an array ({type(x).__name__}) that it captured; make it a parameter and pass "
-            'it in args, as in epilogue=lambda accum, bias: accum + bias, args={"bias": bias}'
-        )
-    raise ArgumentTypeError(f"the epilogue has a {type(x).__name__} where a traced value or a number belongs")
+def _operator(op: str, reflected: bool) -> Callable[..., Value]:
+    def method(self: Value, *other: Any) -> Value:
+        return Value(op, (*other, self) if reflected else (self, *other))
+
+    return method
 
 
-def as_term(builder: Builder, x: Any) -> Term:
-    operand = as_operand(x)
-    if isinstance(operand, Term):
-        return operand
-    return constant(operand, common_type([operand], builder.float_type))
-
-
-def apply(builder: Builder, op: str, given: list[Any]) -> Value:
-    """A row of the table."""
-    operands = [as_operand(x) for x in given]
-    kinds = [operand.dtype if isinstance(operand, Term) else operand for operand in operands]
-    cheaper = _cheaper_form(builder, op, given, operands)
-    if cheaper is not None:
-        return cheaper
-    types, result = types_of(op, kinds, builder.float_type)
-    terms = [_as_type(builder, operand, dtype) for operand, dtype in zip(operands, types, strict=True)]
-    return Value(builder, builder.combine(op, result, terms))
-
-
-def _as_type(builder: Builder, operand: Term | Number, dtype: DType) -> Term:
-    if not isinstance(operand, Term):
-        return constant(operand, dtype)
-    if dtype is F64 and operand.dtype is F32 and (wide := _in_f64(operand, {})):
-        return wide
-    return operand if operand.dtype is dtype else builder.combine("cast", dtype, [operand])
-
-
-def _in_f64(term: Term, done: dict[Term, Term | None]) -> Term | None:
-    """An f32 value made from scalars and constants alone, which were never meant to be f32."""
-    if not term.dtype.is_float:
-        return term if term.dtype is BOOL or not term.shape else None
-    if term.stored or term.place or term.op not in (*OPERATIONS, "constant", "scalar", "cast"):
-        return None
-    if term not in done:
-        operands = [x for operand in term.operands if (x := _in_f64(operand, done))]
-        whole = len(operands) == len(term.operands)
-        done[term] = replace(term, dtype=F64, operands=tuple(operands)) if whole else None
-    return done[term]
-
-
-def _cheaper_form(builder: Builder, op: str, given: list[Any], operands: list[Term | Number]) -> Value | None:
-    """Rewrites that a compiler may not make, for expressions that are common in epilogues."""
-    first, last = operands[0], operands[-1]
-    if op == "power":
-        return _power(builder, given[0], first, last)
-    if op == "divide" and not isinstance(last, Term):
-        mantissa, exponent = math.frexp(last)
-        if abs(mantissa) == 0.5 and abs(exponent) < 126:
-            return apply(builder, "multiply", [given[0], 1 / last])
-    if op == "add":
-        # Adding 1 discards erf's relative accuracy near zero, which is a third of its cost.
-        for one, term in ((first, last), (last, first)):
-            if one == 1 and isinstance(term, Term) and term.op == "erf" and term.operands:
-                return Value(builder, builder.combine("one_plus_erf", term.dtype, term.operands))
-    return None
-
-
-def _power(builder: Builder, x: Any, base: Term | Number, exponent: Term | Number) -> Value | None:
-    kinds = [operand.dtype if isinstance(operand, Term) else operand for operand in (base, exponent)]
-    dtype = common_type(kinds, builder.float_type)
-    if not dtype.is_float and (isinstance(exponent, Term) or exponent < 0):
-        raise ArgumentTypeError(
-            "the epilogue raises an integer to a traced or negative integer power; "
-            "expected a float on either side, or 1 << n for a power of two"
-        )
-    if isinstance(exponent, Term):
-        return None
-    x = Value(builder, replace(_as_type(builder, base, dtype), stored=None))
-    if exponent in (0.5, -0.5):
-        return apply(builder, "sqrt" if exponent > 0 else "rsqrt", [x])
-    if exponent == 0:
-        return apply(builder, "where", [True, 1, x])
-    if exponent in (-1, -2):
-        return apply(builder, "divide", [1, x**-exponent])
-    if dtype.is_float and exponent not in range(1, MAX_MULTIPLIED_POWER + 1):
-        return None
-    product: Value = x
-    for bit in bin(int(exponent))[3:]:
-        product = product * product * x if bit == "1" else product * product
-    return product
+for _op, _row in OPERATIONS.items():
+    if _row.operator:
+        setattr(Value, f"__{_row.operator}__", _operator(_op, False))
+    if hasattr(int, f"__r{_row.operator}__"):
+        setattr(Value, f"__r{_row.operator}__", _operator(_op, True))

@@ -2,7 +2,6 @@
 
 import functools
 import logging
-import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
@@ -16,7 +15,7 @@ from falchion.core.problem import Copy, Problem
 from falchion.core.prologue import Bound, Prologue, arriving_type, check_identifier
 from falchion.core.tensor import Tensor, Workspace
 from falchion.fusion.conversions import is_exact_in, is_widened_by_accident
-from falchion.fusion.parameters import named_parameters
+from falchion.fusion.parameters import Role, named_parameters
 from falchion.fusion.tracer import MAX_ARGUMENTS
 from falchion.fusion.views import follow
 
@@ -161,13 +160,7 @@ class Tracing:
         dtype = other if own.size == 1 and other.is_float and other.size > 1 else own
         matrix = (1,) * (2 - len(shape)) + shape
         args = covering(self._for_matrix(args) if len(shape) == 2 else args, shape)
-        try:
-            trace = fusion.trace(hook, own, dtype, shape, matrix, args, self._float)
-        except (ArgumentError, ArgumentTypeError) as error:
-            message = re.sub(r"\baccum\b", "the operand", str(error).replace("the epilogue", keyword))
-            shapes = [f"{name} has shape {x.shape}" for name, x in args.items() if isinstance(x, Tensor)]
-            error.args = (message + f" ({', '.join(shapes)})" * bool(shapes and "shape" in message),)
-            raise
+        trace = fusion.trace(hook, own, dtype, shape, matrix, args, self._float, Role(keyword, "the operand"))
         output, graph = trace.results[0], trace.graph
         moves = any(step.kind != "reshape" for step in output.route) or output.shape != shape
         if not trace.single or moves or graph.results[0].reduction or any(n.halved for n in graph.nodes):

@@ -15,8 +15,8 @@ from falchion.core.prologue import arriving_type, check_identifier
 from falchion.devices.cuda.context import LEGACY_STREAM
 from falchion.devices.cuda.memory import get_pool
 from falchion.fusion import convert
+from falchion.fusion.operations import as_number
 from falchion.fusion.shaping import integers
-from falchion.fusion.value import as_number
 from falchion.ops.prologues import BoundName
 from falchion.plans.tensors import element_type, layout_of
 

@@ -11,7 +11,7 @@ from falchion.arrays import Layout
 from falchion.core.dtypes import F32, F64, I32, I64, DType
 from falchion.core.errors import ArgumentError, ArgumentTypeError
 from falchion.fusion import functions, unless_zero
-from falchion.fusion.value import as_number
+from falchion.fusion.operations import as_number
 from falchion.fusion.views import Shape
 from falchion.plans.tensors import Declared
 

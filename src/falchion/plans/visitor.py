@@ -14,9 +14,9 @@ from falchion import fusion
 from falchion.arrays import Layout
 from falchion.core.dtypes import F32, F64, I32
 from falchion.core.errors import ArgumentError, ArgumentTypeError
+from falchion.fusion.operations import as_number
 from falchion.fusion.shaping import integers
-from falchion.fusion.symbol import Symbol
-from falchion.fusion.value import Value, as_number
+from falchion.fusion.value import Value
 from falchion.fusion.views import Shape
 from falchion.plans.linear_combination import Function, with_rank
 from falchion.plans.tensors import Declared, Tensor, element_type
@@ -26,7 +26,7 @@ _OTHER_NUMBERS = (int, np.generic)
 
 def reduction(reduce: Function, x: Any, dim: Any) -> Any:
     """A traced reduction is deferred, because its output's shape decides the axes."""
-    return partial(reduce, x, axis=dim) if isinstance(x, (Value, Symbol)) else reduce(x, dim)
+    return partial(reduce, x, axis=dim) if isinstance(x, Value) else reduce(x, dim)
 
 
 def _fitted(fn: Function, shapes: tuple[Shape | None, ...]) -> Function:

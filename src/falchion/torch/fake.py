@@ -1,11 +1,10 @@
 """The results of a call on fake tensors, whose sizes may be symbolic.
 
 The real call's checks and tracer run on examples of the sizes, and give the types and the order in memory.
-The shapes are then worked out again from the symbols.
+The tracer's shape rules then run on the symbols.
 """
 
 import contextlib
-import math
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -18,8 +17,7 @@ from falchion.arrays.pytorch import TorchKind
 from falchion.core.convolution import CHANNELS_FIRST, CHANNELS_LAST
 from falchion.core.errors import Error
 from falchion.core.tensor import dense_strides
-from falchion.fusion.shaping import integers
-from falchion.fusion.symbol import SUBSCRIPTS
+from falchion.fusion.shaping import ShapeRules
 from falchion.ops.arguments import read_arguments
 from falchion.ops.request import Request
 
@@ -133,35 +131,8 @@ def _result_shapes(recipe: Any, accum: Shape, args: Mapping[str, Shape]) -> list
     """Right for whatever is made from accum. The tracer broadcasts other values to it first."""
     if recipe is None:
         return [accum]
-    with contextlib.suppress(Error, IndexError, StopIteration, ZeroDivisionError):
-        shapes = recipe.replay([accum, *[args[name] for name in recipe.names]], _step_shape)
-        return [
-            shape if isinstance(shape, tuple) else () for shape in ([shapes] if recipe.single else shapes)
-        ]
+    with contextlib.suppress(Error):
+        rules = ShapeRules(holds=guard_or_false)
+        shapes = recipe.replay([accum, *[args[name] for name in recipe.names]], rules.after)
+        return [x if isinstance(x, tuple) else () for x in ([shapes] if recipe.single else shapes)]
     return None
-
-
-def _step_shape(op: str, operands: list[Any], detail: tuple[Any, ...]) -> Shape:
-    shape: Shape = ()
-    for operand in operands:
-        if isinstance(operand, tuple):
-            rank = max(len(shape), len(operand))
-            pairs = zip(*[(1,) * (rank - len(x)) + x for x in (shape, operand)], strict=True)
-            shape = tuple(other if guard_or_false(one == 1) else one for one, other in pairs)
-    if op in ("sum", "max", "min"):
-        axes = range(len(shape)) if detail[0] is None else [x % len(shape) for x in integers(detail[0], "")]
-        return tuple(
-            1 if at in axes else size for at, size in enumerate(shape) if detail[1] or at not in axes
-        )
-    if op == "permute":
-        return tuple(shape[axis] for axis in integers(detail[0], ""))
-    if op == "reshape":
-        new = integers(detail[0], "")
-        return tuple(math.prod(shape) // -math.prod(new) if size == -1 else size for size in new)
-    if op == "subscript":
-        items = [SUBSCRIPTS[name] for name in detail]
-        at = items.index(...) if ... in items else len(items)
-        items[at : at + 1] = [slice(None)] * (len(shape) - sum(isinstance(item, slice) for item in items))
-        sizes = iter(shape)
-        return tuple([1 if item is None else next(sizes) // (item.step or 1) for item in items])
-    return shape

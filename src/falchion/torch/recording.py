@@ -13,8 +13,8 @@ from torch.fx.experimental.symbolic_shapes import guard_scalar
 from falchion.fusion import fingerprint
 from falchion.fusion.dynamo import constant_to_dynamo, in_dynamo
 from falchion.fusion.parameters import call_by_name
-from falchion.fusion.recipe import Recipe, as_text, steps_of
-from falchion.fusion.symbol import recording
+from falchion.fusion.recipe import Recipe
+from falchion.fusion.value import Tape
 from falchion.ops.conv import Conv2dRules
 from falchion.ops.dispatch import MAX_PREPARED_CALLS
 from falchion.ops.gemm import MATMUL
@@ -55,7 +55,8 @@ def call_fused(
         return _described(operation, names, _fixed(items), _fixed(steps), value, *_fixed(given))
 
     def recorded() -> Any:
-        steps, results = steps_of(whole if callable(epilogue) else epilogue, names, describe)
+        tape = Tape(names, describe=describe)
+        results, steps = tape.run(whole if callable(epilogue) else epilogue), tape.steps
         text = _text(operation, names, _fixed(items), _fixed(steps), _fixed(results))
         return text, not isinstance(results, tuple), any(step[0] == "expect" for step in steps)
 
@@ -69,8 +70,7 @@ def call_fused(
 
 
 def _record_and_keep(key: tuple[Any, ...], recorded: Any) -> tuple[str, bool]:
-    with recording():
-        text, single, reads_shapes = recorded()
+    text, single, reads_shapes = recorded()
     if key[0] is not None and not reads_shapes:
         if len(_texts) >= MAX_PREPARED_CALLS:
             _texts.clear()
@@ -89,8 +89,7 @@ def _fixed(x: Any) -> Any:
 
 @constant_to_dynamo
 def _text(operation: str, names: Any, keywords: Any, steps: Any, results: Any) -> str:
-    recipe = Recipe.parse(as_text(names, steps, results))
-    return call_text(operation, names, {**dict(keywords), "epilogue": recipe})
+    return call_text(operation, names, {**dict(keywords), "epilogue": Recipe.of(names, steps, results)})
 
 
 @constant_to_dynamo
@@ -101,14 +100,10 @@ def _described(
         is_tensor = isinstance(x, tuple) and isinstance(x[0], torch.dtype)
         return Example(x[0], x[1], torch.empty(x[1], device="meta").stride()) if is_tensor else x
 
-    def probe(accum: Any, /, **args: Any) -> Any:
-        found.append(Recipe.parse(as_text(names, steps, value))(accum, **args))
-        return accum
-
-    found: list[Any] = []
-    given = {"epilogue": probe, "args": dict(zip(names, map(example, args), strict=True)), "out_dtype": None}
-    request_for(operation, list(map(example, operands)), {**dict(keywords), **given})
-    return found[0].shape, found[0].term.dtype.name
+    given: Any = {"args": dict(zip(names, map(example, args), strict=True)), "out_dtype": None}
+    given = {**dict(keywords), **given, "epilogue": Recipe.of(names, steps, "%0")}
+    term = request_for(operation, list(map(example, operands)), given).trace.terms[value]
+    return term.shape, term.dtype.name
 
 
 def plain_call(

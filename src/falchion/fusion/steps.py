@@ -1,0 +1,251 @@
+"""What each kind of step makes of its operands: its type rule, and its place in the graph."""
+
+import functools
+import math
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from falchion.core.dtypes import BOOL, F32, F64, I32, DType, as_dtype
+from falchion.core.errors import ArgumentError, ArgumentTypeError
+from falchion.core.graph import Node, Result
+from falchion.core.prologue import check_identifier
+from falchion.fusion.builder import Builder, Place, Term
+from falchion.fusion.conversions import check_converted_once
+from falchion.fusion.operations import OPERATIONS, REDUCERS, Number, check_bitcast, common_type, types_of
+from falchion.fusion.shaping import axes_of, integers
+from falchion.fusion.views import Shape, View, collapsed, half, halved_route, prefixed, reduced_route
+
+# Larger powers of a float would gather too many rounding errors as products.
+MAX_MULTIPLIED_POWER = 8
+Operand = Term | Number
+
+
+def as_term(builder: Builder, x: Operand) -> Term:
+    return x if isinstance(x, Term) else _cast(builder, x, common_type([x], builder.float_type))
+
+
+def _kinds(*operands: Operand) -> list[DType | Number]:
+    return [x.dtype if isinstance(x, Term) else x for x in operands]
+
+
+def _cast(builder: Builder, x: Operand, dtype: DType) -> Term:
+    if not isinstance(x, Term):
+        return Term("constant", dtype, (), detail=x)
+    if x.dtype is dtype:
+        return x
+    wide = x.dtype is F32 and dtype is F64 and _in_f64(builder, x, {})
+    return wide or builder.combine("cast", dtype, [x])
+
+
+def _in_f64(builder: Builder, term: Term, done: dict[Term, Term | None]) -> Term | None:
+    """The f64 form of an f32 value that only scalars and constants went into, or else None."""
+    if not term.dtype.is_float:
+        return term if term.dtype is BOOL or not term.shape else None
+    if term.op in ("constant", "scalar") and not term.stored:
+        return replace(term, dtype=F64)
+    if term.stored or not term.operands or (term.op not in OPERATIONS and term.op != "cast"):
+        return None
+    if term not in done:
+        operands = [wide for x in term.operands if (wide := _in_f64(builder, x, done))]
+        done[term] = builder.combine(term.op, F64, operands) if len(operands) == len(term.operands) else None
+    return done[term]
+
+
+def _elementwise(op: str, builder: Builder, *operands: Operand) -> Term:
+    """A row of `OPERATIONS`, or a cheaper form that a compiler may not find."""
+    first, last = operands[0], operands[-1]
+    if op == "power" and (power := _power(builder, first, last)):
+        return power
+    if op == "divide" and not isinstance(last, Term):
+        mantissa, exponent = math.frexp(last)
+        if abs(mantissa) == 0.5 and abs(exponent) < 126:
+            return _elementwise("multiply", builder, first, 1 / last)
+    if op == "add":
+        # Adding 1 discards erf's relative accuracy near zero, which is a third of its cost.
+        for one, term in ((first, last), (last, first)):
+            if one == 1 and isinstance(term, Term) and term.op == "erf" and term.operands:
+                return builder.combine("one_plus_erf", term.dtype, term.operands)
+    types, result = types_of(op, _kinds(*operands), builder.float_type)
+    return builder.combine(op, result, [_cast(builder, x, t) for x, t in zip(operands, types, strict=True)])
+
+
+def _power(builder: Builder, base: Operand, exponent: Operand) -> Term | None:
+    dtype = common_type(_kinds(base, exponent), builder.float_type)
+    if not dtype.is_float and (isinstance(exponent, Term) or exponent < 0):
+        raise ArgumentTypeError(
+            f"{builder.role.name} raises an integer to a traced or negative integer power; "
+            "expected a float on either side, or 1 << n for a power of two"
+        )
+    if isinstance(exponent, Term):
+        return None
+    x = product = replace(_cast(builder, base, dtype), stored=None)
+    if exponent in (0.5, -0.5):
+        return _elementwise("sqrt" if exponent > 0 else "rsqrt", builder, x)
+    if exponent == 0:
+        return _elementwise("where", builder, True, 1, x)
+    if exponent in (-1, -2):
+        return _elementwise("divide", builder, 1, _elementwise("power", builder, x, -exponent))
+    if dtype.is_float and exponent not in range(1, MAX_MULTIPLIED_POWER + 1):
+        return None
+    for bit in bin(int(exponent))[3:]:
+        product = _elementwise("multiply", builder, product, product)
+        product = _elementwise("multiply", builder, product, x) if bit == "1" else product
+    return product
+
+
+def _astype(builder: Builder, term: Term, dtype: str) -> Term:
+    target = as_dtype(dtype, "the target of astype")
+    if term.op in REDUCERS:
+        check_converted_once(term.detail, target)
+        return replace(term, dtype=target, stored=target, detail=target)
+    return replace(_cast(builder, term, target), stored=target)
+
+
+def _bitcast(builder: Builder, term: Term, dtype: str) -> Term:
+    target = as_dtype(dtype, "the target of bitcast")
+    check_bitcast(term.dtype, target)
+    return replace(builder.combine("bitcast", target, [term]), stored=target)
+
+
+def _overwrite(builder: Builder, old: Term, new: Term) -> Term:
+    """A ufunc's `out=`, which keeps its type as in NumPy. Narrow floats are still computed in f32."""
+    if old.dtype.is_float and new.dtype.is_float:
+        return new
+    if not old.dtype.is_float and not np.can_cast(new.dtype.numpy, old.dtype.numpy):
+        raise ArgumentTypeError(
+            f"{builder.role.name} writes {new.dtype.numpy} to an out= of {old.dtype.numpy}; "
+            "expected an assignment, as in x = fl.maximum(x, y)"
+        )
+    return _cast(builder, new, old.dtype)
+
+
+def _unless_zero(builder: Builder, scalar: Term, array: Term) -> Term:
+    if scalar.op == "scalar" and array.op == "input" and not array.operands:
+        return replace(array, operands=(scalar,))
+    return _elementwise("where", builder, scalar, array, 0)
+
+
+def _cuda(builder: Builder, *given: Any) -> Term:
+    *terms, expression, dtype, names = given
+    if not isinstance(expression, str) or not expression.strip() or len(expression.splitlines()) > 1:
+        raise ArgumentError(f"the expression of fl.cuda is {expression!r}; expected one line of C++")
+    for name in names:
+        check_identifier(name, "an input of fl.cuda")
+    parameters = ", ".join(f"Wide<{term.dtype}> {name}" for name, term in zip(names, terms, strict=True))
+    end = "\n" if "//" in expression else ""  # A comment would hide the rest of the line.
+    code = f"[&]({parameters}) {{ return {expression.strip()}{end}; }}"
+    return builder.combine("cuda", as_dtype(dtype, "fl.cuda"), terms, code)
+
+
+def _expect(builder: Builder, term: Term, attribute: str, recorded: Any) -> Term:
+    actual = {"shape": term.shape, "ndim": len(term.shape), "dtype": term.dtype.name}[attribute]
+    if actual != recorded:
+        raise ArgumentError(
+            f"{builder.role.name} read .{attribute} of a value when it was recorded, and it is now {actual}; "
+            f"expected {recorded}, as it was then"
+        )
+    return term
+
+
+def _index(builder: Builder, axis: Any) -> Term:
+    shape, gemm, what = builder.accum.shape, builder.gemm_shape, "the axis of fl.index"
+    if len(integers(axis, what)) != 1:
+        raise ArgumentError(f"{what} is {axis!r}; expected one axis")
+    (own,) = axes_of(axis, shape, what)
+    # The GEMM has the axis of extent 1 that a vector operand leaves out of accum.
+    if own == len(shape) - 1 and shape != gemm[: len(shape)]:
+        own += 1
+    return Term("index", I32, (1,) * len(shape), detail=own - len(gemm), indexed=True)
+
+
+def _reshape(builder: Builder, term: Term, new_shape: Any) -> Term:
+    term = _sized(builder, term)
+    shape, _ = builder.shapes.reshape(term.shape, new_shape)
+    return _view(term, shape, View("reshape", shape), View("reshape", term.shape))
+
+
+def _permute(builder: Builder, term: Term, indices: Any) -> Term:
+    term = _sized(builder, term)
+    shape, order = builder.shapes.permute(term.shape, indices)
+    inverse = tuple(order.index(axis) for axis in range(len(order)))
+    return _view(term, shape, View("permute", order), View("permute", inverse))
+
+
+def _subscript(builder: Builder, term: Term, *names: str) -> Term:
+    term = _sized(builder, term)
+    shape, parity = builder.shapes.subscript(term.shape, *names)
+    term = term if parity is None else _pick(builder, term, parity)
+    return term if shape == term.shape else _reshape(builder, term, shape)
+
+
+def _pick(builder: Builder, term: Term, parity: int) -> Term:
+    shape, place = half(term.shape), builder.unreduced(term).place
+    if place is None:
+        return Term("view", term.dtype, shape, (term,), View("pick", (parity,)), stored=term.stored)
+    route = halved_route(term.shape, place.route)
+    if route is None or place.result.halved:
+        raise ArgumentError(
+            f"{builder.role.name} takes every other element along the last axis of shape {term.shape}; "
+            "expected neighbouring columns of the GEMM there, which can be paired once"
+        )
+    node = builder.add(Node("pick", term.dtype, (place.result.node,), parity, True))
+    return Term("pick", term.dtype, shape, place=Place(Result(node, halved=True), route), stored=term.stored)
+
+
+def _sized(builder: Builder, term: Term) -> Term:
+    return builder.placed(term, "a value made from fl.index") if term.indexed else term
+
+
+def _view(term: Term, shape: Shape, view: View, undo: View) -> Term:
+    if term.place is None:
+        return Term("view", term.dtype, shape, (term,), view, stored=term.stored)
+    place = term.place._replace(route=prefixed(shape, undo, term.place.route))
+    return replace(term, shape=shape, operands=(), place=place)
+
+
+def _reduce(reduction: str, builder: Builder, term: Term, axis: Any, keepdims: bool) -> Term:
+    what, first = f"the value given to fl.{reduction}", builder.role.value
+    whole = builder.placed(builder.unreduced(term), what)
+    if whole.shape != term.shape and not term.indexed:
+        raise ArgumentError(f"{what} has shape {term.shape}; expected {first}'s {builder.accum.shape}")
+    shape, axes = builder.shapes.reduce(reduction, whole.shape, axis, keepdims)
+    state = REDUCERS[reduction].state(term.dtype, builder.float_type)
+    place = _cast(builder, whole, state).place
+    assert place
+    followed = reduced_route(whole.shape, axes, place.route)
+    if followed is None:
+        raise ArgumentError(
+            f"fl.{reduction} over axis {axis!r} of shape {whole.shape} takes part of an axis of {first} "
+            f"{builder.accum.shape}; expected whole axes"
+        )
+    gemm_axes, route = followed
+    result = replace(place.result, reduction=reduction if gemm_axes else None, axes=gemm_axes)
+    place = Place(result, prefixed(shape, View("reshape", collapsed(whole.shape, axes)), route))
+    stored = REDUCERS[reduction].finish(term.dtype, state)
+    return Term(reduction, stored, shape, detail=None, place=place, stored=stored)
+
+
+class StepRule(NamedTuple):
+    make: Callable[..., Term]  # Takes the builder, the operands and then the detail.
+    operands: int | None = 1  # None for any number.
+    details: int | None = 0
+
+
+# Recipes store these names and the order of their details, so neither may change.
+STEPS = {
+    **{op: StepRule(functools.partial(_elementwise, op), row.arity) for op, row in OPERATIONS.items()},
+    **{op: StepRule(functools.partial(_reduce, op), details=2) for op in REDUCERS},
+    "astype": StepRule(_astype, details=1),
+    "bitcast": StepRule(_bitcast, details=1),
+    "reshape": StepRule(_reshape, details=1),
+    "permute": StepRule(_permute, details=1),
+    "subscript": StepRule(_subscript, details=None),
+    "index": StepRule(_index, 0, 1),
+    "overwrite": StepRule(_overwrite, 2),
+    "unless_zero": StepRule(_unless_zero, 2),
+    "cuda": StepRule(_cuda, None, 3),
+    "expect": StepRule(_expect, details=2),
+}
