@@ -30,10 +30,6 @@ class _Item(NamedTuple):
     product: int  # First, or the key would equal a BoundName: tuples take 0 for False.
     name: str
 
-    def __repr__(self) -> str:
-        """Messages put it in brackets, which makes `args['bias'][2]`."""
-        return f"{self.name!r}][{self.product}"
-
 
 class _ListRequest(Request):
     """Its trace has all the products' results: the first of each product, then the second, and so on."""

@@ -57,9 +57,13 @@ def array_names(operation: Operation, args: tuple[Any, ...], out: tuple[bool, ..
     """What messages call the array in each slot."""
     return [
         *operation.operands,
-        *(f"args[{name!r}]" for name, scalar_type in args if scalar_type is None),
+        *(_argument_name(name) for name, scalar_type in args if scalar_type is None),
         *(out_name(index, len(out)) for index, given in enumerate(out) if given),
     ]
+
+
+def _argument_name(key: Any) -> str:
+    return f"args[{key.name!r}][{key.product}]" if hasattr(key, "product") else f"args[{key!r}]"
 
 
 def out_name(index: int, count: int, keyword: str = "out") -> str:
@@ -135,7 +139,9 @@ def _read_args(args: Any, arrays: list[Any], scalars: list[Any]) -> tuple[Any, .
         elif isinstance(value, int):
             scalar_type = bool if isinstance(value, bool) else int
             if not -(2**63) <= value < 2**63:
-                raise ArgumentError(f"args[{name!r}] is {value}; expected an integer that fits in int64")
+                raise ArgumentError(
+                    f"{_argument_name(name)} is {value}; expected an integer that fits in int64"
+                )
         (arrays if scalar_type is None else scalars).append(value)
         names.append((name, scalar_type))
     return tuple(names)
