@@ -22,6 +22,7 @@ from falchion.codegen.axes import simplified, swapped
 from falchion.codegen.blueprint import Blueprint
 from falchion.codegen.schedule import make_schedule
 from falchion.core.dtypes import BF16
+from falchion.core.files import write_atomically
 from falchion.core.target import Target
 from falchion.tuner import cost, search
 
@@ -49,7 +50,8 @@ def measure(options):
         result = fl.tune(*call, config=family, device=options.device, mode="exhaustive", again=True)
         times = [(config.given(), taken) for config, taken in result.microseconds.items()]
         rows.append({"shape": shape, "layout": layout, "microseconds": times})
-        options.file.write_text(json.dumps({"version": VERSION, "target": asdict(target), "rows": rows}))
+        text = json.dumps({"version": VERSION, "target": asdict(target), "rows": rows})
+        write_atomically(options.file, text.encode())
         print(shape, layout, f"default {times[0][1]:.1f} µs, best {min(t for _, t in times):.1f}", flush=True)
     print("default over best,", summary([Row(fields, target) for fields in rows]))
 

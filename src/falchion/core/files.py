@@ -4,6 +4,9 @@ import os
 import shutil
 from pathlib import Path
 
+# A pattern for the suffix of the temporary file, which a killed process leaves behind.
+LEFTOVER = r"\.[0-9a-f]{16}\.tmp"
+
 
 def write_atomically(path: Path, data: bytes) -> None:
     """Replaces `path` whole, or raises OSError and leaves it as it was. Its folder must exist.
@@ -24,8 +27,8 @@ def write_atomically(path: Path, data: bytes) -> None:
             file.flush()
             os.fsync(file.fileno())
         partial.replace(target)
-    except OSError as error:
-        raise OSError(error.errno, error.strerror, str(path)) from None  # Not the temporary name.
+    except OSError as error:  # Name the user's file, not the temporary one.
+        raise OSError(error.errno, error.strerror, str(path)) from None
     finally:
         if partial.exists():
             partial.unlink()

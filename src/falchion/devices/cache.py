@@ -9,7 +9,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
-from falchion.core.files import write_atomically
+from falchion.core.files import LEFTOVER, write_atomically
 from falchion.core.stats import COUNTERS
 
 MAX_BYTES = 2**30
@@ -17,7 +17,7 @@ MAX_BYTES = 2**30
 _FORMAT = b"falchion binary 1\n"
 _HEADER_BYTES = len(_FORMAT) + hashlib.sha256().digest_size
 # Entries, and what a killed writer leaves behind. No other file is ever removed.
-_OURS = re.compile(r"[0-9a-f]{64}(\.[-0-9a-z_]+)?\.falchion(\.[0-9a-f]{16}\.tmp)?")
+_OURS = re.compile(rf"[0-9a-f]{{64}}(\.[-0-9a-z_]+)?\.falchion({LEFTOVER})?")
 
 _log = logging.getLogger("falchion")
 _unwritable: set[Path] = set()

@@ -32,7 +32,7 @@ class _Exported:
     def __init__(self, content: dict[str, Any]) -> None:
         self._content = content
         plan = self._plan = make_plan(content)
-        # What is bound lives on one GPU, so each GPU gets a plan.
+        # Bound arrays live on one GPU, so each GPU gets a plan.
         self._has_arrays = any(isinstance(value, State) for value in plan.bound.values())
         self._plans: dict[object, OperationBase] = {}
         self._inputs = plan.epilogue_visitor.inputs if plan.epilogue_visitor else None
@@ -90,7 +90,7 @@ class _Exported:
         split_k_slices: int = 1,
         **named: Any,
     ) -> Any:
-        """The input's gradient, from the output's, A, and the weight, B."""
+        """The input's gradient. A is the output's gradient, and B the weight."""
         geometry = input_size, stride, padding, dilation, (split_k_mode, split_k_slices)
         return self._run(A, B, C, alpha, beta, named, geometry)
 
@@ -109,7 +109,7 @@ class _Exported:
         split_k_slices: int = 1,
         **named: Any,
     ) -> Any:
-        """The weight's gradient, from the output's, A, and the input, B."""
+        """The weight's gradient. A is the output's gradient, and B the input."""
         geometry = weight_size, stride, padding, dilation, (split_k_mode, split_k_slices)
         return self._run(A, B, C, alpha, beta, named, geometry)
 

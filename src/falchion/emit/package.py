@@ -1,4 +1,4 @@
-"""The files of an exported package. Of all that a user gave, only the checked name is in their code."""
+"""The files of an exported package. The only user text in their code is the checked name."""
 
 import keyword
 import os
@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from falchion.core.errors import ArgumentError, ArgumentTypeError
+from falchion.core.files import LEFTOVER, write_atomically
 from falchion.core.version import __version__
 from falchion.emit.format import FORMAT
 
@@ -43,7 +44,7 @@ packages = ["{name}"]
 {name} = ["operation.json"]
 """
 )
-# A package of such a name would hide what it needs itself, or be hidden by pip's own folder.
+# A package of such a name would shadow one of its dependencies, or collide with pip's build folder.
 _TAKEN = {"build", "cuda", "falchion", "ml_dtypes", "numpy", "pip", "platformdirs", "setuptools", "torch"}
 
 
@@ -62,8 +63,8 @@ def write(sourcedir: Any, name: str, text: str) -> None:
     root = Path(sourcedir)
     files = {
         root / name / "__init__.py": _MODULE,
-        root / name / "operation.json": text,
         root / "pyproject.toml": _PROJECT.format(name=name, release=__version__),
+        root / name / "operation.json": text,  # Last, so that after a failure the package computes as before.
     }
     try:
         # pip would run a setup.py, and a folder with no mark in it is somebody's package.
@@ -72,10 +73,11 @@ def write(sourcedir: Any, name: str, text: str) -> None:
                 raise _in_the_way(path)
         if (root / name).exists() and not (root / name / "__init__.py").exists():
             for path in (root / name).iterdir():
-                raise _in_the_way(path)
+                if not re.fullmatch(f"__init__.py{LEFTOVER}", path.name):
+                    raise _in_the_way(path)
         (root / name).mkdir(parents=True, exist_ok=True)
         for path, contents in files.items():
-            path.write_text(contents, "utf-8")
+            write_atomically(path, contents.encode())
     except OSError as error:
         raise ArgumentError(
             f"sourcedir is {str(root)!r}, where no package can be written: {error}"

@@ -10,6 +10,7 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from falchion.core.errors import ArgumentError
+from falchion.core.files import write_atomically
 from falchion.devices import cache
 from falchion.devices.cuda import nvrtc
 from falchion.tuner import records
@@ -34,12 +35,12 @@ def export_to(path: Path) -> list[str]:
     with zipfile.ZipFile(buffer, "w", zipfile.ZIP_DEFLATED) as archive:
         for name, data in {MANIFEST: json.dumps(manifest, indent=2).encode(), **members}.items():
             archive.writestr(name, data)
-    path.write_bytes(buffer.getvalue())
+    write_atomically(path, buffer.getvalue())
     return list(members)
 
 
 def import_from(path: Path) -> list[str]:
-    """Nothing is stored unless all is sound. No member's name is used as a path. Returns their names."""
+    """Returns the members' names, which are never used as paths. Stores nothing unless all are valid."""
     try:
         members = _unpack(path)
         found = [records.parse(data) for name, data in members.items() if _RECORD.fullmatch(name)]
