@@ -2,7 +2,9 @@
 
 import contextlib
 import functools
+import itertools
 import json
+from dataclasses import replace
 from types import SimpleNamespace
 
 import pytest
@@ -10,18 +12,19 @@ import torch
 
 import falchion as fl
 from falchion.cli import main
-from falchion.cli.bench import cases, command, host, measure, models, timing, tuning
+from falchion.cli.bench import cases, command, host, measure, models, timing
 from falchion.cli.bench.epilogues import EPILOGUES
-from falchion.cli.bench.report import HostTimes, Result, summarise
+from falchion.cli.bench.report import Result, summarise
 from falchion.cli.bench.timing import Rotating, time_alternating
-from falchion.cli.bench.workloads import TYPES, Row, hardware_limit, select, suites
+from falchion.cli.bench.workloads import Row, hardware_limit, select
+from falchion.cli.spelling import TYPES
 from falchion.core.target import TYPICAL
 
 SHAPE = (48, 80, 64)
 
 
 class FakeGpu:
-    """Stands in for torch.cuda. Graphs hold calls to `work`, which moves the clock."""
+    """Stands in for torch.cuda and the driver. Graphs hold calls to `work`, which moves the clock."""
 
     def __init__(self):
         self.microseconds, self.slowness, self.capturing, self.history = 0.0, 1.0, None, []
@@ -33,10 +36,23 @@ class FakeGpu:
             self.microseconds += microseconds * self.slowness
             self.history.append(label)
 
-    def Event(self, enable_timing):
-        event = SimpleNamespace(synchronize=lambda: None, elapsed_time=lambda end: (end.at - event.at) / 1e3)
-        event.record = lambda: setattr(event, "at", self.microseconds)
-        return event
+    def cuEventCreate(self, flags):
+        return 0, SimpleNamespace()
+
+    def cuEventRecord(self, event, stream):
+        event.at = self.microseconds
+        return (0,)
+
+    def cuEventElapsedTime(self, start, end):
+        return 0, (end.at - start.at) / 1e3
+
+    def cuEventDestroy(self, handle):
+        return (0,)
+
+    cuStreamSynchronize = cuEventDestroy
+
+    def current_device(self):
+        return 0
 
     def CUDAGraph(self):
         held = []
@@ -63,14 +79,16 @@ class FakeGpu:
 def gpu(monkeypatch):
     fake = FakeGpu()
     monkeypatch.setattr(timing, "torch", SimpleNamespace(cuda=fake))
-    monkeypatch.setattr(timing, "_capture_stream", lambda: None)
+    monkeypatch.setattr(timing, "_capture_stream", lambda gpu: SimpleNamespace(cuda_stream=7))
+    context = SimpleNamespace(cuda=fake, current=contextlib.nullcontext)
+    monkeypatch.setattr(timing, "get_context", lambda gpu: context)
     return fake
 
 
 @pytest.fixture
 def make_case(monkeypatch):
     monkeypatch.setenv("FALCHION_DEVICE", "cpu")
-    return functools.partial(cases.make_case, device="cpu", sets=2)
+    return functools.partial(cases.Case, device="cpu", sets=2)
 
 
 def test_throttling_falls_on_both_sides_and_helper_kernels_count(gpu):
@@ -84,7 +102,7 @@ def test_throttling_falls_on_both_sides_and_helper_kernels_count(gpu):
 
 
 def test_replays_never_return_early_to_a_set_of_inputs(gpu):
-    sides = {cost: Rotating(functools.partial(gpu.work, cost), 7) for cost in (30, 900)}
+    sides = {cost: Rotating([functools.partial(gpu.work, cost, i) for i in range(7)]) for cost in (30, 900)}
     sides[30]()
     time_alternating(sides, before_replays=gpu.history.clear)
     assert len(gpu.history) > 15 * 14
@@ -94,14 +112,14 @@ def test_replays_never_return_early_to_a_set_of_inputs(gpu):
 def test_there_are_more_inputs_than_l2_holds(make_case, monkeypatch):
     monkeypatch.setattr(torch.cuda, "get_device_properties", lambda _: SimpleNamespace(L2_cache_size=10**5))
     case = make_case(Row(SHAPE), sets=None)
-    others = {array.data_ptr(): array.nbytes for arrays in case.inputs[1:] for array in arrays}
+    others = {array.data_ptr(): array.nbytes for call in case.calls[1:] for array in call.inputs}
     assert sum(others.values()) >= 2 * 10**5
     assert case.traffic_bytes == 2 * (48 * 64 + 64 * 80 + 48 * 80)
 
 
 def test_layouts_give_the_order_in_memory(make_case):
-    assert [array.stride() for array in make_case(Row(SHAPE, "rc")).inputs[1]] == [(64, 1), (1, 64)]
-    a, b = make_case(Row((3, *SHAPE), "cr")).inputs[0]
+    assert [array.stride() for array in make_case(Row(SHAPE, "rc")).calls[1].inputs] == [(64, 1), (1, 64)]
+    a, b = make_case(Row((3, *SHAPE), "cr")).calls[0].inputs
     assert (a.shape, a.stride(), b.shape, b.stride()) == (
         (3, 48, 64),
         (3072, 1, 48),
@@ -137,33 +155,37 @@ def test_both_sides_pass_the_check_and_one_wrong_element_fails_it(row, make_case
             case.verify(ours)
 
 
-def test_a_result_left_by_an_earlier_call_does_not_pass(make_case, monkeypatch):
+def test_a_result_left_by_an_earlier_call_does_not_pass(make_case):
     case = make_case(Row(SHAPE))
     case.check()
-    monkeypatch.setattr(fl, "matmul", lambda a, b, out, **_: out)
+    case.calls[0] = case.calls[0]._replace(ours=lambda config: case.outputs[0])
     with pytest.raises(cases.WrongResult, match="is nan"):
         case.check()
 
 
 def test_tf32_does_not_pass_for_f32(make_case):
     case = make_case(Row((48, 80, 4096), type="f32"))
-    a, b = (((array.view(torch.int32) + 2**12) & -(2**13)).view(torch.float32) for array in case.inputs[0])
-    side = Rotating(lambda index: a @ b, 1)
+    a, b = (
+        ((array.view(torch.int32) + 2**12) & -(2**13)).view(torch.float32) for array in case.calls[0].inputs
+    )
+    side = Rotating([lambda: a @ b])
     side()
     with pytest.raises(cases.WrongResult):
         case.verify(side)
 
 
 def test_suites_and_shapes_are_selected():
-    sizes = {name: len(rows) for name, rows in suites().items()}
-    assert list(sizes.values()) == [24, 10, 6, 3, 15, 10, 3, 4, 4, 12, 40, 20, 12, 12, 12, 12]
     assert {row.epilogue for row in select(["fused"])} == set(EPILOGUES)
-    assert len(select(["gemm", "gemm.small"])) == 58
-    assert [row.shape for row in select(["gemm.large"], "cr", "f16")] == [(4096,) * 3, (14336, 4096, 8192)]
+    gemm = select(["gemm"])
+    assert select(["gemm", "gemm.small"]) == gemm and {*select(["gemm.small"])} < {*gemm}
+    assert all(row.suite.startswith("gemm.") for row in gemm)
+    assert {(row.layout, row.type) for row in select(["gemm.large"], layout="cr", type="f16")} == {
+        ("cr", "f16")
+    }
     assert select(["2x3x4x5"], type="f64") == [Row((2, 3, 4, 5), "rc", "f64")]
 
 
-def test_the_limit_is_the_one_that_binds():
+def test_the_limit_is_the_roofline():
     # NVIDIA quotes 312 TFLOP/s in bf16 and 2.04 TB/s for the A100.
     square, vector = Row((4096, 4096, 4096)), Row((1, 4096, 4096))
     assert hardware_limit(square, 6 * 4096**2, TYPICAL[80]) == (pytest.approx(440.5, rel=1e-3), "compute")
@@ -217,7 +239,7 @@ def bench(make_case, monkeypatch, capsys):
 
     setup = {"gpu": "A GPU", "torch": "2", "nvrtc": "13"}
     monkeypatch.setattr(command, "_describe_setup", lambda: (setup, TYPICAL[90]))
-    monkeypatch.setattr(measure, "make_case", make_case)
+    monkeypatch.setattr(measure, "Case", make_case)
     monkeypatch.setattr(measure, "time_alternating", time_alternating)
     monkeypatch.setattr(torch.cuda, "synchronize", lambda: None)
     monkeypatch.setenv("FALCHION_DEVICE", "emulator")
@@ -234,22 +256,77 @@ def test_the_command_reports_a_fused_row(bench):
 
 
 def test_a_wrong_row_gets_no_time_and_fails_the_command(bench, monkeypatch):
-    monkeypatch.setattr(cases.Case, "ours", lambda case, config: Rotating(lambda i: case.outputs[i], 2))
+    monkeypatch.setattr(cases.Case, "ours", lambda case, config: Rotating([lambda: case.outputs[0]]))
     status, report, tables = bench()
     assert (status, report["results"][0]["microseconds"], report["summaries"]) == (1, None, [])
     assert "FAILED" in tables and "is nan" in tables
 
 
-def test_a_part_that_fails_leaves_the_other_figures(bench, monkeypatch):
+def test_a_part_that_fails_leaves_the_other_figures(bench, make_case, monkeypatch):
     def fail(*_):
         raise fl.DeviceError("it [/broke]")
 
-    monkeypatch.setattr(host, "measure_host", lambda: HostTimes(5, 10, 1, 0.1))
-    monkeypatch.setattr(host, "_list_microseconds", fail)
-    monkeypatch.setattr(tuning, "run_child", fail)
+    monkeypatch.setitem(host.PARTS, "host", [host.first_call, host.lists])
+    monkeypatch.setattr(host, "run_in_new_processes", fail)
+    monkeypatch.setattr(host, "Case", lambda row, sets: make_case(replace(row, shape=SHAPE)))
+    monkeypatch.setattr(host, "_ROUNDS", 1)
     status, report, tables = bench("host", "tuning", "--family", "simt")
-    assert (status, report["host"]["call_microseconds"], report["tuning"]) == (1, 5, None)
+    assert (status, list(report["host"]["lists"]), report["tuning"]) == (1, ["multiples of 8", "any"], None)
     assert report["results"][0]["speedup"] == 1.5 and tables.count("FAILED: it [/broke]") == 2
+
+
+@pytest.fixture
+def small_new_sizes(bench, make_case, monkeypatch):
+    """Makes `bench host` measure only new sizes, on small arrays."""
+    rows = {
+        "matmul": Row((200, 16, 24)),
+        "epilogue": Row((200, 16, 24), epilogue="bias_gelu"),
+        "conv2d": Row((200, 3, 8, 8, 3, 1, 1), "nhwc", "f16", conv="fprop"),
+        "grouped_matmul": Row((3, 200, 16, 24), suite="grouped"),
+    }
+    assert list(rows) == list(host.NEW_SIZES)
+    monkeypatch.setattr(host, "NEW_SIZES", {name: (row, 20) for name, row in rows.items()})
+    monkeypatch.setattr(host, "Case", make_case)
+    monkeypatch.setitem(host.PARTS, "host", [host.new_sizes])
+    monkeypatch.setattr(command, "select", lambda *_, **__: [])
+    monkeypatch.setenv("FALCHION_DEVICE", "cpu")
+
+
+def test_new_sizes_times_only_sizes_that_were_not_run_before(bench, small_new_sizes, monkeypatch):
+    seen, matmul = set(), fl.matmul
+
+    def clocked(run):
+        """A call takes 3 µs, or 6 in PyTorch, if its size is new to it, and otherwise none."""
+        is_new = (len(run.args[0]), run.keywords.get("epilogue")) not in seen or run.func is not spy
+        run()
+        return is_new * (6 if run.func is torch.mm else 3)
+
+    def spy(a, b, **keywords):
+        seen.add((len(a), keywords.get("epilogue")))
+        return matmul(a, b, **keywords)
+
+    monkeypatch.setattr(fl, "matmul", spy)
+    monkeypatch.setattr(host, "_microseconds", clocked)
+    status, report, lines = bench("host")
+    means = report["host"]["new_size_microseconds"]
+    assert (status, means) == (0, dict.fromkeys(host.NEW_SIZES, 3) | {"torch.mm": 6})
+    assert "the speed-up is 2.00" in lines
+
+
+def test_new_sizes_that_keep_compiling_get_no_time(bench, small_new_sizes, monkeypatch):
+    compiles = itertools.count()
+    monkeypatch.setattr(fl, "stats", lambda: SimpleNamespace(compiles=next(compiles)))
+    status, report, lines = bench("host")
+    assert (status, report["host"]["new_size_microseconds"]) == (1, {}) and "kept compiling" in lines
+
+
+def test_types_and_shapes_may_be_spelled_as_in_other_commands(bench):
+    status, report, _ = bench(
+        "48X80X64", "--type", "FP16", "--layout", "RR", "--tile", "32X64X16", "--family", "simt"
+    )
+    (result,) = report["results"]
+    assert (status, result["config"]["tile"]) == (0, [32, 64, 16])
+    assert [result["row"][name] for name in ("shape", "type", "layout")] == [[48, 80, 64], "f16", "rr"]
 
 
 @pytest.fixture
@@ -267,8 +344,7 @@ def bench_models(bench, monkeypatch):
         torch, "compile", lambda f, backend=None, **given: compile_(f, backend="aot_eager", **given)
     )
     monkeypatch.setattr(models, "measure_model", functools.partial(models.measure_model, device="cpu"))
-    monkeypatch.setattr(models, "time_alternating", measure.time_alternating)
-    monkeypatch.setattr(command, "select", lambda *_: [])
+    monkeypatch.setattr(command, "select", lambda *_, **__: [])
     monkeypatch.setenv("FALCHION_DEVICE", "cpu")
     return bench
 
@@ -311,6 +387,7 @@ def test_the_network_is_resnet_50():
         (["gemm.huge"], "no suite or shape"),
         (["models.huge"], "no suite or shape"),
         (["0x4x4"], "no suite or shape"),
+        (["1..4x4x4"], "expected fixed sizes"),
         (["gemm.small", "--type", "f64"], "no row of gemm.small"),
         (["4x4x4", "--type", "int8", "--epilogue", "swiglu"], "bf16 or f16"),
         (["--split-k", "0"], "split_k is 0"),
@@ -338,3 +415,11 @@ def test_a_model_that_runs_none_of_our_kernels_gets_no_time(monkeypatch):
     monkeypatch.setattr(models.ft, "linear", torch.nn.functional.linear)
     result = models.measure_model("models.head")
     assert result.microseconds is None and "none of Falchion's kernels ran" in result.error
+
+
+@pytest.mark.gpu
+def test_new_sizes_on_a_gpu(monkeypatch):
+    monkeypatch.setattr(host, "NEW_SIZES", {name: (row, 50) for name, (row, _) in host.NEW_SIZES.items()})
+    figures = {}
+    assert len(list(host.new_sizes(figures))) == len(host.NEW_SIZES)
+    assert set(figures["new_size_microseconds"]) == {*host.NEW_SIZES, "torch.mm"}

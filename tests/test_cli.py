@@ -107,8 +107,9 @@ def test_doctor_passes_on_a_gpu(capsys):
     assert "on cuda:0 is right" in capsys.readouterr().out
 
 
-def test_bench_says_that_it_needs_a_gpu(no_driver, capsys):
-    assert main(["bench"]) == 1
+@pytest.mark.parametrize("arguments", ["", "64X64X64 --type F16", "GEMM.LARGE --type bfloat16"])
+def test_bench_accepts_its_arguments_and_says_that_it_needs_a_gpu(arguments, no_driver, capsys):
+    assert main(["bench", *arguments.split()]) == 1
     assert "bench needs a GPU" in capsys.readouterr().err
 
 

@@ -1,6 +1,7 @@
 """A layer imports only those below it, as docs/architecture.md says."""
 
 import ast
+import graphlib
 from pathlib import Path
 
 import pytest
@@ -69,3 +70,10 @@ def test_no_test_module_is_imported():
     assert [
         (path.name, x) for path in tests.rglob("*.py") for x in imported_modules(path) if x in names
     ] == []
+
+
+def test_the_commands_have_no_import_cycle():
+    paths = {
+        ".".join(x.relative_to(PACKAGE.parent).with_suffix("").parts): x for x in PACKAGE.glob("cli/**/*.py")
+    }
+    graphlib.TopologicalSorter({name: set(imported_modules(path)) for name, path in paths.items()}).prepare()

@@ -113,15 +113,20 @@ def test_tune_takes_shapes_and_files_and_its_records_serve_calls(encoding, own_r
     [
         ("64x64", "is not MxNxK"),
         ("4,096x64x64", "is not MxNxK"),
-        ("64x64x64 f16", "unrecognized"),
+        ("64x64x64 f16", "is not MxNxK"),
         ("64x64x64 --type f17", "invalid choice"),
         ("1..64x1..64x64", "bad range"),
         ("64..1x64x64", "bad range"),
-        ("2x4x4x8 --filters 1..8x3x3", "bad range"),
+        ("2x4x4x8 --filters 1..8x3x3", "fixed sizes"),
         ("2x64x64x64 --stride 2", "--filters"),
-        ("2x4x4x8 --filters 8x3x3 --layout rc", "--layout rc is for products"),
+        ("2x4x4x8 --filters 8x3x3 --layout rc", "--layout rc is for GEMMs"),
         ("2x4x4x8 --filters 8x9x9", "not empty"),
         ("2x4x4x8 --filters 8x3x3 --groups 0", "groups"),
+        ("2x4x4x8 --filters 16x3x3 --groups 16", "--groups is 16; expected a divisor of both the 8 channels"),
+        ("2x4x4x8 --filters 6x3x3 --groups 4", "--groups is 4; expected a divisor of both"),
+        ("2x4x4x8 --filters 8x3", "expected KxRxS"),
+        ("4,128x64", "is not MxNxK"),
+        ("64x64x64 --out-type f17", "--out-type has type f17"),
     ],
 )
 def test_a_bad_line_is_named_before_anything_is_tuned(line, message, own_records, tmp_path, capsys):
@@ -131,14 +136,66 @@ def test_a_bad_line_is_named_before_anything_is_tuned(line, message, own_records
     assert "line 2" in error and message in error and not records.paths()
 
 
-def test_the_commands_layout_is_for_products_alone(own_records, tmp_path, capsys):
+def test_the_commands_layout_is_for_gemms_alone(own_records, tmp_path, capsys):
     options = ["--layout", "rr", "--type", "f16", "--mode", "first", "--device", "emulator"]
     assert main(["tune", "3x6x5x16", "--filters", "8x3x3", *options]) == 2
-    assert "--layout rr is for products" in capsys.readouterr().err
+    assert "--layout rr is for GEMMs" in capsys.readouterr().err
     (tmp_path / "model.txt").write_text("40x88x72\n3x6x5x16 --filters 8x3x3\n")
     assert main(["tune", str(tmp_path / "model.txt"), *options]) == 0
     a, b = np.ones((40, 72), np.float16), np.ones((72, 88), np.float16)
     assert fl.explain(fl.matmul, a, b, device="emulator").reason == "Tuned for these sizes."
+
+
+@pytest.fixture
+def tuned_calls(monkeypatch):
+    """The shapes and types that `falchion tune` asks for."""
+    calls = []
+
+    def tune(function, a, b, out_dtype, **_):
+        calls.append((*a.shape, b.shape[-1], a.dtype.name, out_dtype))
+
+    monkeypatch.setattr("falchion.ops.tune", tune)
+    return calls
+
+
+@pytest.mark.parametrize(
+    "shape",
+    [
+        "8X24X16",
+        "8\N{MULTIPLICATION SIGN}24\N{MULTIPLICATION SIGN}16",
+        "8*24*16",
+        "8,24,16",
+        "8 x 24 x 16",
+        "(8, 24, 16)",
+        "8\t24 16",
+    ],
+)
+def test_shapes_as_users_type_them(shape, tuned_calls, tmp_path):
+    (tmp_path / "model.txt").write_text(f"{shape} --layout rr\n", "utf-8")
+    assert main(["tune", shape, str(tmp_path / "model.txt"), "--device", "emulator"]) == 0
+    assert tuned_calls == [(8, 16, 24, "bf16", None)] * 2
+
+
+@pytest.mark.parametrize(
+    ("spellings", "name"),
+    [
+        ("F16 fp16 float16 half", "f16"),
+        ("bfloat16 BF16", "bf16"),
+        ("FP32 float32", "f32"),
+        ("i8 s8 INT8", "i8"),
+    ],
+)
+def test_types_as_users_type_them(spellings, name, tuned_calls):
+    for spelling in spellings.split():
+        assert (
+            main(["tune", "8x24x16", "--type", spelling, "--out-type", spelling, "--device", "emulator"]) == 0
+        )
+    assert set(tuned_calls) == {(8, 16, 24, name, name)}
+
+
+def test_build_takes_the_same_spellings(folder, capsys):
+    assert main(["cache", "build", "SM_80", "16,64,64", "--type", "float16", "--configs", "1"]) == 0
+    assert "for sm_80" in capsys.readouterr().out and cache.entries()
 
 
 def test_a_shape_that_outgrows_memory_fails_with_a_message(own_records, capsys):

@@ -21,9 +21,7 @@ _COMMANDS = {
 
 def main(arguments: Sequence[str] | None = None) -> int:
     """Returns 0, or 1 if something failed, or 2 if the arguments are wrong."""
-    parser = argparse.ArgumentParser(
-        prog="falchion", description="Fast, fused matrix products on NVIDIA GPUs."
-    )
+    parser = argparse.ArgumentParser(prog="falchion", description="Fast, fused GEMMs on NVIDIA GPUs.")
     parser.add_argument("--version", action="version", version=f"falchion {__version__}")
     commands = parser.add_subparsers(required=True, dest="command")
     for name, (module, summary) in _COMMANDS.items():

@@ -31,9 +31,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     build = actions.add_parser("build", help="compile for an architecture; needs no GPU")
     build.add_argument("arch", help="such as sm_90")
     workload.add_arguments(build)
-    build.add_argument(
-        "--configs", type=int, default=BUILT_CONFIGS, metavar="N", help="for each size (%(default)s)"
-    )
+    build.add_argument("--configs", type=int, default=BUILT_CONFIGS, help="how many per size (%(default)s)")
 
 
 def run(options: argparse.Namespace) -> int:
@@ -47,7 +45,7 @@ def run(options: argparse.Namespace) -> int:
 
 def describe() -> str:
     held = f"{_count(cache.entries())} of at most {cache.MAX_BYTES // 2**20} MiB"
-    return f"{cache.folder()} holds {held}, and {_plural(len(records.paths()), 'record', 'records')}"
+    return f"{cache.folder()} holds {held}, and {_plural(len(records.paths()), 'record')}"
 
 
 def _clear(options: argparse.Namespace) -> str:
@@ -56,7 +54,7 @@ def _clear(options: argparse.Namespace) -> str:
         paths = records.paths()
         for path in paths:
             path.unlink(missing_ok=True)
-        removed += f" and {_plural(len(paths), 'record', 'records')}"
+        removed += f" and {_plural(len(paths), 'record')}"
     if left := cache.entries():
         raise DeviceError(f"{_count(left)} remain: they are new, or you may not remove them")
     return f"Removed {removed} from {cache.folder()}"
@@ -80,7 +78,7 @@ def _import(options: argparse.Namespace) -> str:
 
 
 def _build(options: argparse.Namespace) -> str:
-    named = re.fullmatch(r"sm_?([0-9]{2,3})a?", options.arch)
+    named = re.fullmatch(r"(?:sm_?)?([0-9]{2,3})a?", options.arch.lower().replace(".", ""))
     if not named or int(named[1]) not in TYPICAL:
         known = ", ".join(f"sm_{capability}" for capability in TYPICAL)
         raise ArgumentError(f"the architecture is {options.arch!r}; expected one of {known}")
@@ -97,22 +95,20 @@ def _build(options: argparse.Namespace) -> str:
     cache.check_writable()
     with ThreadPoolExecutor(cores()) as pool:
         list(pool.map(lambda source: nvrtc.compile_cubin(source, target), sources))
-    return f"Built {_plural(len(sources), 'binary', 'binaries')} for {target.arch} in {cache.folder()}"
+    return f"Built {_plural(len(sources), 'binary')} for {target.arch} in {cache.folder()}"
 
 
 def _contents(names: Sequence[str]) -> str:
     count = sum(name.startswith("records/") for name in names)
     built_for = ", ".join(f"{arch} and CUDA {major}" for arch, major in sorted(bundle.platforms(names)))
-    binaries = _plural(len(names) - count, "binary", "binaries")
-    if built_for:
-        binaries += f" (for {built_for})"
-    return f"{_plural(count, 'record', 'records')} and {binaries}"
+    binaries = _plural(len(names) - count, "binary") + (f" (for {built_for})" if built_for else "")
+    return f"{_plural(count, 'record')} and {binaries}"
 
 
 def _count(entries: Sequence[cache.Entry]) -> str:
     mebibytes = sum(entry.size for entry in entries) / 2**20
-    return f"{_plural(len(entries), 'binary', 'binaries')} ({mebibytes:.1f} MiB)"
+    return f"{_plural(len(entries), 'binary')} ({mebibytes:.1f} MiB)"
 
 
-def _plural(count: int, one: str, several: str) -> str:
-    return f"{count} {one if count == 1 else several}"
+def _plural(count: int, noun: str) -> str:
+    return f"{count} {noun}" if count == 1 else f"{count} {noun}s".replace("ys", "ies")

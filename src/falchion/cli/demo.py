@@ -23,7 +23,7 @@ def run(options: argparse.Namespace) -> int:
     if device.startswith("cuda:"):
         device += f" ({driver.describe_gpu(int(device.removeprefix('cuda:')))[0]})"
     if wrong := np.count_nonzero(d != SIZE):
-        raise DeviceError(f"{wrong} elements of the product on {device} are wrong; run `falchion doctor`")
+        raise DeviceError(f"{wrong} elements of the result on {device} are wrong; run `falchion doctor`")
     print(f"Multiplied two {SIZE}x{SIZE} f16 matrices of ones on {device}: every element is {SIZE}.")
     print(f"That took {seconds:.2f} s, start-up included. `falchion bench` measures speed.")
     return 0

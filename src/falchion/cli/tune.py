@@ -11,16 +11,10 @@ from falchion.tuner.records import MODES
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     workload.add_arguments(parser)
-    parser.add_argument("--mode", choices=MODES, default="budget", help="how many configs to try (budget)")
-    parser.add_argument(
-        "--budget",
-        type=float,
-        default=DEFAULT_BUDGET,
-        metavar="S",
-        help="seconds for each size (%(default)s)",
-    )
+    parser.add_argument("--mode", type=str.lower, choices=MODES, default="budget", help="(budget)")
+    parser.add_argument("--budget", type=float, default=DEFAULT_BUDGET, help="seconds per size (%(default)s)")
     parser.add_argument("--again", action="store_true", help="measure even what has a record")
-    parser.add_argument("--device", default="cuda", help="cuda, cuda:N or emulator (cuda)")
+    parser.add_argument("--device", type=str.lower, default="cuda", help="cuda, cuda:N or emulator (cuda)")
 
 
 def run(options: argparse.Namespace) -> int:

@@ -19,7 +19,7 @@ class Epilogue:
     # reference. Each is a function of its own because torch.compile limits the variants of one function.
     eager: Callable[..., Any]
     cublaslt: Callable[..., Any] | None  # Likewise, with as much as cuBLASLt can fuse.
-    # Shapes, by their axes; h is half of n. Results with one axis are f32 sums.
+    # Shapes, by their axes; h is half of n. Results with one axis are f32 reductions.
     arguments: dict[str, str]
     results: tuple[str, ...]
 
@@ -83,8 +83,8 @@ def _swiglu(accum: Any) -> Any:
 
 
 def _swiglu_eager(a: Tensor, b: Tensor) -> Any:
-    product = a @ b
-    return functional.silu(product[:, 0::2]) * product[:, 1::2]
+    z = a @ b
+    return functional.silu(z[:, 0::2]) * z[:, 1::2]
 
 
 EPILOGUES = {

@@ -1,4 +1,7 @@
-"""What a call costs the host: when it is repeated, and when it is a process's first."""
+"""Wall-clock costs: the host's time per call, a process's first call, and tuning.
+
+Each part adds its figures to a dictionary, for the JSON, and yields its lines of text.
+"""
 
 import os
 import random
@@ -7,22 +10,28 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
+from functools import partial
+from typing import Any
 
 import torch
 
 import falchion as fl
-from falchion.cli.bench.cases import make_case
-from falchion.cli.bench.report import HostTimes
+from falchion.cli.bench.calls import Call
+from falchion.cli.bench.cases import Case
+from falchion.cli.bench.measure import compile_ahead
 from falchion.cli.bench.timing import Rotating
 from falchion.cli.bench.workloads import Row
-from falchion.core.errors import DeviceError
 
-_CALLS = 200  # Too few to fill the launch queue, which would make the host wait for the GPU.
-_LIST_CALLS = 20
 _ROUNDS = 25
+# Each row at its largest size, and how many smaller sizes to time. It is the first axis of A that varies.
+NEW_SIZES = {
+    "matmul": (Row((4096, 4096, 4096)), 1000),
+    "epilogue": (Row((4096, 4096, 4096), epilogue="bias_gelu"), 200),
+    "conv2d": (Row((512, 14, 256, 256, 3, 1, 1), "nhwc", "f16", conv="fprop"), 200),
+    "grouped_matmul": (Row((8, 4096, 4096, 4096), suite="grouped"), 200),
+}
 _FIRST_CALL = """
-import time, torch, falchion as fl
 a, b, d = (torch.randn(1024, 1024, dtype=torch.float16, device="cuda") for _ in range(3))
 torch.cuda.synchronize()
 start = time.perf_counter()
@@ -31,59 +40,134 @@ torch.cuda.synchronize()
 print(time.perf_counter() - start)
 torch.testing.assert_close(d.double(), a.double() @ b.double(), rtol=2**-10, atol=2**-8)
 """
+_SQUARES = """
+a, b = (torch.randn(4096, 4096, dtype=torch.bfloat16, device="cuda") for _ in range(2))
+torch.cuda.synchronize()
+"""
+_TUNE = "start = time.perf_counter(); fl.tune(fl.matmul, a, b.T); print(time.perf_counter() - start)"
+_EVERY_M = """
+for m in range(1, 4097):
+    fl.matmul(a[:m], b.T)
+torch.cuda.synchronize()
+print(fl.stats().compiles)
+"""
 
 
-def measure_host() -> HostTimes:
-    case = make_case(Row((512, 512, 512)), sets=1)
+def repeated_call(figures: dict[str, Any]) -> Iterator[str]:
+    case = Case(Row((512, 512, 512)), sets=1)
     case.check()
-    (a, b), (d,) = case.inputs[0], case.outputs[0]
+    runs = [partial(f, *case.calls[0].inputs, out=case.outputs[0][0]) for f in (fl.matmul, torch.mm)]
+    ours, peer = _medians(runs, 200, wait=False)  # Too few calls to fill the launch queue and block the host.
+    figures.update(call_microseconds=ours, torch_mm_microseconds=peer)
+    yield f"repeated matmul(a, b, out=d) {ours:.1f} µs, {ours / peer:.2f} of torch.mm's {peer:.1f} µs"
 
-    def microseconds(function: Callable[..., object]) -> float:
+
+def first_call(figures: dict[str, Any]) -> Iterator[str]:
+    cold, warm = run_in_new_processes(_FIRST_CALL, _FIRST_CALL)
+    figures.update(first_call_cold_seconds=cold, first_call_warm_seconds=warm)
+    yield f"first call of a process {cold:.3f} s with an empty cache, {warm:.3f} s with a warm one"
+
+
+def lists(figures: dict[str, Any]) -> Iterator[str]:
+    """20 GEMMs with sides from 128 to 1024: as a list, and as a loop of torch.mm."""
+    for sides, multiple in {"multiples of 8": 8, "any": 1}.items():
+        generator = random.Random(0)
+        shapes = [tuple(generator.randrange(128, 1025, multiple) for _ in "mnk") for _ in range(20)]
+        cases = [Case(Row(shape, "rr", "f16"), sets=1) for shape in shapes]
+        a, b = ([case.calls[0].inputs[side] for case in cases] for side in (0, 1))
+        for case, result in zip(cases, fl.grouped_matmul(a, b), strict=True):
+            side = Rotating([result.clone])
+            side()
+            case.verify(side)
+        ours, peer = _medians([partial(fl.grouped_matmul, a, b), partial(_loop, a, b)], 20, wait=True)
+        figures.setdefault("lists", {})[sides] = ours, peer
+        yield f"a list of 20 (sides: {sides}) {ours:.0f} µs, {peer / ours:.2f} times a loop's speed"
+
+
+def _loop(a: list[torch.Tensor], b: list[torch.Tensor]) -> list[torch.Tensor]:
+    return list(map(torch.mm, a, b))
+
+
+def _medians(runs: list[partial[Any]], calls: int, wait: bool) -> list[float]:
+    rounds = [[_microseconds(run, calls, wait) for run in runs] for _ in range(_ROUNDS)]
+    return [statistics.median(times) for times in zip(*rounds, strict=True)]
+
+
+def _microseconds(run: Callable[[], object], calls: int = 1, wait: bool = False) -> float:
+    """Per call, starting with an idle GPU. `wait` includes the time until the GPU has finished."""
+    torch.cuda.synchronize()
+    start = time.perf_counter()
+    for _ in range(calls):
+        run()
+    if wait:
         torch.cuda.synchronize()
-        start = time.perf_counter()
-        for _ in range(_CALLS):
-            function(a, b, out=d)
-        return 1e6 * (time.perf_counter() - start) / _CALLS
+    return 1e6 * (time.perf_counter() - start) / calls
 
-    rounds = [(microseconds(fl.matmul), microseconds(torch.mm)) for _ in range(_ROUNDS)]
-    ours, peer = map(statistics.median, zip(*rounds, strict=True))
+
+def new_sizes(figures: dict[str, Any]) -> Iterator[str]:
+    """The host's mean time for a call whose size the process has not seen, once the kernels are compiled."""
+    means = figures["new_size_microseconds"] = {}
+    for name, (row, count) in NEW_SIZES.items():
+        case = Case(row, sets=1)
+        call, most = case.calls[0], len(case.outputs[0][0])
+        warm = {round(most ** (i / 48)) for i in range(48)} | {*range(1, most, most // 32 | 1)}
+        unseen = [size for size in random.Random(0).sample(range(1, most), most - 1) if size not in warm]
+        compile_ahead(_shrunk(call, size) for size in warm)
+        for size in warm:
+            _shrunk(call, size)()
+        unseen = unseen[: count + count // 10]
+        means[name] = _mean_without_compiles((_shrunk(call, size) for size in unseen), count)
+        case.check()  # The largest size is new too.
+        line = f"{name} at a new size {means[name]:.0f} µs, the mean of {count} calls"
+        if name == "matmul":
+            (a, b), (d,) = call.inputs, case.outputs[0]
+            for size in {*range(1, most)} - {*unseen}:  # cuBLAS loads each kernel at its first use.
+                torch.mm(a[:size], b, out=d[:size])
+            peers = (partial(torch.mm, a[:size], b, out=d[:size]) for size in unseen)
+            peer = means["torch.mm"] = _mean_without_compiles(peers, count)
+            line += f"; torch.mm {peer:.0f} µs, so the speed-up is {peer / means[name]:.2f}"
+        yield line
+
+
+def _shrunk(call: Call, size: int) -> partial[Any]:
+    (a, *others), keywords = call.ours.args, call.ours.keywords
+    changed = {"out": keywords["out"][:size]}
+    if "offsets" in keywords:
+        changed["offsets"] = keywords["offsets"].clamp(max=size)
+    return partial(call.ours.func, a[:size], *others, **keywords | changed)
+
+
+def _mean_without_compiles(runs: Iterable[Callable[[], object]], count: int) -> float:
+    """Of the first `count` runs that compile nothing: a few may need a kernel that the warm-up missed."""
+    times = []
+    for run in runs:
+        compiles, microseconds = fl.stats().compiles, _microseconds(run)
+        if fl.stats().compiles == compiles:
+            times.append(microseconds)
+        if len(times) == count:
+            return statistics.mean(times)
+    raise RuntimeError("new sizes kept compiling kernels, so the time would be the compiler's")
+
+
+def tuning(figures: dict[str, Any]) -> Iterator[str]:
+    (seconds,), (compiles,) = (run_in_new_processes(_SQUARES + script) for script in (_TUNE, _EVERY_M))
+    figures.update(tune_seconds=seconds, compiles_over_m=int(compiles))
+    yield f"4096x4096x4096 from an empty cache, with the default budget, {seconds:.1f} s"
+    yield f"{compiles:.0f} compiles while M goes from 1 to 4096 at N = K = 4096"
+
+
+PARTS = {"host": [repeated_call, first_call, lists, new_sizes], "tuning": [tuning]}
+
+
+def run_in_new_processes(*scripts: str) -> list[float]:
+    """The last number that each prints. They run in turn, and share a cache that starts empty."""
+    numbers = []
     with tempfile.TemporaryDirectory() as cache:
-        return HostTimes(ours, peer, run_child(_FIRST_CALL, cache), run_child(_FIRST_CALL, cache))
-
-
-def measure_lists() -> dict[str, tuple[float, float]]:
-    return {"multiples of 8": _list_microseconds(8), "any": _list_microseconds(1)}
-
-
-def _list_microseconds(multiple: int) -> tuple[float, float]:
-    """Wall time for 20 products with sides from 128 to 1024: as a list, and as a loop of torch.mm."""
-    generator = random.Random(0)
-    sizes = [[generator.randrange(128, 1025, multiple) for _ in "mnk"] for _ in range(20)]
-    cases = [make_case(Row(tuple(size), "rr", "f16"), sets=1) for size in sizes]
-    a, b = ([case.inputs[0][side] for case in cases] for side in (0, 1))
-    for case, result in zip(cases, fl.grouped_matmul(a, b), strict=True):
-        side = Rotating(lambda _, result=result: result, 1)  # type: ignore[misc]
-        side()
-        case.verify(side)
-
-    def microseconds(run: Callable[[], object]) -> float:
-        torch.cuda.synchronize()
-        start = time.perf_counter()
-        for _ in range(_LIST_CALLS):
-            run()
-        torch.cuda.synchronize()
-        return 1e6 * (time.perf_counter() - start) / _LIST_CALLS
-
-    runs = lambda: fl.grouped_matmul(a, b), lambda: list(map(torch.mm, a, b))
-    rounds = [tuple(map(microseconds, runs)) for _ in range(_ROUNDS)]
-    ours, peer = map(statistics.median, zip(*rounds, strict=True))
-    return ours, peer
-
-
-def run_child(script: str, cache: str) -> float:
-    """The last number that the script prints, in a new process with this cache."""
-    environment = os.environ | {"FALCHION_CACHE_DIR": cache}
-    child = subprocess.run([sys.executable, "-c", script], env=environment, capture_output=True, text=True)
-    if child.returncode:
-        raise DeviceError(f"a measurement failed in a new process:\n{child.stderr}")
-    return float(child.stdout.split()[-1])
+        environment = os.environ | {"FALCHION_CACHE_DIR": cache}
+        for script in scripts:
+            command = [sys.executable, "-c", f"import os, time, torch, falchion as fl\n{script}"]
+            child = subprocess.run(command, env=environment, capture_output=True, text=True)
+            if child.returncode:
+                raise fl.DeviceError(f"a measurement failed in a new process:\n{child.stderr}")
+            numbers.append(float(child.stdout.split()[-1]))
+    return numbers

@@ -3,37 +3,43 @@
 import io
 import multiprocessing
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor, wait
 from contextlib import redirect_stderr, suppress
-from dataclasses import replace
+from functools import partial
+from typing import Any
 
 import torch
 
-from falchion.cli.bench.cases import Case, WrongResult, as_tuple, make_case, poison
-from falchion.cli.bench.report import Result
+import falchion as fl
+from falchion.cli.bench.cases import Case, WrongResult, as_tuple, poison
+from falchion.cli.bench.report import Result, Timed
 from falchion.cli.bench.timing import Rotating, time_alternating
 from falchion.cli.bench.workloads import Row, hardware_limit
-from falchion.core.config import Config
-from falchion.core.errors import Error
 from falchion.core.target import Target
+from falchion.devices import get_target
 from falchion.devices.cuda import nvrtc
 
-_OURS, _PLAIN = "ours", "plain"
 
-
-def compile_ahead(rows: Sequence[Row], config: Config | None, target: Target) -> None:
+def compile_ahead(calls: Iterable[partial[Any]]) -> None:
     """Fills the cache on every core. What fails here fails again, and is reported, when it is measured."""
-    jobs = [(row, config) for row in rows]
-    jobs += [(replace(row, epilogue=None), None) for row in rows if row.epilogue]
-    sources = set()
+    sources: set[str] = set()
     with ThreadPoolExecutor(os.cpu_count()) as pool:
-        for row, wanted in dict.fromkeys(jobs):
-            with suppress(Error, torch.cuda.OutOfMemoryError):
-                for launch in make_case(row, sets=1).explain(wanted).program.launches:
-                    if launch.source not in sources:
-                        sources.add(launch.source)
-                        pool.submit(nvrtc.compile_cubin, launch.source, target)
+        for call in calls:
+            with suppress(fl.Error):
+                found = fl.explain(call.func, *call.args, **call.keywords)
+                if found.program and (target := get_target(found.device)):
+                    for source in {launch.source for launch in found.program.launches} - sources:
+                        sources.add(source)
+                        pool.submit(nvrtc.compile_cubin, source, target)
+
+
+def our_calls(rows: Sequence[Row], config: fl.Config | None) -> Iterator[partial[Any]]:
+    """Those that measuring the rows will make."""
+    for row in rows:
+        with suppress(fl.Error, torch.cuda.OutOfMemoryError):
+            (call,) = Case(row, sets=1).calls
+            yield from filter(None, [partial(call.ours, config=config), call.plain])
 
 
 def compile_peers_ahead(rows: Sequence[Row]) -> None:
@@ -51,16 +57,61 @@ def compile_peers_ahead(rows: Sequence[Row]) -> None:
 def _compile_peer(row: Row) -> None:
     os.environ["TORCHINDUCTOR_COMPILE_THREADS"] = "1"  # The other cores have rows of their own.
     with redirect_stderr(io.StringIO()):  # Inductor lists every candidate that it times.
-        make_case(row, sets=1).compiled_peer()()
+        Case(row, sets=1).compiled_peer()()
     torch.cuda.synchronize()
 
 
-def measure(row: Row, config: Config | None, target: Target, torch_compile: bool = False) -> Result:
+def measure(row: Row, config: fl.Config | None, target: Target, torch_compile: bool = False) -> Result:
     """A row that is refused, faults or comes out wrong has `error` set, and no time."""
+    result = Result(row)
     try:
-        return _measure(make_case(row), config, target, torch_compile)
-    except (Error, RuntimeError) as error:  # PyTorch's are RuntimeErrors.
-        return Result(row, error=f"{type(error).__name__}: {error}")
+        case = Case(row)
+        ours, first = case.ours(config), case.calls[0].ours
+        ours()
+        explanation = fl.explain(first.func, *first.args, **first.keywords, config=config)
+        result.config = explanation.config
+        if explanation.reason.startswith("Tuned"):
+            result.notes.append("the config is a tuned one, not the default")
+        peers = case.peers | ({"compiled": case.compiled_peer()} if torch_compile and row.epilogue else {})
+        plain = {"plain": Rotating([call.plain for call in case.calls if call.plain])} if row.epilogue else {}
+        result.plain_microseconds = time_and_verify(result, ours, peers, case.verify, **plain).get("plain")
+        if limit := hardware_limit(row, case.traffic_bytes, target):
+            result.limit_microseconds, result.bound = limit
+    except (fl.Error, RuntimeError) as error:  # PyTorch's are RuntimeErrors.
+        result.error = f"{type(error).__name__}: {error}"
+    return result
+
+
+def time_and_verify(
+    result: Timed,
+    ours: Rotating,
+    peers: dict[str, Rotating],
+    verify: Callable[[Rotating, bool], None],
+    **others: Rotating,
+) -> dict[str, float]:
+    """Fills in `result`, or raises WrongResult. A peer that fails gets a note. Returns every side's time."""
+    torch.cuda.synchronize()  # So that a fault of ours is not blamed on a peer.
+    working = {}
+    for name, peer in peers.items():
+        try:
+            peer()
+            working[name] = peer
+        except (RuntimeError, ValueError) as error:
+            result.notes.append(f"{name} cannot run it: {str(error).strip().partition(chr(10))[0]}")
+
+    def poison_results() -> None:
+        """So that what is checked is what the timed replays wrote."""
+        poison([array for side in (ours, *working.values()) for array in as_tuple(side.result)])
+
+    times = time_alternating({"ours": ours, **working, **others}, before_replays=poison_results)
+    verify(ours, False)
+    for name, peer in working.items():
+        try:
+            verify(peer, True)
+        except WrongResult as error:
+            result.notes.append(f"{name} is timed, but its {error}")
+    result.microseconds, result.peers = times["ours"], {name: times[name] for name in working}
+    return times
 
 
 def release_memory() -> bool:
@@ -71,54 +122,3 @@ def release_memory() -> bool:
     except RuntimeError:
         return False
     return True
-
-
-def _measure(case: Case, config: Config | None, target: Target, torch_compile: bool) -> Result:
-    ours = case.ours(config)
-    ours()
-    explanation = case.explain(config)
-    result = Result(case.row, config=explanation.config)
-    if explanation.reason.startswith("Tuned"):
-        result.notes.append("the config is a tuned one, not the default")
-    torch.cuda.synchronize()  # So that a fault of ours is not put down to a peer.
-    peers = _working_peers(case, torch_compile, result.notes)
-    sides = {_OURS: ours, **peers} | ({_PLAIN: case.plain()} if case.row.epilogue else {})
-
-    def poison_results() -> None:
-        """So that what is checked is what the timed replays wrote."""
-        for outputs in case.outputs + [as_tuple(peer.result) for peer in peers.values()]:
-            poison(outputs)
-
-    times = time_alternating(sides, before_replays=poison_results)
-    try:
-        case.verify(ours)
-    except WrongResult as error:
-        return replace(result, error=f"WrongResult: {error}")
-    for name, peer in peers.items():
-        try:
-            case.verify(peer, is_peer=True)
-        except WrongResult as error:
-            result.notes.append(f"{name} is timed, but its {error}")
-    result.microseconds, result.plain_microseconds = times[_OURS], times.get(_PLAIN)
-    result.peers = {name: times[name] for name in peers}
-    if limit := hardware_limit(case.row, case.traffic_bytes, target):
-        result.limit_microseconds, result.bound = limit
-    return result
-
-
-def _working_peers(case: Case, torch_compile: bool, notes: list[str]) -> dict[str, Rotating]:
-    peers = dict(case.peers)
-    if torch_compile and case.row.epilogue:
-        peers["compiled"] = case.compiled_peer()
-    return drop_failing(peers, notes)
-
-
-def drop_failing(peers: dict[str, Rotating], notes: list[str]) -> dict[str, Rotating]:
-    """Calls each peer once. One that raises is left out, with a note."""
-    for name in list(peers):
-        try:
-            peers[name]()
-        except (RuntimeError, ValueError) as error:
-            notes.append(f"{name} cannot run it: {str(error).strip().partition(chr(10))[0]}")
-            del peers[name]
-    return peers

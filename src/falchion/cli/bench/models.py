@@ -1,10 +1,9 @@
 """Layers and a whole network in PyTorch, beside PyTorch's own; and the time that an export takes."""
 
 import copy
-import functools
 import math
-import tempfile
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -13,16 +12,15 @@ from torch.nn import functional
 
 import falchion as fl
 import falchion.torch as ft
-from falchion.cli.bench.cases import PEER_ROUNDOFF, WrongResult, as_tuple, compare, poison, reset_compiler
-from falchion.cli.bench.host import run_child
-from falchion.cli.bench.measure import drop_failing
+from falchion.cli.bench.calls import with_cudnn
+from falchion.cli.bench.cases import PEER_ROUNDOFF, as_tuple, compare, reset_compiler
+from falchion.cli.bench.host import run_in_new_processes
+from falchion.cli.bench.measure import time_and_verify
 from falchion.cli.bench.report import ModelResult
 from falchion.cli.bench.resnet import resnet
-from falchion.cli.bench.timing import Rotating, time_alternating
+from falchion.cli.bench.timing import Rotating
 
-_OURS = "ours"
 _EMIT = """
-import os, time, torch, falchion as fl
 a, b = (torch.randn(1024, 1024, dtype=torch.float16, device="{device}") for _ in range(2))
 cc = int("%d%d" % torch.cuda.get_device_capability()) if a.is_cuda else 90
 folder = os.path.join(os.environ["FALCHION_CACHE_DIR"], "exported")
@@ -67,7 +65,7 @@ def head(device: str, tokens: int = 8192, width: int = 768, words: int = 50257) 
         return [dy, x, _random(device, words, width, terms=width)]
 
     eager = _with_gradients(functional.linear)
-    # Tensor cores truncate as they add, by up to 2**-24 for each of the words.
+    # Tensor cores truncate as they accumulate, by up to 2**-24 per word.
     return Workload(new_inputs, _with_gradients(ft.linear), {"eager": eager}, eager, 2**-8)
 
 
@@ -83,7 +81,7 @@ def mlp(device: str, tokens: int = 8192, width: int = 768, hidden: int = 3072) -
 
     eager = _with_gradients(_eager_mlp)
     compiled = _with_gradients(torch.compile(_eager_mlp, dynamic=False, fullgraph=True))
-    ours = _with_gradients(functools.partial(ft.mlp, activation="gelu_tanh"))
+    ours = _with_gradients(partial(ft.mlp, activation="gelu_tanh"))
     # Every side rounds the hidden values, and their gradients, to bf16.
     return Workload(new_inputs, ours, {"eager": eager, "compiled": compiled}, eager, 2**-5)
 
@@ -98,18 +96,11 @@ def resnet50(device: str, batch: int = 128, side: int = 224, **sizes: Any) -> Wo
         images = _random(device, batch, side, side, 3) + _random(device, batch, 1, 1, 3)
         return [images.half().permute(0, 3, 1, 2)]
 
-    def inference(model: Callable[[Tensor], Tensor], benchmark: bool = True) -> Callable[[Tensor], Tensor]:
-        def run(images: Tensor) -> Tensor:
-            with torch.backends.cudnn.flags(enabled=True, benchmark=benchmark, allow_tf32=False):
-                return model(images)
-
-        return run
-
     ours, peer = (
-        inference(torch.compile(network, backend=backend, dynamic=False, fullgraph=True))
+        partial(with_cudnn, torch.compile(network, backend=backend, dynamic=False, fullgraph=True))
         for backend in ("falchion", "inductor")
     )
-    reference = inference(copy.deepcopy(network).float(), benchmark=False)
+    reference = partial(with_cudnn, copy.deepcopy(network).float(), benchmark=False)
     return Workload(new_inputs, ours, {"compiled": peer}, reference, 2**-6)
 
 
@@ -122,18 +113,20 @@ WORKLOADS: dict[str, Callable[[str], Workload]] = {
 
 def measure_model(name: str, device: str = "cuda") -> ModelResult:
     """A row that is refused, faults or comes out wrong has `error` set, and no time."""
+    result = ModelResult(name)
     try:
         if name == "models.emit":
-            with tempfile.TemporaryDirectory() as cache:
-                return ModelResult(name, 1e6 * run_child(_EMIT.format(device=device), cache))
-        reset_compiler()
-        torch.manual_seed(0)
-        return _measure(name, WORKLOADS[name](device))
+            result.microseconds = 1e6 * run_in_new_processes(_EMIT.format(device=device))[0]
+        else:
+            reset_compiler()
+            torch.manual_seed(0)
+            _measure(result, WORKLOADS[name](device))
     except Exception as error:  # PyTorch's compilers raise every kind.
-        return ModelResult(name, error=f"{type(error).__name__}: {error}")
+        result.error = f"{type(error).__name__}: {error}"
+    return result
 
 
-def _measure(name: str, workload: Workload) -> ModelResult:
+def _measure(result: ModelResult, workload: Workload) -> None:
     inputs = [workload.new_inputs()]
     if inputs[0][0].is_cuda:
         l2_bytes = torch.cuda.get_device_properties(inputs[0][0].device).L2_cache_size
@@ -141,32 +134,16 @@ def _measure(name: str, workload: Workload) -> ModelResult:
         inputs += [workload.new_inputs() for _ in range(sets - 1)]
 
     def rotating(function: Callable[..., Any]) -> Rotating:
-        return Rotating(lambda index: function(*inputs[index]), len(inputs))
+        return Rotating([partial(function, *arrays) for arrays in inputs])
 
-    result, ours = ModelResult(name), rotating(workload.ours)
-    launches = fl.stats().launches
-    ours()
-    if inputs[0][0].is_cuda and fl.stats().launches == launches:
-        raise RuntimeError("none of Falchion's kernels ran, so the time would be PyTorch's")
-    torch.cuda.synchronize()  # So that a fault of ours is not put down to a peer.
-    peers = drop_failing({peer: rotating(way) for peer, way in workload.peers.items()}, result.notes)
-    sides = {_OURS: ours, **peers}
-
-    def poison_results() -> None:
-        for side in sides.values():
-            poison(as_tuple(side.result))
-
-    def verify(side: Rotating, tolerance: float) -> None:
+    def verify(side: Rotating, is_peer: bool) -> None:
         expected = as_tuple(workload.reference(*(array.float() for array in inputs[side.index])))
+        tolerance = PEER_ROUNDOFF if is_peer else workload.tolerance
         for position, pair in enumerate(zip(as_tuple(side.result), expected, strict=True)):
             compare(f"result {position}", *pair, relative=0, of_typical=tolerance)
 
-    times = time_alternating(sides, before_replays=poison_results)
-    verify(ours, workload.tolerance)
-    for peer, side in peers.items():
-        try:
-            verify(side, PEER_ROUNDOFF)
-        except WrongResult as error:
-            result.notes.append(f"{peer} is timed, but its {error}")
-    result.microseconds, result.peers = times[_OURS], {peer: times[peer] for peer in peers}
-    return result
+    ours, launches = rotating(workload.ours), fl.stats().launches
+    ours()
+    if inputs[0][0].is_cuda and fl.stats().launches == launches:
+        raise RuntimeError("none of Falchion's kernels ran, so the time would be PyTorch's")
+    time_and_verify(result, ours, {name: rotating(peer) for name, peer in workload.peers.items()}, verify)

@@ -1,7 +1,7 @@
 """Results, as tables and as JSON."""
 
 import statistics
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field
 from typing import Any, NamedTuple
 
@@ -15,15 +15,10 @@ from falchion.core.config import Config
 JSON_VERSION = 1
 
 
-@dataclass
-class Result:
-    row: Row
-    config: Config | None = None
+@dataclass(kw_only=True)
+class Timed:
     microseconds: float | None = None
     peers: dict[str, float] = field(default_factory=dict)  # Microseconds, by name.
-    plain_microseconds: float | None = None  # Ours without the epilogue.
-    limit_microseconds: float | None = None
-    bound: str | None = None
     notes: list[str] = field(default_factory=list)
     error: str | None = None
 
@@ -34,16 +29,17 @@ class Result:
 
 
 @dataclass
-class ModelResult:
-    name: str
-    microseconds: float | None = None
-    peers: dict[str, float] = field(default_factory=dict)
-    notes: list[str] = field(default_factory=list)
-    error: str | None = None
+class Result(Timed):
+    row: Row
+    config: Config | None = None
+    plain_microseconds: float | None = None  # Ours without the epilogue.
+    limit_microseconds: float | None = None
+    bound: str | None = None
 
-    @property
-    def speedup(self) -> float | None:
-        return _ratio(min(self.peers.values(), default=None), self.microseconds)
+
+@dataclass
+class ModelResult(Timed):
+    name: str
 
 
 class Summary(NamedTuple):
@@ -53,19 +49,6 @@ class Summary(NamedTuple):
     geometric_mean: float
     worst: float
     worst_row: str
-
-
-class HostTimes(NamedTuple):
-    call_microseconds: float
-    torch_mm_microseconds: float
-    first_call_cold_seconds: float
-    first_call_warm_seconds: float
-    lists: Mapping[str, tuple[float, float]] = {}  # Our microseconds and a loop's, by the kind of sides.
-
-
-class TuningCosts(NamedTuple):
-    tune_seconds: float
-    compiles_over_m: int
 
 
 def summarise(results: Sequence[Result]) -> list[Summary]:
@@ -126,45 +109,15 @@ def print_model(console: Console, result: ModelResult) -> None:
         peers = ", ".join(f"{name} {time / 1e3:.3f} ms" for name, time in result.peers.items())
         line += f", speed-up {result.speedup:.3f} ({peers})"
     for text, style in [(line, "red" if result.error else "bold"), *((x, "yellow") for x in result.notes)]:
-        console.print(f"{result.name}: {text}", style=style, soft_wrap=True, markup=False)
+        console.print(f"{result.name}: {text}", style=style, soft_wrap=True)
 
 
-def print_host(console: Console, times: HostTimes) -> None:
-    ours, peer, cold, warm, lists = times
-    console.print(
-        f"\nhost: repeated matmul(a, b, out=d) {ours:.1f} µs, {ours / peer:.2f} of torch.mm's {peer:.1f} µs\n"
-        f"host: first call of a process {cold:.3f} s with an empty cache, {warm:.3f} s with a warm one",
-        style="bold",
-        soft_wrap=True,
-    )
-    for sides, (ours, peer) in lists.items():
-        line = f"host: a list of 20 (sides: {sides}) {ours:.0f} µs, {peer / ours:.2f} times a loop's speed"
-        console.print(line, style="bold", soft_wrap=True)
-
-
-def print_tuning(console: Console, costs: TuningCosts) -> None:
-    console.print(
-        f"\ntuning: 4096x4096x4096 from an empty cache, with the default budget, {costs.tune_seconds:.1f} s\n"
-        f"tuning: {costs.compiles_over_m} compiles while M goes from 1 to 4096 at N = K = 4096",
-        style="bold",
-        soft_wrap=True,
-    )
-
-
-def as_json(
-    setup: dict[str, Any],
-    results: Sequence[Result],
-    host: HostTimes | None,
-    tuning: TuningCosts | None = None,
-    models: Sequence[ModelResult] = (),
-) -> dict[str, Any]:
+def as_json(results: Sequence[Result], models: Sequence[ModelResult], **more: Any) -> dict[str, Any]:
     return {
         "version": JSON_VERSION,
-        **setup,
+        **more,
         "results": [asdict(result) | {"speedup": result.speedup} for result in results],
         "summaries": [summary._asdict() for summary in summarise(results)],
-        "host": host._asdict() if host else None,
-        "tuning": tuning._asdict() if tuning else None,
         "models": [asdict(result) | {"speedup": result.speedup} for result in models],
     }
 

@@ -2,12 +2,13 @@
 
 import math
 import random
-import re
 import sys
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
+from falchion.cli.spelling import LAYOUTS, TYPES, ranges, sizes
 from falchion.core.errors import ArgumentError
 from falchion.core.target import Target
 
@@ -16,11 +17,9 @@ if sys.version_info >= (3, 11):
 else:
     import tomli as tomllib
 
-TYPES = ("bf16", "f16", "e4m3", "int8", "tf32", "f32", "f64")
 MODELS = ("models.head", "models.mlp", "models.resnet50", "models.emit")
-LAYOUTS = ("rc", "rr", "cr", "cc")
-# Dense operations that one multiprocessor does in a clock, in the order of TYPES, where the GPU has
-# instructions for the type. GeForce cards have half the rate for floats on tensor cores.
+# Dense operations per SM per clock, in the order of TYPES, or None if the GPU has no instruction for the
+# type. GeForce cards have half the rate for floats on tensor cores.
 _OPERATIONS_PER_CLOCK = {
     70: (None, 1024, None, 512, None, 128, 64),
     75: (None, 1024, None, 2048, None, 128, 4),
@@ -30,6 +29,11 @@ _OPERATIONS_PER_CLOCK = {
     90: (4096, 4096, 8192, 8192, 2048, 256, 256),
     100: (8192, 8192, 16384, 16384, 4096, 256, 128),
     120: (1024, 1024, 2048, 2048, 512, 256, 4),
+}
+_CONVOLUTION_SUITES = {
+    "prologue.masks": ("fprop", None),
+    **{f"conv.{kind}": (kind, None) for kind in ("fprop", "dgrad", "wgrad")},
+    "conv.fused": ("fprop", "bias_residual_relu"),
 }
 
 
@@ -63,8 +67,8 @@ class Row:
 
 def suites() -> dict[str, list[Row]]:
     tables = tomllib.loads(Path(__file__).with_name("workloads.toml").read_text(encoding="utf-8"))
-    layers = tables.pop("conv")
-    products = {
+    layers = [tuple(shape) for shape in tables.pop("conv")["rows"]]
+    known = {
         suite: [
             Row(tuple(shape), layout, element, epilogue, suite)
             for element in table["types"]
@@ -73,71 +77,52 @@ def suites() -> dict[str, list[Row]]:
         ]
         for suite, table in tables.items()
     }
-    kinds = {kind: (kind, None) for kind in ("fprop", "dgrad", "wgrad")} | {
-        "fused": ("fprop", "bias_residual_relu")
-    }
-    masked = [Row(tuple(shape), "nhwc", "f16", None, "prologue.masks", "fprop") for shape in layers["rows"]]
-    decode = [row for row in products["gemm.small"] if row.shape[0] <= 64]
     for suite in ("prologue.int8", "prologue.int4"):
-        products[suite] = [replace(row, suite=suite) for row in decode]
-    return (
-        products
-        | {"prologue.masks": masked}
-        | _random_suites()
-        | {
-            f"conv.{name}": [
-                Row(tuple(shape), "nhwc", element, epilogue, f"conv.{name}", kind)
-                for element in layers["types"]
-                for shape in layers["rows"]
-            ]
-            for name, (kind, epilogue) in kinds.items()
-        }
-    )
+        known[suite] = [replace(row, suite=suite) for row in known["gemm.small"] if row.shape[0] <= 64]
+    for suite, (kind, epilogue) in _CONVOLUTION_SUITES.items():
+        known[suite] = [Row(shape, "nhwc", "f16", epilogue, suite, kind) for shape in layers]
+    return known | _random_suites()
+
+
+def choices() -> str:
+    """All that the command can measure."""
+    return ", ".join(["gemm", "conv", *suites(), "models", *MODELS, "host", "tuning", "MxNxK or BxMxNxK"])
 
 
 def _random_suites() -> dict[str, list[Row]]:
-    """Problems that nothing was fitted to. A third of the products each have sides in 1s, 8s and 64s."""
+    """Problems that nothing was fitted to. GEMM sides are multiples of 1, 8 and 64 in turn."""
     generator = random.Random(0)
 
     def size(least: int, most: int, unit: int = 1) -> int:
         return unit * math.ceil(least * math.pow(most / least, generator.random()) / unit)
 
-    products, layers = [], []
+    gemms, layers = [], []
     for unit in ([1, 8, 64] * 14)[:40]:
         shape = tuple(size(least, 8192, unit) for least in (16, 256, 256))
-        products.append(Row(shape, generator.choice(LAYOUTS[:3]), suite="random.gemm"))
+        gemms.append(Row(shape, generator.choice(LAYOUTS[:3]), suite="random.gemm"))
     for kind in (["fprop", "dgrad", "wgrad"] * 7)[:20]:
         taps, stride = generator.choice([1, 3, 3, 5]), generator.choice([1, 1, 2])
         shape = (size(8, 128), size(7, 96), size(16, 512, 8), size(16, 512, 8), taps, stride, taps // 2)
         layers.append(Row(shape, "nhwc", "f16", None, "random.conv", kind))
-    return {"random.gemm": products, "random.conv": layers}
+    return {"random.gemm": gemms, "random.conv": layers}
 
 
-def select(
-    names: Sequence[str], layout: str | None = None, type: str | None = None, epilogue: str | None = None
-) -> list[Row]:
+def select(names: Sequence[str], **options: Any) -> list[Row]:
     """The rows of suites ("gemm" is every "gemm.*") and of shapes such as "512x256x64".
 
-    The other arguments describe the shapes, and narrow the suites.
+    `options` are fields of `Row`. They describe the shapes, and narrow the suites.
     """
-    known, rows = suites(), []
+    known, rows, given = suites(), [], {name: value for name, value in options.items() if value}
     for name in names:
-        if re.fullmatch(r"[1-9][0-9]{0,9}(x[1-9][0-9]{0,9}){2,3}", name):
-            rows.append(Row(tuple(map(int, name.split("x"))), layout or "rc", type or "bf16", epilogue))
-            if epilogue and (len(rows[-1].shape) > 3 or rows[-1].type not in ("bf16", "f16")):
+        if len(ranges(name)) in (3, 4):
+            rows.append(Row(sizes(name), **given))
+            if rows[-1].epilogue and (len(rows[-1].shape) > 3 or rows[-1].type not in ("bf16", "f16")):
                 raise ArgumentError(f"cannot measure {rows[-1]}; epilogues take MxNxK in bf16 or f16")
             continue
         members = [row for suite in known if name in (suite, suite.split(".")[0]) for row in known[suite]]
         if not members:
-            raise ArgumentError(
-                f"{name!r} is no suite or shape; expected gemm, conv, {', '.join(known)}, "
-                f"models, {', '.join(MODELS)}, host, tuning, MxNxK or BxMxNxK"
-            )
-        wanted = [
-            row
-            for row in members
-            if layout in (None, row.layout) and type in (None, row.type) and epilogue in (None, row.epilogue)
-        ]
+            raise ArgumentError(f"{name!r} is no suite or shape; expected {choices()}")
+        wanted = [row for row in members if row == replace(row, **given)]
         if not wanted:
             raise ArgumentError(f"no row of {name} has that layout, type and epilogue")
         rows += wanted
@@ -145,7 +130,7 @@ def select(
 
 
 def hardware_limit(row: Row, traffic_bytes: int, target: Target) -> tuple[float, str] | None:
-    """The least microseconds possible at the GPU's top clock, and "compute" or "memory" for what binds."""
+    """The roofline's microseconds at the GPU's top clock, and whether it is "compute" or "memory" bound."""
     rates = _OPERATIONS_PER_CLOCK.get(target.capability)
     rate = rates[TYPES.index(row.type)] if rates else None
     if rate is None:

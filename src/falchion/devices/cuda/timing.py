@@ -32,10 +32,14 @@ def new_stream(context: Context) -> Iterator[int]:
             cuda.cuStreamDestroy(stream)
 
 
-def sample_in_turn(
-    context: Context, stream: int, sides: Sequence[Callable[[], None]], rounds: int
+def time_in_turn(
+    context: Context, stream: int, sides: Sequence[Callable[[], object]], rounds: int
 ) -> list[list[float]]:
-    """For each side, which queues work on `stream`, the microseconds that this took in each round."""
+    """For each side, which queues work on `stream`, the GPU's microseconds in each round.
+
+    The sides alternate, so that throttling slows all alike. Nothing waits until the end, so the GPU is never
+    idle between two events if the sides launch graphs.
+    """
     cuda = context.cuda
     with context.current(), ExitStack() as cleanup:
 
@@ -45,16 +49,23 @@ def sample_in_turn(
             check(cuda.cuEventRecord(event, stream), _DOING)
             return event
 
-        def replay(graphs: Sequence[Any]) -> list[float]:
-            """Nothing waits until the end, so the GPU is never idle between two events."""
-            events = [mark()]
-            for graph in graphs:
-                check(cuda.cuGraphLaunch(graph, stream), _DOING)
-                events.append(mark())
-            check(cuda.cuStreamSynchronize(stream), _DOING)
-            return [1e3 * check(cuda.cuEventElapsedTime(*pair), _DOING) for pair in pairwise(events)]
+        events = [mark()]
+        for side in [*sides] * rounds:
+            side()
+            events.append(mark())
+        check(cuda.cuStreamSynchronize(stream), _DOING)
+        times = [1e3 * check(cuda.cuEventElapsedTime(*pair), _DOING) for pair in pairwise(events)]
+    return [times[index :: len(sides)] for index in range(len(sides))]
 
-        def capture(side: Callable[[], None], repeats: int) -> Any:
+
+def sample_in_turn(
+    context: Context, stream: int, sides: Sequence[Callable[[], None]], rounds: int
+) -> list[list[float]]:
+    """As `time_in_turn`, but each side is first captured in a graph, which hides the host's time."""
+    cuda = context.cuda
+    with context.current(), ExitStack() as cleanup:
+
+        def capture(side: Callable[[], None], repeats: int) -> Callable[[], object]:
             relaxed = cuda.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED
             check(cuda.cuStreamBeginCapture(stream, relaxed), _DOING)
             try:
@@ -66,11 +77,11 @@ def sample_in_turn(
             cleanup.callback(cuda.cuGraphDestroy, graph)
             runnable = check(cuda.cuGraphInstantiate(graph, 0), _DOING)
             cleanup.callback(cuda.cuGraphExecDestroy, runnable)
-            return runnable
+            return lambda: check(cuda.cuGraphLaunch(runnable, stream), _DOING)
 
         # Every graph has as many launches, so that starting one weighs on all alike.
-        once = replay([capture(sides[0], 1)] * 2)[1]
+        once = time_in_turn(context, stream, [capture(sides[0], 1)], 2)[0][1]
         repeats = min(math.ceil(REPLAY_MICROSECONDS / max(once, 1)), MAX_REPEATS)
         graphs = [capture(side, repeats) for side in sides]
-        times = replay(graphs * (1 + rounds))[len(sides) :]  # The first round uploads the graphs.
-    return [[time / repeats for time in times[index :: len(sides)]] for index in range(len(sides))]
+        samples = time_in_turn(context, stream, graphs, 1 + rounds)  # The first round uploads the graphs.
+    return [[time / repeats for time in times[1:]] for times in samples]
