@@ -9,6 +9,7 @@ import json
 import os
 import random
 import statistics
+import sys
 import tempfile
 from dataclasses import asdict
 from pathlib import Path
@@ -18,13 +19,13 @@ import numpy as np
 import falchion as fl
 from falchion import devices, tuner
 from falchion.arrays import Layout
-from falchion.codegen.axes import simplified, swapped
-from falchion.codegen.blueprint import Blueprint
-from falchion.codegen.schedule import make_schedule
+from falchion.codegen.families import FAMILIES, kernel_for
+from falchion.codegen.schedule import Schedule
 from falchion.core.dtypes import BF16
 from falchion.core.files import write_atomically
 from falchion.core.target import Target
-from falchion.tuner import cost, search
+from falchion.lowering import lower
+from falchion.tuner import cost, ranking
 
 VERSION = 1
 SOFTNESS = 0.025  # Predictions this near each other, as a ratio's logarithm, count as nearly tied.
@@ -58,20 +59,37 @@ def measure(options):
 
 class Row:
     def __init__(self, fields, target):
-        self.name, self.target = f"{fields['shape']} {fields['layout']}", target
-        arrays = operands(fields["shape"], fields["layout"])
-        self.problem = fl.explain(fl.matmul, *arrays, device="cpu").problem
-        self.times = {fl.Config(**config): taken for config, taken in fields["microseconds"]}
-        self.best, product = min(self.times.values()), simplified(self.problem)
-        blueprints = [Blueprint(swapped(product) if c.swap else product, c, target) for c in self.times]
-        self.plans = [(blueprint, make_schedule(blueprint)) for blueprint in blueprints]
+        self.name, arrays = (
+            f"{fields['shape']} {fields['layout']}",
+            operands(fields["shape"], fields["layout"]),
+        )
+        self.lowered = lower(fl.explain(fl.matmul, *arrays, device="cpu").problem, target)
+        measured = sorted(fields["microseconds"], key=lambda pair: pair[0]["swap"])
+        self.times = {fl.Config(**config): taken for config, taken in measured}
+        self.best = min(self.times.values())
+        self.kernels = [kernel_for(self.lowered.main(x.swap).traits, x, target) for x in self.times]
 
     def default_speed(self):
-        ranked = tuner.candidates(self.problem, self.target)
+        ranking.table_for.cache_clear()  # The constants may have changed.
+        ranked = tuner.candidates(self.lowered)
         return self.best / next(self.times[config] for config in ranked if config in self.times)
 
+    def predictions(self):
+        for swap in (False, True):
+            if kernels := [kernel for kernel in self.kernels if kernel.config.swap == swap]:
+                gemm, model = self.lowered.main(swap), cost.CostModel(kernels)
+                schedule = Schedule(gemm, model.tiling, cost.ARRAYS)
+                schedule.split(np.array([kernel.config.split_k for kernel in kernels]))
+                yield from model.estimate(gemm, schedule).seconds
+
     def errors(self):
-        return errors(self.plans, np.array(list(self.times.values())))
+        """What the choice loses counts most, then the order of the fast configs, then the common scale."""
+        measured, predicted = np.array(list(self.times.values())), 1e6 * np.array(list(self.predictions()))
+        error, weights = np.log(predicted / measured), (self.best / measured) ** 4
+        common = np.average(error, weights=weights)
+        ranks = np.log(predicted / [ranking.PREFERENCE if x.is_preferred else 1 for x in self.kernels])
+        loss = np.average(np.log(measured / self.best), weights=np.exp((ranks.min() - ranks) / SOFTNESS))
+        return [*np.sqrt(weights / weights.sum()) * (error - common), common / 4, np.sqrt(loss + 1e-3) / 2]
 
 
 def summary(rows):
@@ -80,27 +98,15 @@ def summary(rows):
     return f"geometric mean {mean:.3f}, worst {speeds[worst]:.3f} ({worst})"
 
 
-def errors(plans, measured):
-    """What the choice loses counts most, then the order of the fast configs, then the common scale."""
-    estimates = [cost.estimate(*plan) for plan in plans]
-    error = np.log([1e6 * estimate.seconds for estimate in estimates] / measured)
-    weights = (measured.min() / measured) ** 4
-    common = np.average(error, weights=weights)
-    ranks = np.log([search.rank(estimate, plan[0]) for estimate, plan in zip(estimates, plans, strict=True)])
-    loss = np.average(np.log(measured / measured.min()), weights=np.exp((ranks.min() - ranks) / SOFTNESS))
-    return [*np.sqrt(weights / weights.sum()) * (error - common), common / 4, np.sqrt(loss + 1e-3) / 2]
-
-
 def fit_constants(rows, steps=8):
     """Damped Gauss-Newton on the constants' logarithms. Returns each one's name, old value and new."""
-    tables = {"": vars(cost)} | {
-        name: x for name, x in vars(cost).items() if name.isupper() and type(x) is dict
-    }
+    tables = {"": vars(cost), "ACCESS_CLOCKS": cost.ACCESS_CLOCKS}
+    tables |= {name: vars(sys.modules[family.__module__]) for name, family in FAMILIES.items()}
     places = [
         (table, key, f"{name}[{key}]" if name else key)
         for name, table in tables.items()
         for key, value in table.items()
-        if type(value) is float and value > 0 and (name or key.isupper())
+        if type(value) is float and value > 0 and (not isinstance(key, str) or key.isupper())
     ]
     start = np.log([table[key] for table, key, _ in places])
 
@@ -124,7 +130,7 @@ def fit(options):
     data = json.loads(options.file.read_text())
     if data["version"] != VERSION or len(data["rows"]) < 2:
         raise SystemExit(f"{options.file} is not a version {VERSION} file with two shapes or more")
-    rows = [Row(fields, Target(**data["target"])) for fields in data["rows"]]
+    rows = [Row(fields, Target(*data["target"].values())) for fields in data["rows"]]
     parts = {"fitted": rows[::2], "held-out": rows[1::2]}
 
     def report(constants):

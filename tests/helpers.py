@@ -5,9 +5,11 @@ import numpy as np
 import pytest
 
 import falchion as fl
+from falchion import codegen, tuner
 from falchion.arrays import Layout, dlpack
 from falchion.core.dtypes import as_dtype
 from falchion.devices.cuda.memory import get_pool
+from falchion.lowering import lower
 
 BF16, E4M3, E5M2 = ml_dtypes.bfloat16, ml_dtypes.float8_e4m3fn, ml_dtypes.float8_e5m2
 POISON = 0xFF  # Bytes of it are NaN in every float type.
@@ -212,3 +214,8 @@ def check_product(device, a, b, out_dtype, layouts=({}, {}, {}), **keywords):
     got = out.read()
     assert_product(got, a, b, keywords.get("precision"))
     return got
+
+
+def program_for(problem, target, wanted=None):
+    lowered = lower(problem, target)
+    return codegen.generate(lowered, tuner.choose(lowered, wanted).config)

@@ -2,7 +2,7 @@
 
 from falchion import fusion
 from falchion.core.dtypes import BF16
-from falchion.core.problem import accumulator_type
+from falchion.core.problem import Matmul, accumulator_type
 from falchion.core.tensor import Tensor, dense_strides
 
 M, N, K = 4096, 3072, 2048
@@ -19,4 +19,4 @@ def problem(a=BF16, b=None, out=BF16, layout="rc", precision=None, epilogue=None
     tensors = {name: dense(2 + i, BF16, shape) for i, (name, shape) in enumerate(args)}
     trace = fusion.trace(epilogue, accumulator_type(a, b), out, (m, n), (m, n), tensors)
     outputs = [dense(2 + len(args) + i, r.dtype, r.shape) for i, r in enumerate(trace.results)]
-    return trace.problem(left, right, outputs, precision)
+    return trace.problem(Matmul(left, right), outputs, precision)

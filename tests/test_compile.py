@@ -5,22 +5,25 @@ import re
 
 import numpy as np
 import pytest
+from helpers import program_for
 from problem_helpers import K, M, N, problem
 
 import falchion as fl
-from falchion import codegen, tuner
+from falchion import tuner
 from falchion.arrays import Layout
+from falchion.codegen.families import FAMILIES
 from falchion.codegen.headers import read_headers
 from falchion.core.dtypes import BF16, E4M3, E5M2, F16, F32, F64, I8, I32, U8
 from falchion.core.target import typical_target
 from falchion.devices.cuda import nvrtc
+from falchion.lowering import lower
 
 
 def assert_compiles_cleanly(problem, capability, config=None):
     if capability not in nvrtc.compiler().capabilities and not os.environ.get("FALCHION_TEST_REQUIRE_SM70"):
         pytest.skip(f"this NVRTC does not compile for sm_{capability}")
     target = typical_target(capability)
-    program = codegen.lower(problem, tuner.choose(problem, target, config).config, target)
+    program = program_for(problem, target, config)
     for source in {launch.source for launch in program.launches}:
         cubin, log = nvrtc.build(source, read_headers(source), target)
         assert cubin.startswith(b"\x7fELF")
@@ -66,7 +69,7 @@ def test_hopper_defaults(name):
 
 @pytest.mark.parametrize(
     ("family", "schedule", "tile"),
-    [(*key, tile) for key, tiles in tuner.search.TILES.items() for tile in tiles if key[0] == "sm90"],
+    [("sm90", schedule, tile) for schedule, tiles in FAMILIES["sm90"].TILES.items() for tile in tiles],
     ids=str,
 )
 def test_hopper_tiles(family, schedule, tile):
@@ -172,7 +175,7 @@ def test_hopper_groups(keywords):
 
 
 def test_a_tile_is_trimmed_to_the_experts_width():
-    assert tuner.choose(grouped("m", n=1408), typical_target(90)).config.tile[1] == 1408 // 8
+    assert tuner.choose(lower(grouped("m", n=1408), typical_target(90))).config.tile[1] == 1408 // 8
 
 
 @pytest.mark.parametrize("form", ["m", "k", "k-contiguous", "list"])

@@ -2,11 +2,11 @@
 
 import numpy as np
 import pytest
-from helpers import assert_product, random_array
+from helpers import assert_product, program_for, random_array
 from problem_helpers import dense, problem
 
 import falchion as fl
-from falchion import codegen, tuner
+from falchion import tuner
 from falchion.codegen.params import divisor
 from falchion.core.dtypes import BF16, E4M3, F16, F32, F64, I8, I32
 from falchion.core.target import TYPICAL
@@ -14,6 +14,7 @@ from falchion.devices import get_target
 from falchion.devices.cuda import nvrtc
 from falchion.devices.cuda.context import get_context
 from falchion.devices.cuda.driver import check
+from falchion.lowering import lower
 
 HOPPER = TYPICAL[90]
 
@@ -55,7 +56,7 @@ def test_malformed_fields(fields, message):
 )
 def test_refusals_say_why(capability, dtype, fields, message):
     with pytest.raises(fl.ConfigError, match=message):
-        tuner.choose(problem(dtype), TYPICAL[capability], fl.Config(**fields))
+        tuner.choose(lower(problem(dtype), TYPICAL[capability]), fl.Config(**fields))
 
 
 @pytest.mark.parametrize(
@@ -75,15 +76,15 @@ def test_refusals_say_why(capability, dtype, fields, message):
 )
 def test_the_best_family_is_chosen_and_fits(capability, dtype, precision, family):
     target, posed = TYPICAL[capability], problem(dtype, out=I32, precision=precision)
-    config = tuner.choose(posed, target).config
+    config = tuner.choose(lower(posed, target)).config
     assert config.family == family
     assert None not in vars(config).values()
-    launches = codegen.lower(posed, config, target).launches
+    launches = program_for(posed, target, config).launches
     assert max(launch.shared_bytes for launch in launches) <= target.shared_bytes
 
 
 def test_a_tile_is_found_in_whichever_family_has_it():
-    choice = tuner.choose(problem(), HOPPER, fl.Config(tile=(32, 64, 32), stages=3))
+    choice = tuner.choose(lower(problem(), HOPPER), fl.Config(tile=(32, 64, 32), stages=3))
     assert (choice.config.family, choice.config.tile, choice.config.stages) == ("sm80", (32, 64, 32), 3)
     assert choice.reason.startswith("Not sm90")
 
@@ -91,7 +92,7 @@ def test_a_tile_is_found_in_whichever_family_has_it():
 @pytest.mark.parametrize("sizes", [(1, 4096, 4096), (48, 2048, 16384), (200, 200, 50000)])
 def test_few_tiles_still_fill_the_gpu(sizes):
     posed = problem(sizes=sizes)
-    launch = codegen.lower(posed, tuner.choose(posed, HOPPER).config, HOPPER).launches[0]
+    launch = program_for(posed, HOPPER).launches[0]
     assert launch.blocks >= 64
 
 
@@ -121,8 +122,8 @@ def test_no_more_clusters_are_launched_than_can_run_at_once(cluster):
     target = get_target("cuda")
     if target.capability != 90:
         pytest.skip("needs a Hopper GPU")
-    config = tuner.choose(problem(), target, fl.Config(tile=(192, 128, 64), cluster=cluster)).config
-    launch = codegen.lower(problem(), config, target).launches[0]
+    config = tuner.choose(lower(problem(), target), fl.Config(tile=(192, 128, 64), cluster=cluster)).config
+    launch = program_for(problem(), target, config).launches[0]
     fit = clusters_that_fit(launch, target)
     assert 2 * fit // 3 <= launch.blocks // launch.cluster <= fit
 
@@ -130,20 +131,20 @@ def test_no_more_clusters_are_launched_than_can_run_at_once(cluster):
 @pytest.mark.parametrize("swap", [False, True])
 @pytest.mark.parametrize("cut", [{"split_k": 1}, {"split_k": 4}, {"stream_k": True}], ids=str)
 def test_a_new_m_needs_no_new_kernel(swap, cut):
-    config = tuner.choose(problem(), HOPPER, fl.Config(swap=swap, **{"stream_k": False} | cut)).config
+    config = tuner.choose(lower(problem(), HOPPER), fl.Config(swap=swap, **{"stream_k": False} | cut)).config
     fused = {"epilogue": lambda accum, bias: accum + bias, "args": [("bias", (512,))]}
     posed = [problem(sizes=(m, 512, 256), **fused) for m in (1, 2, 7, 64, 129, 4096)]
-    assert len({codegen.lower(each, config, HOPPER).source for each in posed}) == 1
+    assert len({program_for(each, HOPPER, config).source for each in posed}) == 1
 
 
 def test_division_by_multiplying_is_exact():
     rng = np.random.default_rng(0)
     for value in [1, 2, 3, 7, 641, 2**16 + 1, 2**30 + 1, 2**31 - 1, *map(int, rng.integers(1, 2**31, 50))]:
-        by = {name: member.value for name, member in divisor(value).items()}
+        by = divisor(value)
         last_multiple = (2**31 - 1) // value * value
-        assert by["multiplier"] < 2**32
+        assert by.multiplier < 2**32
         for n in (0, value - 1, value, last_multiple - 1, last_multiple, 2**31 - 1):
-            assert n * by["multiplier"] >> by["shift"] == n // value
+            assert n * by.multiplier >> by.shift == n // value
 
 
 def test_reshaping_agrees_with_numpy():

@@ -14,6 +14,7 @@ import pytest
 import falchion as fl
 from falchion import cli
 from falchion.codegen.headers import PACKAGED
+from falchion.lowering import lower
 from falchion.tuner import records
 
 EXAMPLE = Path(__file__).parent.parent / "examples" / "edited_header"
@@ -217,7 +218,7 @@ def test_a_prologue_has_tuning_records_of_its_own(monkeypatch):
     plain = fl.explain(fl.matmul, A, B, device="emulator").problem
     masked = fl.explain(fl.matmul, A, B, prologue_b=lambda b: b | 1, device="emulator").problem
     target = fl.devices.get_target("emulator")
-    keys = [records.key_of(x, x, target, fl.Config()) for x in (plain, masked)]
+    keys = [records.key_of(lower(x, target), fl.Config()) for x in (plain, masked)]
     assert keys[0] != keys[1]
 
     monkeypatch.setenv("FALCHION_DEVICE", "emulator")

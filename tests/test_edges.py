@@ -5,7 +5,7 @@ import pytest
 from helpers import Strided, assert_close, place
 
 import falchion as fl
-from falchion.codegen import lowering
+from falchion.codegen import sequence
 from falchion.devices import get_target
 
 F16, F32 = np.float16, np.float32
@@ -111,7 +111,7 @@ def test_a_rolled_epilogue_takes_each_chunks_own_sums_and_inputs(hopper, rng, co
 
 
 def test_a_large_pass_has_wide_chunks(kernel_device, rng, monkeypatch):
-    monkeypatch.setattr(lowering, "LARGE_PASS", 1)
+    monkeypatch.setattr(sequence, "LARGE_PASS", 1)
     a, b, scale = integers(rng, 37, 200), integers(rng, 200, 24), integers(rng, 200)
     out = Strided(kernel_device, (37, 24), F32)
     args = {"scale": place(scale, kernel_device)}

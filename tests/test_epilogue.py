@@ -8,6 +8,7 @@ from helpers import BF16, Strided, assert_close, place, random_array, sum_error,
 import falchion as fl
 from falchion import fusion, tuner
 from falchion.devices import get_device
+from falchion.lowering import lower
 
 ROUNDING = 2.0**-23
 
@@ -32,7 +33,7 @@ def spread(device, a, b, **keywords):
     """A config for each kind of kernel. The GPU also tries each of sm90's tiles."""
     problem = fl.explain(fl.matmul, a, b, device=device, **keywords).problem
     target, kinds = get_device(device).target, {}
-    for config in tuner.candidates(problem, target, fl.Config(split_k=1)):
+    for config in tuner.candidates(lower(problem, target), fl.Config(split_k=1)):
         kinds.setdefault((config.family, config.schedule, config.swap), config)
         if device == "cuda" and config.family == "sm90" and not config.swap:
             kinds.setdefault((config.schedule, config.tile), config)
@@ -243,7 +244,7 @@ def test_only_views_that_strides_cannot_follow_are_copied(device, rng):
     )
 
     turned = fl.explain(fl.matmul, a, b, epilogue=lambda x: fl.permute(x, (1, 0)), device=device).problem
-    assert turned.outputs[0].strides == (1, 20) and not turned.scratch_bytes
+    assert turned.epilogue.outputs[0].strides == (1, 20) and not turned.scratch_bytes
 
 
 def test_the_backward_pass_of_gelu(device, rng):

@@ -11,6 +11,7 @@ from helpers import BF16, E4M3, E5M2, Strided, assert_close, is_integer, place
 import falchion as fl
 from falchion import tuner
 from falchion.devices import get_device
+from falchion.lowering import lower
 
 EPSILON = 2.0**-24
 OPERAND_TYPES = [np.float16, BF16, np.float32, np.int8, E4M3]
@@ -204,7 +205,7 @@ class Generator:
         if target is None:
             return None
         problem = fl.explain(fl.matmul, *operands, **keywords).problem
-        configs = tuner.candidates(problem, target, fl.Config(split_k=self.pick([1, 1, 2])))
+        configs = tuner.candidates(lower(problem, target), fl.Config(split_k=self.pick([1, 1, 2])))
         family = self.pick([*sorted({config.family for config in configs}), configs[0].family])
         return self.pick([config for config in configs if config.family == family])
 

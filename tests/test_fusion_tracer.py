@@ -21,7 +21,7 @@ def explained(epilogue, shape=(4, 6), dtype=np.float16, **args):
 
 
 def ops(epilogue, **args):
-    return [node.op for node in explained(epilogue, **args).epilogue.nodes]
+    return [node.op for node in explained(epilogue, **args).epilogue.graph.nodes]
 
 
 def run(epilogue, **args):
@@ -150,12 +150,12 @@ def test_a_graph_has_no_sizes_names_repeats_or_dead_nodes():
 
     first = explained(wasteful, (4, 6), unused=BIAS, offset=BIAS, factor=np.ones((4, 1), "f4"))
     second = explained(lean, (2, 1, 9), scale=np.ones((1, 1), "f4"), bias=np.ones(9, "f2"))
-    assert len(first.inputs) == len(second.inputs) == 2
-    assert sorted(map(str, (n.op for n in first.epilogue.nodes))) == sorted(
-        n.op for n in second.epilogue.nodes
+    assert len(first.epilogue.inputs) == len(second.epilogue.inputs) == 2
+    assert sorted(map(str, (n.op for n in first.epilogue.graph.nodes))) == sorted(
+        n.op for n in second.epilogue.graph.nodes
     )
     third = explained(lean, (7, 6), bias=BIAS, scale=np.ones((7, 6), "f4"))
-    assert second.epilogue == third.epilogue
+    assert second.epilogue.graph == third.epilogue.graph
 
 
 def test_cheaper_forms_are_used():
@@ -220,8 +220,8 @@ def test_any_kind_of_function_is_traced():
 def test_types(operands, epilogue, argument, computed, stored):
     x = np.ones(6, argument) if isinstance(argument, type) else argument
     problem = explained(epilogue, dtype=operands, x=x)
-    graph = problem.epilogue
-    assert (graph.nodes[graph.results[0].node].dtype.name, problem.outputs[0].dtype.name) == (
+    graph = problem.epilogue.graph
+    assert (graph.nodes[graph.results[0].node].dtype.name, problem.epilogue.outputs[0].dtype.name) == (
         computed,
         stored,
     )

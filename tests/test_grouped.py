@@ -225,7 +225,7 @@ def test_the_device_clamps_bad_offsets(rng, name, b_shape):
     bad, clamped = np.array([-5, 50, 20, 2**31 - 1], np.int32), np.array([0, 50, 50, 96], np.int32)
     keywords = {"offsets": clamped, "config": CONFIGS[name], "device": "emulator"}
     expected, plan = fl.grouped_matmul(a, b, **keywords), fl.explain(fl.grouped_matmul, a, b, **keywords)
-    prepared = get_device("emulator").prepare(plan.problem, plan.config)
+    prepared = get_device("emulator").prepare(plan.problem, plan.program)
     got, workspace = np.full_like(expected, np.nan), np.empty(prepared.workspace_bytes + 256, np.uint8)
     aligned = workspace[-workspace.ctypes.data % 256 :]
     prepared([x.ctypes.data for x in (a, b, bad, got, aligned)], [], 0)

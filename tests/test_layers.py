@@ -10,7 +10,7 @@ PACKAGE = Path(__file__).parent.parent / "src" / "falchion"
 # From the bottom up. Those on one line know nothing of each other.
 LAYERS = [
     ["core"],
-    ["fusion"],
+    ["fusion", "lowering"],
     ["codegen"],
     ["devices"],
     ["arrays", "tuner"],

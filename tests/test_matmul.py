@@ -25,6 +25,7 @@ from matmul_helpers import F16, F32, F64, I8, I32, PAIRINGS, U8, random_layout
 import falchion as fl
 from falchion import tuner
 from falchion.devices import get_target
+from falchion.lowering import lower
 
 ALIGNED = ({"pad": "aligned"},) * 3
 # One config, so that tests of shapes share their kernels.
@@ -221,7 +222,7 @@ def test_random_shapes_strides_types_and_configs(device, seed):
         out = Strided(device, (a.astype(bool) @ b.astype(bool)).shape, out_dtype, **layouts[2]).array
         arrays = place(a, device, **layouts[0]), place(b, device, **layouts[1])
         problem = fl.explain(fl.matmul, *arrays, out=out, precision=precision, device=device).problem
-        configs = tuner.candidates(problem, target)
+        configs = tuner.candidates(lower(problem, target))
         config = configs[rng.integers(len(configs))]
     print(a.dtype, a.shape, b.dtype, b.shape, out_dtype, precision, layouts, config)
     check_product(device, a, b, out_dtype, layouts, precision=precision, config=config)

@@ -145,7 +145,10 @@ def test_c_is_not_checked_while_beta_is_zero(caplog):
 def test_a_void_c():
     plan = half_plan(element_C=fl.DataType.void)
     assert_linear(plan.run(A, B, alpha=3).D, A, B, C, 3, 0)
-    assert (len(plan.construct().problem.inputs), len(half_plan().construct().problem.inputs)) == (0, 1)
+    assert (
+        len(plan.construct().problem.epilogue.inputs),
+        len(half_plan().construct().problem.epilogue.inputs),
+    ) == (0, 1)
     with pytest.raises(fl.ArgumentError, match=r"element_C is DataType\.void"):
         plan.run(A, B, C, beta=1)
 

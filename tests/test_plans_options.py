@@ -74,7 +74,7 @@ def test_alignments_are_those_of_real_arrays():
     plan = gemm()
     assert not plan.construct(None, 8, 8, 8).program.copies
     assert [copy[0] for copy in plan.construct(alignment_B=4).program.copies] == ["b"]
-    assert not plan.construct(alignment_C=1).problem.outputs[0].has_aligned_rows
+    assert not plan.construct(alignment_C=1).problem.epilogue.outputs[0].has_aligned_rows
     for alignment in (16, 3, 0, "8"):
         with pytest.raises(fl.ArgumentError, match=r"alignment_A is .* up to 8 for float16"):
             plan.construct(alignment_A=alignment)

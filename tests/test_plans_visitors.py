@@ -235,7 +235,7 @@ def test_the_visitor_is_its_own_reference():
 def test_the_last_epilogue_that_is_set_counts():
     plan, (a, b, args) = scaled_plan(), scaled_case()
     visitor, exact = plan.epilogue_visitor, a.astype(float) @ b.astype(float)
-    assert len(plan.compile().problem.outputs) == 2 and plan.tile_descriptions()
+    assert len(plan.compile().problem.epilogue.outputs) == 2 and plan.tile_descriptions()
     plan.activation = "relu"
     assert plan.epilogue_visitor is None
     assert_close(plan.run(a, b).D, np.maximum(exact, 0), 0)

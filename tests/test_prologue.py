@@ -3,11 +3,10 @@
 import ml_dtypes
 import numpy as np
 import pytest
-from helpers import assert_product, place, to_numpy
+from helpers import assert_product, place, program_for, to_numpy
 from prologue_helpers import pack, quantised, times
 
 import falchion as fl
-from falchion import codegen, tuner
 from falchion.core.target import TYPICAL
 
 BF16 = ml_dtypes.bfloat16
@@ -209,7 +208,7 @@ def test_memory_bound_weights_are_never_copied_by_default(capability, rows):
     a, w = np.empty((rows, 4096), BF16), np.empty((4096, 4096), np.int8).T
     keywords = {"prologue_b": times, "args": {"s": np.empty(4096, BF16)}, "device": "cpu"}
     problem, target = fl.explain(fl.matmul, a, w, **keywords).problem, TYPICAL[capability]
-    assert not codegen.lower(problem, tuner.choose(problem, target).config, target).copies
+    assert not program_for(problem, target).copies
 
 
 @pytest.mark.parametrize("config", [None, fl.Config(family="sm80", tile=(64, 16, 128), swap=True)], ids=str)

@@ -11,7 +11,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from helpers import place, to_numpy
+from helpers import place, program_for, to_numpy
 
 import falchion as fl
 from falchion import codegen, ops, tuner
@@ -20,6 +20,7 @@ from falchion.core.dtypes import BF16, F16
 from falchion.core.target import TYPICAL
 from falchion.devices import get_target
 from falchion.devices.emulator import EmulatorDevice
+from falchion.lowering import lower
 from falchion.ops.dispatch import forget_calls
 from falchion.tuner import answer, records, rig, trials
 from falchion.tuner.rig import Rig
@@ -63,7 +64,7 @@ def timer(monkeypatch):
 @pytest.fixture
 def configs():
     problem = fl.explain(fl.matmul, A, B, **KEYWORDS).problem
-    found = tuner.candidates(problem, get_target("emulator"), FEW)
+    found = tuner.candidates(lower(problem, get_target("emulator")), FEW)
     assert len(found) == 3
     return found
 
@@ -168,16 +169,7 @@ def test_ctrl_c_keeps_what_is_finished(configs, monkeypatch):
 
 @pytest.mark.parametrize("skipper", [0, 1])
 def test_a_candidate_that_skips_its_last_tile_is_rejected_untimed(skipper, timer, configs, monkeypatch):
-    prepare = EmulatorDevice.prepare
-
-    def sabotaged(device, problem, config):
-        if config == configs[skipper]:
-            out = problem.outputs[0]
-            fewer_rows = replace(problem.a, shape=(128, 72)), (replace(out, shape=(128, 88)),)
-            problem = replace(problem, a=fewer_rows[0], outputs=fewer_rows[1])
-        return prepare(device, problem, config)
-
-    monkeypatch.setattr(EmulatorDevice, "prepare", sabotaged)
+    sabotage(monkeypatch, configs[skipper].__eq__, m=128)
     timer.times[configs[skipper]] = 1.0
     result = tune()
     assert result.rejected == {configs[skipper]: f"{8 * 88} elements are wrong or unwritten"}
@@ -185,31 +177,29 @@ def test_a_candidate_that_skips_its_last_tile_is_rejected_untimed(skipper, timer
     assert all(configs[skipper] not in batch for batch in timer.batches)
 
 
-def sabotage(monkeypatch, change):
-    """Every kernel but the reference then runs the problem as `change` returns it."""
-    prepare = EmulatorDevice.prepare
+def sabotage(monkeypatch, hit=lambda config: config.family != "simt", **sizes):
+    """Those kernels then run a GEMM of other sizes. By default that is all but the reference."""
+    generate = codegen.generate
 
-    def sabotaged(device, problem, config):
-        return prepare(device, problem if config.family == "simt" else change(problem), config)
+    def sabotaged(lowered, config):
+        gemm = replace(lowered.main(), **sizes)
+        outputs = [replace(x, shape=(1, gemm.m, gemm.n)) for x in gemm.epilogue.outputs]
+        changed = replace(lowered, gemms=[replace(gemm, epilogue=gemm.epilogue._replace(outputs=outputs))])
+        return generate(changed if hit(config) else lowered, config)
 
-    monkeypatch.setattr(EmulatorDevice, "prepare", sabotaged)
+    monkeypatch.setattr(codegen, "generate", sabotaged)
 
 
-def test_an_integer_product_that_lacks_one_term_is_rejected(timer, monkeypatch):
-    sabotage(
-        monkeypatch, lambda x: replace(x, a=replace(x.a, shape=(40, 63)), b=replace(x.b, shape=(63, 32)))
-    )
-    a, b = np.ones((40, 64), np.int8), np.ones((32, 64), np.int8).T
+def test_an_integer_gemm_that_lacks_one_term_is_rejected(timer, monkeypatch):
+    sabotage(monkeypatch, k=128)
+    a, b = np.ones((40, 129), np.int8), np.ones((32, 129), np.int8).T
     with pytest.raises(fl.KernelError, match="elements are wrong"):
         fl.tune(fl.matmul, a, b, config=replace(FEW, tile=(64, 64, 128)), device="emulator")
 
 
 @pytest.mark.parametrize(("dtype", "value"), [(np.int8, 0), (np.int32, -1), (np.uint8, 255)])
 def test_unwritten_integers_do_not_pass_for_common_values(dtype, value, timer, monkeypatch):
-    def fewer_rows(x):
-        return replace(x, a=replace(x.a, shape=(128, 72)), outputs=(replace(x.outputs[0], shape=(128, 88)),))
-
-    sabotage(monkeypatch, fewer_rows)
+    sabotage(monkeypatch, m=128)
     keywords = KEYWORDS | {"config": replace(FEW, cluster=(1, 1)), "out_dtype": dtype, "args": {"c": value}}
     with pytest.raises(fl.KernelError, match=f"{8 * 88} elements are wrong"):
         fl.tune(fl.matmul, A, B, epilogue=lambda accum, c: 0 * accum + c, **keywords)
@@ -232,11 +222,11 @@ def test_both_halves_of_packed_bytes_vary_to_the_operands_end(dtype, timer, monk
     monkeypatch.setattr(rig, "PERIOD", 1009)
     prepare, seen = EmulatorDevice.prepare, []
 
-    def watched(device, problem, config):
+    def watched(device, problem, program):
         def run(pointers, scalars, stream):
             seen.append(np.frombuffer(ctypes.string_at(pointers[1], 72 * 128), np.uint8))
 
-        run.workspace_bytes = prepare(device, problem, config).workspace_bytes
+        run.workspace_bytes = prepare(device, problem, program).workspace_bytes
         return run
 
     monkeypatch.setattr(EmulatorDevice, "prepare", watched)
@@ -249,15 +239,15 @@ def test_both_halves_of_packed_bytes_vary_to_the_operands_end(dtype, timer, monk
 def test_one_wrong_element_in_every_candidate_is_an_error(timer, monkeypatch):
     prepare = EmulatorDevice.prepare
 
-    def sabotaged(device, problem, config):
-        prepared = prepare(device, problem, config)
+    def sabotaged(device, problem, program):
+        prepared = prepare(device, problem, program)
 
         def run(pointers, scalars, stream):
             prepared(pointers, scalars, stream)
             ctypes.c_uint16.from_address(pointers[2] + 200).value = 0x3800  # 0.5, and the sums are whole.
 
         run.workspace_bytes = prepared.workspace_bytes
-        return run if config.family == "sm90" else prepared
+        return run if "sm90::run" in program.source else prepared
 
     monkeypatch.setattr(EmulatorDevice, "prepare", sabotaged)
     with pytest.raises(fl.KernelError, match="no config for matmul 136x88x72"):
@@ -418,16 +408,19 @@ def install_sample():
 def test_a_version_1_record_serves_its_size_and_those_near_it():
     record = install_sample()
     assert (
-        tuner.choose(linear(128), H100).config
+        tuner.choose(lower(linear(128), H100)).config
         == record.config
-        != tuner.choose(linear(128), TYPICAL[90]).config
+        != tuner.choose(lower(linear(128), TYPICAL[90])).config
     )
-    assert tuner.choose(linear(77), H100).config == record.config
+    assert tuner.choose(lower(linear(77), H100)).config == record.config
     # At 129 the record's tiles would need a second wave.
     for m in (1, 129, 4096):
-        choice = tuner.choose(linear(m), H100)
-        assert "cost model" in choice.reason and choice.config == tuner.choose(linear(m), TYPICAL[90]).config
-    assert tuner.choose(linear(128), replace(H100, name="NVIDIA H200")).record is None
+        choice = tuner.choose(lower(linear(m), H100))
+        assert (
+            "cost model" in choice.reason
+            and choice.config == tuner.choose(lower(linear(m), TYPICAL[90])).config
+        )
+    assert tuner.choose(lower(linear(128), replace(H100, name="NVIDIA H200"))).record is None
 
 
 @pytest.mark.parametrize(
@@ -444,7 +437,7 @@ def test_a_version_1_record_serves_its_size_and_those_near_it():
 def test_a_damaged_or_invalid_record_is_skipped_with_one_message(old, new, message, caplog):
     path = install_sample().path
     path.write_text(path.read_text().replace(old, new))
-    assert [tuner.choose(linear(128), H100).record for _ in range(2)] == [None, None]
+    assert [tuner.choose(lower(linear(128), H100)).record for _ in range(2)] == [None, None]
     (warning,) = caplog.messages
     assert str(path) in warning and message in warning
 
@@ -487,5 +480,5 @@ def test_few_kernels_serve_every_m(bandwidth):
     target = replace(TYPICAL[90], memory_bytes_per_second=bandwidth)
     sizes = [*range(1, 129, 4), *range(128, 4097, 64), *range(129, 4097, 64)]
     problems = map(linear, sizes)
-    programs = [codegen.lower(x, tuner.choose(x, target).config, target) for x in problems]
+    programs = [program_for(x, target) for x in problems]
     assert len({launch.source for program in programs for launch in program.launches}) <= 12

@@ -12,17 +12,14 @@ import numpy as np
 import pytest
 
 import falchion as fl
-from falchion import tuner
 from falchion.arrays import Layout
 from falchion.cli import main
-from falchion.codegen.axes import simplified, swapped
-from falchion.codegen.blueprint import Blueprint
-from falchion.codegen.schedule import make_schedule
 from falchion.core.dtypes import BF16
 from falchion.core.target import TYPICAL
 from falchion.devices import cache
+from falchion.lowering import lower
 from falchion.ops.dispatch import forget_calls
-from falchion.tuner import cost, records
+from falchion.tuner import cost, ranking, records
 
 FIXTURES = Path(__file__).with_name("fixtures")
 SAMPLE = FIXTURES / "bundle-v1.zip"
@@ -211,13 +208,12 @@ def test_an_unknown_type_is_a_bad_argument(capsys):
 def test_the_fit_recovers_the_order_of_a_gpu_with_other_constants(tmp_path, monkeypatch):
     monkeypatch.setattr(cost, "FINISH_CLOCKS", cost.FINISH_CLOCKS * 8)
     monkeypatch.setattr(cost, "CLUSTER_CLOCKS", cost.CLUSTER_CLOCKS * 8)
+    monkeypatch.setattr(ranking, "table_for", ranking.table_for.__wrapped__)
     rows, target = [], TYPICAL[90]
     for m, n, k in [(64, 512, 4096), (64, 768, 8192), (384, 2048, 2048), (128, 256, 4096)]:
         a, b = Layout.dense(BF16, (m, k)), Layout.dense(BF16, (k, n))
-        product, times = simplified(fl.explain(fl.matmul, a, b, device="cpu").problem), []
-        for config in tuner.candidates(product, target, fl.Config(family="sm90")):
-            blueprint = Blueprint(swapped(product) if config.swap else product, config, target)
-            times.append((config.given(), 1e6 * cost.estimate(blueprint, make_schedule(blueprint)).seconds))
+        lowered = lower(fl.explain(fl.matmul, a, b, device="cpu").problem, target)
+        times = [(x.config.given(), 1e6 * x.seconds) for x in ranking.Ranking(lowered, "sm90", fl.Config())]
         rows.append({"shape": (m, n, k), "layout": "rr", "microseconds": times})
     (tmp_path / "times.json").write_text(json.dumps({"version": 1, "target": asdict(target), "rows": rows}))
     script = Path(__file__).parent.parent / "benchmarks/fit_cost_model.py"

@@ -13,6 +13,7 @@ from falchion.core.errors import ArgumentError, DeviceError
 from falchion.core.target import TYPICAL
 from falchion.devices import cache
 from falchion.devices.cuda import driver, nvrtc
+from falchion.lowering import lower
 from falchion.tuner import bundle, records
 from falchion.tuner.trials import cores
 
@@ -88,9 +89,9 @@ def _build(options: argparse.Namespace) -> str:
     sources = {
         launch.source
         for job in workload.read_jobs(options)
-        for problem in job.problems()
-        for config in tuner.candidates(problem, target)[: options.configs]
-        for launch in codegen.lower(problem, config, target).launches
+        for lowered in (lower(problem, target) for problem in job.problems())
+        for config in tuner.candidates(lowered)[: options.configs]
+        for launch in codegen.generate(lowered, config).launches
     }
     cache.check_writable()
     with ThreadPoolExecutor(cores()) as pool:

@@ -18,11 +18,12 @@ from falchion.codegen.headers import read_headers
 from falchion.core.dtypes import F16, F32
 from falchion.core.errors import DeviceError, Error
 from falchion.core.graph import Graph, Node, Result
-from falchion.core.problem import Problem
+from falchion.core.problem import Epilogue, Matmul, Problem
 from falchion.core.target import Target, typical_target
 from falchion.core.tensor import Tensor, dense_strides
 from falchion.devices import cache
 from falchion.devices.cuda import diagnosis, driver, nvrtc
+from falchion.lowering import lower
 
 M, N, K = 200, 328, 136  # Of the product that is compiled and run.
 
@@ -86,7 +87,7 @@ def _gpu(ordinal: int, has_nvrtc: bool) -> str:
     name, target = driver.describe_gpu(ordinal)
     if has_nvrtc:
         nvrtc.require_usable(target)
-    return f"{name}, compute capability {target.capability / 10}, {target.multiprocessors} SMs"
+    return f"{name}, compute capability {target.capability / 10}, {target.sm_count} SMs"
 
 
 def _cache() -> str:
@@ -101,8 +102,9 @@ def _compile(target: Target) -> str:
     """Past the cache, so that the compiler really runs."""
     shapes = [(M, K), (K, N), (M, N)]
     a, b, d = (Tensor(slot, F16, shape, dense_strides(shape)) for slot, shape in enumerate(shapes))
-    problem = Problem(a, b, Graph((Node("accum", F32),), (Result(0),)), inputs=(), outputs=(d,))
-    source = codegen.lower(problem, tuner.choose(problem, target, None).config, target).source
+    problem = Problem(Matmul(a, b), Epilogue(Graph((Node("accum", F32),), (Result(0),)), (), (d,)))
+    lowered = lower(problem, target)
+    source = codegen.generate(lowered, tuner.choose(lowered).config).source
     started = time.perf_counter()
     nvrtc.build(source, read_headers(source), target)
     return f"an f16 kernel for {target.arch} in {time.perf_counter() - started:.1f} s"

@@ -11,7 +11,7 @@ from falchion.arrays import Layout
 from falchion.cli.spelling import LAYOUTS, TYPES, Range, ranges, sizes, type_name
 from falchion.core.dtypes import DType, as_dtype
 from falchion.core.errors import ArgumentError, Error
-from falchion.core.problem import Problem
+from falchion.core.problem import Problem, ProblemList
 from falchion.ops import conv
 from falchion.tuner.buckets import buckets
 
@@ -32,7 +32,7 @@ class Job(NamedTuple):
     keywords: dict[str, Any]
     vary: dict[str, Range] | None
 
-    def problems(self) -> list[Problem]:
+    def problems(self) -> list[Problem | ProblemList]:
         explanation = ops.explain(self.function, *self.operands, **self.keywords, device="cpu")
         return buckets(explanation.problem, self.vary)
 

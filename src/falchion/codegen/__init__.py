@@ -1,5 +1,5 @@
-"""Turns a Problem and a Config into kernel source, parameter blocks and launches."""
+"""Turns a lowered problem and a Config into kernel source, parameter blocks and launches."""
 
-from falchion.codegen.lowering import lower
+from falchion.codegen.sequence import generate
 
-__all__ = ["lower"]
+__all__ = ["generate"]

@@ -3,23 +3,21 @@
 import math
 from collections.abc import Sequence
 
-from falchion.codegen.axes import merge_axes, with_leading_axis
-from falchion.codegen.operands import Operand
 from falchion.codegen.params import Member, Pointer, divisor, int32, int64
 from falchion.codegen.program import Launch, helper_launch
-from falchion.core.convolution import Window
-from falchion.core.errors import ArgumentError
+from falchion.core.dtypes import DType
 from falchion.core.problem import MAX_EXTENT
 from falchion.core.tensor import VECTOR_BYTES, Tensor, Workspace, ceil_div, round_up
+from falchion.lowering.axes import merge_axes, with_leading_axis
+from falchion.lowering.matmul import FoldRows, PadRows
 
 THREADS = 256
 TILE_SIDE = 64
 VECTORS_PER_THREAD = 4
 
 
-def repack(operand: Operand, workspace: Workspace) -> tuple[Tensor, Launch]:
-    """A twin of the operand with aligned rows, and the launch that fills it."""
-    stored, dtype = operand.stored, operand.dtype
+def repack(stored: Tensor, dtype: DType, workspace: Workspace) -> tuple[Tensor, Launch]:
+    """A staging copy with aligned rows, and the launch that fills it."""
     # Matrices that are broadcast are copied once.
     batch = [(extent if stride else 1, stride) for extent, stride in stored.axes[:-2]]
     source = stored.with_axes(batch + stored.axes[-2:])
@@ -27,25 +25,19 @@ def repack(operand: Operand, workspace: Workspace) -> tuple[Tensor, Launch]:
     # TMA is fastest on rows that start on a cache line.
     pitch = round_up(row_bytes, 128 if row_bytes > 256 else VECTOR_BYTES) // dtype.size
     padded = workspace.allocate(dtype, (*source.shape[:-1], pitch))
-    twin = padded.with_axes([*padded.axes[:-1], (source.shape[-1], 1)])
+    copy = padded.with_axes([*padded.axes[:-1], (source.shape[-1], 1)])
     realigns = source.dtype is dtype and source.has_contiguous_rows
     if realigns and padded.elements * dtype.size // VECTOR_BYTES < MAX_EXTENT:
-        return twin.broadcast_to(stored.shape), _realign(source, padded)
-    return twin.broadcast_to(stored.shape), copy_launch(source, twin)
+        return copy.broadcast_to(stored.shape), _realign(source, padded)
+    return copy.broadcast_to(stored.shape), copy_launch(source, copy)
 
 
-def pad_rows(
-    source: Tensor, left: int, width: int, channels: int, workspace: Workspace
-) -> tuple[Tensor, Launch]:
-    """An NHWC image's twin: (N, H, a row of `width` pixels of `channels`), starting `left` pixels early."""
-    vector = VECTOR_BYTES // source.dtype.size
-    extents = (*source.shape[:2], ceil_div(width * channels, vector))
-    twin = workspace.allocate(source.dtype, (*extents[:2], extents[2] * vector))
-    if max(math.prod(extents), twin.shape[-1]) > MAX_EXTENT:
-        raise ArgumentError(f"an image is padded to {twin.shape}; expected at most {MAX_EXTENT} vectors")
+def pad_rows(pad: PadRows) -> Launch:
+    source, padded, left, channels = pad
+    extents = (*padded.shape[:2], padded.shape[2] * source.dtype.size // VECTOR_BYTES)
     members: dict[str, Member] = {
         "from": Pointer(source),
-        "to": Pointer(twin, writable=True),
+        "to": Pointer(padded, writable=True),
         "from_strides": int64(source.strides),
         "extents": [divisor(extent) for extent in extents],
         "padded_channels": divisor(channels),
@@ -55,11 +47,11 @@ def pad_rows(
         "channels": int32(source.shape[3]),
     }
     call, blocks = f"pad_rows<{source.dtype}, {THREADS}>", ceil_div(math.prod(extents), THREADS)
-    return twin, helper_launch("copy.cuh", call, members, blocks, THREADS)
+    return helper_launch("copy.cuh", call, members, blocks, THREADS)
 
 
-def fold_rows(rows: Tensor, image: Tensor, window: Window) -> Launch:
-    """Adds (N, H, positions, taps by channels) up into the pixels that the taps meet. Both are dense."""
+def fold_rows(fold: FoldRows) -> Launch:
+    rows, image, window = fold
     pixels, channels = math.prod(image.shape[:3]), image.shape[3]
     members: dict[str, Member] = {
         "from": Pointer(rows),

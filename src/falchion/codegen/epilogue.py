@@ -1,97 +1,99 @@
-"""Writes an epilogue's graph as the C++ struct `Fusion`, which kernels/epilogue/epilogue.cuh drives."""
+"""Writes an epilogue's graph as the C++ struct `Fusion`, which kernels/epilogue/epilogue.cuh drives.
 
-from collections.abc import Iterable, Sequence
+Arrays are called in0, out0 and so on: no name of the user's reaches the source.
+"""
 
-from falchion.codegen.blueprint import Blueprint
-from falchion.codegen.operands import is_readable
+from collections.abc import Iterable, Iterator, Sequence
+
+from falchion.codegen.kernel import Kernel
 from falchion.codegen.params import Im2colMap, Member, TensorMap, scalar_members, strided
-from falchion.codegen.ports import CHUNK_ROWS, Port, Way
-from falchion.core.convolution import PixelRows, pointwise
-from falchion.core.graph import Graph, Result
+from falchion.codegen.staging import CHUNK_ROWS
+from falchion.core.graph import Result
 from falchion.core.tensor import Tensor
 from falchion.fusion import cpp_expression
+from falchion.lowering.im2col import PixelRows, pointwise
+from falchion.lowering.traits import Access, ArrayTraits
 
 REDUCERS = {"sum": "SumOf", "max": "MaxOf", "min": "MinOf"}
 _INPUT_CLASSES = {
-    Way.READ_PER_ROW: "PerRowInput",
-    Way.READ_PER_COLUMN: "PerColumnInput",
-    Way.READ_STAGED: "StagedInput",
-    Way.READ_DIRECT: "DirectInput",
+    Access.READ_PER_ROW: "PerRowInput",
+    Access.READ_PER_COLUMN: "PerColumnInput",
+    Access.READ_STAGED: "StagedInput",
+    Access.READ_DIRECT: "DirectInput",
 }
+
+
+def tma_output_class(kernel: Kernel, array: ArrayTraits) -> str | None:
+    if array.access is not Access.WRITE_VECTORS or not (kernel.stores_with_tma and array.suits_tma):
+        return None
+    if array.has_pixel_rows:
+        return "PixelTmaOutput"
+    return "GroupTmaOutput" if kernel.traits.grouped_axis == "m" else "TmaOutput"
+
+
+def epilogue_members(
+    kernel: Kernel, inputs: Sequence[Tensor], outputs: Sequence[Tensor]
+) -> dict[str, Member]:
+    """`outputs` are where the kernel stores: for a reduction, that is its buffer of partial results."""
+    graph = kernel.traits.epilogue
+    read = [inputs[node.detail] for node in graph.nodes if node.op == "input"]
+    members: dict[str, Member] = {f"in{i}": strided(tensor) for i, tensor in enumerate(read)}
+    for i, tensor in enumerate(outputs):
+        members[f"out{i}"] = _output_member(kernel, kernel.arrays[len(read) + i], tensor)
+    return members | scalar_members(graph)
+
+
+def _output_member(kernel: Kernel, array: ArrayTraits, tensor: Tensor) -> Member:
+    by_tma, box = tma_output_class(kernel, array), (CHUNK_ROWS, kernel.chunk_columns >> array.halved)
+    if not by_tma:
+        return strided(tensor, writable=True)
+    if isinstance(tensor, PixelRows):
+        image = tensor.image.with_axes(tensor.image.axes[1:])
+        return {"map": Im2colMap(image, box, windows=pointwise(image)), "pixels": strided(tensor)["pixels"]}
+    tensor_map = TensorMap(tensor, box)
+    return tensor_map if by_tma == "TmaOutput" else {"map": tensor_map, **strided(tensor, writable=True)}
+
+
+def fusion_source(kernel: Kernel) -> str:
+    return _FusionWriter(kernel).source()
 
 
 def _layout(halved: bool) -> str:
     return "Halved" if halved else "Full"
 
 
-def _indented(lines: Iterable[str]) -> list[str]:
-    return [f"  {line}" for line in lines]
-
-
 def _block(head: str, body: Iterable[str], tail: str = "}") -> list[str]:
-    return [f"{head} {{", *_indented(body), tail]
+    return [f"{head} {{", *(f"  {line}" for line in body), tail]
 
 
-class EpilogueWriter:
-    """Arrays are called in0, out0 and so on: no name of the user's reaches the source."""
-
-    def __init__(self, blueprint: Blueprint, outputs: Sequence[Tensor]) -> None:
-        """`outputs` are where the kernel stores: for a reduction, that is its buffer of chunk results."""
-        self.graph: Graph = blueprint.problem.epilogue
-        self.members: dict[str, Member] = {}
-        self.tma_outputs = 0
-        self._blueprint = blueprint
-        self._declarations: list[str] = []
-        nodes = self.graph.nodes
-        reads = [position for position, node in enumerate(nodes) if node.op == "input"]
+class _FusionWriter:
+    def __init__(self, kernel: Kernel) -> None:
+        self._kernel, self.graph = kernel, kernel.traits.epilogue
+        reads = [position for position, node in enumerate(self.graph.nodes) if node.op == "input"]
         self._input_names = {position: f"in{i}" for i, position in enumerate(reads)}
 
-        ports = iter(zip(blueprint.ports, blueprint.staging.offsets, strict=True))
-        for position, name in self._input_names.items():
-            self._add_input(name, blueprint.problem.inputs[nodes[position].detail], *next(ports))
-        for i, (tensor, result) in enumerate(zip(outputs, self.graph.results, strict=True)):
-            self._add_output(f"out{i}", tensor, result, *next(ports))
-        self.members |= scalar_members(self.graph)
+    def _declarations(self) -> Iterator[str]:
+        arrays = iter(zip(self._kernel.arrays, self._kernel.staging.offsets, strict=True))
+        for name, (array, offset) in zip(self._input_names.values(), arrays, strict=False):
+            place = f", {offset}" if array.access is Access.READ_STAGED else ""
+            yield f"{_INPUT_CLASSES[array.access]}<{array.dtype}, {_layout(array.halved)}{place}> {name};"
+        for i, result in enumerate(self.graph.results):
+            yield f"{self._output_class(result, *next(arrays))} out{i};"
 
-    def _add_input(self, name: str, tensor: Tensor, port: Port, offset: int) -> None:
-        place = f", {offset}" if port.way is Way.READ_STAGED else ""
-        cpp_type = f"{_INPUT_CLASSES[port.way]}<{port.dtype}, {_layout(port.halved)}{place}>"
-        self._declarations.append(f"{cpp_type} {name};")
-        self.members[name] = strided(tensor)
-
-    def _add_output(self, name: str, tensor: Tensor, result: Result, port: Port, offset: int) -> None:
-        self.members[name] = strided(tensor, writable=True)
-        common = f"{port.dtype}, {_layout(port.halved)}"
-        if port.way is Way.WRITE_REDUCED:
+    def _output_class(self, result: Result, array: ArrayTraits, offset: int) -> str:
+        common = f"{array.dtype}, {_layout(array.halved)}"
+        if array.access is Access.WRITE_REDUCED:
             assert result.reduction
             over = ", ".join(str(axis in result.axes).lower() for axis in (-2, -1))
-            reducer = f"{REDUCERS[result.reduction]}<{port.dtype}>"
-            cpp_type = f"ReducedOutput<{reducer}, {_layout(port.halved)}, {over}>"
-        elif port.way is Way.WRITE_DIRECT:
-            cpp_type = f"DirectOutput<{common}>"
-        elif by_tma := self._tma_output(tensor, port):
-            template, self.members[name] = by_tma
-            cpp_type = f"{template}<{common}, {offset}>"
-            self.tma_outputs += 1
-        else:
-            piece = "Bytes16" if port.way is Way.WRITE_VECTORS else port.dtype
-            cpp_type = f"CoalescedOutput<{common}, {offset}, {piece}>"
-        self._declarations.append(f"{cpp_type} {name};")
-
-    def _tma_output(self, tensor: Tensor, port: Port) -> tuple[str, Member] | None:
-        """The class and the parameters of an output that TMA can store."""
-        if port.way is not Way.WRITE_VECTORS or not self._blueprint.stores_with_tma:
-            return None
-        box = CHUNK_ROWS, port.columns(self._blueprint.chunk_columns)
-        if isinstance(tensor, PixelRows):
-            if tensor.shape[0] > 1 or not is_readable(tensor.image):  # Im2col has no axis for groups.
-                return None
-            image = tensor.image.with_axes(tensor.image.axes[1:])
-            tensor_map = Im2colMap(image, box, windows=pointwise(image))
-            return "PixelTmaOutput", {"map": tensor_map, "pixels": strided(tensor)["pixels"]}
-        if self._blueprint.problem.groups_split("m"):
-            return "GroupTmaOutput", {"map": TensorMap(tensor, box), **strided(tensor, writable=True)}
-        return "TmaOutput", TensorMap(tensor, box)
+            return (
+                f"ReducedOutput<{REDUCERS[result.reduction]}<{array.dtype}>, {_layout(array.halved)}, {over}>"
+            )
+        if array.access is Access.WRITE_DIRECT:
+            return f"DirectOutput<{common}>"
+        if by_tma := tma_output_class(self._kernel, array):
+            return f"{by_tma}<{common}, {offset}>"
+        piece = "Bytes16" if array.access is Access.WRITE_VECTORS else array.dtype
+        return f"CoalescedOutput<{common}, {offset}, {piece}>"
 
     def source(self) -> str:
         nodes = self.graph.nodes
@@ -102,7 +104,7 @@ class EpilogueWriter:
         fetches = self._for_each_input("{0}.fetch(p.{0}, chunk);")
         reads = self._for_each_input("inputs.{0} = {0}.read(p.{0}, chunk);")
         body = [
-            *self._declarations,
+            *self._declarations(),
             *_block("struct Inputs", fragments, "};"),
             *_block(f"FL_DEVICE void prefetch({arguments})", prefetches),
             *_block(f"FL_DEVICE void fetch({arguments})", fetches),
@@ -122,18 +124,18 @@ class EpilogueWriter:
     def _fragment(self, name: str, position: int, halved: bool) -> str:
         return f"Fragment<Wide<{self.graph.nodes[position].dtype}>, {_layout(halved)}> {name};"
 
-    def _stored_node(self, result: Result, port: Port) -> int:
+    def _stored_node(self, result: Result, array: ArrayTraits) -> int:
         """The store rounds to the output's type anyway, and does it two values at a time."""
         node = self.graph.nodes[result.node]
-        rounds_twice = node.op == "cast" and node.dtype is port.dtype and node.dtype.is_float
+        rounds_twice = node.op == "cast" and node.dtype is array.dtype and node.dtype.is_float
         return node.args[0] if rounds_twice and not result.reduction else result.node
 
     def _apply(self) -> list[str]:
         """A loop over the full-width values, then one over the halved, then the stores."""
         results = self.graph.results
         kept: dict[bool, dict[str, int]] = {False: {}, True: {}}
-        for i, (result, port) in enumerate(zip(results, self._blueprint.ports[-len(results) :], strict=True)):
-            kept[result.halved][f"result{i}"] = self._stored_node(result, port)
+        for i, (result, array) in enumerate(zip(results, self._kernel.arrays[-len(results) :], strict=True)):
+            kept[result.halved][f"result{i}"] = self._stored_node(result, array)
         paired = [node.args[0] for node in self.graph.nodes if node.op == "pick"]
         kept[False] |= {f"pairs{at}": at for at in paired}
 
@@ -144,7 +146,7 @@ class EpilogueWriter:
                 values += [f"{name}[i] = v{at};" for name, at in fragments.items()]
                 lines += [self._fragment(name, at, halved) for name, at in fragments.items()]
                 lines += ["FL_UNROLL", *_block(f"for (int i = 0; i < {_layout(halved)}::count; ++i)", values)]
-        if self._blueprint.problem.groups_split("m"):
+        if self._kernel.traits.grouped_axis == "m":
             lines += [f"if (chunk.is_vacant) result{i} = {{}};" for i in range(len(results))]
         return lines + [f"out{i}.write(p.out{i}, chunk, result{i});" for i in range(len(results))]
 

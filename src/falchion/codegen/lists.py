@@ -1,4 +1,4 @@
-"""Runs a list of products as one: launches of the same kernel become the entries of a table.
+"""Runs a list of GEMMs as one: launches of the same kernel become the entries of a table.
 
 The kernel's half is kernels/schedule/list.cuh.
 """
@@ -18,19 +18,15 @@ from falchion.codegen.params import (
     Scalar,
     int32,
 )
-from falchion.codegen.ports import Port, Way, find_ports
-from falchion.codegen.program import Launch, Program, Table
+from falchion.codegen.program import Launch, Program, Table, render
 from falchion.core.dtypes import I32, U8
 from falchion.core.errors import ConfigError
-from falchion.core.problem import MAX_EXTENT, Forms, Problem
+from falchion.core.problem import MAX_EXTENT
 from falchion.core.tensor import WORKSPACE, Tensor, Workspace
 
-_CONTIGUOUS_WRITES = {Way.WRITE_VECTORS, Way.WRITE_ELEMENTS}
 _MAP_ALIGNMENT = 128  # What cuda.h has asked of a map in memory since CUDA 13.
 # How many entries a list's table has room for in the parameters. There are few sizes, as each is a kernel.
 CAPACITIES = (4, 32)
-# How many of a convolution's products one launch runs at most.
-SIDE_BY_SIDE = 16
 _IN_PARAMETERS = """\
 struct Params {{
   i32 first_blocks[{capacity}];
@@ -49,28 +45,6 @@ namespace listed {{
 }}  // namespace listed
 
 #include "schedule/list.cuh\""""
-
-
-def common_forms(problems: Sequence[Problem]) -> Forms:
-    """Forms that serve all of these problems, which have one epilogue, so that they share a kernel."""
-    filled = [problem for problem in problems if problem.m and problem.n] or problems
-    ways = tuple(_common_way(ports) for ports in zip(*map(find_ports, filled), strict=True))
-    a, b = [problem.a for problem in filled], [problem.b.transposed() for problem in filled]
-    return Forms((_mostly_mn_major(a), _mostly_mn_major(b)), ways)
-
-
-def _common_way(ports: Sequence[Port]) -> Way:
-    used = {port.way for port in ports}
-    if len(used) == 1:
-        return ports[0].way
-    if used == _CONTIGUOUS_WRITES:
-        return Way.WRITE_ELEMENTS
-    return Way.READ_DIRECT if ports[0].way.name.startswith("READ") else Way.WRITE_DIRECT
-
-
-def _mostly_mn_major(operands: Sequence[Tensor]) -> bool:
-    votes = (x.elements * (x.transposed().has_contiguous_rows - x.has_contiguous_rows) for x in operands)
-    return sum(votes) > 0
 
 
 class _Entry(NamedTuple):
@@ -94,7 +68,7 @@ def merged(programs: Sequence[Program], scalars: Sequence[tuple[int, ...]]) -> P
         yield _in_parameters(entries, capacity) if capacity else _in_memory(entries, workspace)
 
     launches, source = _by_rounds(programs, join)
-    copies = dict.fromkeys(f"in some products, {copy}" for program in programs for copy in program.copies)
+    copies = dict.fromkeys(f"in some GEMMs, {copy}" for program in programs for copy in program.copies)
     return Program(tuple(launches), workspace.used, source, tuple(copies))
 
 
@@ -113,17 +87,17 @@ def side_by_side(programs: Sequence[Program], most: int) -> tuple[list[Launch], 
 def _by_rounds(
     programs: Sequence[Program], join: Callable[[_Round], Iterator[Launch]]
 ) -> tuple[list[Launch], str]:
-    """The joined rounds, by how long after the product they run, and the first product's source."""
+    """The joined rounds, by how long after the GEMM they run, and the first GEMM's source."""
     rounds: dict[tuple[int, str, str], _Round] = defaultdict(list)
     for i, program in enumerate(programs):
-        product = next((at for at, x in enumerate(program.launches) if x.source == program.source), 0)
-        for turn, launch in enumerate(program.launches, -product):
+        main = next((at for at, x in enumerate(program.launches) if x.source == program.source), 0)
+        for turn, launch in enumerate(program.launches, -main):
             rounds[turn, launch.name, launch.source].append((i, launch))
-    launches, source, products = [], "", {program.source for program in programs}
+    launches, source, mains = [], "", {program.source for program in programs}
     for (_, _, kernel), alike in sorted(rounds.items(), key=lambda item: item[0][0]):
         joined = list(join(alike))
         launches += joined
-        if not source and kernel in products:
+        if not source and kernel in mains:
             source = joined[0].source
     return launches, source
 
@@ -142,6 +116,7 @@ class _Table:
         unused = capacity - len(entries)
         first_blocks = int32((*firsts, *[self.blocks] * unused))
         self.contents = ParameterBlock({"first_blocks": first_blocks}, map_alignment)
+        self.contents.paths = dict(self.contents.paths)  # The layout's own are shared.
         starts = []
         for entry, first_block in zip(entries, firsts, strict=True):
             own = {"first_block": int32(first_block), "blocks": int32(entry.launch.blocks)}
@@ -153,8 +128,8 @@ class _Table:
     def launch(self, params: ParameterBlock, declaration: str, table: Table | None = None) -> Launch:
         header = "tma" if self.entry.maps else "thread"
         header = _HEADER.format(entry=self.entry.declaration, params=declaration, header=header)
-        source = self._first.source.replace(self._first.params.declaration, header)
-        source = source.replace("FL_KERNEL(", "FL_LISTED_KERNEL(")
+        assert self._first.outline
+        source = render(self._first.outline, header, "FL_LISTED_KERNEL")
         return replace(self._first, source=source, params=params, blocks=self.blocks, table=table)
 
 
@@ -188,7 +163,8 @@ def _append(table: ParameterBlock, block: ParameterBlock, entry: _Entry) -> int:
     def renumbered(scalar: Scalar) -> Scalar:
         return scalar._replace(position=entry.scalars[scalar.position]) if entry.scalars else scalar
 
-    start = table.align(block.members)
+    table.template += bytes(-len(table.template) % block.alignment)
+    start = len(table.template)
     table.template += block.template
     table.scalars += [(start + at, renumbered(x)) for at, x in block.scalars]
     table.pointers += [(start + at, x._replace(tensor=moved(x.tensor))) for at, x in block.pointers]

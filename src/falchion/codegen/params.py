@@ -3,16 +3,16 @@
 import struct
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import NamedTuple, TypeAlias
-
-import numpy as np
+from functools import lru_cache
+from typing import Any, NamedTuple, TypeAlias
 
 from falchion.core.blocked import Blocked
-from falchion.core.convolution import PixelRows, Window
-from falchion.core.dtypes import I32, I64, U32, DType
+from falchion.core.convolution import Window
+from falchion.core.dtypes import I32, I64, DType
 from falchion.core.graph import Graph
 from falchion.core.prologue import Bound
 from falchion.core.tensor import Tensor, ceil_div
+from falchion.lowering.im2col import PixelRows
 
 TENSOR_MAP_BYTES, TENSOR_MAP_ALIGNMENT = 128, 64
 MAX_PARAMETER_BYTES = 32764  # From CUDA 12.1 on.
@@ -23,6 +23,14 @@ class Constant(NamedTuple):
 
     dtype: DType
     value: int | tuple[int, ...]
+
+
+class Divisor(NamedTuple):
+    """What `divide` in divide.cuh needs: n // value is n * multiplier >> shift for every n below 2**31."""
+
+    value: int
+    multiplier: int
+    shift: int
 
 
 class Scalar(NamedTuple):
@@ -81,7 +89,7 @@ class Im2colMap(TensorMap):
 
     @property
     def upper_corner(self) -> tuple[int, ...]:
-        return tuple(map(upper_corner, reversed(self.windows), self.extents[1:3]))
+        return tuple(map(Window.upper_corner, reversed(self.windows), self.extents[1:3]))
 
     @property
     def traversal_strides(self) -> tuple[int, ...]:
@@ -102,14 +110,7 @@ class GroupMap(TensorMap):
         return super().byte_strides[:1] * 2
 
 
-def upper_corner(window: Window, extent: int) -> int:
-    """Where the last patch starts, counted from the image's last element."""
-    return window.lowest + (window.positions - 1) * window.stride - (extent - 1)
-
-
-Member: TypeAlias = (
-    "Constant | Scalar | Pointer | TensorMap | Mapping[str, Member] | list[Mapping[str, Member]]"
-)
+Member: TypeAlias = "Constant | Divisor | Scalar | Pointer | TensorMap | Mapping[str, Member] | list[Member]"
 
 
 def int32(value: int | tuple[int, ...]) -> Constant:
@@ -120,19 +121,15 @@ def int64(value: int | tuple[int, ...]) -> Constant:
     return Constant(I64, value)
 
 
-def divisor(value: int) -> Mapping[str, Member]:
-    """What `divide` in divide.cuh needs: n // value is n * multiplier >> shift for every n below 2**31."""
+@lru_cache(maxsize=1024)
+def divisor(value: int) -> Divisor:
     shift = 31 + (value - 1).bit_length()
-    return {
-        "value": int32(value),
-        "multiplier": Constant(U32, ceil_div(2**shift, value)),
-        "shift": int32(shift),
-    }
+    return Divisor(value, ceil_div(2**shift, value), shift)
 
 
 def strided(tensor: Tensor, writable: bool = False) -> dict[str, Member]:
     """What `address_of` in schedule/work.cuh needs. The stride of a size-1 axis could be anything."""
-    *batch, row, column = (stride if extent > 1 else 0 for extent, stride in tensor.axes)
+    *batch, row, column = [stride if extent > 1 else 0 for extent, stride in tensor.axes]
     rows: dict[str, Member] = {"row_stride": int64(row)}
     if isinstance(tensor, PixelRows):
         extents, strides = zip(*tensor.pixel_axes, strict=True)
@@ -160,73 +157,100 @@ def bound_member(bound: Bound) -> Member:
     return {"data": Pointer(tensor, bound.writable), "size": int64(tensor.elements), **axes}
 
 
-def _alignment(member: Member, of_maps: int) -> int:
-    if isinstance(member, list):
-        return _alignment(member[0], of_maps)
-    if isinstance(member, Mapping):
-        return max(_alignment(x, of_maps) for x in member.values())
-    if isinstance(member, TensorMap):
-        return of_maps
-    return 8 if isinstance(member, Pointer) else member.dtype.size
+# A member without its values: its C++ type or a struct's (name, field) pairs, the `struct` module's code for
+# one element, and an array's length. The code of what a device fills in is padding.
+_Field: TypeAlias = tuple[Any, str, int | None]
+_INT, _LONG = ("i32", "i", None), ("i64", "q", None)
+_DIVISOR = (("value", _INT), ("multiplier", ("u32", "I", None)), ("shift", _INT)), "", None
+
+
+def _field(member: Any, values: list[int], patched: list[Any]) -> _Field:
+    """Also collects the constants' values, and the members that a device fills in."""
+    kind = type(member)
+    if kind is Divisor:
+        values += member
+        return _DIVISOR
+    if kind is Constant:
+        field = _INT if member.dtype is I32 else _LONG
+        if type(member.value) is not tuple:
+            values.append(member.value)
+            return field
+        values += member.value
+        return field[0], field[1], len(member.value)
+    if kind is dict:
+        return tuple([(name, _field(x, values, patched)) for name, x in member.items()]), "", None
+    if kind is list:
+        items = [_field(x, values, patched) for x in member]
+        return items[0][0], items[0][1], len(items)
+    patched.append(member)
+    if kind is Pointer:
+        return f"{'' if member.writable else 'const '}{member.tensor.dtype}*", "8x", None
+    if kind is Scalar:
+        return member.dtype.name, f"{member.dtype.size}x", None
+    return "TensorMap", f"{TENSOR_MAP_BYTES}x", None
+
+
+class _Layout:
+    """Lays a struct out as C++ does."""
+
+    def __init__(self, root: _Field, map_alignment: int) -> None:
+        self._map_alignment, self._codes, self._size = map_alignment, "<", 0
+        self.paths: dict[int, str] = {}  # Each member's name, by its offset.
+        self.patched: list[int] = []  # The offsets of what a device fills in.
+        body = self._add_struct(root, "")
+        self.alignment, self.packer = self._alignment(root), struct.Struct(self._codes)
+        offsets = [f"static_assert(offsetof(Params, {path}) == {at});" for at, path in self.paths.items()]
+        size = f"static_assert(sizeof(Params) == {self._size});"
+        self.declaration = "\n".join(["struct Params {", *body, "};", *offsets, size])
+
+    def _alignment(self, field: _Field) -> int:
+        if not field[1]:
+            return max(self._alignment(inner) for _, inner in field[0])
+        return self._map_alignment if field[0] == "TensorMap" else struct.calcsize(field[1])
+
+    def _align(self, field: _Field) -> None:
+        self._append("x" * (-self._size % self._alignment(field)))
+
+    def _append(self, codes: str) -> None:
+        self._codes += codes
+        self._size += struct.calcsize("<" + codes)
+
+    def _add_struct(self, whole: _Field, prefix: str) -> list[str]:
+        self._align(whole)
+        lines = []
+        for name, field in whole[0]:
+            kind, code, count = field
+            declarator = name if count is None else f"{name}[{count}]"
+            if not code:
+                items = [name] if count is None else [f"{name}[{i}]" for i in range(count)]
+                bodies = [self._add_struct(field, f"{prefix}{item}.") for item in items]
+                lines += ["struct {", *bodies[0], f"}} {declarator};"]
+                continue
+            self._align(field)
+            self.paths[self._size] = prefix + name
+            self.patched += [self._size] * code.endswith("x")
+            self._append(code if count is None else f"{count}{code}")
+            is_stricter = kind == "TensorMap" and self._map_alignment > TENSOR_MAP_ALIGNMENT
+            lines.append(f"alignas({self._map_alignment}) " * is_stricter + f"{kind} {declarator};")
+        self._align(whole)
+        return [f"  {line}" for line in lines]
+
+
+_layout = lru_cache(maxsize=1024)(_Layout)
 
 
 class ParameterBlock:
-    """Lays out `members` as C++ does. A mapping is a nested struct, and a list is an array of them."""
+    """The struct `Params` and its bytes. A mapping is a nested struct, and a list is an array of them."""
 
     def __init__(self, members: Mapping[str, Member], map_alignment: int = TENSOR_MAP_ALIGNMENT) -> None:
-        self.members, self._map_alignment = members, map_alignment
-        self.template = bytearray()  # The block's bytes, with the constants in place.
+        values: list[int] = []
+        patched: list[Any] = []
+        layout = _layout(_field(members, values, patched), map_alignment)
+        self.members, self.alignment = members, layout.alignment
+        self.declaration, self.paths = layout.declaration, layout.paths
+        self.template = bytearray(layout.packer.pack(*values))  # With the constants in place.
         # What a device fills in, each with its byte offset in the block.
-        self.scalars: list[tuple[int, Scalar]] = []
-        self.pointers: list[tuple[int, Pointer]] = []
-        self.maps: list[tuple[int, TensorMap]] = []
-        self._offsets: dict[str, int] = {}
-        body = self._add_struct(members, "")
-        self.paths = {at: path for path, at in self._offsets.items()}  # Each member's name, by its offset.
-        self.declaration = "\n".join(
-            [
-                "struct Params {",
-                *body,
-                "};",
-                *(f"static_assert(offsetof(Params, {path}) == {at});" for path, at in self._offsets.items()),
-                f"static_assert(sizeof(Params) == {len(self.template)});",
-            ]
-        )
-
-    def align(self, member: Member) -> int:
-        self.template += bytes(-len(self.template) % _alignment(member, self._map_alignment))
-        return len(self.template)
-
-    def _add_struct(self, members: Mapping[str, Member], prefix: str) -> list[str]:
-        self.align(members)
-        lines = []
-        for name, member in members.items():
-            if isinstance(member, Mapping):
-                lines += ["struct {", *self._add_struct(member, f"{prefix}{name}."), f"}} {name};"]
-            elif isinstance(member, list):
-                bodies = [self._add_struct(item, f"{prefix}{name}[{i}].") for i, item in enumerate(member)]
-                lines += ["struct {", *bodies[0], f"}} {name}[{len(member)}];"]
-            else:
-                self._offsets[prefix + name] = self.align(member)
-                lines.append(self._add_value(name, member))
-        self.align(members)
-        return [f"  {line}" for line in lines]
-
-    def _add_value(self, name: str, member: Constant | Scalar | Pointer | TensorMap) -> str:
-        at = len(self.template)
-        if isinstance(member, TensorMap):
-            if all(member.box):
-                self.maps.append((at, member))
-            self.template += bytes(TENSOR_MAP_BYTES)
-            stricter = self._map_alignment > TENSOR_MAP_ALIGNMENT
-            return f"alignas({self._map_alignment}) " * stricter + f"TensorMap {name};"
-        if isinstance(member, Pointer):
-            self.pointers.append((at, member))
-            self.template += bytes(struct.calcsize("Q"))
-            return f"{'' if member.writable else 'const '}{member.tensor.dtype}* {name};"
-        if isinstance(member, Scalar):
-            self.scalars.append((at, member))
-            self.template += bytes(member.dtype.size)
-            return f"{member.dtype} {name};"
-        self.template += np.array(member.value, member.dtype.numpy).tobytes()
-        return f"{member.dtype} {name}{f'[{len(member.value)}]' if isinstance(member.value, tuple) else ''};"
+        places = list(zip(layout.patched, patched, strict=True))
+        self.scalars: list[tuple[int, Scalar]] = [x for x in places if type(x[1]) is Scalar]
+        self.pointers: list[tuple[int, Pointer]] = [x for x in places if type(x[1]) is Pointer]
+        self.maps = [(at, x) for at, x in places if isinstance(x, TensorMap) and all(x.box)]

@@ -2,10 +2,35 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import NamedTuple
 
 from falchion.codegen.params import Member, ParameterBlock
 from falchion.core.tensor import Tensor
+
+
+class EntryPoint(NamedTuple):
+    name: str
+    threads: str  # A C++ constant.
+    statements: tuple[str, ...]
+
+    def text(self, macro: str) -> str:
+        one, *more = self.statements
+        body = "".join(f"\n  {line}" for line in self.statements) + "\n" if more else f" {one} "
+        return f"{macro}({self.name}, {self.threads}, 1) {{{body}}}"
+
+
+class Outline(NamedTuple):
+    """The paragraphs of a source file, before and after the declaration of its parameters."""
+
+    before: tuple[str, ...]
+    after: tuple[str | EntryPoint, ...]
+
+
+@lru_cache(maxsize=1024)
+def render(outline: Outline, declaration: str, macro: str = "FL_KERNEL") -> str:
+    after = (part if isinstance(part, str) else part.text(macro) for part in outline.after)
+    return "\n\n".join(filter(None, ['#include "types.cuh"', *outline.before, declaration, *after])) + "\n"
 
 
 class Table(NamedTuple):
@@ -29,15 +54,16 @@ class Launch:
     blocks: int
     threads: int
     shared_bytes: int = 0
-    cluster: int = 1  # Blocks in a cluster.
+    cluster: int = 1  # CTAs in a cluster.
     table: Table | None = None
+    outline: Outline | None = None  # Of `source`, from which a list's kernel is rendered too.
 
 
 @dataclass(frozen=True)
 class Program:
     launches: tuple[Launch, ...]  # In order. Empty if there is nothing to write.
     workspace_bytes: int
-    source: str  # Of the product's own kernel.
+    source: str  # Of the main GEMM's kernel.
     copies: tuple[str, ...]  # A sentence on each copy that is made, for `explain`.
 
 
@@ -50,8 +76,7 @@ def helper_launch(
     shared_bytes: int = 0,
 ) -> Launch:
     """A kernel that is one call to `function`, a template of `header` with its arguments."""
-    params = ParameterBlock(members)
-    name = f"falchion_{function.partition('<')[0]}"
-    kernel = f"FL_KERNEL({name}, {threads}, 1) {{ {function}(p); }}"
-    source = f'#include "types.cuh"\n\n{params.declaration}\n\n#include "{header}"\n\n{kernel}\n'
-    return Launch(name, source, params, blocks, threads, shared_bytes)
+    params, name = ParameterBlock(members), f"falchion_{function.partition('<')[0]}"
+    outline = Outline((), (f'#include "{header}"', EntryPoint(name, str(threads), (f"{function}(p);",))))
+    source = render(outline, params.declaration)
+    return Launch(name, source, params, blocks, threads, shared_bytes, outline=outline)

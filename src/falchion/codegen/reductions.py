@@ -5,27 +5,28 @@ from collections.abc import Sequence
 
 from falchion.codegen.epilogue import REDUCERS
 from falchion.codegen.params import Member, Pointer, divisor, int32, int64
-from falchion.codegen.ports import CHUNK_ROWS
 from falchion.codegen.program import Launch, helper_launch
+from falchion.codegen.staging import CHUNK_ROWS
 from falchion.core.errors import ArgumentError
 from falchion.core.graph import Result
-from falchion.core.problem import MAX_EXTENT, Problem
+from falchion.core.problem import MAX_EXTENT
 from falchion.core.tensor import Tensor, Workspace, ceil_div
+from falchion.lowering.gemm import Gemm
 
 THREADS = 1024
 
 
 def reduction(
-    problem: Problem, result: Result, out: Tensor, chunk_columns: int, workspace: Workspace
+    gemm: Gemm, result: Result, out: Tensor, chunk_columns: int, workspace: Workspace
 ) -> tuple[Tensor, Launch]:
     """Where the epilogue stores each chunk's result, and the launch that combines them into `out`."""
     assert result.reduction
     if out.elements > MAX_EXTENT:
         raise ArgumentError(f"a reduction has {out.elements} results; expected at most {MAX_EXTENT}")
-    chunks = (*problem.batch, ceil_div(problem.m, CHUNK_ROWS), ceil_div(problem.n, chunk_columns))
+    chunks = (*gemm.batch, ceil_div(gemm.m, CHUNK_ROWS), ceil_div(gemm.n, chunk_columns))
     axes = range(-len(chunks), 0)
     reduced, kept = [a for a in axes if a in result.axes], [a for a in axes if a not in result.axes]
-    dtype = problem.epilogue.nodes[result.node].dtype
+    dtype = gemm.epilogue.graph.nodes[result.node].dtype
     terms = workspace.allocate(dtype, [chunks[a] for a in reduced] + [out.shape[a] for a in kept])
 
     count = math.prod(chunks[axis] for axis in reduced)

@@ -1,116 +1,133 @@
-"""The host's half of kernels/schedule/tiles.cuh: how the tiles, and pieces of them, are counted."""
+"""The host's half of kernels/schedule/: how tiles, and their parts along K, are counted.
+
+A "tile" here is a whole cluster's. The same arithmetic serves one kernel, on integers, and all the cost
+model's candidates at once, on arrays.
+"""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
 
-from falchion.codegen.blueprint import Blueprint
+from falchion.codegen.kernel import Kernel
 from falchion.codegen.params import Member, Pointer, divisor, int32, int64
-from falchion.codegen.ports import CHUNK_ROWS
+from falchion.codegen.staging import CHUNK_ROWS
 from falchion.core.errors import ConfigError
 from falchion.core.problem import MAX_EXTENT
-from falchion.core.tensor import ceil_div, round_up
+from falchion.core.tensor import ceil_div
+from falchion.lowering.gemm import Gemm
 
 
-def _clusters_at_once(blueprint: Blueprint) -> int:
-    """One too many would start only when another has ended, and so double a persistent kernel's time."""
-    multiprocessors, size = blueprint.multiprocessors, blueprint.cluster_size
-    if size <= 2:
-        return multiprocessors * blueprint.resident_blocks // size
-    # A cluster must lie within one GPC. Cards differ in those, but have about 120 in 132 in runs of 16.
-    whole, rest = divmod(multiprocessors * 120 // 132, 16)
-    return whole * (16 // size) + rest // size
+class Arithmetic(NamedTuple):
+    minimum: Callable[..., Any] = min
+    maximum: Callable[..., Any] = max
+    ceil_div: Callable[..., Any] = ceil_div
+    where: Callable[..., Any] = lambda condition, yes, no: yes if condition else no
+
+
+class Tiling(NamedTuple):
+    """What a schedule needs of a kernel."""
+
+    m: Any
+    n: Any
+    k: Any
+    cluster_size: Any
+    wave: Any  # How many clusters run at once.
+    has_whole_tiles: Any
+    stream_k: Any
+    is_persistent: Any
+
+    @staticmethod
+    def of(kernel: Kernel) -> "Tiling":
+        (m, n, k), cluster, stream_k = kernel.tile, kernel.cluster, bool(kernel.config.stream_k)
+        # With groups, so that a CTA walks through the offsets once for many tiles.
+        is_persistent = kernel.is_persistent or bool(kernel.traits.grouped_axis)
+        sizes = m * cluster[0], n * cluster[1], k, kernel.cluster_size, kernel.wave
+        return Tiling(*sizes, kernel.has_whole_tiles, stream_k, is_persistent)
 
 
 class Schedule:
-    """A "tile" here is a whole cluster's."""
+    """With groups, launches allow for any offsets, while `steps` and `whole_tiles` are for likely ones."""
 
-    header, scheduler = "schedule/tiles.cuh", "TileScheduler"
-
-    def __init__(self, blueprint: Blueprint) -> None:
-        problem, (tile_m, tile_n, tile_k) = blueprint.problem, blueprint.tile
-        self.batch = problem.batch
-        self.rows = ceil_div(problem.m, tile_m * blueprint.cluster[0])
-        self.columns = ceil_div(problem.n, tile_n * blueprint.cluster[1])
-        self.band_rows = min(blueprint.config.band or 1, self.rows)
-        self.steps = problem.steps(tile_k)
-        self.tiles = self._count_tiles(blueprint)
-        self.wave = max(1, _clusters_at_once(blueprint))
-
-        if blueprint.has_whole_tiles:
-            self.cut_tiles = self.tiles % self.wave if blueprint.has_cut_tiles else 0
-            self.span = max(1, ceil_div(self.cut_tiles * self.steps, self.wave))
-            self.pitch = self.steps
+    def __init__(self, gemm: Gemm, tiling: Tiling, arithmetic: Arithmetic) -> None:
+        self._gemm, self._tiling, self._arithmetic = gemm, tiling, arithmetic
+        divided, taps = arithmetic.ceil_div, gemm.taps
+        self.rows, self.columns = divided(gemm.m, tiling.m), divided(gemm.n, tiling.n)
+        self.steps = taps * divided(gemm.k // taps, tiling.k)
+        if gemm.groups and gemm.groups.axis == "m":
+            self.tiles = arithmetic.minimum(self.rows + gemm.batch[0], gemm.m) * self.columns
         else:
-            self.cut_tiles = self.tiles
-            self.span = max(1, ceil_div(self.steps, blueprint.split_k))
-            self.pitch = max(1, round_up(self.steps, self.span))
-        self.whole_tiles = self.tiles - self.cut_tiles
-        self.shares = ceil_div(self.cut_tiles * self.pitch, self.span) if self.steps else 0
+            self.tiles = math.prod(gemm.batch) * self.rows * self.columns
+        self.last_wave = self.tiles % tiling.wave
 
-        # Only the Hopper kernel gains from staying resident: it loads the next tile during the epilogue.
-        items = self.whole_tiles + self.shares
-        self.blocks = (min(items, self.wave) if blueprint.is_sm90 else items) * blueprint.cluster_size
-        self.partial_buffers = (self.shares + self.cut_tiles) * blueprint.cluster_size if self.shares else 0
-        cut_elements = self.cut_tiles * blueprint.cluster_size * tile_m * tile_n
-        self.cut_chunks = cut_elements // (CHUNK_ROWS * blueprint.chunk_columns)
-        counts = (self.tiles, self.blocks, self.cut_tiles * self.pitch, self.partial_buffers, self.cut_chunks)
+    def split(self, split_k: Any) -> None:
+        """Lays the split tiles end to end, `pitch` steps apart, and deals them out in shares of `span`."""
+        gemm, tiling, steps = self._gemm, self._tiling, self.steps
+        minimum, maximum, divided, where = self._arithmetic
+        whole = tiling.has_whole_tiles
+        self.split_tiles = where(whole, self.last_wave * tiling.stream_k, self.tiles)
+        self.whole_tiles = self.tiles - self.split_tiles
+        work, parts = where(whole, self.split_tiles * steps, steps), where(whole, tiling.wave, split_k)
+        self.span = maximum(1, divided(work, parts))
+        self.pitch = where(whole, steps, maximum(1, divided(steps, self.span)) * self.span)
+        self.shares = divided(self.split_tiles * self.pitch, self.span) * (gemm.k > 0)
+        self.partial_buffers = (self.shares + self.split_tiles) * tiling.cluster_size * (gemm.k > 0)
+        items = self.tiles if gemm.groups else self.whole_tiles + self.shares
+        self.blocks = where(tiling.is_persistent, minimum(items, tiling.wave), items) * tiling.cluster_size
+        groups = gemm.batch[0]
+        if gemm.groups and gemm.groups.axis == "k":
+            self.steps = divided(steps + groups // 2, max(1, groups))
+        elif gemm.groups and gemm.k:  # A group leaves half of its last row of tiles unused.
+            self.whole_tiles = maximum(min(groups, gemm.m), self.rows + groups // 2) * self.columns
+
+
+class KernelSchedule(Schedule):
+    def __init__(self, gemm: Gemm, kernel: Kernel) -> None:
+        super().__init__(gemm, Tiling.of(kernel), _INTEGERS)
+        self.split(kernel.config.split_k)
+        self._band_rows = min(kernel.config.band or 1, self.rows)
+        elements = self.split_tiles * kernel.cluster_size * kernel.tile[0] * kernel.tile[1]
+        self.split_chunks: int = elements // (CHUNK_ROWS * kernel.chunk_columns)
+        counts = (
+            self.tiles,
+            self.blocks,
+            self.split_tiles * self.pitch,
+            self.partial_buffers,
+            self.split_chunks,
+        )
         if max(counts) > MAX_EXTENT:
-            raise ConfigError(f"tile {blueprint.tile} cuts this problem into more than {MAX_EXTENT} pieces")
-
-    def _count_tiles(self, blueprint: Blueprint) -> int:
-        return math.prod(self.batch) * self.rows * self.columns
+            raise ConfigError(f"tile {kernel.tile} cuts this problem into more than {MAX_EXTENT} pieces")
 
     def members(self) -> Mapping[str, Member]:
-        last_band = (self.rows - 1) // self.band_rows
-        return {
-            "batch": [divisor(extent) for extent in self.batch],
+        gemm, band_rows = self._gemm, self._band_rows
+        last_band = (self.rows - 1) // band_rows
+        members: dict[str, Member] = {
+            "batch": [divisor(extent) for extent in gemm.batch],
             "tiles_per_matrix": divisor(self.rows * self.columns),
-            "tiles_per_band": divisor(self.band_rows * self.columns),
-            "band_rows": divisor(self.band_rows),
-            "last_band_rows": divisor(self.rows - last_band * self.band_rows),
+            "tiles_per_band": divisor(band_rows * self.columns),
+            "band_rows": divisor(band_rows),
+            "last_band_rows": divisor(self.rows - last_band * band_rows),
             "last_band": int32(last_band),
             "columns": int32(self.columns),
             "steps": int32(self.steps),
             "whole_tiles": int32(self.whole_tiles),
-            "cut_tiles": int32(self.cut_tiles),
+            "cut_tiles": int32(self.split_tiles),
             "shares": int32(self.shares),
             "span": divisor(self.span),
             "pitch": divisor(self.pitch),
         }
+        if groups := gemm.groups:
+            members["offsets"] = Pointer(groups.offsets)
+            members["offsets_stride"] = int64(groups.offsets.strides[0])
+            members["groups"] = int32(gemm.batch[0])
+            members["total"] = int32(gemm.m if groups.axis == "m" else gemm.k)
+        return members
 
 
-class GroupSchedule(Schedule):
-    """For schedule/groups.cuh. Launches allow for any offsets, and the cost model is told of likely ones."""
-
-    header, scheduler = "schedule/groups.cuh", "GroupScheduler"
-
-    def __init__(self, blueprint: Blueprint) -> None:
-        problem = self._problem = blueprint.problem
-        super().__init__(blueprint)
-        # In every family, so that a block walks through the offsets once for many tiles.
-        self.blocks = min(self.tiles, self.wave) * blueprint.cluster_size
-        (groups,) = self.batch
-        if problem.groups_split("k"):
-            self.steps = ceil_div(self.steps + groups // 2, max(1, groups))
-        elif blueprint.has_whole_tiles:  # A group leaves half of its last row of tiles unused.
-            self.whole_tiles = max(min(groups, problem.m), self.rows + groups // 2) * self.columns
-
-    def _count_tiles(self, blueprint: Blueprint) -> int:
-        if blueprint.problem.groups_split("k"):
-            return super()._count_tiles(blueprint)
-        return min(self.rows + self.batch[0], blueprint.problem.m) * self.columns
-
-    def members(self) -> Mapping[str, Member]:
-        problem = self._problem
-        assert problem.groups
-        return {
-            **super().members(),
-            "offsets": Pointer(problem.groups.offsets),
-            "offsets_stride": int64(problem.groups.offsets.strides[0]),
-            "groups": int32(self.batch[0]),
-            "total": int32(problem.m if problem.groups_split("m") else problem.k),
-        }
+_INTEGERS = Arithmetic()
 
 
-def make_schedule(blueprint: Blueprint) -> Schedule:
-    return (GroupSchedule if blueprint.problem.groups else Schedule)(blueprint)
+def scheduler_of(kernel: Kernel) -> tuple[str, str]:
+    """Its header and its class."""
+    if kernel.traits.grouped_axis:
+        return "schedule/groups.cuh", "GroupScheduler"
+    return "schedule/tiles.cuh", "TileScheduler"

@@ -67,13 +67,13 @@ class Blocked(Tensor):
         old = [axis for axis, extent in enumerate(self.shape) if extent != 1]
         new = [axis for axis, extent in enumerate(shape) if extent != 1]
         if [self.shape[axis] for axis in old] != [shape[axis] for axis in new]:
-            self.with_axes(())
+            self.viewed((), ())
         strides, blocks = [0] * len(shape), [1] * len(shape)
         for source, axis in zip(old, new, strict=True):
             strides[axis], blocks[axis] = self.strides[source], self.blocks[source]
         return replace(self, shape=tuple(shape), strides=tuple(strides), blocks=tuple(blocks))
 
-    def with_axes(self, axes: Sequence[tuple[int, int]]) -> NoReturn:
+    def viewed(self, shape: tuple[int, ...], strides: tuple[int, ...]) -> NoReturn:
         raise ArgumentError(
             f"an fl.blocked argument that covers {self.shape} would be reshaped, paired or cut into groups; "
             "expected it to be used on the axes that it was given for"

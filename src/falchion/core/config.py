@@ -7,7 +7,7 @@ import numpy as np
 
 from falchion.core.errors import ConfigError
 
-FAMILIES = ("sm90", "sm80", "simt")
+FAMILY_NAMES = ("sm90", "sm80", "simt")
 SCHEDULES = ("cooperative", "pingpong")
 
 
@@ -38,7 +38,7 @@ class Config:
 
     def __post_init__(self) -> None:
         choices = {
-            "family": FAMILIES,
+            "family": FAMILY_NAMES,
             "schedule": SCHEDULES,
             "stream_k": (False, True),
             "swap": (False, True),

@@ -50,3 +50,7 @@ class Result:
 class Graph:
     nodes: tuple[Node, ...]
     results: tuple[Result, ...]
+
+    @property
+    def has_reduction(self) -> bool:
+        return any(result.reduction for result in self.results)

@@ -1,22 +1,94 @@
 """What a call computes, with nothing about how."""
 
-from dataclasses import dataclass
-from enum import Enum
-from functools import cached_property
+from collections.abc import Callable
 from typing import Literal, NamedTuple
 
 from falchion.core.blocked import any_blocked
-from falchion.core.convolution import Convolution, Filters, Patches
+from falchion.core.convolution import Convolution
 from falchion.core.dtypes import F32, F64, FP8, HALF, I32, INT8, DType
 from falchion.core.errors import ArgumentError, ArgumentTypeError
 from falchion.core.graph import Graph
 from falchion.core.prologue import Bound, Prologue
-from falchion.core.tensor import Tensor, ceil_div
+from falchion.core.tensor import Tensor
 
 # The operand types that each value of `precision` applies to.
 PRECISIONS = {"tf32": (F32,), "3xtf32": (F32,), "fast_fp8": FP8}
 # Coordinates are 32-bit in kernels, and a tile may overhang the edge. Offsets are 64-bit.
 MAX_EXTENT = 2**31 - 2**12
+
+
+class Groups(NamedTuple):
+    """Group g has only the range of one axis from `offsets[g - 1]` to `offsets[g]`.
+
+    Where that axis is M, the groups share their outputs, in which rows past the last offset are zero.
+    """
+
+    offsets: Tensor
+    axis: Literal["m", "k"]
+
+
+class Matmul(NamedTuple):
+    """`a @ b`. With `groups`, the one batch axis is the group."""
+
+    a: Tensor  # (*batch, m, k)
+    b: Tensor  # (*batch, k, n)
+    groups: Groups | None = None
+
+    @staticmethod
+    def empty(shape: tuple[int, ...], a: DType = F32, b: DType = F32) -> "Matmul":
+        """One with K = 0. Its epilogue runs by itself, as an elementwise pass over `shape`."""
+        (*batch, m, n), strides = shape, (0,) * len(shape)
+        return Matmul(Tensor(0, a, (*batch, m, 0), strides), Tensor(0, b, (*batch, 0, n), strides))
+
+    @property
+    def operands(self) -> tuple[Tensor, Tensor]:
+        return self.a, self.b
+
+    @property
+    def names(self) -> tuple[str, str]:
+        return "a", "b"
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return *self.a.shape[:-1], self.b.shape[-1]
+
+    @property
+    def k(self) -> int:
+        return self.a.shape[-1]
+
+
+# Each has `operands` and their `names`, the accumulator's `shape`, and `k`, the terms in each element.
+Operation = Matmul | Convolution
+
+
+class Epilogue(NamedTuple):
+    """Its arrays have the accumulator's shape, with half the columns if halved, and 1 on a reduced axis."""
+
+    graph: Graph
+    inputs: tuple[Tensor, ...]
+    outputs: tuple[Tensor, ...]  # One for each result.
+
+    @property
+    def arrays(self) -> tuple[Tensor, ...]:
+        return self.inputs + self.outputs
+
+    @property
+    def depends_on_axes(self) -> bool:
+        """Whether it has coordinates, blocks or reductions, which refer to the axes that the user gave."""
+        has_index = any(node.op == "index" for node in self.graph.nodes)
+        return has_index or self.graph.has_reduction or any_blocked(self.inputs)
+
+    @property
+    def is_elementwise(self) -> bool:
+        """Whether it would do the same on any other arrangement of its arrays' elements."""
+        return not (self.depends_on_axes or any(node.halved for node in self.graph.nodes))
+
+    def mapped(self, change: Callable[[Tensor], Tensor]) -> "Epilogue":
+        return Epilogue(self.graph, tuple(map(change, self.inputs)), tuple(map(change, self.outputs)))
+
+    def on(self, arrays: list[Tensor]) -> "Epilogue":
+        """With these in the place of `self.arrays`."""
+        return Epilogue(self.graph, tuple(arrays[: len(self.inputs)]), tuple(arrays[len(self.inputs) :]))
 
 
 class Copy(NamedTuple):
@@ -26,146 +98,66 @@ class Copy(NamedTuple):
     destination: Tensor
 
 
-class Groups(NamedTuple):
-    """Batch number g of the product has only the range of one axis from `offsets[g - 1]` to `offsets[g]`.
-
-    Where that is M, the groups share their outputs, in which rows past the last offset are zero.
-    """
-
-    offsets: Tensor
-    axis: Literal["m", "k"]
-
-
-class Member(NamedTuple):
-    """One product of a list."""
-
-    problem: "Problem"
-    scalars: tuple[int, ...]  # The call's number for each scalar of its epilogue.
-
-
-class Forms(NamedTuple):
-    """How a kernel that several products share reads and writes their arrays."""
-
-    mn_major: tuple[bool, bool]  # Of `a` and `b`, where the mainloop has the choice.
-    ways: tuple[Enum, ...]  # Of the epilogue's ports.
-
-
-@dataclass(frozen=True)
-class Problem:
-    """`outputs = epilogue(a @ b, inputs)`. Every tensor is broadcast to the same batch axes."""
-
-    a: Tensor  # (*batch, m, k)
-    b: Tensor  # (*batch, k, n)
-    epilogue: Graph
-    inputs: tuple[Tensor, ...]  # (*batch, m, n), or n / 2 for a halved node
-    outputs: tuple[Tensor, ...]  # Likewise, one for each result; a reduced axis has extent 1.
+class Problem(NamedTuple):
+    operation: Operation
+    epilogue: Epilogue
     precision: str | None = None
-    # An epilogue may reshape an array in a way that its strides cannot follow. It then uses a dense twin
-    # in the first `scratch_bytes` of the workspace, filled before the product or emptied after it.
-    copies_before: tuple[Copy, ...] = ()
-    copies_after: tuple[Copy, ...] = ()
-    scratch_bytes: int = 0
-    # What is summed, if not `a @ b`. Those are then stand-ins, and (*batch, m, n) is the result's shape.
-    convolution: Convolution | None = None
-    # In the products that a convolution is rewritten as: what `a` and `b` stand in for, where they do.
-    views: tuple[Patches | Filters | None, Patches | Filters | None] = (None, None)
     # What makes each operand, if it is not the user's array itself. They run after `copies_before`.
     prologues: tuple[Prologue | None, Prologue | None] = (None, None)
     bound: tuple[Bound, ...] = ()  # For edited headers, whether the graphs use them or not.
-    groups: Groups | None = None
-    # The products of a list. All else is then a stand-in: a batch of products like a typical one of them.
-    members: tuple[Member, ...] = ()
-    forms: Forms | None = None
-    share: float = 1  # Of the GPU, where a launch runs several products side by side.
+    # An epilogue may reshape an array in a way that its strides cannot follow. It then uses a dense staging
+    # copy in the first `scratch_bytes` of the workspace, filled before the GEMM or emptied after it.
+    copies_before: tuple[Copy, ...] = ()
+    copies_after: tuple[Copy, ...] = ()
+    scratch_bytes: int = 0
 
-    def groups_split(self, axis: str) -> bool:
-        return self.groups is not None and self.groups.axis == axis
+    @staticmethod
+    def of_prologue(prologue: Prologue) -> "Problem":
+        """The pass that stores a prologue's result."""
+        matmul = Matmul.empty(prologue.result.shape)
+        if prologue.offsets:
+            matmul = matmul._replace(groups=Groups(prologue.offsets, "m"))
+        inputs = (prologue.source, *prologue.inputs)
+        return Problem(matmul, Epilogue(prologue.as_epilogue(), inputs, (prologue.result,)))
 
-    @cached_property
-    def batch(self) -> tuple[int, ...]:
-        return self.a.shape[:-2]
-
-    @cached_property
-    def m(self) -> int:
-        return self.a.shape[-2]
-
-    @cached_property
-    def n(self) -> int:
-        return self.b.shape[-1]
-
-    @cached_property
-    def k(self) -> int:
-        return self.a.shape[-1]
-
-    @cached_property
+    @property
     def accumulator(self) -> DType:
-        return accumulator_type(self.a.dtype, self.b.dtype)
+        a, b = self.operation.operands
+        return accumulator_type(a.dtype, b.dtype)
+
+    @property
+    def groups(self) -> Groups | None:
+        return self.operation.groups if isinstance(self.operation, Matmul) else None
 
     @property
     def slots_read_apart(self) -> set[int]:
         """Those that are read otherwise than by the epilogue, element by element."""
-        tensors = [self.a, self.b, *(x.value for x in self.bound if isinstance(x.value, Tensor))]
+        tensors = [*self.operation.operands, *(x.value for x in self.bound if isinstance(x.value, Tensor))]
         tensors += [self.groups.offsets] if self.groups else []
         for prologue in filter(None, self.prologues):
             tensors += [prologue.source, *prologue.inputs]
         return {tensor.slot for tensor in tensors}
 
-    @property
-    def is_elementwise(self) -> bool:
-        """Whether the epilogue would do the same on any other arrangement of its arrays' elements."""
-        graph = self.epilogue
-        return not (
-            any(node.halved or node.op == "index" for node in graph.nodes)
-            or any(result.reduction for result in graph.results)
-            or any_blocked(self.inputs)
-        )
 
-    @cached_property
-    def patches(self) -> tuple[Patches, ...]:
-        return tuple(view for view in self.views if isinstance(view, Patches))
+class ProblemList(NamedTuple):
+    """Matmuls of any sizes, which one call runs together."""
 
-    def gaps(self, side: int) -> Patches | None:
-        """The view of `a` or `b`, if the arrays leave out some of its rows or columns."""
-        view = self.views[side]
-        return view if isinstance(view, Patches) and view.has_gaps else None
-
-    @cached_property
-    def is_depthwise(self) -> bool:
-        return any(patches.depthwise for patches in self.patches)
-
-    @cached_property
-    def taps(self) -> int:
-        """How many equal runs K is made of."""
-        return next((patches.taps for patches in self.patches if not (patches.pitch or patches.depthwise)), 1)
-
-    def steps(self, depth: int) -> int:
-        """Along K. No step crosses from one run into the next."""
-        return self.taps * ceil_div(self.k // self.taps, depth)
+    problems: tuple[Problem, ...]
+    scalars: tuple[tuple[int, ...], ...]  # For each problem, the call's number for each of its scalars.
 
 
-def stand_in(tensor: Tensor, shape: tuple[int, ...]) -> Tensor:
-    """An operand that has a slot, a type and a shape, but is not read through its strides."""
-    return Tensor(tensor.slot, tensor.dtype, shape, (0,) * len(shape))
-
-
-def pass_of(prologue: Prologue) -> Problem:
-    """The prologue as the epilogue of a product with K = 0."""
-    *batch, m, n = prologue.result.shape
-    nothing = Tensor(prologue.source.slot, F32, (), ())
-    a, b = stand_in(nothing, (*batch, m, 0)), stand_in(nothing, (*batch, 0, n))
-    inputs = (prologue.source, *prologue.inputs)
-    groups = Groups(prologue.offsets, "m") if prologue.offsets else None
-    return Problem(a, b, prologue.as_epilogue(), inputs, (prologue.result,), groups=groups)
+def problems_in(problem: Problem | ProblemList) -> tuple[Problem, ...]:
+    return problem.problems if isinstance(problem, ProblemList) else (problem,)
 
 
 def accumulator_type(a: DType, b: DType, names: tuple[str, ...] = ("a", "b")) -> DType:
-    """The type that products of `a` and `b` are summed in. Refuses a pair that cannot be multiplied."""
+    """Refuses a pair that cannot be multiplied."""
     if a in INT8 and b in INT8:
         return I32
     if a is b is F64:
         return F64
-    narrow = [dtype in FP8 + INT8 for dtype in (a, b)]
-    if (a is b and a.is_float) or (a in FP8 and b in FP8) or (any(narrow) and (a in HALF or b in HALF)):
+    is_mixed = (a in HALF and b in FP8 + INT8) or (b in HALF and a in FP8 + INT8)
+    if (a is b and a.is_float) or (a in FP8 and b in FP8) or is_mixed:
         return F32
     raise ArgumentTypeError(
         f"cannot multiply {names[0]} of type {a.numpy} by {names[1]} of type {b.numpy}; expected the same "

@@ -8,8 +8,8 @@ from falchion.core.errors import ArgumentError
 @dataclass(frozen=True)
 class Target:
     capability: int  # 90 for compute capability 9.0
-    multiprocessors: int
-    shared_bytes: int  # The most that one block can opt into.
+    sm_count: int
+    shared_bytes: int  # The most that one CTA can opt into.
     l2_bytes: int
     clock_hz: float
     memory_bytes_per_second: float
@@ -18,7 +18,16 @@ class Target:
     @property
     def arch(self) -> str:
         """The compiler's name for it. wgmma exists in sm_90a alone."""
-        return "sm_90a" if self.capability == 90 else f"sm_{self.capability}"
+        return "sm_90a" if self.has_wgmma else f"sm_{self.capability}"
+
+    @property
+    def has_wgmma(self) -> bool:
+        return self.capability == 90
+
+    @property
+    def has_clusters(self) -> bool:
+        """And with them programmatic dependent launch."""
+        return self.capability >= 90
 
 
 _KIB, _MIB = 2**10, 2**20

@@ -3,7 +3,6 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
 
 from falchion.core.dtypes import DType
 
@@ -22,7 +21,7 @@ def ceil_div(value: int, divisor: int) -> int:
 
 
 def dense_strides(shape: Sequence[int]) -> tuple[int, ...]:
-    return tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
+    return tuple([math.prod(shape[axis + 1 :]) for axis in range(len(shape))])
 
 
 @dataclass(frozen=True)
@@ -40,45 +39,57 @@ class Tensor:
     def elements(self) -> int:
         return math.prod(self.shape)
 
-    @cached_property
+    @property
     def distinct_elements(self) -> int:
         """Without the repeats of broadcast axes."""
-        return math.prod(extent for extent, stride in self.axes if stride or not extent)
+        if all(self.strides):
+            return self.elements
+        return math.prod([extent for extent, stride in self.axes if stride or not extent])
 
-    @cached_property
+    @property
     def span(self) -> tuple[int, int]:
         """The lowest byte and one past the highest, counted from the slot's pointer."""
-        if not self.elements:
-            return self.offset, self.offset
-        reach = [(extent - 1) * stride * self.dtype.size for extent, stride in self.axes]
-        low, high = sum(min(r, 0) for r in reach), sum(max(r, 0) for r in reach)
-        return self.offset + low, self.offset + high + self.dtype.size
+        low = high = 0
+        for extent, stride in self.axes:
+            if not extent:
+                return self.offset, self.offset
+            if stride < 0:
+                low += (extent - 1) * stride
+            else:
+                high += (extent - 1) * stride
+        return self.offset + low * self.dtype.size, self.offset + (high + 1) * self.dtype.size
 
     @property
     def axes(self) -> list[tuple[int, int]]:
         """The extent and stride of each axis."""
-        return list(zip(self.shape, self.strides, strict=True))
+        return list(zip(self.shape, self.strides))  # noqa: B905 (a keyword doubles zip's cost)
 
     @property
     def has_contiguous_rows(self) -> bool:
         return self.strides[-1] == 1 or self.shape[-1] == 1
 
-    @cached_property
+    @property
     def has_aligned_rows(self) -> bool:
         """Whether TMA and vector accesses can take it: rows are contiguous and start on 16 bytes."""
-        steps = [stride * self.dtype.size for extent, stride in self.axes[:-1] if extent > 1]
-        return (
-            self.slot_aligned
-            and self.has_contiguous_rows
-            and self.offset % VECTOR_BYTES == 0
-            and all(step >= 0 and step % VECTOR_BYTES == 0 for step in steps)
-        )
+        if not (self.slot_aligned and self.has_contiguous_rows) or self.offset % VECTOR_BYTES:
+            return False
+        for extent, stride in self.axes[:-1]:
+            if extent > 1 and (stride < 0 or stride * self.dtype.size % VECTOR_BYTES):
+                return False
+        return True
+
+    def shape_only(self) -> "Tensor":
+        """For shape rules, when the strides and any blocks do not matter."""
+        return Tensor(self.slot, self.dtype, self.shape, (0,) * len(self.shape))
+
+    def viewed(self, shape: tuple[int, ...], strides: tuple[int, ...]) -> "Tensor":
+        return Tensor(self.slot, self.dtype, shape, strides, self.slot_aligned, self.offset)
 
     def with_axes(self, axes: Sequence[tuple[int, int]]) -> "Tensor":
-        return replace(self, shape=tuple(a[0] for a in axes), strides=tuple(a[1] for a in axes))
+        return self.viewed(tuple([axis[0] for axis in axes]), tuple([axis[1] for axis in axes]))
 
     def permuted(self, order: Sequence[int]) -> "Tensor":
-        return self.with_axes([self.axes[axis] for axis in order])
+        return self.viewed(tuple([self.shape[i] for i in order]), tuple([self.strides[i] for i in order]))
 
     def sliced(self, axis: int, start: int, step: int) -> "Tensor":
         """With `start::step` of that axis."""
@@ -86,15 +97,19 @@ class Tensor:
         axes[axis] = ceil_div(extent - start, step), stride * step
         return replace(self, offset=self.offset + start * stride * self.dtype.size).with_axes(axes)
 
+    def split(self, axis: int, parts: int) -> "Tensor":
+        """With that axis as two, of which the outer has the extent `parts`."""
+        axes, (extent, stride) = self.axes, self.axes[axis]
+        axes[axis : axis + 1] = (parts, extent // parts * stride), (extent // parts, stride)
+        return self.with_axes(axes)
+
     def transposed(self) -> "Tensor":
         """With the last two axes exchanged."""
-        return self._transposed
-
-    @cached_property
-    def _transposed(self) -> "Tensor":
         return self.permuted([*range(len(self.shape) - 2), -1, -2])
 
     def broadcast_to(self, shape: Sequence[int]) -> "Tensor":
+        if shape == self.shape:
+            return self
         axes = [(1, 0)] * (len(shape) - len(self.shape)) + self.axes
         pairs = zip(shape, axes, strict=True)
         return self.with_axes([(new, stride if old == new else 0) for new, (old, stride) in pairs])
@@ -102,7 +117,7 @@ class Tensor:
     def reshaped(self, shape: Sequence[int]) -> "Tensor | None":
         """The same elements in C order under a new shape, or None if no strides can express that."""
         if not self.elements:
-            return replace(self, shape=tuple(shape), strides=dense_strides(shape))
+            return self.viewed(tuple(shape), dense_strides(shape))
         old = [axis for axis in self.axes if axis[0] > 1]
         new: list[tuple[int, int]] = []
         left, stride = 1, 1  # What remains of the run of evenly spaced elements being dealt out.
@@ -120,7 +135,7 @@ class Tensor:
 
 
 class Workspace:
-    """Deals out a call's scratch memory."""
+    """A bump allocator over a call's scratch memory."""
 
     def __init__(self, used: int = 0) -> None:
         self.used = used

@@ -3,8 +3,8 @@
 from collections.abc import Callable, Sequence
 from typing import Protocol
 
-from falchion.core.config import Config
-from falchion.core.problem import Problem
+from falchion.codegen.program import Program
+from falchion.core.problem import Problem, ProblemList
 from falchion.core.target import Target
 
 
@@ -35,5 +35,5 @@ class Device(Protocol):
     def target(self) -> Target | None:
         """None where no kernel runs, and so no config is chosen."""
 
-    def prepare(self, problem: Problem, config: Config | None) -> Prepared:
-        """Compiles and loads whatever the problem needs. `config` has every field filled in."""
+    def prepare(self, problem: Problem | ProblemList, program: Program | None) -> Prepared:
+        """Compiles and loads the program. A device with no target gets none, and evaluates the problem."""

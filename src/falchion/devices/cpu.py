@@ -9,10 +9,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from falchion.core.blocked import blocks_of, stored
-from falchion.core.config import Config
 from falchion.core.convolution import CHANNELS_FIRST, Convolution, Window
 from falchion.core.errors import DeviceError
-from falchion.core.problem import Problem, pass_of
+from falchion.core.problem import Groups, Matmul, Problem, ProblemList
 from falchion.core.target import Target
 from falchion.core.tensor import Tensor
 from falchion.devices import edits
@@ -23,14 +22,14 @@ class CpuDevice:
     name = "cpu"
     target: Target | None = None
 
-    def prepare(self, problem: Problem, config: Config | None) -> "CpuCall | CpuList":
+    def prepare(self, problem: Problem | ProblemList, program: object) -> "CpuCall | CpuList":
         edits.report(self.name, None)
-        return CpuList(problem) if problem.members else CpuCall(problem)
+        return CpuList(problem) if isinstance(problem, ProblemList) else CpuCall(problem)
 
 
 class CpuList:
-    def __init__(self, problem: Problem) -> None:
-        self._calls = [(CpuCall(member.problem), member.scalars) for member in problem.members]
+    def __init__(self, problem: ProblemList) -> None:
+        self._calls = list(zip(map(CpuCall, problem.problems), problem.scalars, strict=True))
         self.workspace_bytes = max(call.workspace_bytes for call, _ in self._calls)
 
     def __call__(self, pointers: Sequence[int], scalars: Sequence[float], stream: int) -> None:
@@ -42,12 +41,14 @@ class CpuCall:
     def __init__(self, problem: Problem) -> None:
         self.problem = problem
         self.workspace_bytes = problem.scratch_bytes
-        self._passes = [CpuCall(pass_of(prologue)) for prologue in problem.prologues if prologue]
-        if any(node.op == "cuda" for node in problem.epilogue.nodes):
+        self._passes = [CpuCall(Problem.of_prologue(prologue)) for prologue in problem.prologues if prologue]
+        if any(node.op == "cuda" for node in problem.epilogue.graph.nodes):
             raise DeviceError(f"a function uses fl.cuda, but {edits.NO_CPP}")
 
     def __call__(self, pointers: Sequence[int], scalars: Sequence[float], stream: int) -> None:
         problem = self.problem
+        operation, groups, (graph, _, outputs) = problem.operation, problem.groups, problem.epilogue
+        splits_m = groups is not None and groups.axis == "m"
 
         def read(tensor: Tensor) -> NDArray[Any]:
             """With extent 1 where it repeats, so that a broadcast is never converted in full."""
@@ -59,34 +60,34 @@ class CpuCall:
             return values
 
         def write(tensor: Tensor, values: NDArray[Any]) -> None:
-            if problem.groups_split("m") and tensor in problem.outputs:  # The groups share one matrix.
+            if splits_m and tensor in outputs:  # The groups share one matrix.
                 tensor = tensor.with_axes([(1, 0), *tensor.axes[1:]])
             _view(tensor, pointers)[...] = convert(values, tensor.dtype)
 
-        for source, twin in problem.copies_before:
-            write(twin, read(source))
+        for source, staged in problem.copies_before:
+            write(staged, read(source))
         for prologue in self._passes:
             prologue(pointers, scalars, stream)
-        if problem.convolution:
-            sums = _convolve(problem.convolution, *(_view(x, pointers) for x in problem.convolution.operands))
-        elif problem.groups:
-            ends = _view(problem.groups.offsets, pointers)
-            sums = _grouped_product(problem, read(problem.a), read(problem.b), ends)
+        if isinstance(operation, Convolution):
+            exact = _convolve(operation, *(_view(x, pointers) for x in operation.operands))
+        elif groups:
+            ends = _view(groups.offsets, pointers)
+            exact = _grouped_matmul(operation, groups, read(operation.a), read(operation.b), ends)
         else:
-            sums = _product(problem, read(problem.a), read(problem.b))
-        accum, inputs = _rounded(problem, sums), [read(tensor) for tensor in problem.inputs]
-        if problem.groups_split("m"):
-            owners = np.searchsorted(ends, np.arange(problem.m), side="right")
-            results = evaluate(problem.epilogue, accum[:1], [_own_rows(x, owners) for x in inputs], scalars)
+            exact = _matmul(operation.k, read(operation.a), read(operation.b))
+        accum, inputs = _rounded(problem, exact), [read(tensor) for tensor in problem.epilogue.inputs]
+        if splits_m:
+            owners = np.searchsorted(ends, np.arange(operation.shape[-2]), side="right")
+            results = evaluate(graph, accum[:1], [_own_rows(x, owners) for x in inputs], scalars)
             results = [np.where((owners < len(ends))[:, None], x, np.zeros((), x.dtype)) for x in results]
         else:
-            results = evaluate(problem.epilogue, accum, inputs, scalars)
+            results = evaluate(graph, accum, inputs, scalars)
         # A result may be a view of an input that an earlier output overwrites.
         results[1:] = [result.copy() for result in results[1:]]
-        for tensor, result in zip(problem.outputs, results, strict=True):
+        for tensor, result in zip(outputs, results, strict=True):
             write(tensor, result)
-        for twin, destination in problem.copies_after:
-            write(destination, read(twin))
+        for staged, destination in problem.copies_after:
+            write(destination, read(staged))
 
 
 def _view(tensor: Tensor, pointers: Sequence[int]) -> NDArray[Any]:
@@ -98,24 +99,25 @@ def _view(tensor: Tensor, pointers: Sequence[int]) -> NDArray[Any]:
     return np.ndarray(tensor.shape, tensor.dtype.numpy, memory, tensor.offset - low, strides)
 
 
-def _product(problem: Problem, a: NDArray[Any], b: NDArray[Any]) -> NDArray[Any]:
+def _matmul(k: int, a: NDArray[Any], b: NDArray[Any]) -> NDArray[Any]:
     with np.errstate(all="ignore"):
-        a = np.broadcast_to(a.astype(np.float64), (*a.shape[:-1], problem.k))
-        b = np.broadcast_to(b.astype(np.float64), (*b.shape[:-2], problem.k, b.shape[-1]))
+        a = np.broadcast_to(a.astype(np.float64), (*a.shape[:-1], k))
+        b = np.broadcast_to(b.astype(np.float64), (*b.shape[:-2], k, b.shape[-1]))
         return np.asarray(a @ b)
 
 
-def _grouped_product(problem: Problem, a: NDArray[Any], b: NDArray[Any], ends: NDArray[Any]) -> NDArray[Any]:
-    (groups,), m, n, k = problem.batch, problem.m, problem.n, problem.k
-    a, b = np.broadcast_to(a, (groups, m, k)), np.broadcast_to(b, (groups, k, n))
-    sums = np.zeros((1 if problem.groups_split("m") else groups, m, n))
+def _grouped_matmul(
+    matmul: Matmul, groups: Groups, a: NDArray[Any], b: NDArray[Any], ends: NDArray[Any]
+) -> NDArray[Any]:
+    a, b = np.broadcast_to(a, matmul.a.shape), np.broadcast_to(b, matmul.b.shape)
+    result = np.zeros((1, *matmul.shape[1:]) if groups.axis == "m" else matmul.shape)
     with np.errstate(all="ignore"):
         for g, own in enumerate(itertools.starmap(slice, itertools.pairwise([0, *ends]))):
-            if problem.groups_split("m"):
-                sums[0, own] = a[g, own].astype(np.float64) @ b[g].astype(np.float64)
+            if groups.axis == "m":
+                result[0, own] = a[g, own].astype(np.float64) @ b[g].astype(np.float64)
             else:
-                sums[g] = a[g, :, own].astype(np.float64) @ b[g, own].astype(np.float64)
-    return sums
+                result[g] = a[g, :, own].astype(np.float64) @ b[g, own].astype(np.float64)
+    return result
 
 
 def _own_rows(array: NDArray[Any], owners: NDArray[Any]) -> NDArray[Any]:
@@ -137,8 +139,8 @@ def _meeting(window: Window, tap: int, extent: int) -> tuple[slice, slice]:
 
 
 def _convolve(conv: Convolution, first: NDArray[Any], second: NDArray[Any]) -> NDArray[Any]:
-    """One product for each tap, over the pixels at which it lies inside the image."""
-    result, groups = np.zeros(conv.shape), conv.groups
+    """One matmul for each tap, over the pixels at which it lies inside the image."""
+    result, groups = np.zeros(conv.result), conv.groups
     a, b = first.astype(np.float64), second.astype(np.float64)
     x, w, y = {"fprop": (a, b, result), "dgrad": (result, b, a), "wgrad": (b, result, a)}[conv.kind]
     filters, channels = w.shape[0] // groups, w.shape[3]
@@ -160,8 +162,8 @@ def _convolve(conv: Convolution, first: NDArray[Any], second: NDArray[Any]) -> N
     return result.transpose(CHANNELS_FIRST) if conv.channels_first else result
 
 
-def _rounded(problem: Problem, sums: NDArray[Any]) -> NDArray[Any]:
+def _rounded(problem: Problem, exact: NDArray[Any]) -> NDArray[Any]:
     """Sums are taken in f64, which is exact for 8-bit integers too, and rounded once. Integer sums wrap."""
     with np.errstate(all="ignore"):
-        sums = sums if problem.accumulator.is_float else sums.astype(np.int64)
-        return np.broadcast_to(sums.astype(problem.accumulator.numpy), (*problem.batch, problem.m, problem.n))
+        exact = exact if problem.accumulator.is_float else exact.astype(np.int64)
+        return np.broadcast_to(exact.astype(problem.accumulator.numpy), problem.operation.shape)

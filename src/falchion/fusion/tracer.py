@@ -10,7 +10,7 @@ import numpy as np
 from falchion.core.dtypes import BOOL, F32, F64, I32, I64, DType
 from falchion.core.errors import ArgumentError
 from falchion.core.graph import Graph, Node, Result
-from falchion.core.problem import Copy, Problem
+from falchion.core.problem import Copy, Epilogue, Operation, Problem
 from falchion.core.tensor import Tensor, Workspace
 from falchion.fusion.builder import Builder, Read, Term, too_long
 from falchion.fusion.conversions import check_converted_once, keeps_low_bits
@@ -67,18 +67,16 @@ class Trace:
         return self.graph if len(nodes) == len(self.graph.nodes) else _pruned(nodes, results)[0]
 
     def problem(
-        self, a: Tensor, b: Tensor, outputs: Sequence[Tensor], precision: str | None, scratch_bytes: int = 0
+        self, operation: Operation, outputs: Sequence[Tensor], precision: str | None, scratch_bytes: int = 0
     ) -> Problem:
-        """`a` and `b` are broadcast to the batch; `outputs` have the shapes of `results`, and any types."""
+        """`outputs` have the shapes of `results`, and any types."""
         workspace = Workspace(scratch_bytes)
         inputs = [follow(read.tensor, read.route, workspace) for read in self.reads]
         stores = [follow(out, r.route, workspace) for out, r in zip(outputs, self.results, strict=True)]
+        graph = self.graph_for([out.dtype for out in outputs])
         return Problem(
-            a,
-            b,
-            self.graph_for([out.dtype for out in outputs]),
-            tuple(tensor for tensor, _ in inputs),
-            tuple(tensor for tensor, _ in stores),
+            operation,
+            Epilogue(graph, tuple([x for x, _ in inputs]), tuple([x for x, _ in stores])),
             precision,
             copies_before=tuple(copy for _, copies in inputs for copy in copies),
             copies_after=tuple(Copy(twin, out) for _, copies in stores for out, twin in reversed(copies)),

@@ -10,7 +10,7 @@ from falchion.ops import conv, grouped, lists
 from falchion.ops.gemm import MATMUL, matmul
 from falchion.ops.prologues import hooks
 from falchion.ops.request import Request, make_request
-from falchion.ops.signature import Operation, Signature, read_call
+from falchion.ops.signature import Operator, Signature, read_call
 
 _CONVOLUTIONS: dict[object, str] = {
     conv.conv2d: "fprop",
@@ -62,17 +62,17 @@ def read_arguments(function: object, operands: tuple[Any, ...], keywords: dict[s
     plan: Any = getattr(function, "__self__", None)
     if hasattr(plan, "_as_function_call") and function == plan.run:
         function, operands, keywords = plan._as_function_call(*operands, **keywords)
-    operation: Operation
+    operator: Operator
     if function is matmul or function is MATMUL:
-        operation = MATMUL
+        operator = MATMUL
     elif isinstance(function, conv.Conv2dRules | lists.ListRules):
-        operation = function
+        operator = function
     elif function is grouped.grouped_matmul:
         if len(operands) != 2:
             raise ArgumentTypeError(f"got {len(operands)} operands; expected a and b, and then keywords")
         keywords = dict(keywords)
         own = [keywords.pop(name, None) for name in ("offsets", "out", "args")]
-        operation, arrays, keywords["out"], keywords["args"] = grouped.flattened(*operands, *own)
+        operator, arrays, keywords["out"], keywords["args"] = grouped.flattened(*operands, *own)
         operands = tuple(arrays)
     elif callable(function) and function in _CONVOLUTIONS:
         kind, keywords = _CONVOLUTIONS[function], dict(keywords)
@@ -80,7 +80,7 @@ def read_arguments(function: object, operands: tuple[Any, ...], keywords: dict[s
         shape = keywords.pop({"dgrad": "x_shape", "wgrad": "w_shape"}.get(kind, ""), None)
         if kind != "fprop" and len(operands) == 3:
             shape, operands = operands[-1], operands[:-1]
-        operation = conv.rules(kind, operands, shape, *geometry)
+        operator = conv.rules(kind, operands, shape, *geometry)
     else:
         name = getattr(function, "__name__", None)
         given = repr(name) if name else f"an object of type {type(function).__name__}"
@@ -88,14 +88,14 @@ def read_arguments(function: object, operands: tuple[Any, ...], keywords: dict[s
             f"got {given} for the function; expected falchion.matmul itself, grouped_matmul, a "
             "convolution or a plan's run, followed by its arguments"
         )
-    if len(operands) != len(operation.operands) or not keywords.keys() <= {*_KEYWORDS, *_PROLOGUES}:
+    if len(operands) != len(operator.operands) or not keywords.keys() <= {*_KEYWORDS, *_PROLOGUES}:
         raise ArgumentTypeError(
             f"got {len(operands)} operands and the keywords {list(keywords)}; "
-            f"expected {' and '.join(operation.operands)}, and keywords among {[*_KEYWORDS, *_PROLOGUES]}"
+            f"expected {' and '.join(operator.operands)}, and keywords among {[*_KEYWORDS, *_PROLOGUES]}"
         )
     values = {name: keywords.get(name) for name in _KEYWORDS}
     values["epilogue"] = hooks(values["epilogue"], *map(keywords.get, _PROLOGUES))
     values["out"], values["args"] = _with_placeholders((values["out"], values["args"]))
     values["stream"] = None if values["stream"] is None else stream_handle(values["stream"])
-    signature, pointers, scalars, loans = read_call(operation, list(_with_placeholders(operands)), **values)
+    signature, pointers, scalars, loans = read_call(operator, list(_with_placeholders(operands)), **values)
     return Arguments(signature, values["epilogue"], pointers, scalars, loans, values["stream"], keywords)

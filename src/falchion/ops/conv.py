@@ -10,13 +10,12 @@ from typing import Any
 from falchion.core.config import Config
 from falchion.core.convolution import CHANNELS_FIRST, CHANNELS_LAST, OPERAND_NAMES, Convolution, Window
 from falchion.core.errors import ArgumentError
-from falchion.core.problem import MAX_EXTENT, stand_in
+from falchion.core.problem import MAX_EXTENT
 from falchion.core.tensor import Tensor, ceil_div, round_up
 from falchion.fusion.dynamo import in_dynamo, is_imported
 from falchion.fusion.shaping import integers
 from falchion.ops.dispatch import dispatch
 from falchion.ops.prologues import hooks
-from falchion.ops.signature import Product
 
 Pair = int | Sequence[int]
 Padding = int | str | Sequence[int | Sequence[int]]
@@ -61,22 +60,14 @@ class Conv2dRules:
             "layout": self.layout,
         }
 
-    def product(self, *operands: Tensor) -> Product:
+    def describe(self, *operands: Tensor) -> tuple[Convolution, Shape]:
         given = {name: tensor.shape for name, tensor in zip(self.operands, operands, strict=True)}
         given |= {} if self.shape is None else {self._result: self.shape}
         windows, shapes = self.geometry(given)
         first = self.layout == "NCHW"
         a, b = (tensor.permuted(CHANNELS_LAST) if first else tensor for tensor in operands)
-        result, (filters, rows, columns, channels) = shapes[self._result], shapes["w"]
-        terms = {
-            "fprop": rows * columns * channels,
-            "dgrad": rows * columns * filters // self._groups,
-            "wgrad": math.prod(shapes["y"][:3]),
-        }[self.kind]
-        convolution = Convolution(self.kind, (a, b), windows, self._groups, result, first)
-        shape = self.ordered(result)
-        a, b = stand_in(a, (*shape[:3], terms)), stand_in(b, (*shape[:2], terms, shape[3]))
-        return Product(a, b, shape, convolution)
+        convolution = Convolution(self.kind, (a, b), windows, self._groups, shapes[self._result], first)
+        return convolution, convolution.shape
 
     def ordered(self, shape: Shape) -> Shape:
         """A channels-last shape as the user writes it."""

@@ -15,7 +15,7 @@ from falchion.devices.cuda.context import LEGACY_STREAM, get_context
 from falchion.devices.cuda.memory import get_pool
 from falchion.fusion.dynamo import has_recent_torch, in_dynamo, untraced
 from falchion.ops.request import Request, make_request
-from falchion.ops.signature import RETRACE, Operation, Signature, read_call
+from falchion.ops.signature import RETRACE, Operator, Signature, read_call
 from falchion.ops.staging import Staged
 
 MAX_PREPARED_CALLS = 4096
@@ -52,7 +52,7 @@ class Call:
         exports = [(slot, kinds[slot].export) for slot in range(given, len(layouts))]
         self.exports = [(slot, export) for slot, export in exports if export]
         self.output_slots = request.output_slots
-        self.single_slot = self.output_slots[0] if request.trace.single else None
+        self.single_slot = self.output_slots[0] if request.single else None
 
         # The first framework that has streams lends its stream and its memory. Any others are guests.
         on_gpu = dict.fromkeys(kind for kind, x in zip(kinds, layouts, strict=True) if x.gpu is not None)
@@ -60,7 +60,7 @@ class Call:
         self.current_stream: Any = frameworks[0].current_stream if frameworks else None
         self.guests: list[Any] = [kind.current_stream for kind in frameworks[1:]]
 
-        prepared = device.prepare(problem, request.choose()[0])
+        prepared = device.prepare(problem, request.generate()[1])
         if request.twins:
             prepared = Staged(prepared, problem, request.twins, request.first_output, gpu)
         self.run, self.workspace_bytes = request.guarded(prepared).__call__, prepared.workspace_bytes
@@ -73,9 +73,7 @@ def prepared_call(signature: tuple[Any, ...], epilogue: Any) -> Call:
     with contextlib.suppress(KeyError, TypeError):  # If something is unhashable, Request says what.
         return _calls[signature]
     request = make_request(Signature(*signature), epilogue)
-    key = (
-        (signature, request.trace, *request.prologues) if request.signature.epilogue is RETRACE else signature
-    )
+    key = (signature, *request.traced) if request.signature.epilogue is RETRACE else signature
     try:
         call = _calls.get(key)
     except TypeError as error:
@@ -98,7 +96,7 @@ def _keep(key: object, call: Call) -> None:
 
 
 def dispatch(
-    operation: Operation,
+    operator: Operator,
     arrays: list[Any],
     out: Any,
     out_dtype: Any,
@@ -114,16 +112,16 @@ def dispatch(
         if out is None and config is None and stream is None and has_recent_torch():
             from falchion.torch.recording import plain_call
 
-            results = plain_call(operation, arrays, out_dtype, epilogue, args, precision, device)
+            results = plain_call(operator, arrays, out_dtype, epilogue, args, precision, device)
             if results is not None:
                 return results
         # torch.compile would otherwise trace all that follows, and turn its NumPy into PyTorch.
         outside = untraced(dispatch)
-        return outside(operation, arrays, out, out_dtype, epilogue, args, precision, config, device, stream)
+        return outside(operator, arrays, out, out_dtype, epilogue, args, precision, config, device, stream)
     if stream is not None:
         stream = stream_handle(stream)
     signature, pointers, scalars, loans = read_call(
-        operation, arrays, out, out_dtype, epilogue, args, precision, config, device, stream
+        operator, arrays, out, out_dtype, epilogue, args, precision, config, device, stream
     )
     try:
         call = _calls.get(signature)

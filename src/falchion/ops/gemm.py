@@ -6,11 +6,10 @@ from typing import Any
 
 from falchion.core.config import Config
 from falchion.core.errors import ArgumentError
-from falchion.core.problem import MAX_EXTENT
+from falchion.core.problem import MAX_EXTENT, Matmul
 from falchion.core.tensor import Tensor
 from falchion.ops.dispatch import dispatch
 from falchion.ops.prologues import Hooks
-from falchion.ops.signature import Product
 
 
 class _Matmul:
@@ -19,11 +18,15 @@ class _Matmul:
     def __reduce__(self) -> str:
         return "MATMUL"  # It is told by identity, so a copied plan must have this one too.
 
-    def product(self, *operands: Tensor) -> Product:
+    def describe(self, *operands: Tensor) -> tuple[Matmul, tuple[int, ...]]:
         a, b = operands
-        shapes = f"cannot multiply a of shape {a.shape} by b of shape {b.shape}"
+
+        def refusal(expected: str) -> ArgumentError:
+            shapes = f"a of shape {operands[0].shape} by b of shape {operands[1].shape}"
+            return ArgumentError(f"cannot multiply {shapes}; expected {expected}")
+
         if not a.shape or not b.shape:
-            raise ArgumentError(f"{shapes}; expected at least one axis each")
+            raise refusal("at least one axis each")
         rows, columns = a.shape[-2:-1], b.shape[-1:] if len(b.shape) > 1 else ()
         if not rows:
             a = a.with_axes([(1, 0), *a.axes])
@@ -32,16 +35,14 @@ class _Matmul:
         (m, k), (b_rows, n) = a.shape[-2:], b.shape[-2:]
         if k != b_rows:
             advice = " (b.T would fit)" if columns and k == n and len(b.shape) == 2 else ""
-            raise ArgumentError(
-                f"{shapes}; expected as many columns in a, {k}, as rows in b, {b_rows}{advice}"
-            )
+            raise refusal(f"as many columns in a, {k}, as rows in b, {b_rows}{advice}")
         if max(m, n, k) > MAX_EXTENT:
-            raise ArgumentError(f"{shapes}; expected at most {MAX_EXTENT} rows and columns")
+            raise refusal(f"at most {MAX_EXTENT} rows and columns")
         pairs = list(zip_longest(a.shape[-3::-1], b.shape[-3::-1], fillvalue=1))[::-1]
         if any(x != y and 1 not in (x, y) for x, y in pairs):
-            raise ArgumentError(f"{shapes}; expected leading axes that broadcast together")
+            raise refusal("leading axes that broadcast together")
         batch = tuple(y if x == 1 else x for x, y in pairs)
-        return Product(a.broadcast_to((*batch, m, k)), b.broadcast_to((*batch, k, n)), batch + rows + columns)
+        return Matmul(a.broadcast_to((*batch, m, k)), b.broadcast_to((*batch, k, n))), batch + rows + columns
 
 
 MATMUL = _Matmul()

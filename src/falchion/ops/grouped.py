@@ -7,12 +7,11 @@ from typing import Any
 
 import numpy as np
 
-from falchion import fusion
 from falchion.core.blocked import Blocked, blocks_of, stored
 from falchion.core.config import Config
 from falchion.core.dtypes import I32, I64
 from falchion.core.errors import ArgumentError, ArgumentTypeError
-from falchion.core.problem import MAX_EXTENT, Groups, Problem
+from falchion.core.problem import MAX_EXTENT, Epilogue, Groups, Matmul, Problem
 from falchion.core.prologue import Prologue
 from falchion.core.tensor import Tensor
 from falchion.devices.base import Guarded, Prepared
@@ -21,7 +20,7 @@ from falchion.ops.dispatch import dispatch
 from falchion.ops.gemm import MATMUL
 from falchion.ops.prologues import hooks
 from falchion.ops.request import Request
-from falchion.ops.signature import Operation, Product
+from falchion.ops.signature import Operator
 
 _OFFSETS = 2  # Their slot.
 
@@ -31,24 +30,22 @@ class _OffsetsRequest(Request):
 
     @property
     def _groups(self) -> Groups:
-        assert self._product.groups
-        return self._product.groups
+        assert isinstance(self.operation, Matmul) and self.operation.groups
+        return self.operation.groups
 
     @functools.cached_property
     def _group_strides(self) -> dict[int, int]:
         """By slot, of the arguments that have a matrix for each group and were traced as their first."""
         return {}
 
-    def _trace_with(self, epilogue: Any, args: dict[str, Any]) -> fusion.Trace:
-        if self._groups.axis == "k":
-            return super()._trace_with(epilogue, args)
-        trace = super()._trace_with(epilogue, self._for_matrix(args))
-        if any(result.reduction and -2 in result.axes for result in trace.graph.results):
+    def _trace_epilogue(self, args: dict[str, Any]) -> None:
+        splits_m = self._groups.axis == "m"
+        super()._trace_epilogue(self._for_matrix(args) if splits_m else args)
+        if splits_m and any(result.reduction and -2 in result.axes for result in self.trace.graph.results):
             raise ArgumentError(
                 "the epilogue reduces over rows, which belong to different groups; "
                 "expected reductions along axis -1 only where groups split M"
             )
-        return trace
 
     def _for_matrix(self, args: dict[str, Any]) -> dict[str, Any]:
         return {name: self._first_group(name, x) for name, x in args.items()}
@@ -82,7 +79,7 @@ class _OffsetsRequest(Request):
 
     @functools.cached_property
     def problem(self) -> Problem:
-        problem = super().problem
+        problem = self._traced_problem()
         for source, _ in problem.copies_before:
             if source.slot in self._group_strides:
                 raise ArgumentError(
@@ -90,22 +87,24 @@ class _OffsetsRequest(Request):
                     "expected a contiguous array for an argument that differs by group"
                 )
         first, second = map(self._grouped_prologue, problem.prologues, (0, 1))
-        problem = replace(problem, groups=self._groups, prologues=(first, second))
+        problem = problem._replace(prologues=(first, second))
         if self._groups.axis == "k":
             return problem
         # A reduction's second kernel is to write each row once.
-        outputs = [
+        graph, inputs, outputs = problem.epilogue
+        outputs = tuple(
             x.broadcast_to((1, *x.shape)) if result.reduction else self._for_each_group(x)
-            for x, result in zip(problem.outputs, problem.epilogue.results, strict=True)
-        ]
-        a, *inputs = map(self._for_each_group, (problem.a, *problem.inputs))
-        return replace(problem, a=a, b=self.hooks.operands[1], inputs=tuple(inputs), outputs=tuple(outputs))
+            for x, result in zip(outputs, graph.results, strict=True)
+        )
+        a, *read = map(self._for_each_group, (problem.operation.operands[0], *inputs))
+        matmul = Matmul(a, self.hooks.operands[1], self._groups)
+        return problem._replace(operation=matmul, epilogue=Epilogue(graph, tuple(read), outputs))
 
     def guarded(self, prepared: Prepared) -> Prepared:
         layout, axis = self.layouts[_OFFSETS], self._groups.axis
         if layout.gpu is not None or layout.is_empty:
             return prepared
-        total = self.problem.m if axis == "m" else self.problem.k
+        total = self.operation.shape[-2] if axis == "m" else self.operation.k
 
         def check(pointers: Sequence[int]) -> None:
             ends = layout.view(pointers[_OFFSETS]).astype(layout.dtype.numpy)
@@ -124,7 +123,7 @@ class _OffsetsRules:
     operands: tuple[str, ...] = ("a", "b", "offsets")
     request = _OffsetsRequest
 
-    def product(self, *operands: Tensor) -> Product:
+    def describe(self, *operands: Tensor) -> tuple[Matmul, tuple[int, ...]]:
         a, b, offsets = operands
         if offsets.dtype not in (I32, I64):
             raise ArgumentTypeError(f"offsets has type {offsets.dtype.numpy}; expected int32 or int64")
@@ -138,16 +137,16 @@ class _OffsetsRules:
                 f"a has shape {a.shape} and b has shape {b.shape}; expected (M, K), and ({groups}, K, N) "
                 f"for {groups} groups that split M, or (K, N) for groups that split K"
             )
-        batched = MATMUL.product(a.broadcast_to((groups, *a.shape)) if len(b.shape) == 2 else a, b)
         if len(b.shape) == 2:
-            return batched._replace(groups=Groups(offsets, "k"))
-        return Product(a, b.with_axes(b.axes[1:]), batched.shape[1:], groups=Groups(offsets, "m"))
+            batched, shape = MATMUL.describe(a.broadcast_to((groups, *a.shape)), b)
+            return batched._replace(groups=Groups(offsets, "k")), shape
+        return Matmul(a, b.with_axes(b.axes[1:]), Groups(offsets, "m")), MATMUL.describe(a, b)[1][1:]
 
 
 OFFSETS_RULES = _OffsetsRules()
 
 
-def flattened(a: Any, b: Any, offsets: Any, out: Any, args: Any) -> tuple[Operation, list[Any], Any, Any]:
+def flattened(a: Any, b: Any, offsets: Any, out: Any, args: Any) -> tuple[Operator, list[Any], Any, Any]:
     """The operation, its operands, `out` and `args`, as `dispatch` takes them."""
     if offsets is None:
         return lists.flattened(a, b, out, args)

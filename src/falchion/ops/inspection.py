@@ -5,17 +5,18 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from falchion import codegen, devices
 from falchion.codegen.edits import survey
 from falchion.codegen.program import Program
 from falchion.core.config import Config
-from falchion.core.convolution import CHANNELS_FIRST
-from falchion.core.problem import Problem
+from falchion.core.convolution import CHANNELS_FIRST, Convolution
+from falchion.core.problem import Problem, ProblemList, problems_in
 from falchion.devices import edits
 from falchion.devices.cuda.context import get_context
 from falchion.ops.arguments import read_arguments
 from falchion.ops.dispatch import choose_stream, prepared_call
-from falchion.ops.signature import Operation
+from falchion.ops.signature import Operator
+
+_NO_KERNEL = "the cpu device computes with NumPy and runs no kernel"
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -24,7 +25,7 @@ class Explanation:
     config: Config | None  # None on the cpu device.
     reason: str  # Why this config.
     copies: tuple[str, ...]  # A sentence on each copy that is made.
-    problem: Problem
+    problem: Problem | ProblemList
     program: Program | None
 
     @property
@@ -38,14 +39,14 @@ class Explanation:
         return {path: not reason for path, reason in edits.usage(survey(), self.device, self.program).items()}
 
     def __repr__(self) -> str:
-        a, b = self.problem.a, self.problem.b
-        label = "matmul"
-        if convolution := self.problem.convolution:
-            label, (a, b) = convolution.kind, convolution.operands
+        first, *others = problems_in(self.problem)
+        label, (a, b) = "groups" if first.groups else "matmul", first.operation.operands
+        if isinstance(convolution := first.operation, Convolution):
+            label = convolution.kind
             if convolution.channels_first:
                 a, b = a.permuted(CHANNELS_FIRST), b.permuted(CHANNELS_FIRST)
-        if self.problem.members or self.problem.groups:
-            label = "typically" if self.problem.members else "groups"
+        elif others:
+            label = f"1 of {1 + len(others)}"
         rows = [(label, f"{a.dtype} {a.shape} x {b.dtype} {b.shape}"), ("device", self.device)]
         rows += [("config", repr(self.config)), ("reason", self.reason)]
         if self.program:
@@ -61,15 +62,14 @@ class Explanation:
         return "\n".join(f"{label:<11}{text}" for label, text in rows)
 
 
-def explain(function: Callable[..., Any] | Operation, *operands: Any, **keywords: Any) -> Explanation:
+def explain(function: Callable[..., Any] | Operator, *operands: Any, **keywords: Any) -> Explanation:
     """What `function(*operands, **keywords)` would run, and why. Nothing is compiled or launched.
 
     `function` is `matmul`, `grouped_matmul`, a convolution or a plan's `run`.
     """
     request = read_arguments(function, operands, keywords).request()
-    config, reason = request.choose()
-    target = devices.get_target(request.device)
-    program = codegen.lower(request.problem, config, target) if config and target else None
+    choice, program = request.generate()
+    config, reason = (choice.config, choice.reason) if choice else (None, _NO_KERNEL)
     place = "the GPU" if request.gpu is not None else "a buffer with aligned elements in native byte order"
     staged = [
         f"{request.names[slot]} is copied {'to' if slot < request.first_output else 'from'} {place}"
@@ -79,7 +79,7 @@ def explain(function: Callable[..., Any] | Operation, *operands: Any, **keywords
     return Explanation(request.device, config, reason, copies, request.problem, program)
 
 
-def waiter(function: Callable[..., Any] | Operation, *operands: Any, **keywords: Any) -> Callable[[], None]:
+def waiter(function: Callable[..., Any] | Operator, *operands: Any, **keywords: Any) -> Callable[[], None]:
     """A function that waits for the stream on which this call would be queued now."""
     given = read_arguments(function, operands, keywords)
     call = prepared_call(given.signature, given.functions)

@@ -2,23 +2,19 @@
 
 import functools
 import itertools
-from collections.abc import Mapping
-from dataclasses import replace
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from falchion import fusion
-from falchion.codegen.lists import common_forms
-from falchion.core.blocked import stored
 from falchion.core.errors import ArgumentError, ArgumentTypeError
-from falchion.core.graph import Graph
-from falchion.core.problem import Member, Problem, check_precision
+from falchion.core.problem import Matmul, Operation, ProblemList, check_precision
 from falchion.core.tensor import Tensor
 from falchion.devices.base import Guarded, Prepared
+from falchion.fusion.tracer import Output
 from falchion.ops.gemm import MATMUL
 from falchion.ops.overlap import Pair, Sweep
 from falchion.ops.prologues import Tracing
 from falchion.ops.request import Request
-from falchion.ops.signature import Product
 
 # A list's first call takes a few milliseconds of the host's time for each.
 MAX_PRODUCTS = 10_000
@@ -32,24 +28,24 @@ class _Item(NamedTuple):
 
 
 class _ListRequest(Request):
-    """Its trace has all the products' results: the first of each product, then the second, and so on."""
+    """Its results are the first of each GEMM, then the second, and so on."""
 
-    def _trace(self, epilogue: Any) -> fusion.Trace:
-        count = len(self.signature.operation.operands) // 2
+    def _trace(self, epilogue: Any) -> tuple[Sequence[Output], bool]:
+        count = len(self.signature.operator.operands) // 2
         if not count:
             raise ArgumentError("a and b are empty lists, which run nothing; expected at least one product")
         shared, own = self._shared_and_own(count)
-        self._traced: list[tuple[Tracing, Product, fusion.Trace, tuple[int, ...]]] = []
+        self._traced: list[tuple[Tracing, Operation, fusion.Trace, tuple[int, ...]]] = []
         for i in range(count):
             args = shared | own[i]
             # Each product numbers its scalars from 0, so that all can have the same kernel.
             scalars = {name: x for name, x in args.items() if isinstance(x, fusion.ScalarArgument)}
             args |= {name: x._replace(position=at) for at, (name, x) in enumerate(scalars.items())}
             self._trace_prologues(epilogue, self.tensors[i : 2 * count : count], args)
-            self._product = self._checked_product(i, count)
-            trace = self._trace_with(self.hooks.epilogue, self.hooks.epilogue_args)
+            self.operation, self.shape = self._described(i, count)
+            self._trace_epilogue(self.hooks.epilogue_args)
             self._traced.append(
-                (self.hooks, self._product, trace, tuple(x.position for x in scalars.values()))
+                (self.hooks, self.operation, self.trace, tuple(x.position for x in scalars.values()))
             )
 
         traces = [trace for _, _, trace, _ in self._traced]
@@ -57,13 +53,7 @@ class _ListRequest(Request):
         if any(len(trace.results) != results for trace in traces):
             raise ArgumentError("the epilogue's number of results varies; expected one for all the products")
         self._spread_outputs(count, results)
-        graphs = [trace.graph for trace in traces]
-        return fusion.Trace(
-            Graph(sum((g.nodes for g in set(graphs)), ()), tuple(r for g in graphs for r in g.results)),
-            tuple(read for trace in traces for read in trace.reads),
-            tuple(trace.results[r] for r in range(results) for trace in traces),
-            single=False,
-        )
+        return [trace.results[r] for r in range(results) for trace in traces], False
 
     def _shared_and_own(self, count: int) -> tuple[dict[str, Any], list[dict[str, Any]]]:
         """Those that all the products share, and each one's own."""
@@ -76,7 +66,7 @@ class _ListRequest(Request):
                 shared[key] = value
         return shared, own
 
-    def _checked_product(self, i: int, count: int) -> Product:
+    def _described(self, i: int, count: int) -> tuple[Matmul, tuple[int, ...]]:
         for first in (0, count):
             name, tensor, dtype = self.names[first + i], self.tensors[first + i], self.tensors[first].dtype
             if len(tensor.shape) != 2:
@@ -88,7 +78,7 @@ class _ListRequest(Request):
         a, b = self.hooks.operands
         check_precision(self.signature.precision, a.dtype, b.dtype)
         try:
-            return MATMUL.product(a, b)
+            return MATMUL.describe(a, b)
         except ArgumentError as error:
             raise ArgumentError(f"a[{i}] and b[{i}]: {error}") from None
 
@@ -104,17 +94,12 @@ class _ListRequest(Request):
         self.signature = self.signature._replace(out_dtype=tuple(x for x in dtypes for _ in range(count)))
 
     @functools.cached_property
-    def problem(self) -> Problem:
-        count, members = len(self._traced), []
-        for i, (hooks, product, trace, scalars) in enumerate(self._traced):
+    def problem(self) -> ProblemList:
+        count, problems = len(self._traced), []
+        for i, (hooks, operation, trace, _) in enumerate(self._traced):
             outputs = [self.tensors[slot] for slot in self.output_slots[i::count]]
-            members.append(
-                Member(hooks.problem(trace, product.a, product.b, outputs, self.signature.precision), scalars)
-            )
-        typical, config = _typical([member.problem for member in members]), self.signature.config
-        alike = [member.problem for member in members if member.problem.epilogue == typical.epilogue]
-        forms = None if config and config.swap else common_forms(alike)
-        return replace(typical, members=tuple(members), forms=forms)
+            problems.append(hooks.problem(trace, operation, outputs, self.signature.precision))
+        return ProblemList(tuple(problems), tuple(scalars for *_, scalars in self._traced))
 
     def pairs(self) -> list[tuple[int, int, int, int, Pair]]:
         return []
@@ -122,33 +107,8 @@ class _ListRequest(Request):
     def guarded(self, prepared: Prepared) -> Prepared:
         if self.first_output == self.given:
             return prepared
-        problems = [member.problem for member in self.problem.members]
-        return Guarded(prepared, Sweep(problems, self.names, self.layouts[: self.given], self.first_output))
-
-
-def _typical(problems: list[Problem]) -> Problem:
-    """What a config is chosen for: the product that halves the work, repeated to make up all of it."""
-
-    def work(problem: Problem) -> int:
-        return max(1, problem.m * problem.n) * problem.k
-
-    ranked = sorted(problems, key=work)
-    totals = list(itertools.accumulate(map(work, ranked)))
-    middle = next(x for x, total in zip(ranked, totals, strict=True) if 2 * total >= totals[-1])
-    count = max(1, totals[-1] // max(1, work(middle)))
-
-    def repeated(tensor: Tensor) -> Tensor:
-        return stored(tensor).with_axes([(count, 16 * tensor.elements), *tensor.axes])
-
-    inputs, outputs = (tuple(map(repeated, arrays)) for arrays in (middle.inputs, middle.outputs))
-    return replace(
-        middle,
-        a=repeated(middle.a),
-        b=repeated(middle.b),
-        inputs=inputs,
-        outputs=outputs,
-        prologues=(None, None),
-    )
+        sweep = Sweep(self.problem.problems, self.names, self.layouts[: self.given], self.first_output)
+        return Guarded(prepared, sweep)
 
 
 class ListRules:
@@ -157,9 +117,9 @@ class ListRules:
     def __init__(self, count: int) -> None:
         self.operands = tuple(f"{name}[{i}]" for name in "ab" for i in range(count))
 
-    def product(self, *operands: Tensor) -> Product:
+    def describe(self, *operands: Tensor) -> tuple[Matmul, tuple[int, ...]]:
         """Of one pair."""
-        return MATMUL.product(*operands)
+        return MATMUL.describe(*operands)
 
 
 # A signature tells rules apart by identity.

@@ -83,7 +83,7 @@ class Sweep:
         self._spans = [(slot, *x.span) for slot, x in enumerate(layouts) if not x.is_empty]
         self._users: dict[int, list[Problem]] = defaultdict(list)
         for problem in problems:
-            tensors = [*problem.inputs, *problem.outputs]
+            tensors = list(problem.epilogue.arrays)
             tensors += [x for copy in problem.copies_before + problem.copies_after for x in copy]
             for slot in {tensor.slot for tensor in tensors} | problem.slots_read_apart:
                 self._users[slot].append(problem)
@@ -136,4 +136,4 @@ def _in_step(problem: Problem, output: int, other: int) -> bool:
         }
 
     is_operand = other in problem.slots_read_apart
-    return not is_operand and views(problem.inputs, other) <= views(problem.outputs, output)
+    return not is_operand and views(problem.epilogue.inputs, other) <= views(problem.epilogue.outputs, output)

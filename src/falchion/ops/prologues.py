@@ -11,7 +11,7 @@ from falchion.core.blocked import Blocked, stored
 from falchion.core.dtypes import BOOL, F32, F64, FP8, I64, DType
 from falchion.core.errors import ArgumentError, ArgumentTypeError, did_you_mean
 from falchion.core.graph import Graph
-from falchion.core.problem import Copy, Problem
+from falchion.core.problem import Copy, Operation, Problem
 from falchion.core.prologue import Bound, Prologue, arriving_type, check_identifier
 from falchion.core.tensor import Tensor, Workspace
 from falchion.fusion.conversions import is_exact_in, is_widened_by_accident
@@ -116,11 +116,11 @@ class Tracing:
         self.prologues = prologues[0], prologues[1]
 
     def problem(
-        self, epilogue: fusion.Trace, a: Tensor, b: Tensor, outputs: Sequence[Tensor], precision: str | None
+        self, epilogue: fusion.Trace, operation: Operation, outputs: Sequence[Tensor], precision: str | None
     ) -> Problem:
-        problem = epilogue.problem(a, b, outputs, precision, self.workspace.used)
+        problem = epilogue.problem(operation, outputs, precision, self.workspace.used)
         copies = (*self.copies, *problem.copies_before)
-        return replace(problem, prologues=self.prologues, bound=self.bound, copies_before=copies)
+        return problem._replace(prologues=self.prologues, bound=self.bound, copies_before=copies)
 
     def _member(self, key: BoundName, value: Argument) -> Bound:
         check_identifier(key.name, "a bound value")

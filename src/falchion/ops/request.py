@@ -5,23 +5,26 @@ import itertools
 import logging
 import os
 from collections.abc import Sequence
-from dataclasses import replace
 from typing import Any
 
-from falchion import devices, fusion, tuner
+from falchion import codegen, devices, fusion, tuner
 from falchion.arrays import Kind, Layout
+from falchion.codegen.program import Program
 from falchion.core.config import Config
-from falchion.core.convolution import CHANNELS_FIRST, CHANNELS_LAST
+from falchion.core.convolution import CHANNELS_FIRST, CHANNELS_LAST, Convolution
 from falchion.core.dtypes import BF16, FP8, HALF, I32, INT8, DType, as_dtype
 from falchion.core.errors import ArgumentError, ArgumentTypeError
-from falchion.core.problem import Problem, accumulator_type, check_precision
-from falchion.core.prologue import Prologue
+from falchion.core.problem import Problem, ProblemList, accumulator_type, check_precision
 from falchion.core.tensor import Tensor
 from falchion.devices.base import Prepared
+from falchion.fusion.tracer import Output
+from falchion.lowering import lower
 from falchion.ops.overlap import Pair, overlaps_itself, pairs_to_check
 from falchion.ops.prologues import Tracing, covering
 from falchion.ops.signature import Signature, array_names, out_name
 from falchion.ops.staging import Twin
+
+_log = logging.getLogger("falchion")
 
 
 def default_output_type(a: DType, b: DType) -> DType:
@@ -39,45 +42,50 @@ class Request:
         self.signature = signature
         if not isinstance(signature.config, Config | None):
             raise ArgumentTypeError(f"config is {signature.config!r}; expected a falchion.Config")
-        self.names = array_names(signature.operation, signature.args, signature.out)
+        self.names = array_names(signature.operator, signature.args, signature.out)
         self.kinds: list[Kind] = [form[0].framework(form) for form in signature.forms]
         self.layouts: list[Layout] = [
             form[0].layout(form, name) for form, name in zip(signature.forms, self.names, strict=True)
         ]
         self.given = len(self.layouts)
         self.first_output = self.given - sum(signature.out)
-        self.prologues: list[Prologue | None] = []
+        self.traced: list[object] = []  # What each of the user's functions left, in order.
         self.twins: dict[int, Twin] = {}
 
         self.device = self._device_name()
         family, number = devices.parse_name(self.device)
         self.gpu = (number or 0) if family == "cuda" else None
         self.tensors = [self._tensor(slot) for slot in range(self.given)]
-        self.trace = self._trace(epilogue)
+        self.results, self.single = self._trace(epilogue)
         self.output_slots = self._place_results()
 
     @functools.cached_property
-    def problem(self) -> Problem:
+    def problem(self) -> Problem | ProblemList:
+        return self._traced_problem()
+
+    def _traced_problem(self) -> Problem:
         outputs = [self.tensors[slot] for slot in self.output_slots]
-        problem = self.hooks.problem(self.trace, *self._product[:2], outputs, self.signature.precision)
-        return replace(problem, convolution=self._product.convolution)
+        return self.hooks.problem(self.trace, self.operation, outputs, self.signature.precision)
 
     def pairs(self) -> list[tuple[int, int, int, int, Pair]]:
         """The arrays whose overlap is checked on every call."""
+        assert isinstance(self.problem, Problem)
         return pairs_to_check(self.problem, self.names, self.layouts[: self.given], self.first_output)
 
     def guarded(self, prepared: Prepared) -> Prepared:
         """With any further check that each call needs before it launches."""
         return prepared
 
-    def choose(self) -> tuple[Config | None, str]:
-        """The complete config, and the reason for it."""
+    def generate(self) -> tuple[tuner.Choice, Program] | tuple[None, None]:
+        """The config and the launches. The cpu device has neither."""
         target = devices.get_target(self.device)
         if target is None:
-            return None, "the cpu device computes with NumPy and runs no kernel"
-        choice = tuner.choose(self.problem, target, self.signature.config)
-        logging.getLogger("falchion").info("%s: %s %s", choice.title, choice.reason, choice.config)
-        return choice.config, choice.reason
+            return None, None
+        lowered = lower(self.problem, target)
+        choice = tuner.choose(lowered, self.signature.config)
+        if _log.isEnabledFor(logging.INFO):
+            _log.info("%s: %s %s", tuner.title(lowered), choice.reason, choice.config)
+        return choice, codegen.generate(lowered, choice.config)
 
     def _device_name(self) -> str:
         wanted, source = self.signature.device, "device"
@@ -117,18 +125,19 @@ class Request:
 
     def _arguments(self) -> dict[Any, Any]:
         """A Tensor or a ScalarArgument for each key of `args`."""
-        arrays, positions = iter(self.tensors[len(self.signature.operation.operands) :]), itertools.count()
+        arrays, positions = iter(self.tensors[len(self.signature.operator.operands) :]), itertools.count()
         return {
             key: next(arrays) if scalar_type is None else fusion.ScalarArgument(next(positions), scalar_type)
             for key, scalar_type in self.signature.args
         }
 
-    def _trace(self, epilogue: Any) -> fusion.Trace:
-        operation = self.signature.operation
-        args = self._arguments()
-        self._trace_prologues(epilogue, self.tensors[: len(operation.operands)], args)
-        a, b, shape, convolution, _ = self._product = operation.product(*self.hooks.operands)
-        accumulator_type(a.dtype, b.dtype, operation.operands)  # Refuses a pair that cannot be multiplied.
+    def _trace(self, epilogue: Any) -> tuple[Sequence[Output], bool]:
+        """The results, and whether there is one that is not in a tuple."""
+        operator, args = self.signature.operator, self._arguments()
+        self._trace_prologues(epilogue, self.tensors[: len(operator.operands)], args)
+        self.operation, self.shape = operator.describe(*self.hooks.operands)
+        (a, b), shape, convolution = self.operation.operands, self.shape, self._convolution
+        accumulator_type(a.dtype, b.dtype, operator.operands)  # Refuses a pair that cannot be multiplied.
         check_precision(self.signature.precision, a.dtype, b.dtype)
         for name, array in args.items() if convolution and convolution.channels_first else ():
             is_vector = isinstance(array, Tensor) and len(array.shape) == 1 and array.shape != (1,)
@@ -137,34 +146,40 @@ class Request:
                     f"args[{name!r}] has shape {array.shape}, which would lie along the width of an NCHW "
                     f"array such as {shape}; expected ({array.shape[0]}, 1, 1) for a value per channel"
                 )
-        return self._trace_with(self.hooks.epilogue, self.hooks.epilogue_args)
+        self._trace_epilogue(self.hooks.epilogue_args)
+        return self.trace.results, self.trace.single
+
+    @property
+    def _convolution(self) -> Convolution | None:
+        return self.operation if isinstance(self.operation, Convolution) else None
 
     def _trace_prologues(self, functions: Any, operands: Sequence[Tensor], args: dict[str, Any]) -> None:
         self.hooks = Tracing(functions, operands, args, self._for_matrix)
-        self.prologues += self.hooks.prologues
+        self.traced += self.hooks.prologues
 
     def _for_matrix(self, args: dict[str, Any]) -> dict[str, Any]:
         return args
 
-    def _trace_with(self, epilogue: Any, args: dict[str, Any]) -> fusion.Trace:
-        a, b, shape = self._product[:3]
-        accumulator, default = accumulator_type(a.dtype, b.dtype), default_output_type(a.dtype, b.dtype)
-        return fusion.trace(
-            epilogue, accumulator, default, shape, (*a.shape[:-1], b.shape[-1]), covering(args, shape)
+    def _trace_epilogue(self, args: dict[str, Any]) -> None:
+        (a, b), shape = self.operation.operands, self.shape
+        types = accumulator_type(a.dtype, b.dtype), default_output_type(a.dtype, b.dtype)
+        self.trace = fusion.trace(
+            self.hooks.epilogue, *types, shape, self.operation.shape, covering(args, shape)
         )
+        self.traced.append(self.trace)
 
     def _place_results(self) -> list[int]:
         """The slot of each result."""
-        count, out_dtype = len(self.trace.results), self.signature.out_dtype
+        count, out_dtype = len(self.results), self.signature.out_dtype
         if not isinstance(out_dtype, tuple):
             out_dtype = () if out_dtype is None else (out_dtype,)
         given = _one_each("out", self.signature.out, count)
         dtypes = _one_each("out_dtype", out_dtype, count)
-        operands = range(len(self.signature.operation.operands))
+        operands = range(len(self.signature.operator.operands))
         home = next((slot for slot in operands if self.layouts[slot].gpu is not None), 0)
         gpu = None if self.layouts[home].gpu is None else self.gpu
         given_slots, slots = iter(range(self.first_output, self.given)), []
-        for index, result in enumerate(self.trace.results):
+        for index, result in enumerate(self.results):
             keyword = out_name(index, count, "out_dtype")
             dtype = None if dtypes[index] is None else as_dtype(dtypes[index], keyword)
             if given[index]:
@@ -182,7 +197,7 @@ class Request:
 
     def _new_layout(self, kind: Kind, dtype: DType, shape: tuple[int, ...], gpu: int | None) -> Layout:
         """C order, except that a convolution's NCHW result is channels-last if one of its operands is."""
-        conv = self._product.convolution
+        conv = self._convolution
         if conv and conv.channels_first and len(shape) == 4 and kind.allocates_any_order:
             telling = [x for x in conv.operands if x.shape[3] > 1 and x.shape[1] * x.shape[2] > 1]
             if any(x.strides[3] == 1 for x in telling):
@@ -197,7 +212,7 @@ class Request:
         if not layout.writable or layout.encoding:
             raise ArgumentError(f"{name} is read-only; expected an array that can be written in place")
         if layout.shape != shape:
-            conv = self._product.convolution
+            conv = self._convolution
             order = f", read as {'NCHW' if conv.channels_first else 'NHWC'}" if conv else ""
             raise ArgumentError(f"{name} has shape {layout.shape}; expected {shape}{order}")
         if dtype not in (None, layout.dtype):
@@ -211,7 +226,7 @@ class Request:
 
 def make_request(signature: Signature, epilogue: Any) -> Request:
     """Of the class that the operation names, if it needs one of its own."""
-    kind: type[Request] = getattr(signature.operation, "request", Request)
+    kind: type[Request] = getattr(signature.operator, "request", Request)
     return kind(signature, epilogue)
 
 

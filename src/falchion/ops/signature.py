@@ -7,9 +7,8 @@ from typing import Any, NamedTuple, Protocol
 import numpy as np
 
 from falchion.arrays import READERS, Form, Loan, kind_of, read_many, reader_for
-from falchion.core.convolution import Convolution
 from falchion.core.errors import ArgumentError, ArgumentTypeError, DeviceError
-from falchion.core.problem import Groups
+from falchion.core.problem import Operation
 from falchion.core.tensor import Tensor
 from falchion.fusion import fingerprint
 from falchion.ops.prologues import Hooks
@@ -22,26 +21,19 @@ RETRACE = object()
 FEW_ARRAYS = 8  # More than these are quicker to read together.
 
 
-class Product(NamedTuple):
-    a: Tensor  # (*batch, m, k)
-    b: Tensor  # (*batch, k, n)
-    shape: tuple[int, ...]  # Of the accumulator, as the user sees it.
-    convolution: Convolution | None = None  # What `a` and `b` stand in for, if they do.
-    groups: Groups | None = None
-
-
-class Operation(Protocol):
+class Operator(Protocol):
     """The shape rules of one public function. It is part of the signature, and so hashable."""
 
     operands: tuple[str, ...]
 
-    def product(self, *operands: Tensor) -> Product: ...
+    def describe(self, *operands: Tensor) -> tuple[Operation, tuple[int, ...]]:
+        """What is computed, and the accumulator's shape as the user sees it."""
 
 
 class Signature(NamedTuple):
     """Everything that a prepared call depends on. `read_call` makes it as a plain tuple."""
 
-    operation: Operation
+    operator: Operator
     out_dtype: Any
     precision: Any
     config: Any
@@ -53,10 +45,10 @@ class Signature(NamedTuple):
     forms: tuple[Form, ...]  # Of the arrays by slot: the operands, then `args`, then `out`.
 
 
-def array_names(operation: Operation, args: tuple[Any, ...], out: tuple[bool, ...]) -> list[str]:
+def array_names(operator: Operator, args: tuple[Any, ...], out: tuple[bool, ...]) -> list[str]:
     """What messages call the array in each slot."""
     return [
-        *operation.operands,
+        *operator.operands,
         *(_argument_name(name) for name, scalar_type in args if scalar_type is None),
         *(out_name(index, len(out)) for index, given in enumerate(out) if given),
     ]
@@ -71,7 +63,7 @@ def out_name(index: int, count: int, keyword: str = "out") -> str:
 
 
 def read_call(
-    operation: Operation,
+    operator: Operator,
     arrays: list[Any],
     out: Any,
     out_dtype: Any,
@@ -109,7 +101,7 @@ def read_call(
     except DeviceError:
         raise
     except (TypeError, ValueError, RuntimeError, BufferError, KeyError) as error:
-        name = array_names(operation, names, given)[len(pointers)]
+        name = array_names(operator, names, given)[len(pointers)]
         if framework := kind_of(array):
             framework.refuse_tracing(name)  # The likely cause: a tracer's arrays have no memory.
         kind = ArgumentError if isinstance(error, ValueError) else ArgumentTypeError
@@ -122,7 +114,7 @@ def read_call(
         epilogue = epilogue.fingerprint() if type(epilogue) is Hooks else fingerprint(epilogue)
         epilogue = RETRACE if epilogue is None else epilogue
     variable = _ENVIRONMENT.get(_DEVICE_VARIABLE)
-    signature = operation, out_dtype, precision, config, device, variable, epilogue, names, given, (*forms,)
+    signature = operator, out_dtype, precision, config, device, variable, epilogue, names, given, (*forms,)
     return signature, pointers, scalars, loans
 
 

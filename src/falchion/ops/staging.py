@@ -7,7 +7,7 @@ import numpy as np
 
 from falchion.arrays import Layout
 from falchion.core.errors import ArgumentError
-from falchion.core.problem import Problem
+from falchion.core.problem import Problem, ProblemList, problems_in
 from falchion.core.tensor import Tensor
 from falchion.devices.base import Prepared
 from falchion.devices.cuda.memory import get_pool
@@ -33,14 +33,16 @@ class Twin:
         return np.empty(view.shape, view.dtype.newbyteorder("="))
 
 
-def _gates(problem: Problem) -> dict[int, set[int]]:
+def _gates(problem: Problem | ProblemList) -> dict[int, set[int]]:
     """The slots that are not read while all of some scalars are zero, and those scalars' positions."""
-    nodes = () if problem.members else problem.epilogue.nodes
+    if isinstance(problem, ProblemList):
+        return {}
+    nodes = problem.epilogue.graph.nodes
     gates: dict[int, set[int]] = {}
     always_read = {copy.source.slot for copy in problem.copies_before} | problem.slots_read_apart
     for node in nodes:
         if node.op == "input":
-            slot = problem.inputs[node.detail].slot
+            slot = problem.epilogue.inputs[node.detail].slot
             if node.args and nodes[node.args[0]].op == "scalar":
                 gates.setdefault(slot, set()).add(nodes[node.args[0]].detail)
             else:
@@ -54,14 +56,16 @@ class Staged:
     def __init__(
         self,
         prepared: Prepared,
-        problem: Problem,
+        problem: Problem | ProblemList,
         twins: Mapping[int, Twin],
         first_output: int,
         gpu: int | None,
     ) -> None:
         self.workspace_bytes = prepared.workspace_bytes
         self._prepared, self._twins, self._gates = prepared, twins, _gates(problem)
-        states = {x.value.slot for x in problem.bound if isinstance(x.value, Tensor) and x.writable}
+        states = {
+            x.value.slot for x in problems_in(problem)[0].bound if isinstance(x.value, Tensor) and x.writable
+        }
         self._outputs = [slot for slot in twins if slot >= first_output or slot in states]
         self._inputs = [slot for slot in twins if slot < first_output]
         self._pool = None if gpu is None else get_pool(gpu)

@@ -6,26 +6,25 @@ import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
-from functools import cached_property, partial
+from functools import cached_property
 from numbers import Real
 from typing import Any
 
 import numpy as np
 
-from falchion import devices, tuner
-from falchion.codegen.convolution import main_product
+from falchion import codegen, devices, tuner
 from falchion.core.config import Config
 from falchion.core.dtypes import INT8
 from falchion.core.errors import ArgumentError, KernelError
-from falchion.core.problem import Problem
-from falchion.core.target import Target
+from falchion.core.problem import Problem, ProblemList, problems_in
 from falchion.core.tensor import ceil_div
 from falchion.devices import cache
 from falchion.devices.cuda.context import get_context
 from falchion.devices.cuda.memory import get_pool
+from falchion.lowering import Lowered, LoweredList, lower
 from falchion.ops import dispatch
 from falchion.ops.arguments import Arguments, read_arguments
-from falchion.ops.signature import Operation
+from falchion.ops.signature import Operator
 from falchion.tuner import records
 from falchion.tuner.buckets import buckets
 from falchion.tuner.rig import GpuRig, Rig, Slot
@@ -52,7 +51,7 @@ class _Effort:
 
 
 def tune(
-    function: Callable[..., Any] | Operation,
+    function: Callable[..., Any] | Operator,
     *operands: Any,
     mode: str = "budget",
     budget: float = DEFAULT_BUDGET,
@@ -133,22 +132,22 @@ class _Job:
         first, others = dispatch.choose_stream(self.call, self._given.loans, self._given.stream)
         return {first, *others}
 
-    def tune(self, problem: Problem, effort: _Effort) -> Tuning:
+    def tune(self, problem: Problem | ProblemList, effort: _Effort) -> Tuning:
         target, wanted = devices.get_target(self.request.device), self.request.signature.config or Config()
         if target is None:
             return Tuning("cpu", None, "this device runs no kernel, so there is nothing to tune")
-        product = main_product(problem, target)
-        key, sizes = records.key_of(problem, product, target, wanted), records.sizes_of(product)
+        lowered = lower(problem, target)
+        key, sizes = records.key_of(lowered, wanted), records.sizes_of(lowered)
         title = records.title(key, sizes)
-        configs = tuner.candidates(problem, target, wanted)
+        configs = tuner.candidates(lowered, wanted)
         if not all(sizes):
-            return Tuning(title, configs[0], "it has no sums, so there is nothing to tune")
+            return Tuning(title, configs[0], "the GEMM is empty, so there is nothing to tune")
         with _one_at_a_time:
-            old = None if effort.again else tuner.choose(problem, target, wanted).record
+            old = None if effort.again else tuner.choose(lowered, wanted).record
             if old and old.sizes == sizes and old.is_as_thorough_as(effort.mode):
                 return Tuning(title, old.config, f"as recorded in {old.path}")
             record = records.Record(key, sizes, configs[0], effort.mode)
-            trials = self._try(problem, target, configs, record, effort.budget)
+            trials = self._try(lowered, configs, record, effort.budget)
         if trials.winner is None:
             first = f"{configs[0]}: {trials.rejected[configs[0]]}"
             raise KernelError(f"no config for {title} agrees with the simt kernel; the first was {first}")
@@ -156,14 +155,14 @@ class _Job:
         return Tuning(title, trials.winner, note, trials.microseconds, trials.rejected)
 
     def _try(
-        self, problem: Problem, target: Target, configs: list[Config], record: records.Record, budget: float
+        self, lowered: Lowered | LoweredList, configs: list[Config], record: records.Record, budget: float
     ) -> Trials:
-        gpu, device = self.request.gpu, devices.get_device(self.request.device)
-        slots, reference = self._slots, tuner.candidates(problem, target, REFERENCE)[0]
+        gpu, device, problem = self.request.gpu, devices.get_device(self.request.device), lowered.problem
+        slots, reference = self._slots, tuner.candidates(lowered, REFERENCE)[0]
         with Rig() if gpu is None else GpuRig(gpu) as rig:
-            rotation = 1 if gpu is None else ceil_div(2 * target.l2_bytes, _operand_bytes(problem))
+            rotation = 1 if gpu is None else ceil_div(2 * lowered.target.l2_bytes, _operand_bytes(problem))
             rig.load(slots, self._given.scalars, rotation, _has_floats(problem))
-            trials = Trials(rig, partial(device.prepare, problem))
+            trials = Trials(rig, lambda config: device.prepare(problem, codegen.generate(lowered, config)))
             try:
                 trials.run(records.title(record.key, record.sizes), configs, reference, record.mode, budget)
             except KeyboardInterrupt:
@@ -183,7 +182,7 @@ class _Job:
             is_packed = bool(layout.encoding and layout.encoding.nibbles)
             layout = request.twins[slot].layout if slot in request.twins else layout
             span, is_output = (0, 0) if layout.is_empty else layout.span, slot >= request.first_output
-            is_operand = slot < len(request.signature.operation.operands)
+            is_operand = slot < len(request.signature.operator.operands)
             is_random = is_operand and (layout.dtype.is_float or layout.dtype in INT8)
             contents = None if is_output or is_random else self._contents(slot, span)
             slots.append(Slot(layout.dtype, span, layout.misalignment, is_output, contents, is_packed))
@@ -205,15 +204,16 @@ class _Job:
         return contents
 
 
-def _operand_bytes(problem: Problem) -> int:
-    operands = problem.convolution.operands if problem.convolution else (problem.a, problem.b)
-    sources = [made.source if made else x for x, made in zip(operands, problem.prologues, strict=True)]
+def _operand_bytes(problem: Problem | ProblemList) -> int:
+    pairs = [
+        pair for x in problems_in(problem) for pair in zip(x.operation.operands, x.prologues, strict=True)
+    ]
+    sources = [prologue.source if prologue else operand for operand, prologue in pairs]
     return sum(x.distinct_elements * x.dtype.size for x in sources)
 
 
-def _has_floats(problem: Problem) -> bool:
-    epilogues = [problem.epilogue, *(member.problem.epilogue for member in problem.members)]
-    return any(node.dtype.is_float for graph in epilogues for node in graph.nodes)
+def _has_floats(problem: Problem | ProblemList) -> bool:
+    return any(node.dtype.is_float for x in problems_in(problem) for node in x.epilogue.graph.nodes)
 
 
 def _keep(record: records.Record, trials: Trials) -> None:

@@ -12,7 +12,8 @@ from falchion.core.dtypes import DType
 from falchion.core.errors import ArgumentError, ArgumentTypeError
 from falchion.core.problem import accumulator_type
 from falchion.core.target import Target, typical_target
-from falchion.ops.signature import Operation as ShapeRules
+from falchion.lowering import lower
+from falchion.ops.signature import Operator as ShapeRules
 from falchion.plans.bindings import Bindings
 from falchion.plans.calls import PlanCall, Settings
 from falchion.plans.enums import MathOperation, OpcodeClass, member
@@ -169,7 +170,7 @@ class OperationBase:
         if print_module:
             print(operation.emit())
         if device and devices.get_target(device) == operation.target:
-            devices.get_device(device).prepare(operation.problem, operation.config)
+            devices.get_device(device).prepare(operation.problem, operation.program)
         elif self._runner.settings.options.cc:
             from falchion.devices.cuda.nvrtc import compile_cubin
 
@@ -365,10 +366,10 @@ class OperationBase:
         call, target = self._typical_call(settings), self._target(settings.options)
         best = call.operation(target).config
         wanted = Config(family=best.family, swap=best.swap, split_k=1, stream_k=False)
-        configs = tuner.candidates(call.problem, target, wanted)
+        lowered = lower(call.problem, target)
         return [
-            describe(config, call.problem, target, settings.options.effective_math_operation)
-            for config in configs
+            describe(config, lowered, settings.options.effective_math_operation)
+            for config in tuner.candidates(lowered, wanted)
         ]
 
 

@@ -8,12 +8,13 @@ from typing import Any
 from falchion import devices, ops
 from falchion.arrays import Layout
 from falchion.core.config import Config
+from falchion.core.convolution import Convolution
 from falchion.core.errors import ArgumentError, ConfigError
-from falchion.core.problem import Problem, stand_in
+from falchion.core.problem import Problem, ProblemList
 from falchion.core.target import Target
 from falchion.fusion.parameters import named_parameters
 from falchion.ops.prologues import BoundName, hooks
-from falchion.ops.signature import Operation as ShapeRules
+from falchion.ops.signature import Operator as ShapeRules
 from falchion.plans.enums import LayoutType, MathOperation
 from falchion.plans.linear_combination import Function, LinearCombination
 from falchion.plans.operation import Operation
@@ -44,18 +45,18 @@ class PlanCall:
         device: str | None = None,
     ) -> None:
         self._options, epilogue = settings.options, settings.epilogue
-        product = settings.rules.product(*(stand_in(x.tensor(0), x.tensor(0).shape) for x in operands))
+        operation, shape = settings.rules.describe(*(x.tensor(0).shape_only() for x in operands))
         if self._options.math_operation is MathOperation.multiply_add_saturate:
-            _refuse_overflow(self._options, product.a.shape[-1])
+            _refuse_overflow(self._options, operation.k)
         own = {name: x for name, x in args.items() if type(name) is not BoundName}
         bound = {x.name for x in args if type(x) is BoundName}
         reserved = tuple(sorted(own.keys() - bound)) if isinstance(epilogue, LinearCombination) else ()
         prologues = [_prologue(*x, reserved) for x in zip("AB", settings.prologues, strict=True)]
-        self.epilogue = hooks(epilogue.function(variant, product.shape, own, out), *prologues)
+        self.epilogue = hooks(epilogue.function(variant, shape, own, out), *prologues)
         self.precision = self._options.precision
         self.out_dtype = tuple(epilogue.declared[name].dtype for name in epilogue.outputs)
         orders = [order for layout in out if layout and (order := order_of(layout))]
-        self._column_major = orders[:1] == [LayoutType.ColumnMajor] and not product.convolution
+        self._column_major = orders[:1] == [LayoutType.ColumnMajor] and not isinstance(operation, Convolution)
         keywords = {"out": out, "out_dtype": self.out_dtype, "epilogue": self.epilogue, "args": args}
         self._explain = partial(
             ops.explain, settings.rules, *operands, **keywords, precision=self.precision, device=device
@@ -66,7 +67,7 @@ class PlanCall:
         return self._explain()
 
     @property
-    def problem(self) -> Problem:
+    def problem(self) -> Problem | ProblemList:
         return self._explanation.problem
 
     def _choose(self, target: Target) -> tuple[Config, Config]:

@@ -4,9 +4,8 @@ from typing import Any
 
 from falchion.arrays import Layout
 from falchion.core.errors import ArgumentError
-from falchion.core.problem import stand_in
 from falchion.ops.gemm import MATMUL
-from falchion.ops.signature import Operation as ShapeRules
+from falchion.ops.signature import Operator as ShapeRules
 from falchion.plans.base import NATURAL, Alignments, OperationBase
 from falchion.plans.enums import DataType, LayoutType, member
 from falchion.plans.operation import Operation, Result
@@ -79,9 +78,7 @@ class Gemm(OperationBase):
             real = {
                 name: layout_of(x, name)[1]._replace(gpu=None) for name, x in arrays.items() if x is not None
             }
-            shape = MATMUL.product(
-                *(stand_in(x, x.shape) for x in (real["A"].tensor(0), real["B"].tensor(1)))
-            ).shape
+            shape = MATMUL.describe(*(real[name].tensor(0).shape_only() for name in "AB"))[1]
         shape = (TYPICAL_EXTENT, TYPICAL_EXTENT) if shape is None else shape
         shapes = {"A": (*shape[:-1], TYPICAL_EXTENT), "B": (*shape[:-2], TYPICAL_EXTENT, *shape[-1:])}
         return stand_ins(self._declared, shapes | {"D": shape}, alignments, real)

@@ -7,9 +7,10 @@ from typing import Any
 from falchion import codegen
 from falchion.codegen.program import Program
 from falchion.core.config import Config
-from falchion.core.problem import Problem
+from falchion.core.problem import Problem, ProblemList, problems_in
 from falchion.core.target import Target
 from falchion.devices.cuda.context import get_context
+from falchion.lowering import lower
 from falchion.plans.enums import MathOperation
 from falchion.plans.tiles import describe
 
@@ -19,14 +20,16 @@ class Operation:
 
     origin: Any = None  # The plan's `Origin`, for `emit`.
 
-    def __init__(self, problem: Problem, config: Config, target: Target, math: MathOperation) -> None:
+    def __init__(
+        self, problem: Problem | ProblemList, config: Config, target: Target, math: MathOperation
+    ) -> None:
         self.problem, self.config, self.target = problem, config, target
-        self.tile_description = describe(config, problem, target, math)
+        self.tile_description = describe(config, lower(problem, target), math)
         self.arch = 90 if config.family == "sm90" else min(target.capability, 80)
 
     @cached_property
     def program(self) -> Program:
-        return codegen.lower(self.problem, self.config, self.target)
+        return codegen.generate(lower(self.problem, self.target), self.config)
 
     @property
     def rt_module(self) -> "Operation":
@@ -37,11 +40,12 @@ class Operation:
         return self.program.source
 
     def procedural_name(self) -> str:
-        problem, config, tile = self.problem, self.config, self.tile_description
-        types = [problem.a.dtype, problem.b.dtype, problem.outputs[0].dtype, problem.precision]
+        problem, config, tile = problems_in(self.problem)[0], self.config, self.tile_description
+        arrays = (*problem.operation.operands, problem.epilogue.outputs[0])
+        types = [*(x.dtype for x in arrays), problem.precision]
         shapes = ["x".join(map(str, shape or ())) for shape in (tile.threadblock_shape, tile.cluster_shape)]
         # As in BLAS, t is row-major and n is column-major.
-        orders = "".join("nt"[x.has_contiguous_rows] for x in (problem.a, problem.b, problem.outputs[0]))
+        orders = "".join("nt"[x.has_contiguous_rows] for x in arrays)
         parts = ["falchion", config.family, *types, *shapes, config.stages, orders]
         parts += [config.family == "sm90" and config.schedule, config.stream_k and "stream_k"]
         return "_".join(str(part) for part in parts if part)

@@ -5,12 +5,13 @@ from enum import Enum, auto
 from typing import Any
 
 from falchion import tuner
-from falchion.codegen.families import why_unavailable
-from falchion.core.config import FAMILIES, Config
+from falchion.codegen.families import FAMILIES
+from falchion.core.config import FAMILY_NAMES, Config
 from falchion.core.dtypes import F32, FP8, HALF, INT8, DType
 from falchion.core.errors import ConfigError
-from falchion.core.problem import Problem
+from falchion.core.problem import Problem, ProblemList
 from falchion.core.target import Target
+from falchion.lowering import lower
 from falchion.plans.enums import KernelScheduleType, MathOperation, OpcodeClass, TileSchedulerType
 from falchion.plans.tiles import TileDescription, oriented
 
@@ -105,7 +106,7 @@ class Options:
             allowed[str(self.tile.kernel_schedule)] = ("sm80", "simt") if multistage else ("sm90",)
         if self.tile.tile_scheduler is TileSchedulerType.Persistent:
             allowed[str(self.tile.tile_scheduler)] = ("sm90",)
-        families = [family for family in FAMILIES if all(family in some for some in allowed.values())]
+        families = [family for family in FAMILY_NAMES if all(family in some for some in allowed.values())]
         if not families:
             reasons = "; ".join(f"{option} needs {' or '.join(some)}" for option, some in allowed.items())
             raise ConfigError(f"no kernel family has all that is set: {reasons}")
@@ -138,22 +139,29 @@ class Options:
             }
             sides: dict[str, Any] = {name: oriented(shape, swap) for name, shape in shapes.items() if shape}
             found.append(Config(**common.given() | sides, swap=swap))
-        if len(families) == len(FAMILIES) and not has_sides:
+        if len(families) == len(FAMILY_NAMES) and not has_sides:
             return found
         # The family matters more for speed than `swap` does.
         return [replace(config, family=family) for family in families for config in found]
 
-    def choose(self, problem: Problem, target: Target, column_major: bool) -> tuple[Config, Config]:
+    def choose(
+        self, problem: Problem | ProblemList, target: Target, column_major: bool
+    ) -> tuple[Config, Config]:
         """The first of `configs` that can run, both as given and with every field filled in."""
         capability = target.capability
         if self.kernel_cc and (self.kernel_cc > capability or self.kernel_cc == 90 != capability):
             raise ConfigError(f"kernel_cc is {self.kernel_cc}, and such kernels do not run on {target.arch}")
         configs, refusals = self.configs(column_major), []
+        lowered = lower(problem, target)
         # The most useful error comes from a family that the GPU supports.
-        usable = [c for c in configs if not (c.family and why_unavailable(c.family, problem, target))]
+        usable = [
+            c
+            for c in configs
+            if not (c.family and FAMILIES[c.family].why_unavailable(lowered.main().traits, target))
+        ]
         for config in usable or configs:
             try:
-                return config, tuner.choose(problem, target, config).config
+                return config, tuner.choose(lowered, config).config
             except ConfigError as refusal:
                 refusals.append(refusal)
         raise refusals[0]

@@ -5,14 +5,10 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, fields, replace
 from typing import Any
 
-from falchion.codegen.axes import swapped
-from falchion.codegen.blueprint import Blueprint
-from falchion.codegen.convolution import main_product
+from falchion.codegen.families import kernel_for
 from falchion.core.config import Config
-from falchion.core.dtypes import F64
 from falchion.core.errors import ArgumentTypeError, ConfigError
-from falchion.core.problem import Problem
-from falchion.core.target import Target
+from falchion.lowering import Lowered, LoweredList
 from falchion.plans.enums import (
     DataType,
     EpilogueScheduleType,
@@ -111,33 +107,30 @@ def oriented(shape: Sequence[int], swap: bool | None) -> list[int]:
     return [shape[1], shape[0], *shape[2:]] if swap else list(shape)
 
 
-def describe(config: Config, problem: Problem, target: Target, math: MathOperation) -> TileDescription:
+def describe(config: Config, lowered: Lowered | LoweredList, math: MathOperation) -> TileDescription:
     """The `TileDescription` that selects this complete config."""
-    plain = main_product(problem, target)
-    blueprint = Blueprint(swapped(plain) if config.swap else plain, config, target)
-    (m, n, _), threads, depth = blueprint.tile, blueprint.threads, 32 // blueprint.a.dtype.size
-    instruction = {
-        "sm90": [64, n, depth],
-        "sm80": [8, 8, 4] if blueprint.a.dtype is F64 else [16, 8, depth],
-        "simt": [1, 1, 1 if blueprint.a.dtype.is_float else 4],
-    }[blueprint.family]
+    gemm = lowered.main()
+    kernel = kernel_for(lowered.main(config.swap).traits, config, lowered.target)
+    (m, n, _), threads, instruction = kernel.tile, kernel.threads, kernel.instruction_shape
     schedule = KernelScheduleType.Multistage
-    if blueprint.is_sm90:
-        kind = "Pingpong" if blueprint.pingpong else "Cooperative"
-        fast = "FP8FastAccum" if problem.precision == "fast_fp8" else ""
+    if kernel.uses_tma:
+        kind = "Pingpong" if kernel.pingpong else "Cooperative"
+        fast = "FP8FastAccum" if gemm.precision == "fast_fp8" else ""
         schedule = KernelScheduleType[f"TmaWarpSpecialized{kind}{fast}"]
-    a, b, accumulator = (DATA_TYPES[x] for x in (problem.a.dtype, problem.b.dtype, problem.accumulator))
-    if problem.precision == "tf32":
+    a, b, accumulator = (
+        DATA_TYPES[x] for x in (gemm.a.tensor.dtype, gemm.b.tensor.dtype, kernel.accumulator)
+    )
+    if gemm.precision == "tf32":
         a = b = DataType.tf32
-    opclass = OpcodeClass.Simt if blueprint.family == "simt" else OpcodeClass.TensorOp
+    opclass = OpcodeClass.TensorOp if kernel.has_tensor_cores else OpcodeClass.Simt
     return TileDescription(
-        threadblock_shape=oriented(blueprint.tile, config.swap),
-        stages=blueprint.stages,
+        threadblock_shape=oriented(kernel.tile, config.swap),
+        stages=kernel.stages,
         warp_count=oriented([m // threads.warp_rows, n // threads.warp_columns, 1], config.swap),
         math_instruction=MathInstruction(
             oriented(instruction, config.swap), a, b, accumulator, opclass, math
         ),
-        cluster_shape=oriented([*blueprint.cluster, 1], config.swap),
+        cluster_shape=oriented([*kernel.cluster, 1], config.swap),
         kernel_schedule=schedule,
         epilogue_schedule=EpilogueScheduleType.ScheduleAuto,
         tile_scheduler=TileSchedulerType.StreamK if config.stream_k else TileSchedulerType.Default,

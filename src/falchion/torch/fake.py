@@ -67,7 +67,7 @@ def fake_results(operation: str, operands: Sequence[Any], keywords: Mapping[str,
     examples = {**keywords, "args": {name: _example(x) for name, x in args.items()}}
     request = request_for(operation, _example(operands), examples)
     layouts = [request.layouts[slot] for slot in request.output_slots]
-    accum = _accum_shape(operation, operands, request.signature.operation)
+    accum = _accum_shape(operation, operands, request.signature.operator)
     given = {name: tuple(getattr(x, "shape", ())) for name, x in args.items()}
     if operation == "grouped_matmul" and len(accum) == 2:  # The epilogue sees one group's matrix.
         given = {name: shape[1:] if len(shape) == 3 else shape for name, shape in given.items()}
@@ -86,7 +86,7 @@ def fake_results(operation: str, operands: Sequence[Any], keywords: Mapping[str,
             channels_last = dense_strides([shape[axis] for axis in CHANNELS_LAST])
             strides = tuple(channels_last[axis] for axis in CHANNELS_FIRST)
         results.append(home.new_empty_strided(shape, strides, dtype=getattr(torch, layout.dtype.numpy.name)))
-    return results[0] if request.trace.single else tuple(results)
+    return results[0] if request.single else tuple(results)
 
 
 def _example(x: Any) -> Any:

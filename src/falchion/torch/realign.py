@@ -7,7 +7,6 @@ import torch
 
 from falchion import devices
 from falchion.codegen.copies import repack
-from falchion.codegen.operands import place_operand
 from falchion.codegen.program import Program
 from falchion.core.dtypes import as_dtype
 from falchion.core.tensor import VECTOR_BYTES, Tensor, Workspace
@@ -37,5 +36,5 @@ def _prepared(
 ) -> tuple[Prepared, tuple[int, ...]]:
     dtype, workspace = as_dtype(torch_dtype, "a gradient"), Workspace()
     source = Tensor(0, dtype, shape, (row_stride, 1), slot_aligned=False)
-    twin, launch = repack(place_operand(source, dtype, mn_major_allowed=False), workspace)
+    twin, launch = repack(source, dtype, workspace)
     return device.load(Program((launch,), workspace.used, "", ())), twin.strides

@@ -5,34 +5,36 @@ from dataclasses import replace
 from numbers import Integral
 from typing import Any
 
-from falchion.codegen.axes import simplified, with_arrays
+from falchion.core.convolution import Convolution
 from falchion.core.errors import ArgumentError
-from falchion.core.problem import Problem
+from falchion.core.problem import Matmul, Problem, ProblemList
 from falchion.core.tensor import Tensor
+from falchion.lowering.matmul import gemm_of
 
 
-def buckets(problem: Problem, vary: Any) -> list[Problem]:
+def buckets(problem: Problem | ProblemList, vary: Any) -> list[Problem | ProblemList]:
     """The problem at each power of two in the range, and at its end: so every size has a near record."""
     if vary is None:
         return [problem]
-    if problem.groups or problem.members:
+    if isinstance(problem, ProblemList) or problem.groups:
         raise ArgumentError("vary cannot shrink groups; tune each size instead")
-    if conv := problem.convolution:
-        extents = {"batch": conv.operands[0].shape[0]}
+    if isinstance(conv := problem.operation, Convolution):
+        extents, sums_over_images = {"batch": conv.operands[0].shape[0]}, conv.kind == "wgrad"
     else:
-        problem = simplified(problem)
-        extents = {"m": problem.m, "n": problem.n, "k": problem.k}
+        gemm = gemm_of(problem)  # In which a batch that shares B has become rows.
+        matmul = Matmul(gemm.a.tensor, gemm.b.tensor.transposed())
+        problem = problem._replace(operation=matmul, epilogue=gemm.epilogue)
+        extents, sums_over_images = {"m": gemm.m, "n": gemm.n, "k": gemm.k}, False
     name, low, high = _read_range(vary, extents)
     if problem.copies_before or problem.copies_after:
         raise ArgumentError("vary cannot shrink an epilogue whose arrays are copied; tune each size instead")
     sizes = sorted({high} | {2**power for power in range(32) if low <= 2**power <= high})
-    cuts_both = name == "k" or (conv and conv.kind == "wgrad")
-    cut_sides = (0, 1) if cuts_both else (1,) if name == "n" else (0,)
+    cut_sides = (0, 1) if name == "k" or sums_over_images else (1,) if name == "n" else (0,)
     if any(problem.prologues[side] for side in cut_sides):
         raise ArgumentError(
             "vary would cut an operand that has a prologue; expected each size to be tuned apart"
         )
-    if name == "n" and any(node.halved for node in problem.epilogue.nodes):
+    if name == "n" and any(node.halved for node in problem.epilogue.graph.nodes):
         sizes = [size for size in sizes if size % 2 == 0] or [extents[name]]
     return [_shrunk(problem, name, extents[name], size) for size in sizes]
 
@@ -61,16 +63,14 @@ def _shrunk(problem: Problem, name: str, old: int, new: int) -> Problem:
         shape[axis] = max(1, shape[axis] * new // old)
         return replace(tensor, shape=tuple(shape))
 
-    a, b, conv = problem.a, problem.b, problem.convolution
-    if conv:
-        first, second = conv.operands
-        if conv.kind == "wgrad":
-            conv = replace(conv, operands=(cut(first, 0), cut(second, 0)))
-        else:
-            conv = replace(conv, operands=(cut(first, 0), second), shape=(new, *conv.shape[1:]))
-        problem, name = replace(problem, convolution=conv), "k" if conv.kind == "wgrad" else name
-    if name == "k":
-        return replace(problem, a=cut(a, -1), b=cut(b, -2))
-    axis = {"batch": 0, "m": -2, "n": -1}[name]
-    problem = with_arrays(problem, lambda array: cut(array, axis))
-    return replace(problem, a=a if name == "n" else cut(a, axis), b=b if name == "m" else cut(b, axis))
+    operation, axis = problem.operation, {"batch": 0, "m": -2, "n": -1}.get(name)
+    a, b = operation.operands
+    if isinstance(operation, Matmul):
+        a = a if name == "n" else cut(a, -2 if name == "m" else -1)
+        operation = Matmul(a, b if name == "m" else cut(b, -1 if name == "n" else -2))
+    elif operation.kind == "wgrad":
+        operation, axis = operation._replace(operands=(cut(a, 0), cut(b, 0))), None
+    else:
+        operation = operation._replace(operands=(cut(a, 0), b), result=(new, *operation.result[1:]))
+    epilogue = problem.epilogue if axis is None else problem.epilogue.mapped(lambda array: cut(array, axis))
+    return problem._replace(operation=operation, epilogue=epilogue)

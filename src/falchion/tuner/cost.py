@@ -1,40 +1,44 @@
-"""Predicts a config's time from what binds each step: arithmetic, shared memory, L2, latency or DRAM.
+"""Predicts a kernel's time from what bounds each K step: arithmetic, shared memory, L2, latency or DRAM.
 
-The constants are in clocks of one multiprocessor. They were fitted together to timings on an H200, so each
-is effective rather than physical. Only the order of the predictions matters.
+The constants are in clocks of one SM. They were fitted together to timings on an H200, with those in
+codegen/families/, so each is effective rather than physical. Only the order of the predictions matters.
+
+What does not depend on sizes is worked out once for each kernel. For a new size, all the candidates are then
+estimated together: the last axis of every array here has an entry for each.
 """
 
 import math
-from typing import NamedTuple
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
-from falchion.codegen.blueprint import Blueprint
-from falchion.codegen.loaders import has_edge_map, widest_box
-from falchion.codegen.operands import Operand
-from falchion.codegen.ports import Way
-from falchion.codegen.schedule import Schedule
-from falchion.core.convolution import Patches
-from falchion.core.dtypes import F64
-from falchion.core.tensor import ceil_div
+import numpy as np
+from numpy.typing import NDArray
 
-# Multiply-adds in a clock, for 16-bit operands on tensor cores and for f32 without.
-MULTIPLY_ADDS = {"sm90": 2090.0, "sm80": 1090.0, "simt": 94.5}
+from falchion.codegen.kernel import Kernel
+from falchion.codegen.schedule import Arithmetic, Schedule, Tiling
+from falchion.core.tensor import Tensor, ceil_div
+from falchion.lowering.gemm import Gemm
+from falchion.lowering.traits import Access
+
+Array = NDArray[Any]
+
 SHARED_BYTES_PER_CLOCK = 128
 # How sharply the slowest of several overlapping activities hides the others.
 STEP_SHARPNESS = 3.16
 EPILOGUE_SHARPNESS = 5.01
 DRAM_SHARPNESS = 2.14
 
-FEED_COST = 0.018  # Reading shared memory takes power and issue slots even when it does not bind.
-L2_BYTES_PER_CLOCK = 95.8  # For each multiprocessor, when all of them read.
+FEED_COST = 0.018  # Reading shared memory takes power and issue slots even when it is not the bound.
+L2_BYTES_PER_CLOCK = 95.8  # For each SM, when all of them read.
 BOX_CLOCKS = 18.7  # For TMA to start on a box,
 ROW_CLOCKS = 0.67  # and for each of its rows. A row takes longer if it
 STRADDLE_ROW_CLOCKS = 2.13  # lies across two cache lines,
 OUTSIDE_ROW_CLOCKS = 3.86  # reaches outside the array,
 PATCH_ROW_CLOCKS = 0.75  # is a convolution's patch,
-MULTICAST_ROW_CLOCKS = 0.59  # or goes to several blocks.
+MULTICAST_ROW_CLOCKS = 0.59  # or goes to several CTAs.
 STRADDLE_L2_COST = 2.1  # What a row across two cache lines adds to L2's work.
 SECTOR_STRADDLE = 0.33  # The share of a straddle's costs that is left if rows start on 32 bytes.
-LAST_TILE_WEIGHT = 0.32  # How much an overhanging tile counts where every block has one tile.
+LAST_TILE_WEIGHT = 0.32  # How much an overhanging tile counts where every CTA has one tile.
 SHORT_STEP_WEIGHT = 0.74  # How much of a row counts as outside if only its end is.
 LOAD_LATENCY = 1580.0
 STEP_CLOCKS = 44.6
@@ -42,12 +46,12 @@ DRAM_EFFICIENCY = 1.04
 # What an operand's bytes cost more if many clusters fetch each. So a cluster shares the larger operand.
 REREAD_COST = 0.98
 START_CLOCKS = 2200.0
-BLOCK_CLOCKS = 13.0  # For each block of the first wave to start.
+BLOCK_CLOCKS = 13.0  # For each CTA of the first wave to start.
 CLUSTER_CLOCKS = 202.0
 TILE_CLOCKS = 172.0
-STREAM_K_COST = 0.26  # Its blocks are at different places along K, and so share less in L2.
-FINISH_CLOCKS = 3130.0
-FINISH_ROUND_CLOCKS = 633.0  # For each eight partial sums of a tile.
+STREAM_K_COST = 0.26  # Its CTAs are at different places along K, and so share less in L2.
+FINISH_CLOCKS = 3130.0  # For split-K's reduction kernel,
+FINISH_ROUND_CLOCKS = 633.0  # and for each eight partial results of a tile in it.
 PARTIAL_BYTES_PER_CLOCK = 9.16
 STORE_BYTES_PER_CLOCK = 23.6
 # For a warp to compute one node of the epilogue's graph.
@@ -55,19 +59,19 @@ NODE_CLOCKS = 1.84
 FUNCTION_CLOCKS = 60.0
 LONE_WARP_PENALTY = 2.04  # With one warp on each scheduler, nothing hides its latencies.
 # For a warp to move one value of each lane.
-PORT_CLOCKS = {
-    Way.READ_PER_ROW: 0.2,
-    Way.READ_PER_COLUMN: 1.01,
-    Way.READ_STAGED: 5.18,
-    Way.READ_DIRECT: 30.0,
-    Way.WRITE_VECTORS: 1.08,
-    Way.WRITE_ELEMENTS: 15.2,
-    Way.WRITE_DIRECT: 35.9,
-    Way.WRITE_REDUCED: 5.16,
+ACCESS_CLOCKS = {
+    Access.READ_PER_ROW: 0.2,
+    Access.READ_PER_COLUMN: 1.01,
+    Access.READ_STAGED: 5.18,
+    Access.READ_DIRECT: 30.0,
+    Access.WRITE_VECTORS: 1.08,
+    Access.WRITE_ELEMENTS: 15.2,
+    Access.WRITE_DIRECT: 35.9,
+    Access.WRITE_REDUCED: 5.16,
 }
 CHUNK_CLOCKS = 111.0  # For each array: fences, syncs and addresses.
 # These need many registers, as do several outputs and functions. With too few to spare, the epilogue crawls.
-WIDE_WAYS = {Way.READ_STAGED, Way.READ_DIRECT, Way.WRITE_REDUCED}
+WIDE_ACCESSES = {Access.READ_STAGED, Access.READ_DIRECT, Access.WRITE_REDUCED}
 ROOMY_REGISTERS = 32
 SPILL_PENALTY = 1.31
 COPY_CLOCKS = 3780.0
@@ -76,168 +80,246 @@ TRANSFORM_CLOCKS = 2.54
 TRANSFORM_COLUMN_CLOCKS = 0.015
 TRANSFORM_LATENCY_WARPS = 1.83  # With fewer on a scheduler, a step takes no less.
 
-
-class Estimate(NamedTuple):
-    seconds: float
-    bound: str
-
-    def __str__(self) -> str:
-        return f"about {self.seconds * 1e6:,.1f} µs, bound by {self.bound}"
+# Counts are exact in float64, which cannot overflow and divides faster than int64.
+ARRAYS = Arithmetic(np.minimum, np.maximum, lambda a, b: np.ceil(a / b), np.where)
+_BOUNDS = ("arithmetic", "shared memory", "loads", "L2", "latency")
 
 
-def _overlapped(sharpness: float, *clocks: float) -> float:
-    return float(sum([value**sharpness for value in clocks]) ** (1 / sharpness))
+class Estimates(NamedTuple):
+    seconds: Array
+    is_dram_bound: Array
+    limits: Sequence[Array]  # For each of `_BOUNDS`: (whole or split tiles, candidate).
+    items: Array
+
+    def describe(self, i: int) -> str:
+        last = int(self.items[1, i] > 0)
+        limits = [np.broadcast_to(limit, self.items.shape)[last, i] for limit in self.limits]
+        bound = _BOUNDS[int(np.argmax(limits))] if self.items[last, i] else "the epilogue"
+        bound = "DRAM" if self.is_dram_bound[i] else bound if self.seconds[i] else "nothing"
+        return f"about {self.seconds[i] * 1e6:,.1f} µs, bound by {bound}"
 
 
-def estimate(blueprint: Blueprint, schedule: Schedule) -> Estimate:
-    problem, target = blueprint.problem, blueprint.target
-    if not schedule.tiles:
-        return Estimate(0, "nothing")
-    tile_m, tile_n, _ = blueprint.tile
-    rows, columns = min(tile_m, problem.m), min(tile_n, problem.n)
-    partial_bytes = rows * tile_n * problem.accumulator.size
-    span = float(schedule.span)
-    if blueprint.config.stream_k and blueprint.is_sm90:
-        span *= 1 + STREAM_K_COST
-
-    clocks, limits = 0.0, {"the epilogue": 0.0}
-    rounds = [
-        (schedule.whole_tiles, schedule.steps, _epilogue_clocks(blueprint, rows * columns)),
-        (schedule.shares, span, partial_bytes / PARTIAL_BYTES_PER_CLOCK),
-    ]
-    for items, steps, tail in rounds:
-        if items:
-            blocks = items * blueprint.cluster_size
-            turns = math.ceil(items / schedule.wave)
-            limits = _step_limits(blueprint, blocks / turns / blueprint.multiprocessors, turns)
-            mainloop = steps * _overlapped(STEP_SHARPNESS, *limits.values()) + TILE_CLOCKS
-            # The other ping-pong consumer multiplies during an epilogue, and so does another resident block.
-            hidden = blueprint.pingpong or blueprint.resident_blocks > 1
-            period = (
-                _overlapped(EPILOGUE_SHARPNESS, mainloop, (mainloop + tail) / 2)
-                if hidden
-                else mainloop + tail
-            )
-            clocks += (turns - 1) * period + mainloop + tail
-
-    dram_rate = DRAM_EFFICIENCY * target.memory_bytes_per_second / target.clock_hz
-    operands = [x.tensor.distinct_elements * x.dtype.size for x in (blueprint.a, blueprint.b)]
-    if blueprint.transform:
-        operands[0] = blueprint.a.tensor.distinct_elements * blueprint.a.tensor.dtype.size
-    others = sum(x.distinct_elements * x.dtype.size for x in problem.inputs + problem.outputs)
-    reread = operands[0] * (1 - 1 / schedule.columns) + operands[1] * (1 - 1 / schedule.rows)
-    dram = (sum(operands) + REREAD_COST * reread + others) / dram_rate
-    bound = "DRAM" if dram > clocks else max(limits, key=limits.__getitem__)
-
-    clocks = (
-        _overlapped(DRAM_SHARPNESS, clocks, dram)
-        + START_CLOCKS
-        + CLUSTER_CLOCKS * (blueprint.cluster_size > 1)
-    )
-    clocks += BLOCK_CLOCKS * min(schedule.blocks, target.multiprocessors)
-    if schedule.shares:
-        clocks += FINISH_CLOCKS + FINISH_ROUND_CLOCKS * schedule.shares / schedule.cut_tiles / 8
-        clocks += schedule.partial_buffers * partial_bytes / (L2_BYTES_PER_CLOCK * target.multiprocessors)
-    for operand, size in zip((blueprint.a, blueprint.b), operands, strict=True):
-        clocks += COPY_CLOCKS + 2 * size / dram_rate if operand.why_copied else 0
-    for prologue in filter(None, problem.prologues[blueprint.runs_prologue :]):
-        moved = (prologue.source, prologue.result, *prologue.inputs)
-        clocks += COPY_CLOCKS + sum(x.distinct_elements * x.dtype.size for x in moved) / dram_rate
-    return Estimate(clocks / target.clock_hz, bound)
+def _overlapped(sharpness: float, first: Any, *others: Any) -> Any:
+    return sum([clocks**sharpness for clocks in others], first**sharpness) ** (1 / sharpness)
 
 
-def _step_limits(blueprint: Blueprint, occupancy: float, turns: int) -> dict[str, float]:
-    """The clocks of one step, if each thing alone took time. `occupancy` is blocks to a multiprocessor."""
-    threads, size = blueprint.threads, blueprint.a.dtype.size
-    tile_m, tile_n, tile_k = blueprint.tile
-    together, step_bytes = math.ceil(occupancy), tile_k * size
+class _Loader(NamedTuple):
+    """How a kernel loads A or B."""
 
-    if blueprint.is_sm90:
-        feed = tile_m // 64 * (64 + tile_n) * step_bytes / SHARED_BYTES_PER_CLOCK
-    else:
-        feed = threads.total // 32 * (threads.warp_rows + threads.warp_columns) * step_bytes
-        feed *= (3 if blueprint.family == "simt" else 1) / SHARED_BYTES_PER_CLOCK
-    arithmetic = tile_m * tile_n * tile_k / _multiply_adds(blueprint) + FEED_COST * feed
-    if blueprint.transform:
-        per_warp = tile_k * (TRANSFORM_CLOCKS + TRANSFORM_COLUMN_CLOCKS * tile_n)
-        warps = _overlapped(STEP_SHARPNESS, tile_m / 64, TRANSFORM_LATENCY_WARPS / together)
-        arithmetic = max(arithmetic, warps * per_warp)
-    if not blueprint.is_sm90 and threads.total * together < 256:
-        arithmetic *= LONE_WARP_PENALTY
+    extent: Any
+    rows: Any  # Of a box,
+    spare_rows: Any  # and infinity unless the loader skips those past the end.
+    width: Any  # The granule in which the last tile overhangs,
+    is_k_major: Any  # which is otherwise a row.
+    overhang: Any  # The share of a tile that one such granule is.
+    box_clocks: Any
+    row_clocks: Any
+    outside_clocks: Any
+    row_bytes: Any  # That L2 serves.
+    size: Any  # Of an element, unless a transform reads it.
+    is_copied: Any
 
-    requests, fetched = map(sum, zip(*(_load_costs(blueprint, side, turns) for side in (0, 1)), strict=True))
-    return {
-        "arithmetic": together * arithmetic + STEP_CLOCKS,
-        "shared memory": together * feed,
-        "loads": together * requests,
-        "L2": occupancy * fetched / L2_BYTES_PER_CLOCK,
-        "latency": LOAD_LATENCY / (blueprint.stages - 1),
-    }
-
-
-def _load_costs(blueprint: Blueprint, side: int, turns: int) -> tuple[float, float]:
-    """For one step of A or B: a block's clocks to request it row by row, and the bytes that L2 serves."""
-    problem, operand = blueprint.problem, (blueprint.a, blueprint.b)[side]
-    is_image = isinstance(problem.views[side], Patches)
-    extent, total, depth = blueprint.tile[side], (problem.m, problem.n)[side], blueprint.tile[2]
-    sharers, step_bytes = blueprint.cluster[1 - side], blueprint.step_bytes[side]
-    tiles, last = ceil_div(total, extent), (total - 1) % extent + 1
-    if operand.mn_major:
-        width = math.gcd(widest_box(blueprint, side) * depth // step_bytes, extent)
-        boxes, rows, outside = extent // width, depth, bool(last % width) * width / extent
-    else:
-        boxes, rows, outside = ceil_div(step_bytes, 128), extent, 1 - last / extent
-        if has_edge_map(blueprint, side):
-            rows, outside = min(extent, total), 0
-    outside *= 1 if tiles == 1 else LAST_TILE_WEIGHT if turns == 1 else 1 / tiles
-    run = problem.k // problem.taps
-    if run % depth and not operand.mn_major:
-        outside += SHORT_STEP_WEIGHT * (1 - outside) / ceil_div(run, depth)
-    straddle = _straddle(operand, is_image)
-    row_clocks = (
-        ROW_CLOCKS + STRADDLE_ROW_CLOCKS * straddle + OUTSIDE_ROW_CLOCKS * outside * blueprint.is_sm90
-    )
-    row_clocks += PATCH_ROW_CLOCKS * is_image + MULTICAST_ROW_CLOCKS * (sharers > 1)
-    fetched = min(extent, total) * step_bytes / sharers * (1 + STRADDLE_L2_COST * straddle)
-    return boxes * (BOX_CLOCKS + rows / sharers * row_clocks), fetched
+    @staticmethod
+    def of(kernel: Kernel, side: int) -> "_Loader":
+        placement, extent, depth = kernel.operands[side], kernel.tile[side], kernel.tile[2]
+        sharers, step_bytes = kernel.cluster[1 - side], kernel.step_bytes[side]
+        has_edge_map = kernel.has_edge_map(side)
+        if placement.mn_major:
+            width = math.gcd(kernel.widest_box(side) * depth // step_bytes, extent)
+            boxes, rows, overhang = extent // width, depth, width / extent
+        else:
+            width, boxes, rows, overhang = extent, ceil_div(step_bytes, 128), extent, float(not has_edge_map)
+        # From 0 to 1, how badly rows lie across cache lines. A staging copy's do not.
+        straddle = (
+            0 if placement.why_copied else {128: 0, 32: SECTOR_STRADDLE, 0: 1}[placement.rows.alignment]
+        )
+        is_image = bool((kernel.traits.a, kernel.traits.b)[side].patches)
+        row_clocks = ROW_CLOCKS + STRADDLE_ROW_CLOCKS * straddle + PATCH_ROW_CLOCKS * is_image
+        row_clocks += MULTICAST_ROW_CLOCKS * (sharers > 1)
+        return _Loader(
+            extent,
+            rows,
+            0 if has_edge_map else math.inf,
+            width,
+            not placement.mn_major,
+            overhang,
+            boxes * BOX_CLOCKS,
+            boxes / sharers * row_clocks,
+            boxes / sharers * OUTSIDE_ROW_CLOCKS * kernel.uses_tma,
+            step_bytes / sharers * (1 + STRADDLE_L2_COST * straddle),
+            0 if kernel.transform and not side else placement.dtype.size,
+            bool(placement.why_copied),
+        )
 
 
-def _straddle(operand: Operand, is_image: bool) -> float:
-    """From 0 to 1, how badly a tile's rows lie across cache lines. A copy's do not."""
-    pitch = operand.stored.strides[-3 if is_image else -2] * operand.tensor.dtype.size
-    if operand.why_copied or pitch % 128 == 0:
-        return 0
-    return 1 if pitch % 32 else SECTOR_STRADDLE
+class _Rates(NamedTuple):
+    """The rest of what the model knows of a kernel."""
+
+    ctas_per_sm: Any  # For each cluster in a wave.
+    feed: Any  # The clocks of a K step for these three.
+    arithmetic: Any
+    transform: Any
+    latency: Any
+    warpgroups: Any  # Of the tile's rows.
+    fewest_ctas: Any  # That give each scheduler two warps.
+    issue: Any  # The epilogue's clocks.
+    span_cost: Any
+    hides_epilogue: Any
+    start: Any
+    runs_prologue: Any
+
+    @staticmethod
+    def of(kernel: Kernel) -> "_Rates":
+        (m, n, k), feed = kernel.tile, kernel.feed_bytes / SHARED_BYTES_PER_CLOCK
+        return _Rates(
+            kernel.cluster_size / kernel.sm_count,
+            feed,
+            m * n * k / kernel.multiply_adds + FEED_COST * feed,
+            k * (TRANSFORM_CLOCKS + TRANSFORM_COLUMN_CLOCKS * n) if kernel.transform else 0,
+            LOAD_LATENCY / (kernel.stages - 1),
+            m / 64,
+            256 / kernel.threads.total,
+            _issue_clocks(kernel),
+            1 + STREAM_K_COST * bool(kernel.config.stream_k and kernel.is_persistent),
+            # The other ping-pong consumer multiplies during an epilogue, and so does another resident CTA.
+            kernel.pingpong or kernel.resident_blocks > 1,
+            START_CLOCKS + CLUSTER_CLOCKS * (kernel.cluster_size > 1),
+            kernel.runs_prologue,
+        )
 
 
-def _multiply_adds(blueprint: Blueprint) -> float:
-    dtype, rate = blueprint.a.dtype, MULTIPLY_ADDS[blueprint.family]
-    if dtype is F64:
-        return 128 if blueprint.family == "sm80" else 64
-    if blueprint.family == "simt":
-        return rate if dtype.is_float else 2 * rate
-    if blueprint.promotes and (blueprint.pingpong or blueprint.threads.multiplying_warps == 4):
-        rate /= LONE_WARP_PENALTY
-    return rate * 2 / dtype.size / (3 if blueprint.problem.precision == "3xtf32" else 1)
-
-
-def _epilogue_clocks(blueprint: Blueprint, elements: int) -> float:
-    """For one tile, of which `elements` are inside the product."""
-    problem, threads = blueprint.problem, blueprint.threads
+def _issue_clocks(kernel: Kernel) -> float:
+    """Of one tile's epilogue."""
+    graph, threads = kernel.traits.epilogue, kernel.threads
     per_value = sum(
         (FUNCTION_CLOCKS if node.is_function else NODE_CLOCKS) / (1 + node.halved)
-        for node in problem.epilogue.nodes
+        for node in graph.nodes
         if node.args and node.op != "pick"
     )
-    per_value += sum(
-        PORT_CLOCKS[port.way] + CHUNK_CLOCKS * 2 / blueprint.chunk_columns for port in blueprint.ports
-    )
-    is_wide = len(problem.outputs) > 1 or any(port.way in WIDE_WAYS for port in blueprint.ports)
-    is_wide |= any(node.is_function for node in problem.epilogue.nodes)
-    if is_wide and blueprint.spare_registers < ROOMY_REGISTERS:
+    per_value += sum(ACCESS_CLOCKS[x.access] + CHUNK_CLOCKS * 2 / kernel.chunk_columns for x in kernel.arrays)
+    is_wide = len(graph.results) > 1 or any(x.access in WIDE_ACCESSES for x in kernel.arrays)
+    if (
+        is_wide or any(node.is_function for node in graph.nodes)
+    ) and kernel.spare_registers < ROOMY_REGISTERS:
         per_value *= SPILL_PENALTY
-    warps_per_scheduler = 1 if blueprint.pingpong else math.ceil(threads.multiplying_warps / 4)
-    issue = per_value * threads.warp_rows * threads.warp_columns / 32
-    issue *= max(warps_per_scheduler, LONE_WARP_PENALTY)
-    stored = sum(port.dtype.size for port in blueprint.ports[-len(problem.outputs) :])
-    return _overlapped(EPILOGUE_SHARPNESS, issue, elements * stored / STORE_BYTES_PER_CLOCK)
+    warps_per_scheduler = 1 if kernel.pingpong else math.ceil(threads.mma_warps / 4)
+    return (
+        per_value
+        * threads.warp_rows
+        * threads.warp_columns
+        / 32
+        * max(warps_per_scheduler, LONE_WARP_PENALTY)
+    )
+
+
+def columns(rows: Sequence[Any]) -> Array:
+    """With the first axis last."""
+    return np.ascontiguousarray(np.moveaxis(np.array(rows, np.float64), 0, -1))
+
+
+def _bytes(*tensors: Tensor) -> int:
+    return sum([x.distinct_elements * x.dtype.size for x in tensors])
+
+
+class CostModel:
+    """For kernels that have the same traits and target."""
+
+    def __init__(self, kernels: Sequence[Kernel]) -> None:
+        first = kernels[0]
+        self.tiling = Tiling(*columns([Tiling.of(kernel) for kernel in kernels]))
+        self._rates = _Rates(*columns([_Rates.of(kernel) for kernel in kernels]))
+        by_side = [list(zip(_Loader.of(x, 0), _Loader.of(x, 1), strict=True)) for x in kernels]
+        self._loaders = _Loader(*columns(by_side))
+        self._target, self._accumulator_bytes = first.target, first.accumulator.size
+        self._stored_bytes = sum(x.dtype.size for x in first.arrays[-len(first.traits.epilogue.results) :])
+        self._has_transform = any(kernel.transform for kernel in kernels)
+        self._has_copies = bool(self._loaders.is_copied.any())
+
+    def estimate(self, gemm: Gemm, schedule: Schedule) -> Estimates:
+        """Whole tiles run first, then the shares of split ones: some arrays have an axis for the two."""
+        rates, target = self._rates, self._target
+        if not (gemm.m and gemm.n and all(gemm.batch)):
+            nothing = np.zeros((2, len(rates.feed)))
+            return Estimates(nothing[0], nothing[0], [nothing], nothing)
+        totals = np.array([[gemm.m], [gemm.n]], np.float64)
+        inside = np.minimum(self._loaders.extent, totals)
+        partial_bytes = inside[0] * self._loaders.extent[1] * self._accumulator_bytes
+        stores = inside[0] * inside[1] * (self._stored_bytes / STORE_BYTES_PER_CLOCK)
+
+        items = np.array([schedule.whole_tiles, schedule.shares])
+        steps = np.array([schedule.steps, schedule.span * rates.span_cost])
+        tail = np.array(
+            [_overlapped(EPILOGUE_SHARPNESS, rates.issue, stores), partial_bytes / PARTIAL_BYTES_PER_CLOCK]
+        )
+        turns = np.ceil(items / self.tiling.wave)
+        occupancy = items / np.maximum(turns, 1) * rates.ctas_per_sm
+        limits = self._step_limits(occupancy, *self._load_costs(gemm, totals, inside, turns))
+        mainloop = steps * _overlapped(STEP_SHARPNESS, *limits) + TILE_CLOCKS
+        tile = mainloop + tail
+        period = np.where(rates.hides_epilogue, _overlapped(EPILOGUE_SHARPNESS, mainloop, tile / 2), tile)
+        rounds = np.where(items, (turns - 1) * period + tile, 0)
+        clocks = rounds[0] + rounds[1]
+
+        dram_rate = DRAM_EFFICIENCY * target.memory_bytes_per_second / target.clock_hz
+        a, b = (
+            x.tensor.distinct_elements * size
+            for x, size in zip((gemm.a, gemm.b), self._loaders.size, strict=True)
+        )
+        if self._has_transform and gemm.transform:
+            a += (rates.transform > 0) * _bytes(gemm.transform.source)
+        reads = a * (1 + REREAD_COST - REREAD_COST / schedule.columns) + b * (
+            1 + REREAD_COST - REREAD_COST / schedule.rows
+        )
+        dram = (reads + _bytes(*gemm.epilogue.arrays)) / dram_rate
+
+        total = _overlapped(DRAM_SHARPNESS, clocks, dram) + rates.start
+        total += BLOCK_CLOCKS * np.minimum(schedule.blocks, target.sm_count)
+        finish = FINISH_CLOCKS + FINISH_ROUND_CLOCKS / 8 * schedule.shares / np.maximum(
+            schedule.split_tiles, 1
+        )
+        finish += schedule.partial_buffers * partial_bytes / (L2_BYTES_PER_CLOCK * target.sm_count)
+        total += np.where(schedule.shares, finish, 0)
+        for is_copied, size in zip(self._loaders.is_copied, (a, b), strict=True) if self._has_copies else ():
+            total += is_copied * (COPY_CLOCKS + 2 * size / dram_rate)
+        for prologue, is_absorbed in ((gemm.a.prologue, rates.runs_prologue), (gemm.b.prologue, 0)):
+            if prologue:
+                moved = _bytes(prologue.source, prologue.result, *prologue.inputs)
+                total += (1 - is_absorbed) * (COPY_CLOCKS + moved / dram_rate)
+        return Estimates(total / target.clock_hz, dram > clocks, limits, items)
+
+    def _step_limits(self, occupancy: Array, requests: Array, fetched: Array) -> list[Array]:
+        """The clocks of one K step, if each thing alone took time. `occupancy` is CTAs to an SM."""
+        rates, together = self._rates, np.ceil(occupancy - 1e-9)
+        arithmetic = rates.arithmetic
+        if self._has_transform:
+            warps = _overlapped(
+                STEP_SHARPNESS, rates.warpgroups, TRANSFORM_LATENCY_WARPS / np.maximum(together, 1)
+            )
+            arithmetic = np.maximum(arithmetic, warps * rates.transform)
+        arithmetic = np.where(together < rates.fewest_ctas, arithmetic * LONE_WARP_PENALTY, arithmetic)
+        l2 = occupancy * (fetched / L2_BYTES_PER_CLOCK)
+        return [
+            together * arithmetic + STEP_CLOCKS,
+            together * rates.feed,
+            together * requests,
+            l2,
+            rates.latency,
+        ]
+
+    def _load_costs(self, gemm: Gemm, totals: Array, inside: Array, turns: Array) -> tuple[Array, Array]:
+        """For one K step: a CTA's clocks to request A and B row by row, and the bytes that L2 serves."""
+        loaders = self._loaders
+        tiles = np.ceil(totals / loaders.extent)
+        past = np.ceil(totals / loaders.width) * loaders.width - totals
+        outside = np.where(loaders.is_k_major, past / loaders.extent, past > 0) * loaders.overhang
+        outside = outside * np.where((turns[:, None] == 1) & (tiles > 1), LAST_TILE_WEIGHT, 1 / tiles)
+        run = gemm.k // gemm.taps
+        if run % 256:  # Or every K step divides it.
+            steps = np.ceil(run / self.tiling.k)
+            outside += (1 - outside) * (
+                loaders.is_k_major * (SHORT_STEP_WEIGHT / steps * (steps * self.tiling.k > run))
+            )
+        rows = np.minimum(loaders.rows, totals + loaders.spare_rows)
+        requests = loaders.box_clocks + rows * (loaders.row_clocks + outside * loaders.outside_clocks)
+        fetched = inside * loaders.row_bytes
+        return requests[:, 0] + requests[:, 1], fetched[0] + fetched[1]

@@ -17,17 +17,17 @@ from typing import Any, NamedTuple
 
 from falchion.core.blocked import Blocked
 from falchion.core.config import Config
-from falchion.core.problem import Problem
-from falchion.core.target import Target
+from falchion.core.convolution import Convolution
 from falchion.core.tensor import Tensor
 from falchion.devices import cache
+from falchion.lowering import Lowered, LoweredList
 
 VERSION = 1
 MODES = ("first", "budget", "exhaustive")  # From the least thorough.
 # A record is near a problem if their sizes' ratios multiply to at most this.
 NEAR = 2.0
 
-Sizes = tuple[int, ...]  # The main product's batch, M, N and K.
+Sizes = tuple[int, ...]  # The main GEMM's batch, M, N and K.
 _NAME = re.compile(r"[1-9][0-9]*(x[1-9][0-9]*){3}\.json")
 _log = logging.getLogger("falchion")
 _reported: set[str] = set()
@@ -64,39 +64,51 @@ def title(key: dict[str, str], sizes: Sizes) -> str:
     return f"{key['operation']} {spell(shown)} ({key['types']})"
 
 
-def sizes_of(product: Problem) -> Sizes:
-    return math.prod(product.batch), product.m, product.n, product.k
+def sizes_of(lowered: Lowered | LoweredList) -> Sizes:
+    return (lowered.recorded_as or lowered.main()).sizes
 
 
-def key_of(problem: Problem, product: Problem, target: Target, wanted: Config) -> dict[str, str]:
-    """`product` is the problem's main one. To spell a field differently is to orphan its stored records."""
-    operation, operands = "matmul", (product.a, product.b)
-    if conv := problem.convolution:
-        taps, stride, dilation = (
-            spell(tuple(getattr(window, name) for window in conv.windows))
-            for name in ("taps", "stride", "dilation")
-        )
-        operation = f"{conv.kind} filter={taps} stride={stride} dilation={dilation} groups={conv.groups}"
-        operands = conv.operands
-    elif problem.groups or problem.members:
-        operation = f"grouped {problem.groups.axis if problem.groups else 'list'}"
-    graph = problem.epilogue
-    results = [result.reduction or "store" for result in graph.results]
-    key = {
-        "gpu": target.name,
-        "operation": operation,
-        "types": " ".join(x.dtype.name for x in (*operands, *problem.inputs, *problem.outputs)),
-        "layouts": " ".join(map(_order, (*operands, *product.inputs, *product.outputs))),
-        "fusion": " ".join([node.op for node in graph.nodes] + results),
-        "prologues": " ".join(
+def key_of(lowered: Lowered | LoweredList, wanted: Config) -> dict[str, str]:
+    """To spell a field differently is to orphan its stored records."""
+    gemm = lowered.recorded_as or lowered.main()
+    operands, arrays, graph = (
+        (gemm.a.tensor, gemm.b.tensor.transposed()),
+        gemm.epilogue.arrays,
+        gemm.epilogue.graph,
+    )
+    if isinstance(lowered, LoweredList):
+        operation, types, prologues = "grouped list", arrays, ""
+    else:
+        problem = lowered.problem
+        operation = f"grouped {problem.groups.axis}" if problem.groups else "matmul"
+        if isinstance(conv := problem.operation, Convolution):
+            operation, operands = _geometry(conv), conv.operands
+        types, graph = problem.epilogue.arrays, problem.epilogue.graph
+        prologues = " ".join(
             f"{name}:{x.nibbles or x.source.dtype}:{','.join(node.op for node in x.graph.nodes)}"
             for name, x in zip("ab", problem.prologues, strict=True)
             if x
-        ),
-        "precision": problem.precision,
+        )
+    results = [result.reduction or "store" for result in graph.results]
+    key = {
+        "gpu": lowered.target.name,
+        "operation": operation,
+        "types": " ".join(x.dtype.name for x in (*operands, *types)),
+        "layouts": " ".join(map(_order, (*operands, *arrays))),
+        "fusion": " ".join([node.op for node in graph.nodes] + results),
+        "prologues": prologues,
+        "precision": gemm.precision,
         "given": " ".join(f"{name}={value}" for name, value in sorted(wanted.given().items())),
     }
     return {name: value for name, value in key.items() if value}
+
+
+def _geometry(conv: Convolution) -> str:
+    taps, stride, dilation = (
+        spell(tuple(getattr(window, name) for window in conv.windows))
+        for name in ("taps", "stride", "dilation")
+    )
+    return f"{conv.kind} filter={taps} stride={stride} dilation={dilation} groups={conv.groups}"
 
 
 def _order(tensor: Tensor) -> str:
@@ -150,10 +162,11 @@ def write(record: Record) -> None:
     cache.store(record.path, record.text().encode())
 
 
-def near(key: dict[str, str], sizes: Sizes) -> Iterator[Record]:
+def near(lowered: Lowered | LoweredList, wanted: Config) -> Iterator[Record]:
     """The exact record first. Then those for larger sizes, whose tiles cover these as well, nearest first."""
-    found = []
-    for path in _files(_folder_of(key)) if all(sizes) else ():
+    found, sizes = [], sizes_of(lowered)
+    may_have_any = all(sizes) and os.path.isdir(folder())
+    for path in _files(_folder_of(key_of(lowered, wanted))) if may_have_any else ():
         pairs = list(zip(map(int, path.stem.split("x")), sizes, strict=True))
         distance = math.prod(max(pair) / min(pair) for pair in pairs)
         if distance <= NEAR:

@@ -135,5 +135,5 @@ def hardware_limit(row: Row, traffic_bytes: int, target: Target) -> tuple[float,
     rate = rates[TYPES.index(row.type)] if rates else None
     if rate is None:
         return None
-    compute = row.operations / (rate * target.multiprocessors * target.clock_hz)
+    compute = row.operations / (rate * target.sm_count * target.clock_hz)
     return max((1e6 * compute, "compute"), (1e6 * traffic_bytes / target.memory_bytes_per_second, "memory"))

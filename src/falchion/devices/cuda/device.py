@@ -4,10 +4,7 @@ import functools
 import threading
 from typing import Any
 
-from falchion import codegen
 from falchion.codegen.program import Launch, Program
-from falchion.core.config import Config
-from falchion.core.problem import Problem
 from falchion.devices import edits
 from falchion.devices.cuda import driver, nvrtc
 from falchion.devices.cuda.context import get_context
@@ -26,9 +23,9 @@ class CudaDevice:
             nvrtc.require_usable(self.target)
         self._kernels: dict[tuple[str, str], Any] = {}  # By source and name.
 
-    def prepare(self, problem: Problem, config: Config | None) -> PreparedProgram:
-        assert config is not None
-        return self.load(codegen.lower(problem, config, self.target))
+    def prepare(self, problem: object, program: Program | None) -> PreparedProgram:
+        assert program
+        return self.load(program)
 
     def load(self, program: Program) -> PreparedProgram:
         driver.refuse_fork()

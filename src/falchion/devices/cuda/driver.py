@@ -97,7 +97,7 @@ def describe_gpu(ordinal: int) -> tuple[str, Target]:
     transfers_per_second = 2e3 * attribute("MEMORY_CLOCK_RATE")  # Clocks are in kHz; both edges carry data.
     return name, Target(
         capability=10 * attribute("COMPUTE_CAPABILITY_MAJOR") + attribute("COMPUTE_CAPABILITY_MINOR"),
-        multiprocessors=attribute("MULTIPROCESSOR_COUNT"),
+        sm_count=attribute("MULTIPROCESSOR_COUNT"),
         shared_bytes=attribute("MAX_SHARED_MEMORY_PER_BLOCK_OPTIN"),
         l2_bytes=attribute("L2_CACHE_SIZE"),
         clock_hz=1e3 * attribute("CLOCK_RATE"),

@@ -44,7 +44,7 @@ def _spread(launch: Launch, target: Target) -> int:
 
     So a small grid asks for just enough shared memory that no SM can hold more than its share of the CTAs.
     """
-    share = ceil_div(launch.blocks, target.multiprocessors)
+    share = ceil_div(launch.blocks, target.sm_count)
     return max(launch.shared_bytes, 0 if share > 8 else target.shared_bytes // (share + 1))
 
 
@@ -77,7 +77,7 @@ class PreparedProgram:
 
         for contents, place in tables:
             self._fill(buffer, place.offset - self._tables_offset, contents)
-        starts_early = target.capability >= 90
+        starts_early = target.has_clusters
         for launch, kernel, size in zip(program.launches, kernels, sizes, strict=True):
             header = self._address + at
             sides = launch.blocks, 1, 1, launch.threads, 1, 1

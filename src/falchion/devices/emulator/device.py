@@ -4,10 +4,7 @@ import ctypes
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from falchion import codegen
 from falchion.codegen.program import Program
-from falchion.core.config import Config
-from falchion.core.problem import Problem
 from falchion.core.target import Target, typical_target
 from falchion.core.tensor import WORKSPACE
 from falchion.devices import edits
@@ -32,9 +29,7 @@ class EmulatedProgram:
 
 
 def emulated_target(capability: int) -> Target:
-    return replace(
-        typical_target(capability), multiprocessors=MULTIPROCESSORS, name=f"emulator:sm{capability}"
-    )
+    return replace(typical_target(capability), sm_count=MULTIPROCESSORS, name=f"emulator:sm{capability}")
 
 
 class EmulatorDevice:
@@ -45,9 +40,9 @@ class EmulatorDevice:
         self.target = emulated_target(capability)
         self._compiler = find_compiler()
 
-    def prepare(self, problem: Problem, config: Config | None) -> EmulatedProgram:
-        assert config is not None
-        return self.load(codegen.lower(problem, config, self.target))
+    def prepare(self, problem: object, program: Program | None) -> EmulatedProgram:
+        assert program
+        return self.load(program)
 
     def load(self, program: Program) -> EmulatedProgram:
         edits.report(self.name, program)

@@ -141,7 +141,7 @@ def _check_limits(launch: Launch, target: Target) -> None:
         "blocks": (launch.blocks, 1, 2**31 - 1),
         "threads in a block": (launch.threads, 1, 1024),
         "bytes of shared memory": (launch.shared_bytes, 0, target.shared_bytes),
-        "blocks in a cluster": (launch.cluster, 1, 8 if target.capability >= 90 else 1),
+        "blocks in a cluster": (launch.cluster, 1, 8 if target.has_clusters else 1),
         "bytes of parameters": (len(launch.params.template), 0, MAX_PARAMETER_BYTES),
     }
     for what, (value, least, most) in limits.items():

@@ -1,27 +1,27 @@
 """Spells out the one wgmma instruction that a kernel uses, for FL_WGMMA_VARIANT in hw/wgmma.cuh."""
 
-from falchion.codegen.blueprint import Blueprint
+from falchion.codegen.kernel import Kernel
 from falchion.core.dtypes import F32, I8, I32, U8
 
 _PTX_NAMES = {F32: "tf32", I8: "s8", U8: "u8"}
 
 
-def wgmma_variant(blueprint: Blueprint) -> str:
-    a, b, n = blueprint.a, blueprint.b, blueprint.tile[1]
-    sums, count = blueprint.problem.accumulator, n // 2
+def wgmma_variant(kernel: Kernel) -> str:
+    a, b, n = kernel.a, kernel.b, kernel.tile[1]
+    accumulator, count = kernel.accumulator, n // 2
     types = ".".join(_PTX_NAMES.get(operand.dtype, operand.dtype.name) for operand in (a, b))
     shape = f"m64n{n}k{32 // a.dtype.size}"
-    opcode = f"wgmma.mma_async.sync.aligned.{shape}.{'s32' if sums is I32 else 'f32'}.{types}"
-    registers = ", ".join(f'"+{"r" if sums is I32 else "f"}"(d[{i}])' for i in range(count))
-    if blueprint.transform:
+    opcode = f"wgmma.mma_async.sync.aligned.{shape}.{'s32' if accumulator is I32 else 'f32'}.{types}"
+    registers = ", ".join(f'"+{"r" if accumulator is I32 else "f"}"(d[{i}])' for i in range(count))
+    if kernel.transform:
         variant = f"FL_WGMMA_REGISTER_VARIANT({n}, {a.dtype}, {str(b.mn_major).lower()}"
         setup, operands, from_shared = "", [_operands(count, 4), f"%{count + 4}", "1"], [b]
     else:
         majors = f"{a.mn_major}, {b.mn_major}".lower()
-        variant = f"FL_WGMMA_VARIANT({n}, {sums}, {a.dtype}, {b.dtype}, {majors}"
+        variant = f"FL_WGMMA_VARIANT({n}, {accumulator}, {a.dtype}, {b.dtype}, {majors}"
         setup = f"setp.ne.b32 keep, %{count + 2}, 0; "
         operands, from_shared = [f"%{count}", f"%{count + 1}", "keep"], [a, b]
-    if sums is F32:
+    if accumulator is F32:
         operands += ["1", "1"]  # The signs of A and B.
     if a.dtype.size == 2:
         operands += [str(int(operand.mn_major)) for operand in from_shared]

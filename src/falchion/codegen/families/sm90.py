@@ -1,0 +1,285 @@
+"""Hopper: a persistent, warp-specialised kernel with TMA loads, clusters and wgmma."""
+
+import math
+from typing import ClassVar
+
+from falchion.codegen.families.wgmma import wgmma_variant
+from falchion.codegen.kernel import MAX_STAGES, WORKING_REGISTERS, Kernel, Sides, Threads, Tile, require
+from falchion.codegen.loaders import filter_members, patch_members
+from falchion.codegen.operands import Placement, place_in_order
+from falchion.codegen.params import GroupMap, Im2colMap, Member, TensorMap, int32
+from falchion.codegen.staging import CHUNK_ROWS, Buffers
+from falchion.core.dtypes import F32, F64, FP8, INT8, DType
+from falchion.core.errors import ConfigError
+from falchion.core.target import Target
+from falchion.core.tensor import Tensor, ceil_div, round_up
+from falchion.lowering.gemm import Gemm
+from falchion.lowering.traits import Access, PatchTraits, Traits
+
+MAX_TMA_BATCH_AXES = 3
+MAX_CLUSTER_SIZE = 8
+# Dequantising drains stages slowly, so more stages only delay the first MMA.
+TRANSFORM_STAGES = 5
+# What a convolution with stream-K keeps alive through its epilogue.
+STREAM_K_REGISTERS = 24
+# For the cost model: 16-bit multiply-adds in a clock of one SM,
+MULTIPLY_ADDS = 2090.0
+# and what promoting fp8 accumulators costs when no other warpgroup multiplies meanwhile.
+PROMOTION_PENALTY = 2.04
+
+# Layers have few channels and many pixels, so more shapes are needed to fill the waves.
+CONVOLUTION_TILES = [(256, 64), (256, 16), (64, 192), (192, 128)]
+# These (tile, cluster, schedule, swap) suit every M of a matmul. They go with the cost model's constants:
+# after a fit, a test counts the kernels that a changing M needs.
+PREFERRED = {
+    ((64, 32), (1, 2), "cooperative", False),
+    ((64, 128), (1, 1), "cooperative", False),
+    ((64, 256), (1, 2), "pingpong", False),
+    ((128, 16), (2, 1), "cooperative", True),
+    ((128, 32), (1, 1), "cooperative", False),
+    ((128, 128), (1, 1), "cooperative", False),
+    ((128, 128), (2, 1), "cooperative", False),
+    ((128, 128), (1, 2), "pingpong", False),
+    ((128, 160), (1, 2), "pingpong", False),
+    ((128, 192), (2, 1), "pingpong", False),
+    ((128, 256), (2, 1), "cooperative", False),
+    ((192, 192), (2, 1), "cooperative", False),
+}
+
+
+class Sm90(Kernel):
+    family = "sm90"
+    uses_tma = is_persistent = True
+    TILES: ClassVar[dict[str, Sides]] = {
+        "cooperative": [
+            (128, 256), (256, 128), (128, 192), (192, 192), (128, 128), (128, 96), (128, 64), (128, 32),
+            (128, 16), (64, 128), (64, 64), (64, 32), (64, 16),
+        ],
+        "pingpong": [(128, 192), (128, 160), (128, 128), (64, 256), (128, 64), (64, 128)],
+    }  # fmt: skip
+    CLUSTERS = ((1, 1), (2, 1), (1, 2))
+    NARROW_TILES = (*((m, n) for m in (256, 192) for n in (64, 32, 16, 8)), (128, 8))
+    LARGEST_TRANSFORM_TILES = ((192, 128), (256, 64))
+
+    @classmethod
+    def why_unavailable(cls, traits: Traits, target: Target) -> str | None:
+        if not target.has_wgmma:
+            return f"it needs a Hopper GPU (sm_90), and this is {target.arch}"
+        if traits.a.dtype is F64 or traits.precision == "3xtf32":
+            return f"it has no {traits.precision or F64} mode"
+        if why := super().why_unavailable(traits, target):
+            return why
+        if traits.batch_rank > MAX_TMA_BATCH_AXES:
+            return (
+                f"TMA takes {MAX_TMA_BATCH_AXES} batch axes, and these {traits.batch_rank} cannot be merged"
+            )
+        dtype = cls.multiplied_types(traits)[0]
+        if traits.grouped_axis == "k" and dtype.size != 2:
+            return "TMA cannot start inside a vector, so it takes groups that split K only as 16-bit types"
+        return next(filter(None, (_beyond_im2col(patches, dtype) for patches in traits.patches)), None)
+
+    @classmethod
+    def _multiplies_fp8(cls, traits: Traits) -> bool:
+        return traits.grouped_axis != "k"
+
+    @classmethod
+    def tiles(cls, traits: Traits, target: Target, schedule: str) -> list[Tile]:
+        tiles = super().tiles(traits, target, schedule)
+        if traits.patches or traits.grouped_axis:
+            depth, n = tiles[0][2], traits.fixed_n
+            tiles += [(*sides, depth) for sides in CONVOLUTION_TILES if traits.patches]
+            # N does not vary, so tiles are trimmed to it at no cost in compiles.
+            trimmed = [(x[0], round_up(ceil_div(n, ceil_div(n, x[1])), 16), depth) for x in tiles if n]
+            return list(dict.fromkeys(tiles + trimmed))
+        if traits.listed or schedule == "pingpong":
+            return tiles
+        # A narrow tile's K step is doubled, or the step's overhead would dominate.
+        return [(m, n, 2 * k if n <= 32 and 2 * k <= traits.depth else k) for m, n, k in tiles]
+
+    @classmethod
+    def _suits_channels(cls, patches: PatchTraits, depth: int) -> bool:
+        """TMA would read on into the next group."""
+        return super()._suits_channels(patches, depth) and not (
+            patches.has_groups and patches.channels % depth
+        )
+
+    @property
+    def is_preferred(self) -> bool:
+        shape = self.tile[:2], self.cluster, self.config.schedule, self.config.swap
+        return shape in PREFERRED and not (self.traits.patches or self.transform)
+
+    @property
+    def promotes(self) -> bool:
+        """Whether fp8 partial results are added up in f32 outside the tensor cores, which keep fewer bits."""
+        return self.multiplied_types(self.traits)[0] in FP8 and self.traits.precision != "fast_fp8"
+
+    def _check_options(self) -> None:
+        if self.cluster_size > MAX_CLUSTER_SIZE:
+            raise ConfigError(f"cluster is {self.cluster}; expected at most {MAX_CLUSTER_SIZE} blocks")
+        super()._check_options()
+
+    def _divide_tile(self, dtype: DType) -> Threads:
+        (m, n, k), tile, promotes = self.tile, self.tile, self.promotes
+        require(m in (64, 128, 192, 256), tile, "sm90 takes an M of 64, 128, 192 or 256")
+        require(n % 8 == 0 and n <= 256, tile, "sm90 takes an N that is a multiple of 8, up to 256")
+        require(
+            dtype not in INT8 or n <= 32 or n % 16 == 0, tile, "above 32, int8 takes multiples of 16 for N"
+        )
+        require(k * dtype.size in (32, 64, 128, 256), tile, "sm90 takes 32, 64, 128 or 256 bytes along K")
+        require(not promotes or k <= 128, tile, "fp8 accumulators are promoted at least every 128 of K")
+        # A transform is a long chain of dependent instructions, which only other warps can hide.
+        consumers = 2 if self.pingpong or (m == 256 and not self.transform) else m // 64
+        rows = m if self.pingpong else m // consumers
+        needed = (rows // 64 + promotes) * n // 2
+        # What setmaxnreg can give, once the producer has kept its own.
+        registers = {1: 255, 2: 240, 3: 160, 4: 112}[consumers]
+        free = registers - WORKING_REGISTERS
+        require(needed <= free, tile, f"its accumulators need {needed} registers, and {free} are free")
+        # ptxas also wants one wgmma to fit in the registers that a thread starts with.
+        require(consumers < 3 or n <= 200, tile, "with a cooperative M of 192, N can be at most 200")
+        return Threads(128 * (consumers + 1), 4 * consumers, rows // 4, n, needed, registers, 1)
+
+    def _widest_chunk(self, kept_registers: int = 0) -> int:
+        return super()._widest_chunk(STREAM_K_REGISTERS * bool(self.config.stream_k and self.traits.patches))
+
+    def _bytes_needed(self, stages: int, buffers: Buffers) -> int:
+        barriers = 16 * stages + 16
+        return stages * self.stage_bytes + self._staging_bytes(buffers) * self.has_whole_tiles + barriers
+
+    def _most_useful_stages(self) -> int:
+        """The epilogue's stores are double-buffered if that leaves four stages."""
+        room = (self.target.shared_bytes - self._bytes_needed(0, Buffers(stores=n)) for n in (2, 1))
+        double, single = (size // (self.stage_bytes + 16) for size in room)
+        return max(
+            2, min(TRANSFORM_STAGES if self.transform else MAX_STAGES, double if double >= 4 else single)
+        )
+
+    def _most_buffers(self) -> Buffers:
+        """Whatever the stages leave room for, in the order of what each buffer gains."""
+        if not self.stores_with_tma:
+            return Buffers()
+        chunks = self.threads.warp_rows // CHUNK_ROWS * self.threads.warp_columns // self.chunk_columns
+        most = chunks if any(array.access is Access.READ_STAGED for array in self.arrays) else 1
+        choices = [Buffers(most, 4), *(Buffers(loads, 2) for loads in range(most, 0, -1))]
+        limit = self.target.shared_bytes
+        return next((x for x in choices if self._bytes_needed(self.stages, x) <= limit), Buffers())
+
+    @property
+    def stores_with_tma(self) -> bool:
+        """Under split-K only the reduction kernel stores, and nothing there would hide TMA's latency."""
+        return self.has_whole_tiles and not (self.traits.gaps(0) or self.traits.gaps(1))
+
+    def _clusters_at_once(self) -> int:
+        """One too many would start only when another has ended, and so double a persistent kernel's time."""
+        if self.cluster_size <= 2:
+            return super()._clusters_at_once()
+        # A cluster must lie within one GPC. Cards differ, but have about 120 SMs of 132 in GPCs of 16.
+        whole, rest = divmod(self.sm_count * 120 // 132, 16)
+        return whole * (16 // self.cluster_size) + rest // self.cluster_size
+
+    def _may_be_mn_major(self, dtype: DType, side: int) -> bool:
+        return dtype.size == 2 and self.tile[side] % 16 == 0
+
+    def _place(self, dtype: DType, side: int) -> Placement:
+        x, tile = (self.traits.a, self.traits.b)[side], self.tile
+        if x.patches and x.patches.pitch:
+            require(tile[side] % 16 == 0, tile, "a weight gradient takes multiples of 16 for M and N")
+        elif x.patches and x.patches.has_groups:
+            channels = x.patches.channels
+            require(channels % tile[2] == 0, tile, f"K must divide a group's {channels} channels")
+        if self.traits.grouped_axis == "k":
+            require(tile[side] % 16 == 0, tile, "groups that split K take multiples of 16")
+            placement = place_in_order(x, dtype, mn_major=True)
+        else:
+            placement = super()._place(dtype, side)
+        rows, sharers = tile[2 if placement.mn_major else side], self.cluster[1 - side]
+        if sharers > 1 and rows % (8 * sharers):
+            raise ConfigError(
+                f"cluster {self.cluster} cannot share tile {tile}: "
+                f"{rows} rows do not give each of {sharers} blocks a multiple of 8"
+            )
+        return placement
+
+    def widest_box(self, side: int) -> int:
+        """TMA fills a box from one tap, so in wgrad it must divide a tap's columns."""
+        patches = (self.traits.a, self.traits.b)[side].patches
+        return (
+            math.gcd(128, patches.pitch * self.operands[side].dtype.size)
+            if patches and patches.pitch
+            else 128
+        )
+
+    def has_edge_map(self, side: int) -> bool:
+        """Not for groups that split M, whose tiles start anywhere, nor in a list, whose table is large."""
+        traits = self.traits
+        is_plain = (traits.a, traits.b)[side].is_plain and not traits.listed
+        return is_plain and (side, traits.grouped_axis) != (0, "m") and not self.operands[side].mn_major
+
+    def loader_member(self, gemm: Gemm, side: int, tensor: Tensor) -> Member:
+        operand, box, rounds = (gemm.a, gemm.b)[side], self._box(side, tensor.dtype), tensor.dtype is F32
+        if patches := operand.patches:
+            # Im2col has no axis to spare for groups, so they lie side by side among the channels.
+            groups, group_step = tensor.shape[3], tensor.strides[3] * (tensor.shape[3] > 1)
+            flat = tensor.with_axes([*tensor.axes[:3], ((groups - 1) * group_step + patches.channels, 1)])
+            tensor_map = Im2colMap(flat, box, rounds, patches.windows)
+            return {
+                "map": tensor_map,
+                "group_step": int32(group_step),
+                **patch_members(patches, self.tile[2]),
+            }
+        kind = GroupMap if self.traits.grouped_axis == "k" else TensorMap
+        members: dict[str, Member] = {"map": kind(tensor, box, rounds)}
+        if self.has_edge_map(side):
+            members["edge_map"] = kind(tensor, (tensor.shape[-2] % box[0], box[1]), rounds)
+        members["extent"] = int32((gemm.m, gemm.n)[side])
+        return members | filter_members(operand, self.tile[2])
+
+    def _box(self, side: int, dtype: DType) -> tuple[int, int]:
+        """One of SharedTile's boxes, less the rows that the cluster's other CTAs fetch."""
+        rows, columns = self.tile[side], self.tile[2] // (1 if side else self.a_packing)
+        if self.operands[side].mn_major:
+            rows, columns = columns, rows
+        return rows // self.cluster[1 - side], math.gcd(self.widest_box(side) // dtype.size, columns)
+
+    def constants(self, ragged_rows: bool) -> dict[str, int]:
+        return {
+            **({"k_alignment": 1} if self.traits.grouped_axis else {}),
+            "pingpong": self.pingpong,
+            "promotes": self.promotes,
+            "consumers": self.threads.mma_warps // 4,
+            "consumer_registers": self.threads.registers,
+        }
+
+    def mainloop(self, scheduler: str) -> tuple[str, list[str]]:
+        (header, loaders), transform = self._loaders("Tma"), ", Transform" if self.transform else ""
+        includes = [f'#include "{header}"', '#include "hw/wgmma.cuh"', wgmma_variant(self)]
+        return "\n".join([*includes, '#include "mainloop/sm90.cuh"']), [
+            "using Epilogue = WarpEpilogue<Fusion, sm90::strips, 64, Config::tile_n>;",
+            f"sm90::run<{scheduler}, {loaders}, Epilogue{transform}>(p);",
+        ]
+
+    @property
+    def instruction_shape(self) -> Tile:
+        return 64, self.tile[1], 32 // self.a.dtype.size
+
+    @property
+    def multiply_adds(self) -> float:
+        is_exposed = self.promotes and (self.pingpong or self.threads.mma_warps == 4)
+        return MULTIPLY_ADDS / (PROMOTION_PENALTY if is_exposed else 1) * 2 / self.a.dtype.size
+
+    @property
+    def feed_bytes(self) -> int:
+        m, n, k = self.tile
+        return m // 64 * (64 + n) * k * self.a.dtype.size
+
+
+def _beyond_im2col(patches: PatchTraits, dtype: DType) -> str | None:
+    if patches.pitch and dtype.size != 2:
+        return "it accumulates over an image's pixels only in 16-bit types"
+    if patches.pitch and patches.taps > 1 and patches.pitch % 16:
+        return "a group's channels are no multiple of 16, so a TMA box would span two taps"
+    if not patches.pitch and patches.has_groups and patches.channels * dtype.size % 32:
+        return "a group's channels are no multiple of 32 bytes, so TMA would read into the next group"
+    if patches.stride > 8 or patches.reach > 255 or not all(-128 <= x <= 127 for x in patches.corners):
+        return "TMA takes strides up to 8, and filters that reach 127 pixels past either edge at most"
+    return None

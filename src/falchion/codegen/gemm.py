@@ -1,0 +1,131 @@
+"""The source and the launches of a GEMM's own kernels."""
+
+from collections.abc import Sequence
+from functools import lru_cache
+
+from falchion.codegen.epilogue import epilogue_members, fusion_source, tma_output_class
+from falchion.codegen.kernel import Kernel
+from falchion.codegen.params import Member, ParameterBlock, Pointer, bound_member, divisor, int32
+from falchion.codegen.program import EntryPoint, Launch, Outline, render
+from falchion.codegen.schedule import KernelSchedule, scheduler_of
+from falchion.codegen.transform import stored_type, transform_members, transform_source
+from falchion.core.tensor import Tensor, Workspace, ceil_div
+from falchion.lowering.gemm import Gemm
+
+# Split-K's reduction kernel, which stream-K has too.
+_FINISH = EntryPoint("falchion_finish", "finish_threads", ("finish_cut_tiles<TileScheduler, Fusion>(p);",))
+
+
+def gemm_launches(
+    gemm: Gemm, kernel: Kernel, operands: Sequence[Tensor], outputs: Sequence[Tensor], workspace: Workspace
+) -> list[Launch]:
+    """`operands` are as the mainloop reads them, with aligned rows."""
+    schedule, accumulator = KernelSchedule(gemm, kernel), kernel.accumulator
+    partials = workspace.allocate(accumulator, (schedule.partial_buffers, *kernel.tile[:2]))
+    members: dict[str, Member] = {}
+    if gemm.k:
+        members = {name: kernel.loader_member(gemm, side, operands[side]) for side, name in enumerate("ab")}
+    members |= {
+        "m": int32(gemm.m),
+        "n": int32(gemm.n),
+        "schedule": schedule.members(),
+        "partials": Pointer(partials, writable=True),
+        **epilogue_members(kernel, gemm.epilogue.inputs, outputs),
+        **_optional_members(gemm, kernel),
+    }
+    params = ParameterBlock(members)
+    ragged_k = bool(kernel.transform and gemm.k % kernel.tile[2])
+    outline = _outline(kernel, ragged_k, kernel.has_ragged_rows(*operands))
+    source = render(outline, params.declaration)
+
+    def launch(name: str, blocks: int, threads: int, shared_bytes: int, cluster: int = 1) -> Launch:
+        return Launch(name, source, params, blocks, threads, shared_bytes, cluster, outline=outline)
+
+    chunks, staging_bytes = schedule.split_chunks, kernel.staging.bytes
+    if not gemm.k:
+        warps = _warps_of_pass(kernel)
+        return [launch("falchion_epilogue", ceil_div(chunks, warps), 32 * warps, warps * staging_bytes)]
+    name, threads = f"falchion_{kernel.family}", kernel.threads.total
+    launches = [launch(name, schedule.blocks, threads, kernel.shared_bytes, kernel.cluster_size)]
+    if chunks:
+        threads = kernel.chunk_columns // 8 * 32
+        launches.append(launch(_FINISH.name, chunks, threads, staging_bytes + threads * 4 * accumulator.size))
+    return launches
+
+
+def _optional_members(gemm: Gemm, kernel: Kernel) -> dict[str, Member]:
+    members: dict[str, Member] = {}
+    traits = kernel.traits
+    if traits.is_depthwise or kernel.transform:
+        members["k"] = int32(gemm.k)
+    if kernel.transform and gemm.transform:
+        members |= transform_members(gemm.transform)
+    if gaps := traits.gaps(0) or traits.gaps(1):
+        members["gaps"] = {"pitch": divisor(gaps.pitch or 0), "channels": int32(gaps.channels)}
+    if gemm.bound:
+        members["bound"] = {bound.name: bound_member(bound) for bound in gemm.bound}
+    return members
+
+
+def _warps_of_pass(kernel: Kernel) -> int:
+    return min(8, kernel.target.shared_bytes // max(1, kernel.staging.bytes))
+
+
+@lru_cache(maxsize=1024)
+def _outline(kernel: Kernel, ragged_k: bool, ragged_rows: bool) -> Outline:
+    header, scheduler = scheduler_of(kernel)
+    parts: list[str | EntryPoint] = [
+        "\n".join(f"#define FL_BOUND_{name}" for name in kernel.traits.bound),
+        f'#include "epilogue/epilogue.cuh"\n#include "{header}"',
+        fusion_source(kernel),
+    ]
+    if kernel.traits.depth:
+        includes, statements = kernel.mainloop(scheduler)
+        if kernel.transform:
+            struct = transform_source(kernel.transform, kernel.tile[2])
+            includes += f'\n#include "mainloop/transform.cuh"\n\n{struct}'
+        parts += [includes, EntryPoint(f"falchion_{kernel.family}", "Config::threads", tuple(statements))]
+        parts += ['#include "epilogue/finish.cuh"', _FINISH] if kernel.has_split_tiles else []
+    else:
+        warps = _warps_of_pass(kernel)
+        call = f"epilogue_alone<{scheduler}, Fusion, {warps}>(p);"
+        parts += ['#include "epilogue/alone.cuh"', EntryPoint("falchion_epilogue", f"32 * {warps}", (call,))]
+    return Outline((_config_struct(kernel, ragged_k, ragged_rows),), tuple(parts))
+
+
+def _config_struct(kernel: Kernel, ragged_k: bool, ragged_rows: bool) -> str:
+    traits, (tile_m, tile_n, tile_k) = kernel.traits, kernel.tile
+    types = {"A": kernel.a.dtype, "B": kernel.b.dtype, "Sum": kernel.accumulator}
+    types["StoredA"] = stored_type(kernel.transform) if kernel.transform else kernel.a.dtype
+    values: dict[str, int] = {
+        "a_mn_major": kernel.a.mn_major,
+        "b_mn_major": kernel.b.mn_major,
+        "a_widest_box": kernel.widest_box(0),
+        "b_widest_box": kernel.widest_box(1),
+        "a_packing": kernel.a_packing,
+        "batch_rank": traits.batch_rank,
+        "tile_m": tile_m,
+        "tile_n": tile_n,
+        "tile_k": tile_k,
+        "stages": kernel.stages,
+        "cluster_m": kernel.cluster[0],
+        "cluster_n": kernel.cluster[1],
+        "threads": kernel.threads.total,
+        "shared_bytes": kernel.shared_bytes,
+        "has_whole_tiles": kernel.has_whole_tiles,
+        "has_cut_tiles": kernel.has_split_tiles,
+        "chunk_columns": kernel.chunk_columns,
+        "staging_bytes": kernel.staging.bytes,
+        "load_buffers": kernel.buffers.loads,
+        "store_buffers": kernel.buffers.stores,
+        "tma_outputs": sum(bool(tma_output_class(kernel, array)) for array in kernel.arrays),
+        "rolls_epilogue": kernel.rolls_epilogue,
+        "row_gaps": bool(traits.gaps(0)),
+        "column_gaps": bool(traits.gaps(1)),
+        "groups_split_m": traits.grouped_axis == "m",
+        **({"ragged_k": ragged_k} if kernel.transform else {}),
+        **kernel.constants(ragged_rows),
+    }
+    lines = [f"using {name} = {dtype};" for name, dtype in types.items()]
+    lines += [f"static constexpr {type(v).__name__} {name} = {str(v).lower()};" for name, v in values.items()]
+    return "\n".join(["struct Config {", *(f"  {line}" for line in lines), "};"])

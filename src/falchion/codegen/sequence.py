@@ -1,0 +1,142 @@
+"""Puts a call's launches in order: copies in, each GEMM and its reductions, copies out."""
+
+import math
+from collections.abc import Sequence
+from functools import lru_cache
+
+from falchion.codegen.copies import copy_launch, fold_rows, pad_rows, repack
+from falchion.codegen.families import Simt, kernel_for
+from falchion.codegen.gemm import gemm_launches
+from falchion.codegen.kernel import Kernel
+from falchion.codegen.lists import merged, side_by_side
+from falchion.codegen.program import Launch, Program
+from falchion.codegen.reductions import reduction
+from falchion.core.blocked import stored
+from falchion.core.config import Config
+from falchion.core.dtypes import DType
+from falchion.core.errors import ConfigError
+from falchion.core.problem import Copy
+from falchion.core.tensor import Tensor, Workspace
+from falchion.lowering import Lowered, LoweredList
+from falchion.lowering.convolution import SIDE_BY_SIDE
+from falchion.lowering.gemm import Gemm
+from falchion.lowering.matmul import FoldRows, Helper, PadRows, prologue_pass
+
+# From this many elements on, an elementwise pass has warps enough to give each a wide chunk.
+LARGE_PASS = 2**21
+
+
+def generate(lowered: Lowered | LoweredList, config: Config) -> Program:
+    if isinstance(lowered, Lowered):
+        return _Sequence(lowered, config).program(lowered.main(config.swap))
+    # CTAs start in order, so the longest K goes first.
+    members = sorted(zip(lowered.gemms(config.swap), *lowered.problem, strict=True), key=lambda x: -x[0].k)
+    programs = [
+        _Sequence(Lowered(problem, lowered.target, [gemm], problem.scratch_bytes), config).program(gemm)
+        for gemm, problem, _ in members
+    ]
+    return merged(programs, [scalars for *_, scalars in members])
+
+
+@lru_cache(maxsize=256)
+def _plain_config(m: int, n: int, k: int, split_k: int | None) -> Config:
+    return Config(family=Simt.family, tile=(m, n, k), cluster=(1, 1), split_k=split_k)
+
+
+class _Sequence:
+    def __init__(self, lowered: Lowered, config: Config) -> None:
+        self._lowered, self._config = lowered, config
+        self._workspace = Workspace(lowered.workspace_bytes)
+        self._notes = list(lowered.notes)
+        self._copies: dict[tuple[Tensor, DType], Tensor] = {}  # An operand that GEMMs share is copied once.
+
+    def program(self, main: Gemm) -> Program:
+        """`main` is the first GEMM, swapped if the config says so."""
+        lowered, problem = self._lowered, self._lowered.problem
+        kernel = kernel_for(main.traits, self._config, lowered.target)
+        passes = dict(zip(problem.operation.names, problem.prologues, strict=True))
+        absorbed = passes.pop(main.a.name) if kernel.runs_prologue else None
+        if absorbed and absorbed.result.span == (0, self._workspace.used):  # Its result is never stored.
+            self._workspace.used = 0
+
+        launches = self._helpers(problem.copies_before)
+        self._notes += [
+            f"an epilogue array of shape {copy.source.shape} is copied: its strides cannot follow a reshape"
+            for copy in problem.copies_before + problem.copies_after
+        ]
+        for name, prologue in passes.items():
+            if prologue:
+                launches += self._helpers([prologue_pass(problem, prologue)])
+                self._notes.append(f"{name} is copied: its prologue runs as a pass of its own")
+        launches += self._helpers(lowered.before)
+        first = self._gemm(main, kernel)
+        gemms, source = list(first.launches), first.source
+        if others := [self._gemm(*self._with_kernel(gemm)) for gemm in lowered.gemms[1:]]:
+            # Parameters that a CTA must look up take registers.
+            gemms, source = side_by_side([first, *others], 1 if kernel.is_crowded else SIDE_BY_SIDE)
+        launches += gemms + self._helpers([*lowered.after, *problem.copies_after])
+        return Program(tuple(launches), self._workspace.used, source, tuple(dict.fromkeys(self._notes)))
+
+    def _helpers(self, helpers: Sequence[Helper]) -> list[Launch]:
+        launches: list[Launch] = []
+        for helper in helpers:
+            if isinstance(helper, Copy):
+                launches += [copy_launch(*helper)] if helper.source.elements else []
+            elif isinstance(helper, PadRows):
+                launches.append(pad_rows(helper))
+            elif isinstance(helper, FoldRows):
+                launches.append(fold_rows(helper))
+            else:
+                launches += self._gemm(*self._with_kernel(helper)).launches
+        return launches
+
+    def _with_kernel(self, gemm: Gemm) -> tuple[Gemm, Kernel]:
+        """For all but the main GEMM: a plain simt kernel if K is 0, or if the config cannot serve."""
+        config, target = self._config, self._lowered.target
+        if gemm.k:
+            try:
+                oriented = gemm.oriented(config.swap)
+                return oriented, kernel_for(oriented.traits, config, target)
+            except ConfigError:
+                pass
+        is_large = gemm.n > 32 and math.prod(gemm.sizes[:3]) >= LARGE_PASS
+        sides = (64, 64) if gemm.k else (16, 64 if is_large else 16)
+        plain = _plain_config(
+            *sides, Simt.step_depth(gemm.traits, target, 32), config.split_k if gemm.k else 1
+        )
+        return gemm, kernel_for(gemm.traits, plain, target)
+
+    def _gemm(self, gemm: Gemm, kernel: Kernel) -> Program:
+        launches: list[Launch] = []
+        outputs, reductions, source = list(gemm.epilogue.outputs), [], ""
+        for i, result in enumerate(gemm.epilogue.graph.results):
+            if result.reduction and outputs[i].elements:
+                outputs[i], launch = reduction(
+                    gemm, result, outputs[i], kernel.chunk_columns, self._workspace
+                )
+                reductions.append(launch)
+        if gemm.m and gemm.n and all(gemm.batch):
+            operands = [self._readable(gemm, kernel, side, launches) for side in (0, 1)]
+            launches += gemm_launches(gemm, kernel, operands, outputs, self._workspace)
+            source = launches[-1].source
+        return Program((*launches, *reductions), self._workspace.used, source, ())
+
+    def _readable(self, gemm: Gemm, kernel: Kernel, side: int, launches: list[Launch]) -> Tensor:
+        """The operand with its contiguous axis last, or a staging copy of it."""
+        operand, placement, tensor = (
+            (gemm.a, gemm.b)[side],
+            kernel.operands[side],
+            (gemm.a, gemm.b)[side].tensor,
+        )
+        if kernel.transform and gemm.transform and not side:
+            tensor = stored(gemm.transform.source)
+        if placement.mn_major and not operand.patches:
+            tensor = tensor.transposed()
+        if not (placement.why_copied and gemm.k):
+            return tensor
+        key = tensor, placement.dtype
+        if key not in self._copies:
+            self._copies[key], launch = repack(*key, self._workspace)
+            launches.append(launch)
+            self._notes.append(f"{operand.name} is copied: {placement.why_copied}")
+        return self._copies[key]

@@ -1,0 +1,164 @@
+"""A GEMM as a kernel sees it."""
+
+import math
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import NamedTuple
+
+from falchion.core.blocked import blocks_of, stored
+from falchion.core.dtypes import HALF, DType
+from falchion.core.errors import ConfigError
+from falchion.core.graph import Graph, Node, Result
+from falchion.core.problem import MAX_EXTENT, Epilogue, Groups
+from falchion.core.prologue import Bound, Prologue
+from falchion.core.tensor import Tensor
+from falchion.lowering.im2col import Filters, Patches, PixelRows
+from falchion.lowering.traits import (
+    ListLayout,
+    OperandTraits,
+    Traits,
+    TransformTraits,
+    array_traits,
+    is_readable,
+)
+
+# In the mainloop, each tile of columns transforms A again. Beyond this N, a separate pass is cheaper.
+MAX_TRANSFORM_N = 256
+# From here on, trimming even the widest tile to N would take off less than the 16 columns that it can.
+MAX_TRIMMED_N = 4096
+
+
+class Operand(NamedTuple):
+    """A matrix of (*batch, M or N, K), so that A and B are alike."""
+
+    name: str  # The user's, for `explain`.
+    source: Tensor | Patches | Filters
+    prologue: Prologue | None = None  # What makes `source`, if that is in the workspace.
+
+    @property
+    def tensor(self) -> Tensor:
+        """The array that is read: the matrix, the image or the filters."""
+        return self.source if isinstance(self.source, Tensor) else self.source[0]
+
+    @property
+    def patches(self) -> Patches | None:
+        return self.source if isinstance(self.source, Patches) else None
+
+
+@dataclass
+class Gemm:
+    """`epilogue(a @ b.T)`, with at least one batch axis. With K = 0 it is an elementwise pass."""
+
+    batch: tuple[int, ...]
+    m: int
+    n: int
+    k: int
+    a: Operand
+    b: Operand
+    epilogue: Epilogue
+    precision: str | None = None
+    bound: tuple[Bound, ...] = ()
+    groups: Groups | None = None
+    listed: ListLayout | None = None
+    sm_share: int | None = None  # Its own SMs, where one launch runs several GEMMs side by side.
+
+    @property
+    def sizes(self) -> tuple[int, int, int, int]:
+        return math.prod(self.batch), self.m, self.n, self.k
+
+    @property
+    def taps(self) -> int:
+        """How many equal runs K is made of. No K step crosses from one into the next."""
+        patches = self.a.patches or self.b.patches
+        return patches.taps if patches and not (patches.pitch or patches.depthwise) else 1
+
+    @cached_property
+    def traits(self) -> Traits:
+        a, b, groups = OperandTraits.of(self.a.source), OperandTraits.of(self.b.source), self.groups
+        arrays = array_traits(self.epilogue, b.patches.channels if b.patches and b.patches.has_gaps else 0)
+        if self.listed:
+            arrays = tuple(
+                x._replace(access=way) for x, way in zip(arrays, self.listed.accesses, strict=True)
+            )
+        transform = self.transform
+        return Traits(
+            a,
+            b,
+            TransformTraits.of(transform) if transform else None,
+            self.epilogue.graph,
+            arrays,
+            self.precision,
+            tuple([bound.name for bound in self.bound]),
+            len(self.batch),
+            groups and groups.axis,
+            self.listed,
+            self.sm_share,
+            1 << min(self.k, 128).bit_length() >> 1,
+            self.n if self.n < MAX_TRIMMED_N and (groups or a.patches or b.patches) else 0,
+        )
+
+    @cached_property
+    def transform(self) -> Prologue | None:
+        """What a mainloop could do to A on its way from shared memory to the tensor cores.
+
+        That is A's prologue if it can be, and otherwise the widening of an 8-bit A.
+        """
+        a, b, prologue = self.a.source, self.b.source, self.a.prologue
+        if not (isinstance(a, Tensor) and isinstance(b, Tensor)) or self.groups or self.listed:
+            return None
+        dtype = a.dtype if a.dtype in HALF else b.dtype
+        if dtype not in HALF or not self.k or self.n > MAX_TRANSFORM_N:
+            return None
+        if a.dtype is not dtype:
+            prologue = _widening(a, dtype)
+        elif prologue and prologue.source.shape == a.shape[-2:] and not any(a.strides[:-2]):
+            prologue = prologue.mapped(lambda tensor: tensor.broadcast_to(a.shape))
+        else:
+            return None
+        return prologue if _suits_mainloop(prologue) else None
+
+    @property
+    def why_not_swapped(self) -> str | None:
+        if any(node.halved for node in self.epilogue.graph.nodes):
+            return "an epilogue that pairs neighbouring columns"
+        if any(isinstance(array, PixelRows) for array in self.epilogue.arrays):
+            return "an epilogue on pixels that are not evenly spaced"
+        if self.groups and self.groups.axis == "m":
+            return "groups that split M"
+        return "a depthwise convolution" if self.a.patches and self.a.patches.depthwise else None
+
+    def oriented(self, swap: bool | None) -> "Gemm":
+        """Itself, or with `swap` the GEMM that computes its transpose."""
+        return self._swapped if swap else self
+
+    @cached_property
+    def _swapped(self) -> "Gemm":
+        if why := self.why_not_swapped:
+            raise ConfigError(f"swap=True cannot run {why}")
+        graph, other = self.epilogue.graph, {-1: -2, -2: -1}
+        if self.epilogue.depends_on_axes:
+            nodes = (
+                replace(x, detail=other.get(x.detail, x.detail)) if x.op == "index" else x
+                for x in graph.nodes
+            )
+            results = (
+                replace(x, axes=tuple(other.get(axis, axis) for axis in x.axes)) for x in graph.results
+            )
+            graph = Graph(tuple(nodes), tuple(results))
+        epilogue = self.epilogue.mapped(Tensor.transposed)._replace(graph=graph)
+        return replace(self, m=self.n, n=self.m, a=self.b, b=self.a, epilogue=epilogue)
+
+
+def _widening(a: Tensor, dtype: DType) -> Prologue:
+    return Prologue(a, Graph((Node("accum", a.dtype),), (Result(0),)), (), replace(a, dtype=dtype))
+
+
+def _suits_mainloop(prologue: Prologue) -> bool:
+    source = stored(prologue.source)
+    return (
+        source.dtype.size <= 2
+        and (is_readable(source) or is_readable(source.transposed()))
+        and blocks_of(prologue.source)[-2] == 1
+        and not any(node.op == "index" or (node.op == "input" and node.args) for node in prologue.graph.nodes)
+        and all(x.span[1] - x.span[0] < MAX_EXTENT for x in prologue.inputs)
+    )

@@ -1,0 +1,73 @@
+"""The matrices that a convolution's arrays are read as, without being rearranged in memory."""
+
+import math
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from falchion.core.convolution import Window
+from falchion.core.tensor import Tensor
+
+
+class Patches(NamedTuple):
+    """An image's im2col matrix, with a row for each position and a run of channels for each tap."""
+
+    image: Tensor  # (images, height, width, groups, channels)
+    windows: tuple[Window, Window]
+    # In wgrad K runs over the positions, and the other axis has this many columns for each tap.
+    pitch: int | None = None
+    # Whether each channel goes to a column of the GEMM by itself. A tap is then one column of the matrix.
+    depthwise: bool = False
+    # Whether the epilogue's arrays have no place for the columns between a tap's channels and its pitch.
+    has_gaps: bool = False
+
+    @property
+    def positions(self) -> int:
+        return self.image.shape[0] * self.windows[0].positions * self.windows[1].positions
+
+    @property
+    def taps(self) -> int:
+        return self.windows[0].taps * self.windows[1].taps
+
+    @property
+    def channels(self) -> int:
+        return self.image.shape[-1]
+
+
+class Filters(NamedTuple):
+    """A matrix for each tap. K runs through them in turn."""
+
+    taps: Tensor  # (groups, taps down, taps across, results, channels)
+
+
+@dataclass(frozen=True)
+class PixelRows(Tensor):
+    """Matrices whose rows are pixels that no one stride steps through.
+
+    The stride given for the rows is the greatest common divisor of the pixels' own. It only tells alignment.
+    """
+
+    pixel_axes: tuple[tuple[int, int], ...] = ()  # The extent and stride of images, height and width.
+
+    @staticmethod
+    def of(tensor: Tensor) -> Tensor:
+        """From (*batch, images, height, width, channels); a plain Tensor if the strides allow one."""
+        pixels, stride = tensor.axes[-4:-1], tensor.strides[-1]
+        shape = (*tensor.shape[:-4], math.prod(tensor.shape[-4:-1]), tensor.shape[-1])
+        strides = (*tensor.strides[:-4], math.gcd(*(step for extent, step in pixels if extent > 1)), stride)
+        return tensor.reshaped(shape) or PixelRows(
+            tensor.slot, tensor.dtype, shape, strides, tensor.slot_aligned, tensor.offset, tuple(pixels)
+        )
+
+    @property
+    def image(self) -> Tensor:
+        """(*batch, images, height, width, channels)."""
+        return self.with_axes([*self.axes[:-2], *self.pixel_axes, self.axes[-1]])
+
+    @property
+    def span(self) -> tuple[int, int]:
+        return self.image.span
+
+
+def pointwise(image: Tensor) -> tuple[Window, Window]:
+    """The windows whose patches are the image's own pixels."""
+    return Window(image.shape[1], 1, 0), Window(image.shape[2], 1, 0)

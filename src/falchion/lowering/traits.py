@@ -1,0 +1,232 @@
+"""What choosing and generating a kernel must know of a GEMM, with its sizes left out.
+
+GEMMs with equal traits have the same candidate kernels and the same source, so both are made only once.
+"""
+
+import math
+from enum import Enum, auto
+from typing import NamedTuple
+
+from falchion.core.blocked import Blocked, blocks_of, stored
+from falchion.core.dtypes import DType
+from falchion.core.graph import Graph, Result
+from falchion.core.problem import MAX_EXTENT, Epilogue
+from falchion.core.prologue import Prologue, arriving_type
+from falchion.core.tensor import VECTOR_BYTES, Tensor
+from falchion.lowering.im2col import Filters, Patches, PixelRows
+
+MAX_TMA_STRIDE_BYTES = 2**40
+
+
+def is_readable(tensor: Tensor) -> bool:
+    """Whether a loader can take it where it lies."""
+    if not tensor.has_aligned_rows:
+        return False
+    low, high = tensor.span
+    return high - low < MAX_TMA_STRIDE_BYTES
+
+
+class Rows(NamedTuple):
+    """How an array lies in memory, if its last axis is taken for the rows."""
+
+    are_contiguous: bool = False
+    are_readable: bool = False
+    alignment: int = 0  # Of the stride from one to the next: 128 bytes, 32, or 0 for less.
+
+    @staticmethod
+    def of(tensor: Tensor, stride: int) -> "Rows":
+        pitch = stride * tensor.dtype.size
+        alignment = 0 if pitch % 32 else 32 if pitch % 128 else 128
+        return Rows(tensor.has_contiguous_rows, is_readable(tensor), alignment)
+
+
+class PatchTraits(NamedTuple):
+    channels: int
+    taps: int
+    has_groups: bool
+    groups_are_far: bool  # Whether they are too far apart for a 32-bit offset.
+    pitch: int | None  # These three are as in `Patches`.
+    depthwise: bool
+    has_gaps: bool
+    corners: tuple[int, ...]  # Where each axis's first and last patches start, from the image's edges.
+    stride: int  # The larger of the two axes'.
+    reach: int  # Likewise, from the filter's first tap to its last.
+
+    @staticmethod
+    def of(patches: Patches) -> "PatchTraits":
+        image, (down, across) = patches.image, patches.windows
+        return PatchTraits(
+            patches.channels,
+            patches.taps,
+            image.shape[3] > 1,
+            image.shape[3] * image.strides[3] > MAX_EXTENT,
+            patches.pitch,
+            patches.depthwise,
+            patches.has_gaps,
+            (
+                down.lowest,
+                across.lowest,
+                down.upper_corner(image.shape[1]),
+                across.upper_corner(image.shape[2]),
+            ),
+            max(down.stride, across.stride),
+            max((window.taps - 1) * abs(window.dilation) for window in patches.windows),
+        )
+
+
+class OperandTraits(NamedTuple):
+    dtype: DType
+    k_major: Rows  # For an image, its channels.
+    mn_major: Rows = Rows()
+    patches: PatchTraits | None = None
+    is_filters: bool = False
+
+    @staticmethod
+    def of(source: Tensor | Patches | Filters) -> "OperandTraits":
+        if isinstance(source, Patches):
+            image = source.image
+            return OperandTraits(
+                image.dtype, Rows.of(image, image.strides[-3]), patches=PatchTraits.of(source)
+            )
+        x = source.taps if isinstance(source, Filters) else source
+        by_rows = Rows.of(x, x.strides[-2]) if x.has_contiguous_rows else Rows()
+        has_columns = x.strides[-2] == 1 or x.shape[-2] == 1
+        by_columns = Rows.of(x.transposed(), x.strides[-1]) if has_columns else Rows()
+        return OperandTraits(x.dtype, by_rows, by_columns, None, x is not source)
+
+    @property
+    def is_plain(self) -> bool:
+        return not (self.patches or self.is_filters)
+
+
+class TransformTraits(NamedTuple):
+    """Of a prologue that the mainloop may run."""
+
+    graph: Graph
+    source: OperandTraits  # Of the weights as they are stored.
+    nibbles: str | None
+    arriving: DType
+    result: DType
+    # Each argument's type, and how many elements along K share each value of it: 0 if all of them do.
+    inputs: tuple[tuple[DType, int], ...]
+
+    @staticmethod
+    def of(prologue: Prologue) -> "TransformTraits":
+        def block(x: Tensor) -> int:
+            return blocks_of(x)[-1] if x.strides[-1] and x.shape[-1] > blocks_of(x)[-1] else 0
+
+        source = prologue.source
+        return TransformTraits(
+            prologue.graph,
+            OperandTraits.of(stored(source)),
+            prologue.nibbles,
+            arriving_type(source),
+            prologue.result.dtype,
+            tuple((x.dtype, block(x)) for x in prologue.inputs),
+        )
+
+    def spans(self, depth: int) -> list[int]:
+        """For each argument, how many elements of a K step share a value, or 0 if all of K does."""
+        return [block and math.gcd(block, depth) for _, block in self.inputs]
+
+
+class Access(Enum):
+    """How the epilogue moves an array. docs/architecture.md describes each."""
+
+    READ_PER_ROW = auto()
+    READ_PER_COLUMN = auto()
+    READ_STAGED = auto()
+    READ_DIRECT = auto()
+    WRITE_VECTORS = auto()
+    WRITE_ELEMENTS = auto()
+    WRITE_DIRECT = auto()
+    WRITE_REDUCED = auto()
+
+
+class ArrayTraits(NamedTuple):
+    """Of an epilogue's input or output."""
+
+    access: Access
+    dtype: DType
+    halved: bool
+    has_pixel_rows: bool = False
+    suits_tma: bool = True  # TMA stores pixel rows in im2col mode, which has no axis for a batch.
+
+
+def array_traits(epilogue: Epilogue, gap_channels: int) -> tuple[ArrayTraits, ...]:
+    """One for each input node, then one for each result. `gap_channels` is 0 unless columns have gaps."""
+
+    def is_aligned(x: Tensor) -> bool:
+        """Whether every chunk's rows start on a vector."""
+        return x.has_aligned_rows and not gap_channels * x.dtype.size % VECTOR_BYTES
+
+    graph, found = epilogue.graph, []
+    for node in graph.nodes:
+        if node.op == "input":
+            x = epilogue.inputs[node.detail]
+            found.append(ArrayTraits(_read_access(x, is_aligned(x)), x.dtype, node.halved))
+    for x, result in zip(epilogue.outputs, graph.results, strict=True):
+        dtype = graph.nodes[result.node].dtype if result.reduction else x.dtype
+        traits = ArrayTraits(_write_access(x, is_aligned(x), result), dtype, result.halved)
+        if isinstance(x, PixelRows):
+            traits = traits._replace(has_pixel_rows=True, suits_tma=x.shape[0] == 1 and is_readable(x.image))
+        found.append(traits)
+    return tuple(found)
+
+
+def _read_access(tensor: Tensor, is_aligned: bool) -> Access:
+    if tensor.strides[-1] == 0:
+        return Access.READ_PER_ROW
+    if tensor.strides[-2] == 0:
+        return Access.READ_PER_COLUMN
+    return Access.READ_STAGED if is_aligned and not isinstance(tensor, Blocked) else Access.READ_DIRECT
+
+
+def _write_access(tensor: Tensor, is_aligned: bool, result: Result) -> Access:
+    if result.reduction:
+        return Access.WRITE_REDUCED if {-1, -2} & set(result.axes) else Access.WRITE_DIRECT
+    if is_aligned and tensor.shape[-1] * tensor.dtype.size % VECTOR_BYTES == 0:
+        return Access.WRITE_VECTORS
+    return (
+        Access.WRITE_ELEMENTS if tensor.has_contiguous_rows and tensor.shape[-1] > 1 else Access.WRITE_DIRECT
+    )
+
+
+class ListLayout(NamedTuple):
+    """How a kernel that all the GEMMs of a list share reads and writes their arrays."""
+
+    mn_major: tuple[bool, bool]  # Of A and B, where the mainloop has the choice.
+    accesses: tuple[Access, ...]
+
+
+class Traits(NamedTuple):
+    a: OperandTraits
+    b: OperandTraits
+    transform: TransformTraits | None
+    epilogue: Graph
+    arrays: tuple[ArrayTraits, ...]
+    precision: str | None
+    bound: tuple[str, ...]
+    batch_rank: int
+    grouped_axis: str | None  # "m" or "k"
+    listed: ListLayout | None
+    sm_share: int | None  # As in `Gemm`.
+    depth: int  # K, rounded down to a power of two, and at most 128.
+    fixed_n: int  # N where a model fixes it, as a layer's channels or an expert's width. Otherwise 0.
+
+    @property
+    def patches(self) -> list[PatchTraits]:
+        return [x.patches for x in (self.a, self.b) if x.patches]
+
+    @property
+    def is_depthwise(self) -> bool:
+        return any(patches.depthwise for patches in self.patches)
+
+    @property
+    def reduces_over_pixels(self) -> bool:
+        return any(patches.pitch for patches in self.patches)
+
+    def gaps(self, side: int) -> PatchTraits | None:
+        """A's or B's patches, if the epilogue's arrays leave out some of their rows or columns."""
+        patches = (self.a, self.b)[side].patches
+        return patches if patches and patches.has_gaps else None

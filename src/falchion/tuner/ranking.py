@@ -1,0 +1,198 @@
+"""The configs worth considering for a GEMM, in the order of the cost model's predictions."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from functools import lru_cache
+from typing import NamedTuple, TypeVar
+
+import numpy as np
+
+from falchion.codegen.families import FAMILIES
+from falchion.codegen.kernel import STEP_BYTES, Kernel, can_transform
+from falchion.codegen.schedule import KernelSchedule, Schedule
+from falchion.core.config import Config
+from falchion.core.errors import ConfigError
+from falchion.core.target import Target
+from falchion.lowering import Lowered, LoweredList
+from falchion.lowering.gemm import Gemm
+from falchion.lowering.traits import Traits
+from falchion.tuner.cost import ARRAYS, Array, CostModel, Estimates, columns
+
+# A band of tiles is about this many rows of the result, so that a wave is roughly square.
+BAND_ROWS = 2048
+# Splitting K finer than this many steps costs more than it gains.
+FEWEST_STEPS = 4
+# Nor does stream-K pay unless the last wave leaves more than this share of the GPU's time unused.
+FEWEST_IDLE = 0.08
+# Any other kernel must be predicted to beat a family's preferred ones by this much.
+PREFERENCE = 1.04
+
+T = TypeVar("T")
+
+
+class Candidate(NamedTuple):
+    kernel: Kernel
+    rank: float  # The lowest is chosen.
+    estimates: Estimates
+    position: int
+
+    @property
+    def config(self) -> Config:
+        return self.kernel.config
+
+    @property
+    def seconds(self) -> float:
+        return float(self.estimates.seconds[self.position])
+
+
+def _or(given: T | None, choices: Sequence[T]) -> Sequence[T]:
+    return choices if given is None else [given]
+
+
+class _Table:
+    """A family's kernels for some traits. Each is there with whole tiles, with split-K and with stream-K."""
+
+    def __init__(self, traits: Traits, target: Target, family: str, swap: bool, wanted: Config) -> None:
+        self.kernels: list[Kernel] = []
+        self.refusal: ConfigError | None = None
+        self._whole: list[int] = []  # The position of each one's kernel with whole tiles.
+        kind = FAMILIES[family]
+        for config in _configs(kind, traits, target, swap, wanted):
+            try:
+                kernel = kind(traits, config, target)
+                variants = [kernel, *(kind(traits, x, target) for x in _splits(kernel, wanted))]
+            except ConfigError as refusal:
+                self.refusal = self.refusal or refusal
+                continue
+            self._whole += [len(self.kernels)] * len(variants)
+            self.kernels += variants
+        if self.kernels:
+            self._model = CostModel(self.kernels)
+            rows = [
+                self._row(x, self.kernels[i], wanted) for x, i in zip(self.kernels, self._whole, strict=True)
+            ]
+            self._needs_m, self._needs_n, self._wave, self._fewest, self._split_k, self._bias, *modes = (
+                columns(rows)
+            )
+            self._adds_split_k, self._adds_stream_k = (mode > 0 for mode in modes)
+
+    @staticmethod
+    def _row(kernel: Kernel, whole: Kernel, wanted: Config) -> tuple[float, ...]:
+        # A cluster's second CTA needs a tile to work on.
+        is_chosen = kernel.cluster_size > 1 and not wanted.cluster
+        needs = [(kernel.cluster[i] - 1) * kernel.tile[i] if is_chosen else -1 for i in (0, 1)]
+        fewest = FEWEST_STEPS // (2 if kernel.step_bytes[1] > STEP_BYTES else 1)
+        bias = 1 / PREFERENCE if kernel.is_preferred else 1
+        modes = kernel.config.split_k != whole.config.split_k, kernel.config.stream_k != whole.config.stream_k
+        return *needs, whole.wave, fewest, wanted.split_k or 1, bias, *modes
+
+    def ranks(self, gemm: Gemm) -> tuple[Array, Array, Estimates]:
+        """Also each one's split-K. A split that would put no idle SM to work has an infinite rank."""
+        schedule, wave, fewest = Schedule(gemm, self._model.tiling, ARRAYS), self._wave, self._fewest
+        tiles = np.maximum(schedule.tiles, 1) if all(gemm.sizes[:3]) else wave
+        parts = np.floor(np.minimum(wave / tiles, schedule.steps / fewest))
+        split_k = np.where(self._adds_split_k, np.maximum(parts, 1), self._split_k)
+        schedule.split(split_k)
+        launched = np.ceil(tiles / wave) * wave
+        idle = launched - tiles
+        suits_stream_k = (idle / launched > FEWEST_IDLE) & ((wave - idle) * schedule.steps >= fewest * wave)
+        is_useful = np.where(self._adds_split_k, parts > 1, suits_stream_k | ~self._adds_stream_k)
+        is_useful &= (self._needs_m < gemm.m) & (self._needs_n < gemm.n)
+        estimates = self._model.estimate(gemm, schedule)
+        return np.where(is_useful, estimates.seconds * self._bias, np.inf), split_k, estimates
+
+
+table_for = lru_cache(maxsize=512)(_Table)
+
+
+def _configs(
+    kind: type[Kernel], traits: Traits, target: Target, swap: bool, wanted: Config
+) -> Iterator[Config]:
+    # A list's CTAs mostly have one tile each, which would leave a ping-pong consumer or a cluster idle.
+    count = 1 if traits.listed else None
+    for schedule in _or(wanted.schedule, list(kind.TILES)[:count]):
+        for tile in _or(wanted.tile, kind.tiles(traits, target, schedule)):
+            for cluster in _or(wanted.cluster, kind.CLUSTERS[:count]):
+                yield Config(
+                    family=kind.family,
+                    tile=tile,
+                    stages=wanted.stages,
+                    cluster=cluster,
+                    schedule=schedule,
+                    split_k=wanted.split_k or 1,
+                    stream_k=bool(wanted.stream_k),
+                    swap=swap,
+                    band=wanted.band or max(1, BAND_ROWS // (tile[0] * cluster[0])),
+                )
+
+
+def _splits(whole: Kernel, wanted: Config) -> Iterator[Config]:
+    if whole.has_split_tiles or whole.traits.grouped_axis or whole.traits.listed:
+        return
+    if wanted.split_k is None:
+        yield replace(whole.config, split_k=2)  # It stands for any number of parts.
+    if wanted.stream_k is None and not whole.is_crowded:  # Stream-K's scheduler would spill.
+        yield replace(whole.config, stream_k=True)
+
+
+@lru_cache(maxsize=4096)
+def _completed(kernel: Kernel, split_k: int) -> Kernel:
+    config = replace(kernel.config, stages=kernel.stages, split_k=split_k)
+    return type(kernel)(kernel.traits, config, kernel.target)
+
+
+class Ranking:
+    """One family's candidates, best first."""
+
+    def __init__(self, lowered: Lowered | LoweredList, family: str, wanted: Config) -> None:
+        self.family, self.refusal = family, None
+        self._found: list[tuple[Gemm, _Table, Array, Array, Estimates]] = []
+        for swap in _or(wanted.swap, (False, True) if _may_gain_from_swap(lowered.main()) else (False,)):
+            gemm = lowered.main(swap)
+            table = table_for(gemm.traits, lowered.target, family, swap, wanted)
+            self.refusal = self.refusal or table.refusal
+            if table.kernels:
+                self._found.append((gemm, table, *table.ranks(gemm)))
+
+    def __len__(self) -> int:
+        return sum(int(np.isfinite(ranks).sum()) for _, _, ranks, _, _ in self._found)
+
+    def __iter__(self) -> Iterator[Candidate]:
+        ranks = np.concatenate([found[2] for found in self._found] or [np.empty(0)])
+        while ranks.size and (rank := ranks[i := int(ranks.argmin())]) < np.inf:
+            ranks[i], first = np.inf, len(self._found[0][2])
+            gemm, table, _, split_k, estimates = self._found[i >= first]
+            i -= first * (i >= first)
+            kernel = _completed(table.kernels[i], int(split_k[i]))
+            try:
+                KernelSchedule(gemm, kernel)  # It may have too many tiles.
+            except ConfigError as refusal:
+                self.refusal = self.refusal or refusal
+            else:
+                yield Candidate(kernel, rank, estimates, i)
+
+
+def rankings(lowered: Lowered | LoweredList, wanted: Config) -> Iterator[tuple[Candidate, Ranking]]:
+    """Each family that has any, with its best, from the fastest. Raises the first refusal if none has."""
+    traits, refusal, any_found = lowered.main().traits, None, False
+    for family in _or(wanted.family, list(FAMILIES)):
+        if wanted.family or not FAMILIES[family].why_unavailable(traits, lowered.target):
+            ranking = Ranking(lowered, family, wanted)
+            if best := next(iter(ranking), None):
+                any_found = True
+                yield best, ranking
+            refusal = refusal or ranking.refusal
+    if not any_found:
+        raise ConfigError(str(refusal))
+
+
+def _may_gain_from_swap(gemm: Gemm) -> bool:
+    """A tile can be narrow but not short, the epilogue is fastest along rows, and only A is transformed."""
+    if gemm.listed or gemm.why_not_swapped:
+        return False
+    if gemm.m < min(128, gemm.n) or any(
+        x.strides[-2] == 1 and not x.has_contiguous_rows for x in gemm.epilogue.arrays
+    ):
+        return True
+    may_transform_b = gemm.b.prologue or gemm.b.tensor.dtype.size < gemm.a.tensor.dtype.size
+    return bool(may_transform_b) and can_transform(gemm.oriented(True).traits)
