@@ -21,8 +21,8 @@ from torch.utils._pytree import tree_leaves
 import falchion as fl
 from falchion.cli.bench.resnet import resnet
 from falchion.torch import fusion_report
-from falchion.torch.backend.rewrite import FuseProducts
-from falchion.torch.product import FUNCTIONS
+from falchion.torch.backend.rewrite import FuseEpilogues
+from falchion.torch.invoke import FUNCTIONS
 
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
 
@@ -36,7 +36,7 @@ def fresh_compiler():
 
 
 def _rewritten(graph, example_inputs):
-    FuseProducts()(graph.graph)
+    FuseEpilogues()(graph.graph)
     graph.graph.lint()
     assert not any(
         type(node.meta.get("val")) is int for node in graph.graph.nodes if node.args
@@ -94,7 +94,7 @@ def test_an_epilogue_reaches_through_the_views_of_linear():
     assert fused(block, *inputs) == ["matmul fuses bias, add, gelu, mul"]
 
 
-def test_short_sequences_are_not_made_a_batch_of_products():
+def test_short_sequences_are_not_made_a_batch_of_gemms():
     inputs = randn(30, 4, 24), randn(24, 40), randn(30, 4, 40), randn(4, 40)
     assert fused(lambda x, w, r, position: x @ w + r + position, *inputs) == ["matmul fuses add"]
 
@@ -108,7 +108,7 @@ def test_arguments_on_both_sides_of_a_view():
     assert fused(function, *inputs) == ["matmul fuses mul, add, relu, sub, with 2 outputs"]
 
 
-def test_batched_products_with_a_mask():
+def test_batched_gemms_with_a_mask():
     def scores(q, k, mask):
         return (q @ k.mT / 3).masked_fill(mask, -torch.inf)
 
@@ -148,7 +148,7 @@ def test_a_guarded_root_and_its_gradient_under_inductor(device):
     assert_agrees(compiled, function, x.requires_grad_(), w)
 
 
-def test_the_later_of_two_products_joins_them():
+def test_the_later_of_two_gemms_joins_them():
     inputs = randn(10, 24), randn(24, 18), randn(24, 18)
     report = fused(lambda x, w1, w2: F.silu(x @ w1) * (x @ w2), *inputs)
     assert report == ["matmul fuses silu", "matmul fuses mul"]
@@ -162,7 +162,7 @@ def test_an_epilogue_does_not_wait_for_its_own_results():
     assert fused(centred, randn(10, 24), randn(24, 18)) == ["matmul fuses tanh"]
 
 
-def test_what_would_repeat_elements_of_the_product_is_left():
+def test_what_would_repeat_elements_of_the_gemm_is_left():
     inputs = randn(10, 24), randn(24, 18), randn(2, 10, 18)
     assert fused(lambda a, b, c: (a @ b).relu() + c, *inputs) == ["matmul fuses relu"]
 
@@ -380,7 +380,7 @@ def test_the_logger_gives_the_report(caplog):
 
 
 @pytest.mark.gpu
-def test_each_kind_of_product_follows_its_own_tf32_setting_as_it_runs(monkeypatch):
+def test_each_kind_of_gemm_follows_its_own_tf32_setting_as_it_runs(monkeypatch):
     precisions = {}
 
     def spy(name, function):
@@ -469,12 +469,12 @@ def test_training_in_inductors_cuda_graphs():
 
 def test_pytorchs_caches_serve_the_backend_and_keep_it_apart_from_inductor(tmp_path, monkeypatch):
     def run(backend):
-        """Whether the compiled graph came from the cache, and how many of our products it ran."""
+        """Whether the compiled graph came from the cache, and how many of our GEMMs it ran."""
         torch._dynamo.reset()
         torch._dynamo.utils.counters.clear()
-        with fl.tuning() as products:
+        with fl.tuning() as tunings:
             torch.compile(lambda a, b: a @ b, backend=backend)(randn(30, 24), randn(24, 18))
-        return torch._dynamo.utils.counters["aot_autograd"]["autograd_cache_hit"], len(products)
+        return torch._dynamo.utils.counters["aot_autograd"]["autograd_cache_hit"], len(tunings)
 
     monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(tmp_path))
     assert [run(backend) for backend in ("inductor", "falchion", "falchion")] == [(0, 0), (0, 1), (1, 1)]

@@ -16,7 +16,7 @@ from torch._inductor.decomposition import select_decomp_table
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.nn import functional as F
 
-from falchion.torch.backend.rewrite import FuseProducts
+from falchion.torch.backend.rewrite import FuseEpilogues
 
 FLOATS = {"bf16": torch.bfloat16, "f16": torch.float16, "f32": torch.float32, "f64": torch.float64}
 TYPES = FLOATS | {name: getattr(torch, name) for name in ("bool", "int8", "uint8", "int32", "int64")}
@@ -54,7 +54,7 @@ OPERATIONS = UNARY | BINARY | COMPARISONS | LOGIC | {"where": torch.where}
 OPERATIONS |= {name: partial(torch.Tensor.to, dtype=dtype) for name, dtype in FLOATS.items()}
 
 # Each takes a (2, 4, 3, 5), w (7, 4) and c, which broadcasts to SHAPE.
-PRODUCTS = {
+GEMMS = {
     "conv2d": lambda a, w, c: F.conv2d(a, w[:, :, None, None]),
     "matmul": lambda a, w, c: w.expand(2, 7, 4) @ a.flatten(2),
     "linear": lambda a, w, c: F.linear(a.flatten(2).mT.contiguous(), w, c[0, :, 0, 0].contiguous()),
@@ -67,13 +67,13 @@ PRODUCTS = {
 class Program:
     """An operand is a number, "%n" for the nth value, or the type and rank of a further input."""
 
-    product: str
+    gemm: str
     dtype: str
     steps: list
     results: list
 
     def inputs(self):
-        """Sums are exact in f32, and many are a little off a number where 16-bit rounding matters."""
+        """Accumulators are exact in f32, and many are a little off a number where 16-bit rounding matters."""
         generator, dtype = torch.Generator().manual_seed(0), FLOATS[self.dtype]
 
         def pick(choices, *shape):
@@ -85,7 +85,7 @@ class Program:
         w = pick([1, 1, -1, 0.5, 0], 7, 4)
         w[:, 0] = torch.tensor([1, 1, 1, -1, 0.5, 2, 1.375])
         tensors = [x.to(dtype) for x in (a, w, pick([0, 0, 0, 1, -0.5], *SHAPE))]
-        shape = PRODUCTS[self.product](*tensors).shape
+        shape = GEMMS[self.gemm](*tensors).shape
         for name, rank in [x for _, *operands in self.steps for x in operands if isinstance(x, tuple)]:
             own = shape[max(len(shape) - rank, 0) :]
             if name in FLOATS:
@@ -98,7 +98,7 @@ class Program:
         return tensors
 
     def values(self, inputs, first=None, apply=lambda name, operands: OPERATIONS[name](*operands)):
-        values, others = [PRODUCTS[self.product](*inputs[:3]) if first is None else first], iter(inputs[3:])
+        values, others = [GEMMS[self.gemm](*inputs[:3]) if first is None else first], iter(inputs[3:])
 
         def read(x):
             return values[int(x[1:])] if isinstance(x, str) else next(others) if isinstance(x, tuple) else x
@@ -143,7 +143,7 @@ def programs(draw):
     results = {position for position in range(len(is_mask)) if f"%{position}" not in read}
     results |= draw(st.sets(st.integers(0, len(steps)), max_size=1))
     dtype = draw(st.sampled_from(["bf16", "f16", "bf16", "f32", "f64"]))
-    return Program(draw(st.sampled_from(list(PRODUCTS))), dtype, steps, sorted(results))
+    return Program(draw(st.sampled_from(list(GEMMS))), dtype, steps, sorted(results))
 
 
 def references(program, inputs, wide):
@@ -178,7 +178,7 @@ def references(program, inputs, wide):
             operands[start:] = map(widened, operands[start:], originals[start:])
         return maybe_rounded(operands[0] if name in FLOATS else OPERATIONS[name](*operands))
 
-    exact = PRODUCTS[program.product](*[x.double() for x in inputs[:3]])
+    exact = GEMMS[program.gemm](*[x.double() for x in inputs[:3]])
     values = program.values(inputs, maybe_rounded(exact.to(wide)), apply)
     return [values[at].to(eager[at].dtype) for at in program.results]
 
@@ -210,7 +210,7 @@ def traced(function, inputs):
 def with_our_pass(function, inputs):
     """What is not fused runs eagerly, which spares Inductor's compile."""
     module = traced(function, inputs)
-    FuseProducts()(module.graph)
+    FuseEpilogues()(module.graph)
     module.graph.lint()
     module.recompile()
     return module

@@ -10,7 +10,7 @@ from falchion.core.convolution import CHANNELS_FIRST, CHANNELS_LAST
 from falchion.torch.activations import forward_recipe
 from falchion.torch.checks import check_layer
 from falchion.torch.gradients import before_activation, check_first_order
-from falchion.torch.product import product
+from falchion.torch.invoke import invoke
 from falchion.torch.registry import Inner, define
 
 _GEOMETRY = "int[] stride, int[] padding, int[] dilation, int groups"
@@ -29,7 +29,7 @@ def _forward(
     check_layer(x, weight, bias)
     recipe = forward_recipe(bias is not None, activation, with_slope)
     args = None if bias is None else {"bias": bias[:, None, None]}
-    results = product("conv2d", x, weight, epilogue=recipe, args=args, **keywords_of(*geometry))
+    results = invoke("conv2d", x, weight, epilogue=recipe, args=args, **keywords_of(*geometry))
     return results[0], results[1] if with_slope else None
 
 
@@ -38,8 +38,8 @@ def _backward(
 ) -> tuple[Any, Any]:
     keywords = keywords_of(*geometry)
     return (
-        product("conv2d_dgrad", dz, weight, x.shape, **keywords) if with_dx else None,
-        product("conv2d_wgrad", dz, x, weight.shape, **keywords) if with_dweight else None,
+        invoke("conv2d_dgrad", dz, weight, x.shape, **keywords) if with_dx else None,
+        invoke("conv2d_wgrad", dz, x, weight.shape, **keywords) if with_dweight else None,
     )
 
 

@@ -11,9 +11,9 @@ from torch.utils.flop_counter import register_flop_formula
 
 from falchion.torch.conv_ops import CONV2D, CONV2D_BACKWARD, CONV2D_FORWARD
 from falchion.torch.fused import FUSED, GEOMETRY, parse_call
+from falchion.torch.invoke import invoke
 from falchion.torch.linear_ops import LINEAR, LINEAR_BACKWARD, LINEAR_FORWARD, MLP
 from falchion.torch.matmul_ops import GROUPED_MATMUL, MATMUL
-from falchion.torch.product import product
 
 
 def _matmul(a: Any, b: Any, *others: Any, out_shape: Any = None) -> Any:
@@ -51,7 +51,7 @@ def _fused(shapes: Any, bools: Any, ints: Any, floats: Any, shape: Any, call: st
         return _matmul(a, b) if operation == "matmul" else _grouped_matmul(a, b)
     if operation == "conv2d":  # The epilogue's results may have any shape.
         geometry = {name: keywords[name] for name in GEOMETRY if name in keywords}
-        a = product(operation, *[torch.empty(x, device="meta") for x in (a, b)], **geometry).shape
+        a = invoke(operation, *[torch.empty(x, device="meta") for x in (a, b)], **geometry).shape
     return _convolution(a, shape if operation == "conv2d_wgrad" else b)
 
 

@@ -77,7 +77,7 @@ def mlp(
 ) -> Any:
     """`linear(linear(x, w1, b1, activation), w2, b2)`.
 
-    The activation's backward and b1's gradient are fused into the product that gives the hidden gradient.
+    The activation's backward and b1's gradient are fused into the GEMM that gives the hidden gradient.
     """
     check_activation(activation)
     if tracer := _check_tensors({"x": x, "w1": w1, "b1": b1, "w2": w2, "b2": b2}, ("b1", "b2")):

@@ -1,4 +1,4 @@
-"""The operator that runs any product with any recipe. It has no gradient."""
+"""The operator that runs any GEMM or convolution with any recipe. It has no gradient."""
 
 import functools
 import json
@@ -12,7 +12,7 @@ import torch
 from falchion.core.dtypes import as_dtype
 from falchion.core.errors import ArgumentError, ArgumentTypeError
 from falchion.fusion.recipe import Recipe
-from falchion.torch.product import FUNCTIONS, product
+from falchion.torch.invoke import FUNCTIONS, invoke
 from falchion.torch.registry import define
 
 _HOOKS = ("epilogue", "prologue_a", "prologue_b")
@@ -70,7 +70,7 @@ def _run(
     count = len(values) - len(names)
     args = dict(zip(names, values[count:], strict=True))
     operands = (*values[:count], tuple(shape)) if shape else values[:count]
-    results = product(operation, *operands, args=args, **keywords)
+    results = invoke(operation, *operands, args=args, **keywords)
     return list(results) if isinstance(results, tuple) else [results]
 
 
@@ -122,15 +122,12 @@ def add_node(
     values: Any = torch.fx.node.map_arg(arguments, _value)
     with values[0][0].fake_mode:
         results = FUSED(*values)
-    key = "val" if "val" in operands[0].meta else "example_value"
     node = graph.call_function(FUSED, arguments)
     items = [graph.call_function(operator.getitem, (node, position)) for position in range(len(results))]
     for each, value in zip((node, *items), (results, *results), strict=True):
-        each.meta[key] = value
+        each.meta["val"] = value
     return items
 
 
 def _value(x: Any) -> Any:
-    if isinstance(x, torch.fx.Node):
-        return x.meta["val"] if "val" in x.meta else x.meta["example_value"]
-    return x
+    return x.meta["val"] if isinstance(x, torch.fx.Node) else x

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from falchion.core.errors import ArgumentError
 from falchion.torch.activations import backward_recipe
-from falchion.torch.product import product
+from falchion.torch.invoke import invoke
 from falchion.torch.registry import Inner
 
 
@@ -17,7 +17,7 @@ def as_matrix(x: Tensor) -> Tensor:
 
 
 def kept(x: Tensor, wanted: bool) -> Any:
-    """What to save of x. Beside a frozen weight it is not needed, and may be freed or overwritten."""
+    """What to save for backward. The input of a frozen weight is not needed, and may be freed."""
     return x if wanted else None
 
 
@@ -34,8 +34,8 @@ def _activation_backward(dy: Tensor, slope: Tensor | None, with_sum: bool) -> tu
     args = {"dy": matrix} if slope is None else {"dy": matrix, "slope": as_matrix(slope)}
     recipe = backward_recipe(tuple(args), with_sum)
     types = (dy.dtype,) * len(recipe.results)
-    # A product with K = 0 is its epilogue alone.
-    results = product("matmul", matrix[:, :0], matrix[:0], epilogue=recipe, args=args, out_dtype=types)
+    # A GEMM with K = 0 runs only its epilogue.
+    results = invoke("matmul", matrix[:, :0], matrix[:0], epilogue=recipe, args=args, out_dtype=types)
     return None if slope is None else results[0].view(dy.shape), results[-1] if with_sum else None
 
 
@@ -45,7 +45,7 @@ ACTIVATION_BACKWARD = Inner(
 
 
 def before_activation(dy: Tensor, slope: Tensor | None, with_sum: bool) -> tuple[Tensor, Tensor | None]:
-    """The gradients of the product and of the bias."""
+    """The gradients of the GEMM's result and of the bias."""
     if slope is None and not with_sum:
         return dy, None
     dz, dbias = ACTIVATION_BACKWARD(dy, slope, with_sum)

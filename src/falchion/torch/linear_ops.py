@@ -8,7 +8,7 @@ from torch import Tensor
 from falchion.torch.activations import backward_recipe, forward_recipe
 from falchion.torch.checks import check_linear
 from falchion.torch.gradients import as_matrix, before_activation, check_first_order, kept
-from falchion.torch.product import product
+from falchion.torch.invoke import invoke
 from falchion.torch.realign import realigned
 from falchion.torch.registry import Inner, define
 
@@ -18,7 +18,7 @@ def _forward(
 ) -> tuple[Any, Any]:
     check_linear(x, weight, bias)
     recipe = forward_recipe(bias is not None, activation, with_slope)
-    results = product("matmul", x, weight.t(), epilogue=recipe, args=None if bias is None else {"bias": bias})
+    results = invoke("matmul", x, weight.t(), epilogue=recipe, args=None if bias is None else {"bias": bias})
     return results[0], results[1] if with_slope else None
 
 
@@ -34,11 +34,11 @@ def _backward(dz: Tensor, x: Any, weight: Any, slope: Any, with_sum: bool) -> tu
         args = {} if slope is None else {"slope": as_matrix(slope)}
         recipe = backward_recipe(tuple(args), with_sum)
         types = (dz.dtype,) * len(recipe.results)
-        results = product("matmul", dz, weight, epilogue=recipe, args=args, out_dtype=types)
+        results = invoke("matmul", dz, weight, epilogue=recipe, args=args, out_dtype=types)
         dx = results[0] if len(rows) == 1 else results[0].view(*rows, weight.shape[1])
         dx_sum = results[1] if with_sum else None
     if x is not None:
-        dweight = product("matmul", dz.t(), as_matrix(x))
+        dweight = invoke("matmul", dz.t(), as_matrix(x))
     return dx, dweight, dx_sum
 
 

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from falchion.torch.checks import check_device
 from falchion.torch.gradients import as_matrix, kept
-from falchion.torch.product import product
+from falchion.torch.invoke import invoke
 from falchion.torch.registry import below_autograd, define
 
 
@@ -26,13 +26,13 @@ class _Matmul(torch.autograd.Function):
         dy = dy.unsqueeze(-1) if len(b_shape) == 1 else dy
         dy = dy.unsqueeze(-2) if len(a_shape) == 1 else dy
         if b is not None:
-            da = _summed_product(dy, b.unsqueeze(0) if b.dim() == 1 else b.mT, a_shape)
+            da = _summed_matmul(dy, b.unsqueeze(0) if b.dim() == 1 else b.mT, a_shape)
         if a is not None:
-            db = _summed_product(a.unsqueeze(1) if a.dim() == 1 else a.mT, dy, b_shape)
+            db = _summed_matmul(a.unsqueeze(1) if a.dim() == 1 else a.mT, dy, b_shape)
         return da, db
 
 
-def _summed_product(a: Tensor, b: Tensor, shape: torch.Size) -> Any:
+def _summed_matmul(a: Tensor, b: Tensor, shape: torch.Size) -> Any:
     """`a @ b`, summed over the axes along which an operand of this shape was broadcast."""
     if len(shape) <= 2:  # The batch joins K, so that it is summed before anything is rounded.
         return MATMUL(as_matrix(a.mT).mT, as_matrix(b)).view(shape)
@@ -58,13 +58,13 @@ class _GroupedMatmul(torch.autograd.Function):
 
 def _matmul(a: Tensor, b: Tensor) -> Any:
     check_device(a, b, ("a", "b"))
-    return product("matmul", a, b)
+    return invoke("matmul", a, b)
 
 
 def _grouped_matmul(a: Tensor, b: Tensor, offsets: Tensor) -> Any:
     check_device(a, b, ("a", "b"))
     check_device(a, offsets, ("a", "offsets"))
-    return product("grouped_matmul", a, b, offsets)
+    return invoke("grouped_matmul", a, b, offsets)
 
 
 MATMUL = define("matmul(Tensor a, Tensor b) -> Tensor", _matmul, _Matmul.apply)

@@ -84,7 +84,7 @@ class MLP(torch.nn.Module):
 
 
 def _is_plain(layer: Linear) -> bool:
-    """Adapters, pruning and sharding all act when a layer is called, so its weight alone would mislead."""
+    """Adapters, pruning and sharding act when a layer is called, so using only its weight skips them."""
     if type(layer) is not Linear or "forward" in layer.__dict__:
         return False
     return not (

@@ -1,4 +1,4 @@
-"""A product copies an operand whose rows are not aligned. One that two products read is copied once, here."""
+"""A GEMM copies an operand whose rows are unaligned. If two GEMMs read it, it is copied once, here."""
 
 import functools
 from typing import Any
@@ -12,7 +12,7 @@ from falchion.core.dtypes import as_dtype
 from falchion.core.tensor import VECTOR_BYTES, Tensor, Workspace
 from falchion.devices.base import Prepared
 from falchion.ops.dispatch import MAX_PREPARED_CALLS
-from falchion.torch.product import device_of, is_fake
+from falchion.torch.invoke import device_of, is_fake
 
 
 def realigned(matrix: torch.Tensor) -> torch.Tensor:
@@ -23,7 +23,7 @@ def realigned(matrix: torch.Tensor) -> torch.Tensor:
     if device.target is None or min(matrix.shape) <= 1 or matrix.is_neg():
         return matrix
     copy, strides = _prepared(device, matrix.dtype, tuple(matrix.shape), row_stride)
-    # The twin is the only thing in the copy's workspace.
+    # The workspace holds nothing but the aligned copy.
     memory = matrix.new_empty(copy.workspace_bytes // matrix.itemsize)
     stream = torch.cuda.current_stream(matrix.device).cuda_stream if matrix.is_cuda else 0
     copy([matrix.data_ptr(), memory.data_ptr()], [], stream)

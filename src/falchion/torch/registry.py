@@ -43,7 +43,7 @@ def define(
     differentiable: Callable[..., Any] | None = None,
     fake: Callable[..., Any] | None = None,
 ) -> Any:
-    """Returns the operator. A kernel that computes only through `product` is its own fake kernel.
+    """Returns the operator. A kernel that computes only through `invoke` is its own fake kernel.
 
     `differentiable` runs in the kernel's place if a gradient may be wanted. Without it, wanting one raises.
     An operator that has it is one that users call, and so also follows autocast.
@@ -79,7 +79,7 @@ def define(
 class Inner:
     """An operator that a forward or backward pass calls, below autograd.
 
-    On plain tensors that no mode is watching, it is its kernel: the dispatcher would cost as much again.
+    On plain tensors with no dispatch mode it calls its kernel directly, which halves the host time.
     """
 
     def __init__(self, schema: str, kernel: Callable[..., Any]) -> None:

@@ -22,7 +22,7 @@ Labels = Sequence[Hashable] | None  # None for a tensor that is absent.
 def _rule(operator: Any) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
     def register(function: Callable[..., Any]) -> Callable[..., Any]:
         register_sharding(operator)(function)
-        # DTensor would remember a choice by the tensors alone, and use it again whatever the activation.
+        # DTensor would otherwise cache a choice by the tensors alone, and reuse it for any activation.
         known = DTensor._op_dispatcher.sharding_propagator.op_to_schema_info
         known[operator] = RuntimeSchemaInfo(static_argnum=0, needs_pytree=True)
         return function

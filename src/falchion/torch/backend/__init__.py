@@ -1,4 +1,4 @@
-"""`torch.compile(model, backend="falchion")`: Inductor, with products and their epilogues taken out."""
+"""`torch.compile(model, backend="falchion")`: Inductor, with GEMMs and their epilogues taken out."""
 
 from collections.abc import Mapping, Sequence
 from importlib.metadata import entry_points
@@ -22,13 +22,13 @@ def compile_graph(
     from torch._inductor import list_mode_options
     from torch._inductor.compile_fx import compile_fx
 
-    from falchion.torch.backend.rewrite import FuseProducts
+    from falchion.torch.backend.rewrite import FuseEpilogues
 
     settings = {
         "shape_padding": False,  # It would pad operands for cuBLAS's sake, and time cuBLAS to decide.
         **list_mode_options(mode or "default"),
         **{name.replace("-", "_"): setting for name, setting in (options or {}).items()},
-        "post_grad_custom_pre_pass": FuseProducts(),
+        "post_grad_custom_pre_pass": FuseEpilogues(),
     }
     return compile_fx(graph, example_inputs, config_patches=settings)
 

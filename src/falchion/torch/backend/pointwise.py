@@ -71,17 +71,17 @@ def constant(node: Node) -> Any:
     return _rounded(node.args[position], value(node).dtype)
 
 
-def is_supported(node: Node, product: Node) -> bool:
-    """Whether the epilogue of `product` computes it as PyTorch does, shapes aside."""
+def is_supported(node: Node, gemm: Node) -> bool:
+    """Whether the epilogue of `gemm` computes it as PyTorch does, shapes aside."""
     inputs = node.all_input_nodes
     if (node.target not in _RULES and node.target is not CAST) or not all(map(is_tensor, [node, *inputs])):
         return False
-    if any(value(x).device != value(product).device for x in [node, *inputs]):
+    if any(value(x).device != value(gemm).device for x in [node, *inputs]):
         return False
     if all(constant(x) is not None for x in inputs):
         return False
     # Integers wrap, saturate and divide by other rules than ours, so they can only be read as floats.
-    floats = {dtype for dtype in FLOATS if dtype != torch.float64 or value(product).dtype == dtype}
+    floats = {dtype for dtype in FLOATS if dtype != torch.float64 or value(gemm).dtype == dtype}
     result, types = value(node).dtype, {value(x).dtype for x in inputs}
     if node.target in _LOGIC:
         return {result, *types} == {torch.bool}

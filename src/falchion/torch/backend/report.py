@@ -1,4 +1,4 @@
-"""Says what became of each product."""
+"""Says what became of each GEMM."""
 
 import logging
 from collections.abc import Iterator
@@ -11,7 +11,7 @@ _reports: dict[int, list[str]] = {}
 
 @contextmanager
 def fusion_report() -> Iterator[list[str]]:
-    """Yields a list, which gains a line for each product in the graphs that the backend compiles inside it.
+    """Yields a list, which gains a line for each GEMM in the graphs that the backend compiles inside it.
 
     A model is compiled at its first call, and its backward pass at the first `backward`.
     """

@@ -1,4 +1,4 @@
-"""Replaces each product and its group by one call of our operator."""
+"""Replaces each GEMM and its region by one call of our operator."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -13,9 +13,9 @@ from torch.fx.experimental.symbolic_shapes import is_concrete_int
 from falchion.fusion import functions as fl
 from falchion.fusion.recipe import Recipe, record
 from falchion.torch.backend import pointwise, report, rounding
-from falchion.torch.backend.groups import Group, base, group_of
+from falchion.torch.backend.gemms import GemmNode, as_gemm
 from falchion.torch.backend.nodes import RESHAPES, aten, example, is_dense, memory_format, same_shape, value
-from falchion.torch.backend.products import Product, as_product
+from falchion.torch.backend.regions import Region, base, region_of
 from falchion.torch.fused import add_node
 
 _BIAS = "bias"
@@ -23,22 +23,22 @@ _NAMES = {"to_copy": "cast", "native_batch_norm_legit_no_training": "batch_norm"
 _UNCOPIED = "falchion_uncopied"  # In the meta of a copy that only restores eager's strides: its source.
 
 
-class FuseProducts(CustomGraphPass):
-    """Runs on the forward graph and on the backward one, once Inductor has decomposed and parted them."""
+class FuseEpilogues(CustomGraphPass):
+    """Runs on the forward graph and on the backward one, after decomposition and partitioning."""
 
     def __call__(self, graph: Graph) -> None:
         rounding.mark_sensitive(graph)
         for node in list(graph.nodes):
-            product = as_product(node)
-            if product and (reason := product.why_not()):
-                report.add(f"{_title(product)} is left to PyTorch: {reason}")
-            elif product:
-                group = group_of(product)
-                report.add(_describe(group))
-                rounding.mark_arguments(group)
+            gemm = as_gemm(node)
+            if gemm and (reason := gemm.why_not()):
+                report.add(f"{_title(gemm)} is left to PyTorch: {reason}")
+            elif gemm:
+                region = region_of(gemm)
+                report.add(_describe(region))
+                rounding.mark_arguments(region)
                 with graph.inserting_before(node):
-                    _replace(group)
-                # An argument may have been made after the product.
+                    _replace(region)
+                # An argument may have been made after the GEMM.
                 stable_topological_sort(graph)
 
     def uuid(self) -> bytes | None:
@@ -48,88 +48,88 @@ class FuseProducts(CustomGraphPass):
         return None if report.is_wanted() else get_hash_for_files(tuple(sorted(files)))
 
 
-def _replace(group: Group) -> None:
-    product, view = group.product, group.view
-    own = value(product.node).shape
-    leading = list(view.args[1][: len(group.shape) - len(own) + 1]) if view else []  # type: ignore[arg-type, index]
+def _replace(region: Region) -> None:
+    gemm, view = region.gemm, region.view
+    own = value(gemm.node).shape
+    leading = list(view.args[1][: len(region.shape) - len(own) + 1]) if view else []  # type: ignore[arg-type, index]
 
     def split(node: Node) -> Node:
-        """An epilogue knows no sizes, so it is the product that is given the view's shape."""
+        """A recipe holds no sizes, so the view is applied to the GEMM's inputs instead."""
         return _call(aten.reshape.default, node, leading + _sizes(node)[1:]) if view else node
 
     def as_argument(node: Node, reader: Node) -> Node:
         node, shape = _uncopied(node), value(node).shape
-        if product.geometry:
+        if gemm.geometry:
             return _call(aten.unsqueeze.default, node, 0) if len(shape) == 1 else node
         has_rows = len(shape) == len(own) and example(shape[0]) != 1
         return split(node) if has_rows and same_shape(value(reader).shape, own) else node
 
-    first, second = map(_uncopied, product.operands)
-    if product.geometry:
-        first, second = _channels_last(first), _channels_last(second) if product.like else second
+    first, second = map(_uncopied, gemm.operands)
+    if gemm.geometry:
+        first, second = _channels_last(first), _channels_last(second) if gemm.like else second
     else:
         first, second = split(first), split(second) if len(own) > 2 else second
     names: dict[Node, str] = {}
     args: dict[str, Node] = {}
-    for node, reader in group.arguments:
+    for node, reader in region.arguments:
         if node not in names:
             names[node] = f"x{len(names)}"
             args[names[node]] = as_argument(node, reader)
-    if product.bias and product.geometry:
-        args[_BIAS] = _call(aten.reshape.default, product.bias, [-1, 1, 1])
-    elif product.bias:
-        args[_BIAS] = as_argument(product.bias, product.node)
-    keywords = {"epilogue": _recipe(group, names), "args": args, **product.geometry}
-    keywords |= {"like_cudnn": True} if product.geometry else {}
-    shape = _sizes(product.like) if product.like else []
-    results = add_node(product.node.graph, product.function, (first, second), shape=shape, **keywords)
+    if gemm.bias and gemm.geometry:
+        args[_BIAS] = _call(aten.reshape.default, gemm.bias, [-1, 1, 1])
+    elif gemm.bias:
+        args[_BIAS] = as_argument(gemm.bias, gemm.node)
+    keywords = {"epilogue": _recipe(region, names), "args": args, **gemm.geometry}
+    keywords |= {"like_cudnn": True} if gemm.geometry else {}
+    shape = _sizes(gemm.like) if gemm.like else []
+    results = add_node(gemm.node.graph, gemm.function, (first, second), shape=shape, **keywords)
     call = results[0].all_input_nodes[0]
     call.meta["eager_input_vals"] = map_arg(call.args, value), {}  # Inductor then keeps to these strides.
-    _reconnect(group, dict(zip(group.outputs, results, strict=True)))
+    _reconnect(region, dict(zip(region.outputs, results, strict=True)))
 
 
-def _recipe(group: Group, names: dict[Node, str]) -> Recipe:
-    product, rounded = group.product, rounding.rounded_in(group)
+def _recipe(region: Region, names: dict[Node, str]) -> Recipe:
+    gemm, rounded = region.gemm, rounding.rounded_in(region)
 
     def epilogue(accum: Any, /, **args: Any) -> Any:
         values = {node: args[name] for node, name in names.items()}
-        for node in group.computed:
+        for node in region.computed:
             constants = {x: pointwise.constant(x) for x in node.all_input_nodes}
-            if node is product.node:
-                accum = fl.where(False, accum, 0) if product.alpha == 0 else accum  # Drops NaN, as in BLAS.
-                result = pointwise.scaled(accum, product.alpha or 1)
-                result = result + pointwise.scaled(args[_BIAS], product.beta) if product.bias else result
+            if node is gemm.node:
+                accum = fl.where(False, accum, 0) if gemm.alpha == 0 else accum  # Drops NaN, as in BLAS.
+                result = pointwise.scaled(accum, gemm.alpha or 1)
+                result = result + pointwise.scaled(args[_BIAS], gemm.beta) if gemm.bias else result
             elif node.target in RESHAPES:
                 result = values[base(node)]
             else:
                 result = pointwise.evaluate(node, constants | values, rounded)
             values[node] = result.astype(value(node).dtype) if node in rounded else result
-        return tuple(values[node] for node in group.outputs)
+        return tuple(values[node] for node in region.outputs)
 
-    return record(epilogue, [*names.values(), *[_BIAS] * bool(product.bias)])
+    return record(epilogue, [*names.values(), *[_BIAS] * bool(gemm.bias)])
 
 
-def _reconnect(group: Group, results: dict[Node, Node]) -> None:
-    """Gives the members' other users the results, with the shapes and strides that they had."""
-    product = group.product
-    for member in group.members:
-        if member.users.keys() <= set(group.members):
+def _reconnect(region: Region, results: dict[Node, Node]) -> None:
+    """Gives the results to the users outside the region, with the shapes and strides that they expect."""
+    gemm = region.gemm
+    for node in region.nodes:
+        if node.users.keys() <= set(region.nodes):
             continue
-        # A member that is not stored has only users that ask for its sizes.
-        result = results.get(base(member)) or next(iter(results.values()))
-        if not same_shape(value(result).shape, value(member).shape):
-            first, second = product.operands
+        # A node that is not stored has only users that ask for its sizes.
+        result = results.get(base(node)) or next(iter(results.values()))
+        if not same_shape(value(result).shape, value(node).shape):
+            first, second = gemm.operands
             result = _call(aten.reshape.default, result, [*_sizes(first)[:-1], _sizes(second)[-1]])
-        if (order := memory_format(member)) and not is_dense(result, order):
+        if (order := memory_format(node)) and not is_dense(result, order):
             result, source = _call(aten.clone.default, result, memory_format=order), result
             result.meta[_UNCOPIED] = source
-        member.replace_all_uses_with(result, lambda user: user not in group.members)
-    for member in reversed(group.members):
-        _erase_if_unused(member)
+        node.replace_all_uses_with(result, lambda user: user not in region.nodes)
+    for node in reversed(region.nodes):
+        _erase_if_unused(node)
 
 
 def _erase_if_unused(node: Node) -> None:
-    """With all that only it used, which would otherwise count as users of other groups' members."""
+    """Erases its dead inputs too, which would otherwise count as users of other regions' nodes."""
     if not (node.users or node._erased or node.is_impure()):
         inputs = node.all_input_nodes
         node.graph.erase_node(node)
@@ -159,23 +159,23 @@ def _uncopied(node: Node) -> Node:
 
 
 def _channels_last(node: Node) -> Node:
-    """Inductor can fuse this copy into the kernel before it. Our own would be one more."""
+    """Inductor can fuse this copy into the kernel before it. Our own copy would be an extra launch."""
     if is_dense(node, torch.channels_last):
         return node
     return _call(aten.clone.default, node, memory_format=torch.channels_last)
 
 
-def _title(product: Product) -> str:
-    first, second = map(value, product.operands)
+def _title(gemm: GemmNode) -> str:
+    first, second = map(value, gemm.operands)
     name = str(first.dtype).removeprefix("torch.")
-    return f"{product.function} {name} {tuple(first.shape)} x {tuple(second.shape)}"
+    return f"{gemm.function} {name} {tuple(first.shape)} x {tuple(second.shape)}"
 
 
-def _describe(group: Group) -> str:
+def _describe(region: Region) -> str:
     """Operations are named as they were before Inductor decomposed them."""
-    operations = [x for x in group.computed[1:] if x.target not in RESHAPES]
+    operations = [x for x in region.computed[1:] if x.target not in RESHAPES]
     targets: Sequence[Any] = [x.meta.get("original_aten") or x.target for x in operations]
     names = [target.__name__.partition(".")[0].strip("_") for target in targets]
-    fused = [_BIAS] * bool(group.product.bias) + [_NAMES.get(name, name) for name in dict.fromkeys(names)]
-    outputs = f", with {len(group.outputs)} outputs" if len(group.outputs) > 1 else ""
-    return f"{_title(group.product)} fuses {', '.join(fused) or 'nothing'}{outputs}"
+    fused = [_BIAS] * bool(region.gemm.bias) + [_NAMES.get(name, name) for name in dict.fromkeys(names)]
+    outputs = f", with {len(region.outputs)} outputs" if len(region.outputs) > 1 else ""
+    return f"{_title(region.gemm)} fuses {', '.join(fused) or 'nothing'}{outputs}"

@@ -7,9 +7,9 @@ import torch
 from torch._inductor import config
 from torch.fx import Graph, Node
 
-from falchion.torch.backend.groups import Group, is_stored_anyway
 from falchion.torch.backend.nodes import is_view, value
 from falchion.torch.backend.pointwise import CAST, JUMPS
+from falchion.torch.backend.regions import Region, is_stored_anyway
 
 # Inductor's mark, in a node's meta, for an operation that it must round as eager PyTorch does.
 _AS_EAGER = "low_precision_pointwise_barrier"
@@ -29,14 +29,14 @@ def mark_sensitive(graph: Graph) -> None:
             _mark(x, stop_at_stored=True)
 
 
-def mark_arguments(group: Group) -> None:
+def mark_arguments(region: Region) -> None:
     """The epilogue reads them rounded, from memory, so their readers in Inductor's kernels must too."""
-    for node, _ in group.arguments:
+    for node, _ in region.arguments:
         _mark(node, stop_at_stored=False)
 
 
 def _mark(node: Node, stop_at_stored: bool) -> None:
-    """With the pointwise operations that lead to it."""
+    """Also marks the pointwise operations that lead to it: Inductor rounds a marked node's inputs."""
     waiting = [node]
     while waiting:
         if _AS_EAGER not in (node := waiting.pop()).meta:
@@ -46,14 +46,14 @@ def _mark(node: Node, stop_at_stored: bool) -> None:
                 waiting += node.all_input_nodes
 
 
-def rounded_in(group: Group) -> set[Node]:
+def rounded_in(region: Region) -> set[Node]:
     """The values that the epilogue rounds to their types."""
     if config.emulate_precision_casts:
-        return set(group.computed)
-    rounded, outputs = set(), group.outputs
+        return set(region.computed)
+    rounded, outputs = set(), region.outputs
     # For each value, the nearest stores and narrowing casts that it leads to.
     ends: dict[Node, set[Node]] = {}
-    for node in reversed(group.computed):
+    for node in reversed(region.computed):
         reached = {end for user in node.users for end in ends.get(user, ())}
         if node in outputs or len(reached) > 1 or _AS_EAGER in node.meta:
             rounded.add(node)

@@ -24,10 +24,10 @@ FUNCTIONS: dict[str, Callable[..., Any]] = {
 }
 
 
-def product(operation: str, *operands: Any, like_cudnn: bool = False, **keywords: Any) -> Any:
+def invoke(operation: str, *operands: Any, like_cudnn: bool = False, **keywords: Any) -> Any:
     """`fl.<operation>(*operands, **keywords)`, with recipes for functions and offsets as a third operand.
 
-    TF32 follows PyTorch's setting for matrix products, or with `like_cudnn` that for its convolutions.
+    TF32 follows PyTorch's setting for matmuls, or with `like_cudnn` its setting for convolutions.
     """
     first = operands[0]
     if is_fake(first):

@@ -1,4 +1,4 @@
-"""Finds the matrix products and convolutions of an ATen graph."""
+"""Finds the matmuls and convolutions of an ATen graph."""
 
 import operator
 from dataclasses import dataclass, field
@@ -14,7 +14,7 @@ TARGETS = (*_PLAIN, *_WITH_BIAS, aten.convolution.default, aten.convolution_back
 
 
 @dataclass(frozen=True)
-class Product:
+class GemmNode:
     """`node = alpha * function(*operands) + beta * bias`."""
 
     node: Node
@@ -49,15 +49,15 @@ class Product:
         return None if memory_format(self.node) else "its result is not dense"
 
 
-def as_product(node: Node) -> Product | None:
+def as_gemm(node: Node) -> GemmNode | None:
     args: Any = node.args
     if node.target in _PLAIN:
-        return Product(node, "matmul", args)
+        return GemmNode(node, "matmul", args)
     if node.target in _WITH_BIAS:
         alpha, beta = node.kwargs.get("alpha", 1), node.kwargs.get("beta", 1)
-        return Product(node, "matmul", args[1:], None if beta == 0 else args[0], alpha, beta)
+        return GemmNode(node, "matmul", args[1:], None if beta == 0 else args[0], alpha, beta)
     if node.target is aten.convolution.default:
-        return Product(node, "conv2d", args[:2], args[2], geometry=_geometry(args[3:]), transposed=args[6])
+        return GemmNode(node, "conv2d", args[:2], args[2], geometry=_geometry(args[3:]), transposed=args[6])
     if (
         node.target is operator.getitem
         and args[0].target is aten.convolution_backward.default
@@ -66,7 +66,7 @@ def as_product(node: Node) -> Product | None:
         dy, x, w, _, *settings = args[0].args
         function, other, like = ("conv2d_wgrad", x, w) if args[1] else ("conv2d_dgrad", w, x)
         geometry = _geometry(settings)
-        return Product(node, function, (dy, other), geometry=geometry, like=like, transposed=settings[3])
+        return GemmNode(node, function, (dy, other), geometry=geometry, like=like, transposed=settings[3])
     return None
 
 
