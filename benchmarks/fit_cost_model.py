@@ -28,8 +28,8 @@ from falchion.lowering import lower
 from falchion.tuner import cost, ranking
 
 VERSION = 1
-SOFTNESS = 0.025  # Predictions this near each other, as a ratio's logarithm, count as nearly tied.
-PULL = 0.012  # Towards today's constants, which settles those that the data says little about.
+SOFTNESS = 0.025  # Predictions whose log ratio is below this count as nearly tied.
+PULL = 0.012  # Regularises towards the current constants, for those that the data barely constrains.
 
 
 def operands(shape, layout):
@@ -83,7 +83,7 @@ class Row:
                 yield from model.estimate(gemm, schedule).seconds
 
     def errors(self):
-        """What the choice loses counts most, then the order of the fast configs, then the common scale."""
+        """The chosen config's regret weighs most, then the fast configs' order, then the overall scale."""
         measured, predicted = np.array(list(self.times.values())), 1e6 * np.array(list(self.predictions()))
         error, weights = np.log(predicted / measured), (self.best / measured) ** 4
         common = np.average(error, weights=weights)

@@ -1,4 +1,4 @@
-"""The first half of a transformer's MLP in one kernel: a product, a bias and GELU."""
+"""The first half of a transformer's MLP in one kernel: a GEMM, a bias and GELU."""
 
 import numpy as np
 

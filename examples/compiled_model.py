@@ -1,4 +1,4 @@
-"""A residual MLP under torch.compile, with its biases, activation and residual inside the products."""
+"""A residual MLP under torch.compile, with its biases, activation and residual fused into the GEMMs."""
 
 import torch
 from torch import nn

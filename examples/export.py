@@ -1,4 +1,4 @@
-"""Exports a product with a scale and a bias as a package, and imports that as its user would."""
+"""Exports a GEMM with a scale and a bias as a package, and imports that as its user would."""
 
 import importlib
 import sys

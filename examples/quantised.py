@@ -34,7 +34,7 @@ for dtype, largest in [(ml_dtypes.float8_e4m3fn, 448), (np.int8, 127)]:
     yq, y_max = fl.matmul(xq, wq.T, epilogue=requantise, args=args, out_dtype=(dtype, np.float32))
 
     y = np.maximum(xq.astype(np.float64) @ wq.T.astype(np.float64) * x_scales[:, None] * weight_scales, 0)
-    # Half a step of the output's type, and in fp8 the tensor cores' short sums.
+    # Half an ULP of the output's type, plus the tensor cores' reduced-precision fp8 accumulation.
     tolerance = {"atol": 0.501 * y_scale} if dtype is np.int8 else {"rtol": 1 / 16, "atol": 1e-2}
     np.testing.assert_allclose(yq.astype(np.float64) * y_scale, np.minimum(y, 4), **tolerance)
     np.testing.assert_allclose(y_max, y.max(), rtol=2e-3)

@@ -1,4 +1,4 @@
-"""Fits a function with a small PyTorch model whose products, forward and backward, are all Falchion's."""
+"""Fits a function with a small PyTorch model whose GEMMs, forward and backward, are all Falchion's."""
 
 import os
 
