@@ -10,11 +10,10 @@ from falchion.codegen.params import Im2colMap, Member, TensorMap, scalar_members
 from falchion.codegen.staging import CHUNK_ROWS
 from falchion.core.graph import Result
 from falchion.core.tensor import Tensor
-from falchion.fusion import cpp_expression
+from falchion.fusion.operations import REDUCERS, cpp_expression
 from falchion.lowering.im2col import PixelRows, pointwise
 from falchion.lowering.traits import Access, ArrayTraits
 
-REDUCERS = {"sum": "SumOf", "max": "MaxOf", "min": "MinOf"}
 _INPUT_CLASSES = {
     Access.READ_PER_ROW: "PerRowInput",
     Access.READ_PER_COLUMN: "PerColumnInput",
@@ -85,9 +84,8 @@ class _FusionWriter:
         if array.access is Access.WRITE_REDUCED:
             assert result.reduction
             over = ", ".join(str(axis in result.axes).lower() for axis in (-2, -1))
-            return (
-                f"ReducedOutput<{REDUCERS[result.reduction]}<{array.dtype}>, {_layout(array.halved)}, {over}>"
-            )
+            reducer = REDUCERS[result.reduction].cpp
+            return f"ReducedOutput<{reducer}<{array.dtype}>, {_layout(array.halved)}, {over}>"
         if array.access is Access.WRITE_DIRECT:
             return f"DirectOutput<{common}>"
         if by_tma := tma_output_class(self._kernel, array):

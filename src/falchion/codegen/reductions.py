@@ -3,7 +3,6 @@
 import math
 from collections.abc import Sequence
 
-from falchion.codegen.epilogue import REDUCERS
 from falchion.codegen.params import Member, Pointer, divisor, int32, int64
 from falchion.codegen.program import Launch, helper_launch
 from falchion.codegen.staging import CHUNK_ROWS
@@ -11,6 +10,7 @@ from falchion.core.errors import ArgumentError
 from falchion.core.graph import Result
 from falchion.core.problem import MAX_EXTENT
 from falchion.core.tensor import Tensor, Workspace, ceil_div
+from falchion.fusion.operations import REDUCERS
 from falchion.lowering.gemm import Gemm
 
 THREADS = 1024
@@ -40,7 +40,7 @@ def reduction(
         "results": int32(out.elements),
         "width": int32(width),
     }
-    call = f"reduce<{REDUCERS[result.reduction]}<{dtype}>, {out.dtype}, {THREADS}>"
+    call = f"reduce<{REDUCERS[result.reduction].cpp}<{dtype}>, {out.dtype}, {THREADS}>"
     blocks = ceil_div(out.elements, width)
     launch = helper_launch("reduce.cuh", call, members, blocks, THREADS, THREADS * dtype.size)
     return terms.permuted([(reduced + kept).index(axis) for axis in axes]), launch

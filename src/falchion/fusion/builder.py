@@ -72,7 +72,7 @@ class Builder:
     def combine(self, op: str, dtype: DType, operands: Sequence[Term], code: str = "") -> Term:
         """An elementwise operation."""
         shape = self.shapes.broadcast(op, [operand.shape for operand in operands])
-        term, ways = Term(op, dtype, shape, tuple(operands), code=code), set()
+        term, routes = Term(op, dtype, shape, tuple(operands), code=code), set()
         for operand in operands:
             term.indexed |= operand.indexed
             if place := self.unreduced(operand).place:
@@ -81,13 +81,14 @@ class Builder:
                         f"{self.role.name} broadcasts to {shape} in {op}, which would repeat elements of "
                         f"{self.role.value}; expected shapes that broadcast to {operand.shape}"
                     )
-                ways.add((prefixed(shape, View("reshape", operand.shape), place.route), place.result.halved))
-        if len(ways) > 1:
+                route = prefixed(shape, View("reshape", operand.shape), place.route)
+                routes.add((route, place.result.halved))
+        if len(routes) > 1:
             raise ArgumentError(
                 f"{self.role.name} gives {op} two different arrangements of {self.role.value}; an element "
                 "can meet only itself or, as x[..., 0::2] and x[..., 1::2], its neighbour"
             )
-        return self._place(term, *ways.pop()) if ways else term
+        return self._place(term, *routes.pop()) if routes else term
 
     def unreduced(self, term: Term) -> Term:
         if term.op in REDUCERS:
@@ -119,7 +120,7 @@ class Builder:
         """Completes a new term."""
         if term.indexed:
             own = half(self.accum.shape) if halved else self.accum.shape
-            if not _same_but_for_leading_ones(own, term.shape) or any(s.kind == "permute" for s in route):
+            if not _same_but_for_leading_ones(own, term.shape) or any(v.kind == "permute" for v in route):
                 raise ArgumentError(
                     f"fl.index counts along {self.role.value}'s axes; use it before reshape or permute"
                 )

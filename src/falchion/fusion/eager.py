@@ -10,7 +10,7 @@ from falchion.core.dtypes import F32, F64, DType, as_dtype
 from falchion.core.errors import ArgumentError
 from falchion.fusion import evaluation
 from falchion.fusion.dynamo import in_dynamo, untraced
-from falchion.fusion.operations import REDUCERS, Array, as_number, check_bitcast, check_constant, types_of
+from falchion.fusion.operations import Array, as_number, check_bitcast, check_constant, partial_type, types_of
 from falchion.fusion.shaping import ShapeRules
 
 
@@ -74,7 +74,7 @@ def bitcast(x: Any, dtype: Any) -> Any:
 def reduce(reduction: str, x: Any, axis: Any, keepdims: bool) -> Any:
     def compute(operand: Any) -> Array:
         array = np.asarray(operand)
-        dtype = REDUCERS[reduction].state(as_dtype(array.dtype, f"the operand of {reduction}"), F32)
+        dtype = partial_type(as_dtype(array.dtype, f"the operand of {reduction}"), F32)
         _, axes = ShapeRules().reduce(reduction, array.shape, axis, keepdims)
         return evaluation.reduce(reduction, evaluation.convert(array, dtype), axes, keepdims)
 

@@ -118,29 +118,23 @@ OPERATIONS: dict[str, Elementwise] = {
 
 
 class Reducer(NamedTuple):
-    state: Callable[
-        [DType, DType], DType
-    ]  # The type of partial results, given the operand's and the float type.
-    combine: np.ufunc  # Of two states. If it has no identity, an empty axis is refused.
+    combine: np.ufunc  # Of two partial results. If it has no identity, an empty axis is refused.
     cpp: str  # The same, as a struct of reducers.cuh.
-    finish: Callable[[DType, DType], DType]  # The result's type, given the operand's and the state's.
-
-
-def _widened(dtype: DType, float_type: DType) -> DType:
-    if dtype.is_float:
-        return dtype if dtype is F64 else float_type
-    return I64 if dtype in (U32, I64) else I32
-
-
-def _selected(dtype: DType, state: DType) -> DType:
-    return state if dtype.is_float else dtype
+    selects: bool  # Whether the result is one of the elements, so that an integer keeps its type.
 
 
 REDUCERS = {
-    "sum": Reducer(_widened, np.add, "SumOf", lambda dtype, state: state),
-    "max": Reducer(_widened, np.maximum, "MaxOf", _selected),
-    "min": Reducer(_widened, np.minimum, "MinOf", _selected),
+    "sum": Reducer(np.add, "SumOf", selects=False),
+    "max": Reducer(np.maximum, "MaxOf", selects=True),
+    "min": Reducer(np.minimum, "MinOf", selects=True),
 }
+
+
+def partial_type(dtype: DType, float_type: DType) -> DType:
+    """The type of a reduction's partial results, given its operand's."""
+    if dtype.is_float:
+        return dtype if dtype is F64 else float_type
+    return I64 if dtype in (U32, I64) else I32
 
 
 def as_number(x: Any) -> Number | None:

@@ -14,7 +14,15 @@ from falchion.core.graph import Node, Result
 from falchion.core.prologue import check_identifier
 from falchion.fusion.builder import Builder, Place, Term
 from falchion.fusion.conversions import check_converted_once
-from falchion.fusion.operations import OPERATIONS, REDUCERS, Number, check_bitcast, common_type, types_of
+from falchion.fusion.operations import (
+    OPERATIONS,
+    REDUCERS,
+    Number,
+    check_bitcast,
+    common_type,
+    partial_type,
+    types_of,
+)
 from falchion.fusion.shaping import axes_of, integers
 from falchion.fusion.views import Shape, View, collapsed, half, halved_route, prefixed, reduced_route
 
@@ -212,7 +220,7 @@ def _reduce(reduction: str, builder: Builder, term: Term, axis: Any, keepdims: b
     if whole.shape != term.shape and not term.indexed:
         raise ArgumentError(f"{what} has shape {term.shape}; expected {first}'s {builder.accum.shape}")
     shape, axes = builder.shapes.reduce(reduction, whole.shape, axis, keepdims)
-    state = REDUCERS[reduction].state(term.dtype, builder.float_type)
+    state = partial_type(term.dtype, builder.float_type)
     place = _cast(builder, whole, state).place
     assert place
     followed = reduced_route(whole.shape, axes, place.route)
@@ -224,7 +232,7 @@ def _reduce(reduction: str, builder: Builder, term: Term, axis: Any, keepdims: b
     gemm_axes, route = followed
     result = replace(place.result, reduction=reduction if gemm_axes else None, axes=gemm_axes)
     place = Place(result, prefixed(shape, View("reshape", collapsed(whole.shape, axes)), route))
-    stored = REDUCERS[reduction].finish(term.dtype, state)
+    stored = term.dtype if REDUCERS[reduction].selects and not term.dtype.is_float else state
     return Term(reduction, stored, shape, detail=None, place=place, stored=stored)
 
 

@@ -31,6 +31,9 @@ class ScalarArgument(NamedTuple):
     position: int  # Among the call's scalars.
     python_type: type  # bool, int or float
 
+    def dtype(self, float_type: DType) -> DType:
+        return {bool: BOOL, int: I64, float: float_type}[self.python_type]
+
 
 class Output(NamedTuple):
     shape: Shape
@@ -79,7 +82,7 @@ class Trace:
             Epilogue(graph, tuple([x for x, _ in inputs]), tuple([x for x, _ in stores])),
             precision,
             copies_before=tuple(copy for _, copies in inputs for copy in copies),
-            copies_after=tuple(Copy(twin, out) for _, copies in stores for out, twin in reversed(copies)),
+            copies_after=tuple(Copy(to, out) for _, copies in stores for out, to in reversed(copies)),
             scratch_bytes=workspace.used,
         )
 
@@ -99,12 +102,11 @@ class TypedTape(Tape):
         float_type = float_type or (F64 if accumulator is F64 else F32)
         self.builder = Builder(accumulator, shape, gemm_shape, float_type, ShapeRules(role, args))
         terms = self.terms = {"%0": self.builder.accum}
-        scalar_types = {bool: BOOL, int: I64, float: float_type}
         for position, x in enumerate(args.values(), 1):
             terms[f"%{position}"] = (
                 Term("input", x.dtype, x.shape, detail=x)
                 if isinstance(x, Tensor)
-                else Term("scalar", scalar_types[x.python_type], (), detail=x.position)
+                else Term("scalar", x.dtype(float_type), (), detail=x.position)
             )
         super().__init__(tuple(args), role, lambda _, name: (terms[name].shape, terms[name].dtype.name))
 
@@ -153,7 +155,7 @@ def trace(
         raise too_long(role) from None
     check_count(len(results), MAX_RESULTS, "returns {} values")
     graph, used = _pruned(list(builder.nodes), results)
-    check_count(len(used), MAX_ARGUMENTS, "reads arrays in {} ways")
+    check_count(len(used), MAX_ARGUMENTS, "reads arrays with {} access patterns")
     reads = list(builder.reads)
     return Trace(graph, tuple([reads[position] for position in used]), tuple(outputs), single, tape.terms)
 
