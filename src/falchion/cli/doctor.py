@@ -25,7 +25,7 @@ from falchion.devices import cache
 from falchion.devices.cuda import diagnosis, driver, nvrtc
 from falchion.lowering import lower
 
-M, N, K = 200, 328, 136  # Of the product that is compiled and run.
+M, N, K = 200, 328, 136  # Of the GEMM that is compiled and run.
 
 
 def run(options: argparse.Namespace) -> int:
@@ -118,7 +118,7 @@ def _multiply(device: str) -> str:
     fl.matmul(a.astype(np.float16), b.astype(np.float16), out=d, device=device)
     if wrong := np.count_nonzero(d != a @ b):
         raise DeviceError(
-            f"{wrong} of {d.size} elements of a product on {device} are wrong.\n"
+            f"{wrong} of {d.size} elements of a GEMM on {device} are wrong.\n"
             "Fix: unset FALCHION_KERNEL_PATH if it is set. Otherwise report this output as a bug."
         )
-    return f"a {M}x{N}x{K} product on {device} is right"
+    return f"a {M}x{N}x{K} GEMM on {device} is right"

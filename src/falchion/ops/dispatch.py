@@ -61,8 +61,8 @@ class Call:
         self.guests: list[Any] = [kind.current_stream for kind in frameworks[1:]]
 
         prepared = device.prepare(problem, request.generate()[1])
-        if request.twins:
-            prepared = Staged(prepared, problem, request.twins, request.first_output, gpu)
+        if request.staged:
+            prepared = Staged(prepared, problem, request.staged, request.first_output, gpu)
         self.run, self.workspace_bytes = request.guarded(prepared).__call__, prepared.workspace_bytes
         self.memory: Memory = HostMemory()
         if gpu is not None and self.workspace_bytes:
@@ -107,7 +107,6 @@ def dispatch(
     device: Any,
     stream: Any,
 ) -> Any:
-    """Each function call here is a few percent of the host time of a product, hence the length."""
     if in_dynamo():
         if out is None and config is None and stream is None and has_recent_torch():
             from falchion.torch.recording import plain_call
@@ -123,6 +122,19 @@ def dispatch(
     signature, pointers, scalars, loans = read_call(
         operator, arrays, out, out_dtype, epilogue, args, precision, config, device, stream
     )
+    return launch(signature, epilogue, arrays, pointers, scalars, loans, stream)
+
+
+def launch(
+    signature: tuple[Any, ...],
+    epilogue: Any,
+    arrays: list[Any],
+    pointers: list[int],
+    scalars: list[Any],
+    loans: list[Loan],
+    stream: Any,
+) -> Any:
+    """Runs what `read_call` has read. Each function call here is a few percent of a GEMM's host time."""
     try:
         call = _calls.get(signature)
     except TypeError:

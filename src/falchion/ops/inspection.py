@@ -73,7 +73,7 @@ def explain(function: Callable[..., Any] | Operator, *operands: Any, **keywords:
     place = "the GPU" if request.gpu is not None else "a buffer with aligned elements in native byte order"
     staged = [
         f"{request.names[slot]} is copied {'to' if slot < request.first_output else 'from'} {place}"
-        for slot in request.twins
+        for slot in request.staged
     ]
     copies = (*staged, *(program.copies if program else ()))
     return Explanation(request.device, config, reason, copies, request.problem, program)

@@ -1,4 +1,4 @@
-"""Lists of products. They are flattened into one call, whose arrays each have a slot as usual."""
+"""Lists of GEMMs. They are flattened into one call, whose arrays each have a slot as usual."""
 
 import functools
 import itertools
@@ -17,13 +17,13 @@ from falchion.ops.prologues import Tracing
 from falchion.ops.request import Request
 
 # A list's first call takes a few milliseconds of the host's time for each.
-MAX_PRODUCTS = 10_000
+MAX_GEMMS = 10_000
 
 
 class _Item(NamedTuple):
-    """The key in `args` of one product's own value."""
+    """The key in `args` of one GEMM's own value."""
 
-    product: int  # First, or the key would equal a BoundName: tuples take 0 for False.
+    gemm: int  # First, or the key would equal a BoundName: tuples take 0 for False.
     name: str
 
 
@@ -33,12 +33,12 @@ class _ListRequest(Request):
     def _trace(self, epilogue: Any) -> tuple[Sequence[Output], bool]:
         count = len(self.signature.operator.operands) // 2
         if not count:
-            raise ArgumentError("a and b are empty lists, which run nothing; expected at least one product")
+            raise ArgumentError("a and b are empty lists, which run nothing; expected at least one GEMM")
         shared, own = self._shared_and_own(count)
         self._traced: list[tuple[Tracing, Operation, fusion.Trace, tuple[int, ...]]] = []
         for i in range(count):
             args = shared | own[i]
-            # Each product numbers its scalars from 0, so that all can have the same kernel.
+            # Each GEMM numbers its scalars from 0, so that all can have the same kernel.
             scalars = {name: x for name, x in args.items() if isinstance(x, fusion.ScalarArgument)}
             args |= {name: x._replace(position=at) for at, (name, x) in enumerate(scalars.items())}
             self._trace_prologues(epilogue, self.tensors[i : 2 * count : count], args)
@@ -51,17 +51,17 @@ class _ListRequest(Request):
         traces = [trace for _, _, trace, _ in self._traced]
         results = len(traces[0].results)
         if any(len(trace.results) != results for trace in traces):
-            raise ArgumentError("the epilogue's number of results varies; expected one for all the products")
+            raise ArgumentError("the epilogue's number of results varies; expected one for all the GEMMs")
         self._spread_outputs(count, results)
         return [trace.results[r] for r in range(results) for trace in traces], False
 
     def _shared_and_own(self, count: int) -> tuple[dict[str, Any], list[dict[str, Any]]]:
-        """Those that all the products share, and each one's own."""
+        """The arguments that all the GEMMs share, and each one's own."""
         shared: dict[str, Any] = {}
         own: list[dict[str, Any]] = [{} for _ in range(count)]
         for key, value in self._arguments().items():
             if isinstance(key, _Item):
-                own[key.product][key.name] = value
+                own[key.gemm][key.name] = value
             else:
                 shared[key] = value
         return shared, own
@@ -83,7 +83,7 @@ class _ListRequest(Request):
             raise ArgumentError(f"a[{i}] and b[{i}]: {error}") from None
 
     def _spread_outputs(self, count: int, results: int) -> None:
-        """Gives `out_dtype` an entry for each result of each product, as `out` has."""
+        """Gives `out_dtype` an entry for each result of each GEMM, as `out` has."""
         dtypes = self.signature.out_dtype
         dtypes = dtypes if isinstance(dtypes, tuple) else () if dtypes is None else (dtypes,)
         for keyword, entries in (("out", len(self.signature.out) // count), ("out_dtype", len(dtypes))):
@@ -135,7 +135,7 @@ def checked_list(value: Any, name: str, count: int | None = None) -> Any:
     if not isinstance(value, list | tuple):
         raise ArgumentTypeError(f"{name} is of type {type(value).__name__}; expected a list of matrices")
     if count not in (None, len(value)):
-        raise ArgumentError(f"{name} has {len(value)} entries; expected {count}, one for each product")
+        raise ArgumentError(f"{name} has {len(value)} entries; expected {count}, one for each GEMM")
     return value
 
 
@@ -143,8 +143,8 @@ def flattened(a: Any, b: Any, out: Any, args: Any) -> tuple[ListRules, list[Any]
     if not isinstance(a, list | tuple):
         raise ArgumentTypeError(f"a is of type {type(a).__name__}; expected a list of matrices, or offsets")
     count = len(a)
-    if count > MAX_PRODUCTS:
-        raise ArgumentError(f"a has {count} entries; expected at most {MAX_PRODUCTS}, or else offsets")
+    if count > MAX_GEMMS:
+        raise ArgumentError(f"a has {count} entries; expected at most {MAX_GEMMS}, or else offsets")
     arrays = [*a, *checked_list(b, "b", count)]
     if out is not None:
         several = isinstance(out, tuple) and all(x is None or isinstance(x, list) for x in out)
@@ -166,7 +166,7 @@ def flattened(a: Any, b: Any, out: Any, args: Any) -> tuple[ListRules, list[Any]
 
 
 def regrouped(results: tuple[Any, ...], count: int) -> Any:
-    """A list of the products' results, or a tuple of such lists if each has several."""
+    """A list of the GEMMs' results, or a tuple of such lists if each has several."""
     if len(results) == count:
         return list(results)
     return tuple(list(results[first : first + count]) for first in range(0, len(results), count))

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from falchion import fusion
 from falchion.core.blocked import Blocked, stored
-from falchion.core.dtypes import BOOL, F32, F64, FP8, I64, DType
+from falchion.core.dtypes import F32, F64, FP8, DType
 from falchion.core.errors import ArgumentError, ArgumentTypeError, did_you_mean
 from falchion.core.graph import Graph
 from falchion.core.problem import Copy, Operation, Problem
@@ -75,7 +75,7 @@ def _warn_once(keyword: str, graph: Graph, own: DType, implied: DType | None) ->
 
 
 class Tracing:
-    """`operands` are as the product sees them. `epilogue` and `epilogue_args` are still to be traced."""
+    """`operands` are as the GEMM sees them. `epilogue` and `epilogue_args` are still to be traced."""
 
     def __init__(
         self,
@@ -95,7 +95,7 @@ class Tracing:
             raise ArgumentError(f"{len(self._bound)} values are bound; expected at most {MAX_ARGUMENTS}")
         self._args = {name: value for name, value in args.items() if type(name) is not BoundName}
         self._float = F64 if any(x.dtype is F64 for x in operands) else F32
-        self.bound = tuple(self._member(key, value) for key, value in args.items() if type(key) is BoundName)
+        self.bound = tuple(self._bound_value(key, x) for key, x in args.items() if type(key) is BoundName)
         self.epilogue, self.epilogue_args = self._hooks.epilogue, self._args
         if type(given) is Hooks:
             self._check_all_taken()
@@ -122,12 +122,11 @@ class Tracing:
         copies = (*self.copies, *problem.copies_before)
         return problem._replace(prologues=self.prologues, bound=self.bound, copies_before=copies)
 
-    def _member(self, key: BoundName, value: Argument) -> Bound:
+    def _bound_value(self, key: BoundName, value: Argument) -> Bound:
         check_identifier(key.name, "a bound value")
         if isinstance(value, Tensor):
             return Bound(key.name, stored(value), key.writable)
-        dtype = {bool: BOOL, int: I64, float: self._float}[value.python_type]
-        return Bound(key.name, (dtype, value.position), False)
+        return Bound(key.name, (value.dtype(self._float), value.position), False)
 
     @staticmethod
     def _taken(hook: Any, args: Mapping[str, Argument]) -> dict[str, Argument]:
@@ -162,7 +161,7 @@ class Tracing:
         args = covering(self._for_matrix(args) if len(shape) == 2 else args, shape)
         trace = fusion.trace(hook, own, dtype, shape, matrix, args, self._float, Role(keyword, "the operand"))
         output, graph = trace.results[0], trace.graph
-        moves = any(step.kind != "reshape" for step in output.route) or output.shape != shape
+        moves = any(view.kind != "reshape" for view in output.route) or output.shape != shape
         if not trace.single or moves or graph.results[0].reduction or any(n.halved for n in graph.nodes):
             raise ArgumentError(f"{keyword} must return one value for each element of its operand, {shape}")
         if not output.is_typed and graph.nodes[graph.results[0].node].dtype.is_float and not dtype.is_float:

@@ -22,7 +22,7 @@ from falchion.lowering import lower
 from falchion.ops.overlap import Pair, overlaps_itself, pairs_to_check
 from falchion.ops.prologues import Tracing, covering
 from falchion.ops.signature import Signature, array_names, out_name
-from falchion.ops.staging import Twin
+from falchion.ops.staging import StagingCopy
 
 _log = logging.getLogger("falchion")
 
@@ -50,7 +50,7 @@ class Request:
         self.given = len(self.layouts)
         self.first_output = self.given - sum(signature.out)
         self.traced: list[object] = []  # What each of the user's functions left, in order.
-        self.twins: dict[int, Twin] = {}
+        self.staged: dict[int, StagingCopy] = {}
 
         self.device = self._device_name()
         family, number = devices.parse_name(self.device)
@@ -119,8 +119,8 @@ class Request:
                 f"expected its address and strides, {layout.strides}, to be multiples of {layout.dtype.size}"
             )
         if layout.gpu is None and not layout.is_empty and (self.gpu is not None or not layout.is_native):
-            self.twins[slot] = Twin(layout)
-            layout = self.twins[slot].layout
+            self.staged[slot] = StagingCopy(layout)
+            layout = self.staged[slot].layout
         return layout.tensor(slot)
 
     def _arguments(self) -> dict[Any, Any]:

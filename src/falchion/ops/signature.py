@@ -55,7 +55,7 @@ def array_names(operator: Operator, args: tuple[Any, ...], out: tuple[bool, ...]
 
 
 def _argument_name(key: Any) -> str:
-    return f"args[{key.name!r}][{key.product}]" if hasattr(key, "product") else f"args[{key!r}]"
+    return f"args[{key.name!r}][{key.gemm}]" if hasattr(key, "gemm") else f"args[{key!r}]"
 
 
 def out_name(index: int, count: int, keyword: str = "out") -> str:

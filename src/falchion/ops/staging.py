@@ -1,4 +1,4 @@
-"""Host arrays that the device cannot use where they are: it works on dense twins of them instead."""
+"""Dense staging copies of the host arrays that the device cannot use where they are."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -13,21 +13,21 @@ from falchion.devices.base import Prepared
 from falchion.devices.cuda.memory import get_pool
 
 
-class Twin:
+class StagingCopy:
     """Keeps the array's order of axes and its broadcasts, so that a dense array needs no packing."""
 
     def __init__(self, original: Layout) -> None:
         stored = [axis for axis, extent in enumerate(original.shape) if extent > 1 and original.strides[axis]]
         stored.sort(key=lambda axis: -abs(original.strides[axis]))
         shape = tuple(original.shape[axis] for axis in stored)
-        # The original's elements, each once, in the order in which the twin holds them.
+        # The original's elements, each once, in the order in which the copy holds them.
         self.elements = original._replace(shape=shape, strides=tuple(original.strides[a] for a in stored))
         dense = dict(zip(stored, Layout.dense(original.dtype, shape).strides, strict=True))
         strides = tuple(dense.get(axis, 0) for axis in range(len(original.shape)))
         self.layout = Layout(original.dtype, original.shape, strides, encoding=original.encoding)
 
     def buffer(self, view: np.ndarray[Any, Any], may_share: bool) -> np.ndarray[Any, Any]:
-        """Host memory that is laid out as the twin is: `view` itself where that will do."""
+        """Host memory that is laid out as the copy is: `view` itself where that will do."""
         if may_share and view.flags.c_contiguous and view.dtype.isnative:
             return view
         return np.empty(view.shape, view.dtype.newbyteorder("="))
@@ -51,30 +51,30 @@ def _gates(problem: Problem | ProblemList) -> dict[int, set[int]]:
 
 
 class Staged:
-    """Fills the inputs' twins, runs `prepared` on the twins, and empties the outputs'."""
+    """Copies the inputs in, runs `prepared` on the staging copies, and copies the outputs back."""
 
     def __init__(
         self,
         prepared: Prepared,
         problem: Problem | ProblemList,
-        twins: Mapping[int, Twin],
+        copies: Mapping[int, StagingCopy],
         first_output: int,
         gpu: int | None,
     ) -> None:
         self.workspace_bytes = prepared.workspace_bytes
-        self._prepared, self._twins, self._gates = prepared, twins, _gates(problem)
+        self._prepared, self._copies, self._gates = prepared, copies, _gates(problem)
         states = {
             x.value.slot for x in problems_in(problem)[0].bound if isinstance(x.value, Tensor) and x.writable
         }
-        self._outputs = [slot for slot in twins if slot >= first_output or slot in states]
-        self._inputs = [slot for slot in twins if slot < first_output]
+        self._outputs = [slot for slot in copies if slot >= first_output or slot in states]
+        self._inputs = [slot for slot in copies if slot < first_output]
         self._pool = None if gpu is None else get_pool(gpu)
 
     def __call__(self, pointers: Sequence[int], scalars: Sequence[float], stream: int) -> None:
         # The user's memory may be pinned, and so be read late: share it only with a call that waits.
         may_share = self._pool is not None and bool(self._outputs)
-        views = {slot: twin.elements.view(pointers[slot]) for slot, twin in self._twins.items()}
-        buffers = {slot: twin.buffer(views[slot], may_share) for slot, twin in self._twins.items()}
+        views = {slot: copy.elements.view(pointers[slot]) for slot, copy in self._copies.items()}
+        buffers = {slot: copy.buffer(views[slot], may_share) for slot, copy in self._copies.items()}
         read = [s for s in self._inputs if s not in self._gates or any(scalars[p] for p in self._gates[s])]
         for slot in read:
             if buffers[slot] is not views[slot]:
@@ -100,7 +100,7 @@ class Staged:
         assert pool is not None
         if pool.context.is_capturing(stream):
             raise ArgumentError("a host array was given while a CUDA graph is captured; expected GPU arrays")
-        sizes = {slot: twin.elements.nbytes for slot, twin in self._twins.items()}
+        sizes = {slot: copy.elements.nbytes for slot, copy in self._copies.items()}
         addresses: dict[int, int] = {}
         try:
             for slot, size in sizes.items():

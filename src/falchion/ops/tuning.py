@@ -180,7 +180,7 @@ class _Job:
                 get_context(request.gpu).synchronize(stream)
         for slot, layout in enumerate(request.layouts):
             is_packed = bool(layout.encoding and layout.encoding.nibbles)
-            layout = request.twins[slot].layout if slot in request.twins else layout
+            layout = request.staged[slot].layout if slot in request.staged else layout
             span, is_output = (0, 0) if layout.is_empty else layout.span, slot >= request.first_output
             is_operand = slot < len(request.signature.operator.operands)
             is_random = is_operand and (layout.dtype.is_float or layout.dtype in INT8)
@@ -191,8 +191,8 @@ class _Job:
     def _contents(self, slot: int, span: tuple[int, int]) -> np.ndarray[Any, Any]:
         """An argument keeps its values: they may be indices, or choose between branches."""
         request, pointer = self.request, self._given.pointers[slot]
-        if twin := request.twins.get(slot):
-            view = twin.elements.view(pointer)
+        if staged := request.staged.get(slot):
+            view = staged.elements.view(pointer)
             return np.array(view, view.dtype.newbyteorder("="), order="C")
         contents = np.zeros(span[1] - span[0], np.uint8)
         if pointer and contents.size and request.gpu is None:

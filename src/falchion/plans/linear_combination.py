@@ -142,7 +142,7 @@ class LinearCombination:
         """The epilogue for `ops`, given what `bind` returned, with Layouts, and the result's shape."""
         c = args["C"].shape if isinstance(args.get("C"), Layout) else ()
         if any(own not in (1, extent) for own, extent in zip_longest(c[::-1], shape[::-1], fillvalue=1)):
-            raise ArgumentError(f"C has shape {c}; expected one that broadcasts to the product's {shape}")
+            raise ArgumentError(f"C has shape {c}; expected one that broadcasts to the result's {shape}")
         exact = whole or self._needs_f64
         linear = _exact_epilogue(self.activation, whole) if exact else _epilogue(self.activation)
         rank = len(out[0].shape if out[0] else shape)

@@ -77,15 +77,15 @@ def _gemm(row: Row, new: Arrays) -> Call:
 
 def _gemm_peers(row: Row, out: Tensor) -> dict[str, Callable[..., Any]]:
     """Each writes to its own array like `out`."""
-    ways: dict[str, Callable[..., Any]]
+    peers: dict[str, Callable[..., Any]]
     if row.type == "int8":
-        ways = {"_int_mm": torch._int_mm}
+        peers = {"_int_mm": torch._int_mm}
     elif row.type == "e4m3":
         one = torch.ones((), device=out.device)
-        ways = {"_scaled_mm": partial(torch._scaled_mm, scale_a=one, scale_b=one, out_dtype=out.dtype)}
+        peers = {"_scaled_mm": partial(torch._scaled_mm, scale_a=one, scale_b=one, out_dtype=out.dtype)}
     else:
-        ways = {name: partial(_blas, name.lower(), row.type == "tf32") for name in ("cuBLAS", "cuBLASLt")}
-    return {name: partial(way, out=torch.empty_like(out)) for name, way in ways.items()}
+        peers = {name: partial(_blas, name.lower(), row.type == "tf32") for name in ("cuBLAS", "cuBLASLt")}
+    return {name: partial(peer, out=torch.empty_like(out)) for name, peer in peers.items()}
 
 
 def _blas(library: str, tf32: bool, a: Tensor, b: Tensor, out: Tensor) -> Tensor:

@@ -12,7 +12,7 @@ from falchion.devices.emulator.compiler import find_compiler
 from falchion.devices.emulator.launch import EmulatedLaunch
 
 # So few SMs that persistent CTAs take several tiles each, even in small problems.
-MULTIPROCESSORS = 4
+SM_COUNT = 4
 _POISON = 0xFF  # NaN in every float type.
 
 
@@ -29,7 +29,7 @@ class EmulatedProgram:
 
 
 def emulated_target(capability: int) -> Target:
-    return replace(typical_target(capability), sm_count=MULTIPROCESSORS, name=f"emulator:sm{capability}")
+    return replace(typical_target(capability), sm_count=SM_COUNT, name=f"emulator:sm{capability}")
 
 
 class EmulatorDevice:
