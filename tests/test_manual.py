@@ -178,6 +178,43 @@ def test_troubleshooting_quotes_real_messages():
     ] == []
 
 
+PACKAGE = ROOT / "src" / "falchion"
+
+
+def paths_named(name):
+    bases = [ROOT, PACKAGE, PACKAGE / "kernels", PACKAGE / "kernels" / "mainloop"]
+    return [path for base in bases for path in base.glob(name.rstrip("/"))]
+
+
+@functools.cache
+def words_in(path):
+    """Those of a source file or folder, leaving out comments and docstrings."""
+    if path.is_dir():
+        return set().union(*(words_in(x) for x in path.rglob("*") if x.suffix in (".py", ".cuh")))
+    return set(re.findall(r"\w+", re.sub(r'(?s:""".*?""")|(#|//) .*', "", path.read_text("utf-8"))))
+
+
+def test_the_architecture_names_what_exists():
+    prose = prose_of("docs/architecture.md")
+    quoted = {x for x in re.findall(r"`(.*?)`", prose) if " " not in x}
+    paths = {x for x in quoted if "/" in x or x.endswith((".py", ".cuh"))}
+    assert paths and [x for x in paths if not paths_named(x)] == []
+
+    # A helper kernel is named after its function, with this prefix.
+    names = {word.removeprefix("falchion_") for x in quoted - paths for word in re.findall(r"\w+", x)}
+    known = {word.removeprefix("falchion_") for word in words_in(PACKAGE)}
+    assert names - known - {"fl"} == set()
+
+    placed = [(name, path) for name, path in re.findall(r"`(\w+)`\s+in\s+`(\S+)`", prose) if path in paths]
+    assert placed and [x for x in placed if not any(x[0] in words_in(p) for p in paths_named(x[1]))] == []
+
+    trees = [ast.parse(path.read_text("utf-8")) for path in PACKAGE.rglob("*.py")]
+    classes = [node for tree in trees for node in tree.body if isinstance(node, ast.ClassDef)]
+    for owner, member in re.findall(r"`([A-Z]\w+)\.(\w+)`", prose):
+        bodies = [ast.unparse(node) for node in classes if node.name == owner]
+        assert re.search(rf"(def |self\.|^    ){member}\b", "\n".join(bodies), re.MULTILINE), (owner, member)
+
+
 def ones(*shape, dtype=np.float16):
     """Of any size, in no memory."""
     return np.broadcast_to(dtype(1), shape)
