@@ -21,8 +21,6 @@ LAYERS = [
     ["cli", "compat"],
     ["__main__"],
 ]
-# While torch.compile traces a plain call, it is handed to the operator.
-EXCEPTIONS = {PACKAGE / "ops" / "dispatch.py": "torch"}
 HEIGHTS = {name: height for height, names in enumerate(LAYERS) for name in names}
 
 
@@ -45,7 +43,7 @@ def test_every_form_of_import_is_seen():
 def test_a_layer_imports_only_those_below_it(layer):
     for path in [*PACKAGE.glob(f"{layer}.py"), *PACKAGE.glob(f"{layer}/**/*.py")]:
         above = {x for x in imported_layers(path.read_text("utf-8")) if HEIGHTS[x] >= HEIGHTS[layer]}
-        assert above <= {layer, EXCEPTIONS.get(path)}, f"{path} imports {above}"
+        assert above <= {layer}, f"{path} imports {above}"
 
 
 def test_every_module_is_in_a_layer():
@@ -72,8 +70,7 @@ def test_no_test_module_is_imported():
     ] == []
 
 
-def test_the_commands_have_no_import_cycle():
-    paths = {
-        ".".join(x.relative_to(PACKAGE.parent).with_suffix("").parts): x for x in PACKAGE.glob("cli/**/*.py")
-    }
+def test_no_modules_import_each_other_in_a_circle():
+    """A package's `__init__` is left out, since it gathers the names of its own modules."""
+    paths = {".".join(x.relative_to(PACKAGE.parent).with_suffix("").parts): x for x in PACKAGE.rglob("*.py")}
     graphlib.TopologicalSorter({name: set(imported_modules(path)) for name, path in paths.items()}).prepare()

@@ -166,7 +166,9 @@ def test_explain_refuses_what_matmul_would():
         fl.explain(lambda: fl.matmul(A, B))
     with pytest.raises(fl.ArgumentError, match=r"^got an object of type ndarray for the function"):
         fl.explain(A, B)
-    with pytest.raises(fl.ArgumentTypeError, match=r"^got 1 operands; expected a and b"):
+    with pytest.raises(
+        fl.ArgumentTypeError, match=r"^got 1 operands .*missing .*'b'; expected grouped_matmul"
+    ):
         fl.explain(fl.grouped_matmul, [A])
     with pytest.raises(fl.ArgumentTypeError, match="outdtype"):
         fl.explain(fl.matmul, A, B, outdtype="f32")

@@ -62,6 +62,7 @@ from falchion.ops import (
     tune,
     tuning,
 )
+from falchion.ops import dispatch as _dispatch
 from falchion.plans.base import OperationBase
 from falchion.plans.bindings import State
 from falchion.plans.conv import Conv2d, Conv2dDgrad, Conv2dFprop, Conv2dWgrad
@@ -185,6 +186,15 @@ __all__ = [
     "use_rmm",
     "where",
 ]
+
+
+def _add_to_graph(*call: _typing.Any) -> _typing.Any:
+    from falchion.torch.recording import plain_call
+
+    return plain_call(*call)
+
+
+_dispatch.add_to_graph = _add_to_graph
 
 if _typing.TYPE_CHECKING:
     from falchion import torch as torch

@@ -18,6 +18,7 @@ __all__ = [
     "Kind",
     "Layout",
     "Loan",
+    "Reading",
     "kind_of",
     "read_many",
     "reader_for",

@@ -13,14 +13,10 @@ from falchion.core.dtypes import DType, as_dtype
 from falchion.core.errors import ArgumentError, Error
 from falchion.core.problem import Problem, ProblemList
 from falchion.ops import conv
+from falchion.ops.definitions import DEFINITIONS
 from falchion.tuner.buckets import buckets
 
 _SHAPES = "MxNxK, BxMxNxK, or NxHxWxC with --filters"
-_CONVOLUTIONS: dict[str, Callable[..., Any]] = {
-    "fprop": ops.conv2d,
-    "dgrad": ops.conv2d_dgrad,
-    "wgrad": ops.conv2d_wgrad,
-}
 _GEOMETRY = {"stride": 1, "padding": 0, "dilation": 1, "groups": 1}
 
 
@@ -53,7 +49,7 @@ def _add_options(group: Any) -> None:
     group.add_argument("--out-type", type=type_name, metavar="TYPE", help="(the function's default)")
     group.add_argument("--layout", type=str.lower, choices=LAYOUTS, help="of a GEMM's A and B (rc)")
     group.add_argument("--filters", metavar="KxRxS", help="make it a convolution, with channels last")
-    group.add_argument("--kind", type=str.lower, choices=list(_CONVOLUTIONS), default="fprop", help="(fprop)")
+    group.add_argument("--kind", type=str.lower, choices=list(conv.NAMES), default="fprop", help="(fprop)")
     for name, default in _GEOMETRY.items():
         group.add_argument(f"--{name}", type=int, default=default, metavar="N", help=f"({default})")
 
@@ -122,9 +118,10 @@ def _convolution(shape: str, options: argparse.Namespace, dtype: DType) -> Job:
             f"and the {filters[0]} filters"
         )
     shapes = rules.geometry({"x": x_shape, "w": (*filters, x_shape[3] // options.groups)})[1]
-    x, w, y = (Layout.dense(dtype, shapes[name]) for name in "xwy")
-    operands = {"fprop": (x, w), "dgrad": (y, w, x.shape), "wgrad": (y, x, w.shape)}[options.kind]
-    return Job(_CONVOLUTIONS[options.kind], operands, geometry, vary)
+    given = {name: Layout.dense(dtype, shapes[name[-1]]) for name in ("x", "w", "dy")}
+    definition = DEFINITIONS[conv.NAMES[options.kind]]
+    operands = tuple(given.get(name) or shapes[name.removesuffix("_shape")] for name in definition.operands)
+    return Job(definition.function, operands, geometry, vary)
 
 
 def _geometry(options: argparse.Namespace) -> dict[str, int]:

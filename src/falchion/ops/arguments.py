@@ -1,25 +1,19 @@
 """Reads a call that is given as a function and its arguments, as `explain` and `tune` take one."""
 
-from collections.abc import Mapping
+import functools
+import inspect
 from typing import Any, NamedTuple
 
-from falchion.arrays import READERS, Layout, Loan, stream_handle
-from falchion.arrays.foreign import ForeignKind
+from falchion.arrays import READERS, Form, Kind, Layout, Loan, Reading, stream_handle
 from falchion.core.errors import ArgumentError, ArgumentTypeError
-from falchion.ops import conv, grouped, lists
-from falchion.ops.gemm import MATMUL, matmul
+from falchion.ops.definitions import DEFINITIONS
+from falchion.ops.gemm import matmul
+from falchion.ops.operator import Operator
 from falchion.ops.prologues import hooks
 from falchion.ops.request import Request, make_request
-from falchion.ops.signature import Operator, Signature, read_call
+from falchion.ops.signature import Signature, read_call
 
-_CONVOLUTIONS: dict[object, str] = {
-    conv.conv2d: "fprop",
-    conv.conv2d_dgrad: "dgrad",
-    conv.conv2d_wgrad: "wgrad",
-}
-_GEOMETRY = {"stride": 1, "padding": 0, "dilation": 1, "groups": 1, "layout": None}
-_KEYWORDS = ("out", "out_dtype", "epilogue", "args", "precision", "config", "device", "stream")
-_PROLOGUES = ("prologue_a", "prologue_b")
+_parameters = functools.cache(inspect.signature)
 
 
 class Arguments(NamedTuple):
@@ -37,65 +31,65 @@ class Arguments(NamedTuple):
         return make_request(Signature(*self.signature), self.functions)
 
 
-class _Placeholder:
-    """A Layout in the place of an array. Only this module makes them, so none is ever launched on."""
+class Layouts(Kind):
+    """Reads a Layout in an array's place. `dispatch` has no such reader, so none is ever launched on."""
 
-    kind = ForeignKind()
+    def __init__(self, allocates_any_order: bool = False) -> None:
+        self.allocates_any_order = allocates_any_order
 
-    def __init__(self, layout: Layout) -> None:
-        self.layout = layout
+    def read(self, array: Any, stream: int | None) -> Reading:
+        return 0, (self, array), None
 
-
-READERS[_Placeholder] = lambda array, stream: (0, (array.kind, array.layout), None)
-
-
-def _with_placeholders(value: Any) -> Any:
-    if isinstance(value, Layout):
-        return _Placeholder(value)
-    if isinstance(value, Mapping):
-        return {name: _with_placeholders(item) for name, item in value.items()}
-    return tuple(map(_with_placeholders, value)) if isinstance(value, tuple) else value
+    def layout(self, form: Form, name: str) -> Layout:
+        layout: Layout = form[1]
+        return layout
 
 
-def read_arguments(function: object, operands: tuple[Any, ...], keywords: dict[str, Any]) -> Arguments:
-    """`function` may also be a function's shape rules, or a plan's `run`."""
+_LAYOUTS = Layouts()
+
+
+def read_arguments(
+    function: object, operands: tuple[Any, ...], keywords: dict[str, Any], layouts: Layouts = _LAYOUTS
+) -> Arguments:
+    """`function` may also be an operator, or a plan's `run`."""
     plan: Any = getattr(function, "__self__", None)
     if hasattr(plan, "_as_function_call") and function == plan.run:
         function, operands, keywords = plan._as_function_call(*operands, **keywords)
-    operator: Operator
-    if function is matmul or function is MATMUL:
-        operator = MATMUL
-    elif isinstance(function, conv.Conv2dRules | lists.ListRules):
-        operator = function
-    elif function is grouped.grouped_matmul:
-        if len(operands) != 2:
-            raise ArgumentTypeError(f"got {len(operands)} operands; expected a and b, and then keywords")
-        keywords = dict(keywords)
-        own = [keywords.pop(name, None) for name in ("offsets", "out", "args")]
-        operator, arrays, keywords["out"], keywords["args"] = grouped.flattened(*operands, *own)
-        operands = tuple(arrays)
-    elif callable(function) and function in _CONVOLUTIONS:
-        kind, keywords = _CONVOLUTIONS[function], dict(keywords)
-        geometry = [keywords.pop(name, default) for name, default in _GEOMETRY.items()]
-        shape = keywords.pop({"dgrad": "x_shape", "wgrad": "w_shape"}.get(kind, ""), None)
-        if kind != "fprop" and len(operands) == 3:
-            shape, operands = operands[-1], operands[:-1]
-        operator = conv.rules(kind, operands, shape, *geometry)
+    name = getattr(function, "__name__", "")
+    if isinstance(function, Operator):
+        operator, arrays, given = function, list(operands), _by_name(matmul, (None, None), keywords)
+    elif name in DEFINITIONS and function is DEFINITIONS[name].function:
+        given = _by_name(function, operands, keywords)
+        operator, arrays = DEFINITIONS[name].bind(given)
     else:
-        name = getattr(function, "__name__", None)
-        given = repr(name) if name else f"an object of type {type(function).__name__}"
+        what = repr(name) if name else f"an object of type {type(function).__name__}"
         raise ArgumentError(
-            f"got {given} for the function; expected falchion.matmul itself, grouped_matmul, a "
+            f"got {what} for the function; expected falchion.matmul itself, grouped_matmul, a "
             "convolution or a plan's run, followed by its arguments"
         )
-    if len(operands) != len(operator.operands) or not keywords.keys() <= {*_KEYWORDS, *_PROLOGUES}:
+    functions = hooks(given["epilogue"], given["prologue_a"], given["prologue_b"])
+    stream = None if given["stream"] is None else stream_handle(given["stream"])
+    out = (given["out"],) if isinstance(given["out"], Layout) else given["out"]
+    options = (
+        given["out_dtype"],
+        functions,
+        given["args"],
+        given["precision"],
+        given["config"],
+        given["device"],
+    )
+    readers = READERS | {Layout: layouts.read}
+    signature, pointers, scalars, loans = read_call(operator, arrays, out, *options, stream, readers)
+    return Arguments(signature, functions, pointers, scalars, loans, stream, arrays)
+
+
+def _by_name(function: Any, operands: tuple[Any, ...], keywords: dict[str, Any]) -> dict[str, Any]:
+    try:
+        bound = _parameters(function).bind(*operands, **keywords)
+    except TypeError as error:
         raise ArgumentTypeError(
-            f"got {len(operands)} operands and the keywords {list(keywords)}; "
-            f"expected {' and '.join(operator.operands)}, and keywords among {[*_KEYWORDS, *_PROLOGUES]}"
-        )
-    values = {name: keywords.get(name) for name in _KEYWORDS}
-    values["epilogue"] = hooks(values["epilogue"], *map(keywords.get, _PROLOGUES))
-    values["out"], values["args"] = _with_placeholders((values["out"], values["args"]))
-    values["stream"] = None if values["stream"] is None else stream_handle(values["stream"])
-    signature, pointers, scalars, loans = read_call(operator, list(_with_placeholders(operands)), **values)
-    return Arguments(signature, values["epilogue"], pointers, scalars, loans, values["stream"], keywords)
+            f"got {len(operands)} operands and the keywords {list(keywords)}: {error}; "
+            f"expected {function.__name__}'s {list(_parameters(function).parameters)}"
+        ) from None
+    bound.apply_defaults()
+    return bound.arguments

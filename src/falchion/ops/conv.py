@@ -1,4 +1,4 @@
-"""`conv2d`, its two gradients, and their shape rules."""
+"""`conv2d`, its two gradients, and their operator."""
 
 import functools
 import math
@@ -15,15 +15,20 @@ from falchion.core.tensor import Tensor, ceil_div, round_up
 from falchion.fusion.dynamo import in_dynamo, is_imported
 from falchion.fusion.shaping import integers
 from falchion.ops.dispatch import dispatch
+from falchion.ops.operator import Operator, Sizes
 from falchion.ops.prologues import hooks
 
 Pair = int | Sequence[int]
 Padding = int | str | Sequence[int | Sequence[int]]
 Shape = tuple[int, ...]
 
+NAMES = {"fprop": "conv2d", "dgrad": "conv2d_dgrad", "wgrad": "conv2d_wgrad"}
+RESULTS = {"fprop": "y", "dgrad": "x", "wgrad": "w"}
+GEOMETRY = ("stride", "padding", "dilation", "groups", "layout")
 
-class Conv2dRules:
-    """`shape` is a gradient's. `rules` keeps one for each geometry, since making one is slow."""
+
+class Conv2dRules(Operator):
+    """`rules` keeps one for each geometry, since making one is slow."""
 
     def __init__(
         self, kind: str, layout: Any, shape: Any, stride: Any, padding: Any, dilation: Any, groups: Any
@@ -31,9 +36,8 @@ class Conv2dRules:
         if not isinstance(layout, str) or layout not in ("NHWC", "NCHW"):
             raise ArgumentError(f"layout is {layout!r}; expected 'NHWC' or 'NCHW'")
         self.kind, self.layout = kind, layout
-        self.operands: tuple[str, ...] = OPERAND_NAMES[kind]
-        self._result = {"fprop": "y", "dgrad": "x", "wgrad": "w"}[kind]
-        self.shape = None if kind == "fprop" else integers(shape, f"{self._result}_shape")
+        self.name, self.operands, self._result = NAMES[kind], OPERAND_NAMES[kind], RESULTS[kind]
+        self.shape = () if kind == "fprop" else integers(shape, f"{self._result}_shape")
         self._stride, self._dilation = _pair(stride, "stride", 1), _pair(dilation, "dilation", 1)
         self._padding = _read_padding(padding)
         counts = integers(groups, "groups")
@@ -51,23 +55,41 @@ class Conv2dRules:
 
     @property
     def keywords(self) -> dict[str, Any]:
-        """Those that give these rules again."""
-        return {
-            "stride": self._stride,
-            "padding": self._padding or "same",
-            "dilation": self._dilation,
-            "groups": self._groups,
-            "layout": self.layout,
-        }
+        values = self._stride, self._padding or "same", self._dilation, self._groups, self.layout
+        return dict(zip(GEOMETRY, values, strict=True))
 
     def describe(self, *operands: Tensor) -> tuple[Convolution, Shape]:
         given = {name: tensor.shape for name, tensor in zip(self.operands, operands, strict=True)}
-        given |= {} if self.shape is None else {self._result: self.shape}
+        given |= {} if self.kind == "fprop" else {self._result: self.shape}
         windows, shapes = self.geometry(given)
         first = self.layout == "NCHW"
         a, b = (tensor.permuted(CHANNELS_LAST) if first else tensor for tensor in operands)
         convolution = Convolution(self.kind, (a, b), windows, self._groups, shapes[self._result], first)
         return convolution, convolution.shape
+
+    def result_shape(self, *shapes: Sizes) -> Sizes:
+        """A gradient's shape is given after its operands'."""
+        if self.kind != "fprop":
+            return shapes[2]
+        x, w = (
+            [shape[axis] for axis in CHANNELS_LAST] if self.layout == "NCHW" else shape for shape in shapes
+        )
+        return self.ordered(
+            (x[0], *[self._positions(axis, x[1 + axis], w[1 + axis]) for axis in (0, 1)], w[0])
+        )
+
+    def _positions(self, axis: int, extent: int, taps: int) -> int:
+        if self._padding:
+            extent += sum(self._padding[axis]) - (taps - 1) * self._dilation[axis]
+        return (extent - 1) // self._stride[axis] + 1
+
+    def flops(self, *shapes: Sizes) -> Any:
+        y = self.result_shape(*shapes) if self.kind == "fprop" else shapes[0]
+        return 2 * math.prod(y) * math.prod(shapes[2 if self.kind == "wgrad" else 1][1:])
+
+    def gradient(self, run: Callable[..., Any], side: int, dy: Any, other: Any, shape: Sizes) -> Any:
+        assert self.kind == "fprop"
+        return run(NAMES["wgrad" if side else "dgrad"], dy, other, shape, **self.keywords)
 
     def ordered(self, shape: Shape) -> Shape:
         """A channels-last shape as the user writes it."""
@@ -91,12 +113,8 @@ class Conv2dRules:
         require(min(x[1:3] + w[1:3]) > 0, "a height and width of at least 1")
         windows = []
         for axis, name in enumerate(("height", "width")):
-            extent, taps, stride, dilation = (
-                x[1 + axis],
-                w[1 + axis],
-                self._stride[axis],
-                self._dilation[axis],
-            )
+            extent, taps = x[1 + axis], w[1 + axis]
+            stride, dilation = self._stride[axis], self._dilation[axis]
             reach = (taps - 1) * dilation + 1
             if self._padding is None:
                 total = max(0, (ceil_div(extent, stride) - 1) * stride + reach - extent)
@@ -108,11 +126,8 @@ class Conv2dRules:
                 f"an output that is not empty, but the filter spans {reach} of a padded {name} of {padded}",
             )
             require(padded <= MAX_EXTENT // 2, f"a padded {name} of at most {MAX_EXTENT // 2}")
-            windows.append(
-                Window(
-                    (padded - reach) // stride + 1, taps, -before, min(stride, padded), min(dilation, padded)
-                )
-            )
+            positions = self._positions(axis, extent, taps)
+            windows.append(Window(positions, taps, -before, min(stride, padded), min(dilation, padded)))
         y = (x[0], windows[0].positions, windows[1].positions, w[0])
         require(given.get("dy", self.ordered(y)) == self.ordered(y), f"dy to have shape {self.ordered(y)}")
         sizes = math.prod(x[:3]), math.prod(y[:3]), w[1] * w[2] * round_up(max(x[3], w[0]), 256)

@@ -14,8 +14,9 @@ from falchion.core.errors import ArgumentTypeError
 from falchion.devices.cuda.context import LEGACY_STREAM, get_context
 from falchion.devices.cuda.memory import get_pool
 from falchion.fusion.dynamo import has_recent_torch, in_dynamo, untraced
+from falchion.ops.operator import Operator
 from falchion.ops.request import Request, make_request
-from falchion.ops.signature import RETRACE, Operator, Signature, read_call
+from falchion.ops.signature import RETRACE, Signature, read_call
 from falchion.ops.staging import Staged
 
 MAX_PREPARED_CALLS = 4096
@@ -26,6 +27,8 @@ _total_weight = 0
 _calls_lock = threading.Lock()  # For changes; a look-up needs none.
 # The last of these, if there is one, prepares the calls that are not found. `tuning` adds one.
 PREPARERS: list[Callable[..., "Call"]] = []
+# While torch.compile traces a call, this makes it a node of the graph, or returns None. The package sets it.
+add_to_graph: Callable[..., Any] | None = None
 # A child cannot use its parent's kernels, and preparing afresh is what tells it so.
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_calls.clear)
@@ -108,10 +111,8 @@ def dispatch(
     stream: Any,
 ) -> Any:
     if in_dynamo():
-        if out is None and config is None and stream is None and has_recent_torch():
-            from falchion.torch.recording import plain_call
-
-            results = plain_call(operator, arrays, out_dtype, epilogue, args, precision, device)
+        if out is None and config is None and stream is None and add_to_graph and has_recent_torch():
+            results = add_to_graph(operator, arrays, out_dtype, epilogue, args, precision, device)
             if results is not None:
                 return results
         # torch.compile would otherwise trace all that follows, and turn its NumPy into PyTorch.

@@ -1,5 +1,6 @@
-"""`matmul` and its shape rules."""
+"""`matmul` and its operator."""
 
+import math
 from collections.abc import Callable, Mapping
 from itertools import zip_longest
 from typing import Any
@@ -9,11 +10,12 @@ from falchion.core.errors import ArgumentError
 from falchion.core.problem import MAX_EXTENT, Matmul
 from falchion.core.tensor import Tensor
 from falchion.ops.dispatch import dispatch
+from falchion.ops.operator import Operator, Sizes
 from falchion.ops.prologues import Hooks
 
 
-class _Matmul:
-    operands: tuple[str, ...] = ("a", "b")
+class _Matmul(Operator):
+    name = "matmul"
 
     def __reduce__(self) -> str:
         return "MATMUL"  # It is told by identity, so a copied plan must have this one too.
@@ -38,11 +40,42 @@ class _Matmul:
             raise refusal(f"as many columns in a, {k}, as rows in b, {b_rows}{advice}")
         if max(m, n, k) > MAX_EXTENT:
             raise refusal(f"at most {MAX_EXTENT} rows and columns")
-        pairs = list(zip_longest(a.shape[-3::-1], b.shape[-3::-1], fillvalue=1))[::-1]
-        if any(x != y and 1 not in (x, y) for x, y in pairs):
+        if any(x != y and 1 not in (x, y) for x, y in zip(a.shape[-3::-1], b.shape[-3::-1], strict=False)):
             raise refusal("leading axes that broadcast together")
-        batch = tuple(y if x == 1 else x for x, y in pairs)
+        batch = _batch(a.shape, b.shape)
         return Matmul(a.broadcast_to((*batch, m, k)), b.broadcast_to((*batch, k, n))), batch + rows + columns
+
+    def result_shape(self, *shapes: Sizes) -> Sizes:
+        a, b = shapes
+        return *_batch(a, b), *a[-2:-1], *(b[-1:] if len(b) > 1 else ())
+
+    def flops(self, *shapes: Sizes) -> Any:
+        return 2 * math.prod(self.result_shape(*shapes)) * shapes[0][-1]
+
+    def gradient(self, run: Callable[..., Any], side: int, dy: Any, other: Any, shape: Sizes) -> Any:
+        ranks = (len(shape), other.ndim) if side == 0 else (other.ndim, len(shape))
+        dy = dy[..., None] if ranks[1] == 1 else dy
+        dy = dy[..., None, :] if ranks[0] == 1 else dy
+        if side == 0:
+            a, b = dy, other[None] if other.ndim == 1 else other.mT
+        else:
+            a, b = other[:, None] if other.ndim == 1 else other.mT, dy
+        if len(shape) <= 2:  # The batch joins K, so that it is summed before anything is rounded.
+            return run(self.name, as_matrix(a.mT).mT, as_matrix(b)).reshape(shape)
+        result = run(self.name, a, b)
+        padded = (1,) * (result.ndim - len(shape)) + tuple(shape)
+        broadcast = tuple(axis for axis, extent in enumerate(padded) if extent != result.shape[axis])
+        return (result.sum(broadcast) if broadcast else result).reshape(shape)
+
+
+def _batch(a: Sizes, b: Sizes) -> tuple[Any, ...]:
+    """A symbolic size is never 1."""
+    pairs = zip_longest(a[:-2][::-1], b[:-2][::-1], fillvalue=1)
+    return tuple(y if type(x) is int and x == 1 else x for x, y in pairs)[::-1]
+
+
+def as_matrix(x: Any) -> Any:
+    return x if x.ndim == 2 else x.reshape(math.prod(x.shape[:-1]), x.shape[-1])
 
 
 MATMUL = _Matmul()
@@ -78,16 +111,6 @@ def matmul(
     A call on GPU arrays returns once its kernels are queued. No gradients are recorded.
     """
     if prologue_a is not None or prologue_b is not None:
-        return dispatch(
-            MATMUL,
-            [a, b],
-            out,
-            out_dtype,
-            Hooks(epilogue, prologue_a, prologue_b),
-            args,
-            precision,
-            config,
-            device,
-            stream,
-        )
+        functions = Hooks(epilogue, prologue_a, prologue_b)
+        return dispatch(MATMUL, [a, b], out, out_dtype, functions, args, precision, config, device, stream)
     return dispatch(MATMUL, [a, b], out, out_dtype, epilogue, args, precision, config, device, stream)

@@ -1,6 +1,7 @@
-"""`grouped_matmul`, and the shape rules of its forms with offsets."""
+"""`grouped_matmul`, and the operator of its forms with offsets."""
 
 import functools
+import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
@@ -18,9 +19,9 @@ from falchion.devices.base import Guarded, Prepared
 from falchion.ops import lists
 from falchion.ops.dispatch import dispatch
 from falchion.ops.gemm import MATMUL
+from falchion.ops.operator import Operator, Sizes
 from falchion.ops.prologues import hooks
 from falchion.ops.request import Request
-from falchion.ops.signature import Operator
 
 _OFFSETS = 2  # Their slot.
 
@@ -119,8 +120,9 @@ class _OffsetsRequest(Request):
         return Guarded(prepared, check)
 
 
-class _OffsetsRules:
-    operands: tuple[str, ...] = ("a", "b", "offsets")
+class _GroupedMatmul(Operator):
+    name = "grouped_matmul"
+    operands = ("a", "b", "offsets")
     request = _OffsetsRequest
 
     def describe(self, *operands: Tensor) -> tuple[Matmul, tuple[int, ...]]:
@@ -142,12 +144,25 @@ class _OffsetsRules:
             return batched._replace(groups=Groups(offsets, "k")), shape
         return Matmul(a, b.with_axes(b.axes[1:]), Groups(offsets, "m")), MATMUL.describe(a, b)[1][1:]
 
+    def result_shape(self, *shapes: Sizes) -> Sizes:
+        a, b, offsets = shapes
+        return *(offsets if len(b) == 2 else ()), a[0], b[-1]
 
-OFFSETS_RULES = _OffsetsRules()
+    def flops(self, *shapes: Sizes) -> Any:
+        """The offsets are never read on the host, so rows past the last group count too."""
+        return 2 * math.prod(shapes[0]) * shapes[1][-1]
+
+    def gradient(self, run: Callable[..., Any], side: int, dy: Any, other: Any, shape: Sizes) -> Any:
+        if side == 1:
+            return run(self.name, other.mT, dy)
+        return run(self.name, dy, other.mT) if other.ndim == 3 else run(self.name, other, dy.mT).mT
+
+
+GROUPED_MATMUL = _GroupedMatmul()
 
 
 def flattened(a: Any, b: Any, offsets: Any, out: Any, args: Any) -> tuple[Operator, list[Any], Any, Any]:
-    """The operation, its operands, `out` and `args`, as `dispatch` takes them."""
+    """The operator, its operands, `out` and `args`, as `dispatch` takes them."""
     if offsets is None:
         return lists.flattened(a, b, out, args)
     if type(offsets) in (list, tuple):
@@ -155,7 +170,7 @@ def flattened(a: Any, b: Any, offsets: Any, out: Any, args: Any) -> tuple[Operat
             offsets = np.array(offsets, None if offsets else np.int64)
         except ValueError as error:
             raise ArgumentError(f"offsets cannot be read: {error}; expected a list of integers") from None
-    return OFFSETS_RULES, [a, b, offsets], out, args
+    return GROUPED_MATMUL, [a, b, offsets], out, args
 
 
 def grouped_matmul(
@@ -174,7 +189,7 @@ def grouped_matmul(
     device: str | None = None,
     stream: Any = None,
 ) -> Any:
-    """Many products in one launch. The keywords are `matmul`'s.
+    """Many GEMMs in one launch. The keywords are `matmul`'s.
 
     a, b                    offsets  result
     lists of matrices       None     a list, of `a[i] @ b[i]`
@@ -183,11 +198,11 @@ def grouped_matmul(
 
     Offsets on the GPU are never read by the host. Rows past the last offset are zero in every result.
     With offsets, an array of three axes in `args` has a matrix for each group: a bias is (G, 1, N).
-    With lists, `out` is a list, and so is any value in `args` that differs between the products.
+    With lists, `out` is a list, and so is any value in `args` that differs between the GEMMs.
     """
-    rules, arrays, out, args = flattened(a, b, offsets, out, args)
+    operator, arrays, out, args = flattened(a, b, offsets, out, args)
     if not arrays:
         return []
     functions = hooks(epilogue, prologue_a, prologue_b)
-    results = dispatch(rules, arrays, out, out_dtype, functions, args, precision, config, device, stream)
+    results = dispatch(operator, arrays, out, out_dtype, functions, args, precision, config, device, stream)
     return results if offsets is not None else lists.regrouped(results, len(a))

@@ -14,7 +14,7 @@ from falchion.devices import edits
 from falchion.devices.cuda.context import get_context
 from falchion.ops.arguments import read_arguments
 from falchion.ops.dispatch import choose_stream, prepared_call
-from falchion.ops.signature import Operator
+from falchion.ops.operator import Operator
 
 _NO_KERNEL = "the cpu device computes with NumPy and runs no kernel"
 

@@ -12,6 +12,7 @@ from falchion.core.tensor import Tensor
 from falchion.devices.base import Guarded, Prepared
 from falchion.fusion.tracer import Output
 from falchion.ops.gemm import MATMUL
+from falchion.ops.operator import Operator
 from falchion.ops.overlap import Pair, Sweep
 from falchion.ops.prologues import Tracing
 from falchion.ops.request import Request
@@ -111,7 +112,7 @@ class _ListRequest(Request):
         return Guarded(prepared, sweep)
 
 
-class ListRules:
+class ListRules(Operator):
     request = _ListRequest
 
     def __init__(self, count: int) -> None:

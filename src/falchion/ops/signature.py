@@ -2,15 +2,14 @@
 
 import os
 from collections.abc import Mapping
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from falchion.arrays import READERS, Form, Loan, kind_of, read_many, reader_for
 from falchion.core.errors import ArgumentError, ArgumentTypeError, DeviceError
-from falchion.core.problem import Operation
-from falchion.core.tensor import Tensor
 from falchion.fusion import fingerprint
+from falchion.ops.operator import Operator
 from falchion.ops.prologues import Hooks
 
 # os.environ.get costs a tenth of a whole call; the dictionary beneath it, nothing.
@@ -19,15 +18,6 @@ _DEVICE_VARIABLE = os.environ.encodekey("FALCHION_DEVICE")
 # Stands for the fingerprint of a function that has none.
 RETRACE = object()
 FEW_ARRAYS = 8  # More than these are quicker to read together.
-
-
-class Operator(Protocol):
-    """The shape rules of one public function. It is part of the signature, and so hashable."""
-
-    operands: tuple[str, ...]
-
-    def describe(self, *operands: Tensor) -> tuple[Operation, tuple[int, ...]]:
-        """What is computed, and the accumulator's shape as the user sees it."""
 
 
 class Signature(NamedTuple):
@@ -73,6 +63,7 @@ def read_call(
     config: Any,
     device: Any,
     stream: int | None,
+    readers: Mapping[type, Any] = READERS,
 ) -> tuple[tuple[Any, ...], list[int], list[Any], list[Loan]]:
     """Returns the signature, addresses, scalars and loans. Appends the other arrays to the operands."""
     scalars: list[Any] = []
@@ -92,7 +83,7 @@ def read_call(
         pointers, forms = read_many(arrays) or (pointers, forms)
     try:
         for array in () if pointers else arrays:
-            read = READERS.get(type(array)) or reader_for(type(array))
+            read = readers.get(type(array)) or reader_for(type(array))
             pointer, form, loan = read(array, stream)
             pointers.append(pointer)
             forms.append(form)

@@ -24,7 +24,7 @@ from falchion.devices.cuda.memory import get_pool
 from falchion.lowering import Lowered, LoweredList, lower
 from falchion.ops import dispatch
 from falchion.ops.arguments import Arguments, read_arguments
-from falchion.ops.signature import Operator
+from falchion.ops.operator import Operator
 from falchion.tuner import records
 from falchion.tuner.buckets import buckets
 from falchion.tuner.rig import GpuRig, Rig, Slot

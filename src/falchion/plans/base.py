@@ -13,7 +13,7 @@ from falchion.core.errors import ArgumentError, ArgumentTypeError
 from falchion.core.problem import accumulator_type
 from falchion.core.target import Target, typical_target
 from falchion.lowering import lower
-from falchion.ops.signature import Operator as ShapeRules
+from falchion.ops.operator import Operator as ShapeRules
 from falchion.plans.bindings import Bindings
 from falchion.plans.calls import PlanCall, Settings
 from falchion.plans.enums import MathOperation, OpcodeClass, member

@@ -13,8 +13,8 @@ from falchion.core.errors import ArgumentError, ConfigError
 from falchion.core.problem import Problem, ProblemList
 from falchion.core.target import Target
 from falchion.fusion.parameters import named_parameters
+from falchion.ops.operator import Operator as ShapeRules
 from falchion.ops.prologues import BoundName, hooks
-from falchion.ops.signature import Operator as ShapeRules
 from falchion.plans.enums import LayoutType, MathOperation
 from falchion.plans.linear_combination import Function, LinearCombination
 from falchion.plans.operation import Operation

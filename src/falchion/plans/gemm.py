@@ -5,7 +5,7 @@ from typing import Any
 from falchion.arrays import Layout
 from falchion.core.errors import ArgumentError
 from falchion.ops.gemm import MATMUL
-from falchion.ops.signature import Operator as ShapeRules
+from falchion.ops.operator import Operator as ShapeRules
 from falchion.plans.base import NATURAL, Alignments, OperationBase
 from falchion.plans.enums import DataType, LayoutType, member
 from falchion.plans.operation import Operation, Result

@@ -7,6 +7,8 @@ import torch
 from torch import Tensor
 
 from falchion.core.convolution import CHANNELS_FIRST, CHANNELS_LAST
+from falchion.ops.conv import rules
+from falchion.ops.operator import Operator
 from falchion.torch.activations import forward_recipe
 from falchion.torch.checks import check_layer
 from falchion.torch.gradients import before_activation, check_first_order
@@ -16,11 +18,11 @@ from falchion.torch.registry import Inner, define
 _GEOMETRY = "int[] stride, int[] padding, int[] dilation, int groups"
 
 
-def keywords_of(
+def operator_of(
     stride: Sequence[int], padding: Sequence[int], dilation: Sequence[int], groups: int
-) -> dict[str, Any]:
+) -> Operator:
     sides = (tuple(padding[:2]), tuple(padding[2:])) if padding else "same"
-    return {"stride": tuple(stride), "padding": sides, "dilation": tuple(dilation), "groups": groups}
+    return rules("fprop", (), None, tuple(stride), sides, tuple(dilation), groups, "NCHW")
 
 
 def _forward(
@@ -29,17 +31,17 @@ def _forward(
     check_layer(x, weight, bias)
     recipe = forward_recipe(bias is not None, activation, with_slope)
     args = None if bias is None else {"bias": bias[:, None, None]}
-    results = invoke("conv2d", x, weight, epilogue=recipe, args=args, **keywords_of(*geometry))
+    results = invoke("conv2d", x, weight, epilogue=recipe, args=args, **operator_of(*geometry).keywords)
     return results[0], results[1] if with_slope else None
 
 
 def _backward(
     dz: Tensor, x: Tensor, weight: Tensor, with_dx: bool, with_dweight: bool, *geometry: Any
 ) -> tuple[Any, Any]:
-    keywords = keywords_of(*geometry)
+    gradient = operator_of(*geometry).gradient
     return (
-        invoke("conv2d_dgrad", dz, weight, x.shape, **keywords) if with_dx else None,
-        invoke("conv2d_wgrad", dz, x, weight.shape, **keywords) if with_dweight else None,
+        gradient(invoke, 0, dz, weight, x.shape) if with_dx else None,
+        gradient(invoke, 1, dz, x, weight.shape) if with_dweight else None,
     )
 
 

@@ -6,68 +6,53 @@ The tracer's shape rules then run on the symbols.
 
 import contextlib
 from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch.fx.experimental.symbolic_shapes import guard_or_false
 
-from falchion import ops
-from falchion.arrays import READERS
-from falchion.arrays.pytorch import TorchKind
+from falchion.arrays import Layout
 from falchion.core.convolution import CHANNELS_FIRST, CHANNELS_LAST
+from falchion.core.dtypes import as_dtype
 from falchion.core.errors import Error
 from falchion.core.tensor import dense_strides
 from falchion.fusion.shaping import ShapeRules
-from falchion.ops.arguments import read_arguments
+from falchion.ops.arguments import Layouts, read_arguments
+from falchion.ops.conv import Conv2dRules
+from falchion.ops.definitions import DEFINITIONS
+from falchion.ops.operator import Operator
 from falchion.ops.request import Request
 
 Shape = tuple[Any, ...]
 # Stands for a size that depends on data, and so has no example.
 _UNKNOWN_SIZE = 16
+_LIKE_TORCH = Layouts(allocates_any_order=True)
 
 
-class Example(NamedTuple):
-    """A tensor without its memory."""
-
-    dtype: torch.dtype
-    shape: tuple[int, ...]
-    strides: tuple[int, ...]
+def _by_name(operation: str, operands: Sequence[Any], keywords: Mapping[str, Any]) -> dict[str, Any]:
+    _, names, own, _ = DEFINITIONS[operation]
+    given = {name: _example(x, name) for name, x in zip(names, operands, strict=True)} | dict(keywords)
+    return given | {"layout": given.get("layout") or "NCHW"} if "layout" in own else given
 
 
-class _Operand:
-    """`read_arguments` would take an Example apart, as it does any tuple."""
-
-    kind = TorchKind()
-
-    def __init__(self, example: Example) -> None:
-        self.form = (self.kind, *example, torch.device("cpu"), 0, True)
-
-
-READERS[_Operand] = lambda operand, stream: (0, operand.form, None)
+def operator_for(operation: str, operands: Sequence[Any], keywords: Mapping[str, Any]) -> Operator:
+    function, _, _, bind = DEFINITIONS[operation]
+    return bind({**(function.__kwdefaults__ or {}), **_by_name(operation, operands, keywords)})[0]
 
 
 def request_for(operation: str, operands: Sequence[Any], keywords: Mapping[str, Any]) -> Request:
-    """Checks and traces a call that has Examples for tensors."""
-
-    def readable(x: Any) -> Any:
-        return _Operand(x) if isinstance(x, Example) else x
-
-    arrays = tuple(map(readable, operands))
-    args = {name: readable(x) for name, x in (keywords.get("args") or {}).items()}
-    given = {**keywords, "args": args, "device": "cpu"}
-    if operation == "grouped_matmul":
-        arrays, given["offsets"] = arrays[:2], arrays[2]
-    elif operation != "matmul":
-        given["layout"] = given.get("layout") or "NCHW"
-    return read_arguments(getattr(ops, operation), arrays, given).request()
+    """Checks and traces a call on examples of its tensors' sizes."""
+    args = {name: _example(x, f"args[{name!r}]") for name, x in (keywords.get("args") or {}).items()}
+    given = _by_name(operation, operands, keywords) | {"args": args, "device": "cpu"}
+    return read_arguments(DEFINITIONS[operation].function, (), given, _LIKE_TORCH).request()
 
 
 def fake_results(operation: str, operands: Sequence[Any], keywords: Mapping[str, Any]) -> Any:
-    args = keywords.get("args") or {}
-    examples = {**keywords, "args": {name: _example(x) for name, x in args.items()}}
-    request = request_for(operation, _example(operands), examples)
-    layouts = [request.layouts[slot] for slot in request.output_slots]
-    accum = _accum_shape(operation, operands, request.signature.operator)
+    request, args = request_for(operation, operands, keywords), keywords.get("args") or {}
+    operator, layouts = request.signature.operator, [request.layouts[slot] for slot in request.output_slots]
+    accum = tuple(operator.result_shape(*[getattr(x, "shape", x) for x in operands]))
+    for x in operands[:2] if isinstance(operator, Conv2dRules) and operator.layout == "NCHW" else ():
+        guard_or_false(x.shape[2] * x.shape[3] == 1)  # One pixel has no say in the result's order in memory.
     given = {name: tuple(getattr(x, "shape", ())) for name, x in args.items()}
     if operation == "grouped_matmul" and len(accum) == 2:  # The epilogue sees one group's matrix.
         given = {name: shape[1:] if len(shape) == 3 else shape for name, shape in given.items()}
@@ -89,11 +74,12 @@ def fake_results(operation: str, operands: Sequence[Any], keywords: Mapping[str,
     return results[0] if request.single else tuple(results)
 
 
-def _example(x: Any) -> Any:
+def _example(x: Any, name: str = "") -> Any:
     """Takes the place of a tensor or a symbol, without fixing any size."""
     if isinstance(x, torch.Tensor):
-        return Example(x.dtype, _example(x.shape), _example(x.stride()))
-    if isinstance(x, tuple | list):
+        strides = tuple(stride * x.itemsize for stride in _example(x.stride()))
+        return Layout(as_dtype(x.dtype, name), _example(x.shape), strides)
+    if isinstance(x, tuple | list) and not isinstance(x, Layout):
         return tuple(map(_example, x))
     if isinstance(x, torch.SymInt | torch.SymFloat | torch.SymBool):
         return x.node.pytype(_UNKNOWN_SIZE if x.node.hint is None else x.node.hint)
@@ -104,27 +90,6 @@ def _agree(shape: Shape, example: Shape) -> bool:
     unknown = [isinstance(size, torch.SymInt) and size.node.hint is None for size in shape]
     pairs = zip(unknown, _example(shape), example, strict=False)
     return len(shape) == len(example) and all(free or one == other for free, one, other in pairs)
-
-
-def _accum_shape(operation: str, operands: Sequence[Any], rules: Any) -> Shape:
-    a, b = operands[0].shape, operands[1].shape
-    if operation == "matmul":
-        return *torch.broadcast_shapes(a[:-2], b[:-2]), *a[-2:-1], *(b[-1:] if len(b) > 1 else ())
-    if operation == "grouped_matmul":
-        return *(operands[2].shape if len(b) == 2 else ()), a[0], b[-1]
-    if rules.layout == "NCHW":
-        a, b = ([shape[axis] for axis in CHANNELS_LAST] for shape in (a, b))
-    for shape in (a, b):  # An operand with one pixel has no say in the result's order in memory.
-        guard_or_false(shape[1] * shape[2] == 1)
-    if operation != "conv2d":
-        return tuple(operands[2])
-    geometry, extents = rules.keywords, []
-    for axis in range(2):
-        span = a[1 + axis] - 1
-        if geometry["padding"] != "same":
-            span += sum(geometry["padding"][axis]) - (b[1 + axis] - 1) * geometry["dilation"][axis]
-        extents.append(span // geometry["stride"][axis] + 1)
-    return tuple(rules.ordered((a[0], *extents, b[0])))
 
 
 def _result_shapes(recipe: Any, accum: Shape, args: Mapping[str, Shape]) -> list[Shape] | None:

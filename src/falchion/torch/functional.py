@@ -123,7 +123,8 @@ def _for_one_image(epilogue: Callable[..., Any]) -> Epilogue:
 
     def without_batch(accum: Any, /, **args: Any) -> Any:
         results = call_by_name(epilogue, fl.reshape(accum, accum.shape[1:]), args)
-        accum.tape.results(results)
+        for result in results if isinstance(results, (tuple, list)) else [results]:
+            accum.tape.operand(result)  # Under torch.compile, an index is recorded only once it is used.
         if any(step[0] == "index" for step in accum.tape.steps):
             raise ArgumentError("x has three axes, and the epilogue uses fl.index; expected x[None]")
         return results

@@ -12,12 +12,12 @@ import torch
 from falchion.core.dtypes import as_dtype
 from falchion.core.errors import ArgumentError, ArgumentTypeError
 from falchion.fusion.recipe import Recipe
-from falchion.torch.invoke import FUNCTIONS, invoke
+from falchion.ops.definitions import DEFINITIONS
+from falchion.torch.invoke import invoke
 from falchion.torch.registry import define
 
 _HOOKS = ("epilogue", "prologue_a", "prologue_b")
-GEOMETRY = ("stride", "padding", "dilation", "groups", "layout")
-_KEYWORDS = {*_HOOKS, *GEOMETRY, "out_dtype", "precision", "like_cudnn", "device"}
+_KEYWORDS = (*_HOOKS, "out_dtype", "precision", "like_cudnn", "device")
 
 
 # The operator has a list for each, since torch.export cannot save one of mixed scalars.
@@ -53,10 +53,10 @@ def parse_call(text: str) -> tuple[str, tuple[str, ...], dict[str, Any]]:
         return tuple(map(frozen, value)) if isinstance(value, list) else value
 
     operation, names, given = frozen(json.loads(text))
-    if operation not in FUNCTIONS or not given.keys() <= _KEYWORDS:
+    if operation not in DEFINITIONS or not given.keys() <= {*_KEYWORDS, *DEFINITIONS[operation].keywords}:
         raise ArgumentError(
             f"got {operation!r} with the keywords {list(given)}; "
-            f"expected one of {list(FUNCTIONS)}, with keywords among {sorted(_KEYWORDS)}"
+            f"expected one of {list(DEFINITIONS)}, with its own keywords or those among {list(_KEYWORDS)}"
         )
     keywords = {key: Recipe.parse(x) if x and key in _HOOKS else frozen(x) for key, x in given.items()}
     return operation, names, keywords

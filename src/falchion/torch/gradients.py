@@ -1,19 +1,15 @@
 """What the backward passes of `linear`, `mlp` and `conv2d` share."""
 
-import math
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from falchion.core.errors import ArgumentError
+from falchion.ops.gemm import as_matrix
 from falchion.torch.activations import backward_recipe
 from falchion.torch.invoke import invoke
 from falchion.torch.registry import Inner
-
-
-def as_matrix(x: Tensor) -> Tensor:
-    return x if x.dim() == 2 else x.reshape(math.prod(x.shape[:-1]), x.shape[-1])
 
 
 def kept(x: Tensor, wanted: bool) -> Any:

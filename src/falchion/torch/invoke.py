@@ -1,27 +1,13 @@
 """The one place where the operators call Falchion: on real tensors to compute, on fake ones to describe."""
 
 import os
-from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch._subclasses.fake_tensor import FakeTensor
 
-from falchion import ops
+from falchion.ops.definitions import DEFINITIONS
 from falchion.torch.fake import fake_results
-
-
-def _grouped_matmul(a: Any, b: Any, offsets: Any, **keywords: Any) -> Any:
-    return ops.grouped_matmul(a, b, offsets=offsets, **keywords)
-
-
-FUNCTIONS: dict[str, Callable[..., Any]] = {
-    "matmul": ops.matmul,
-    "conv2d": ops.conv2d,
-    "conv2d_dgrad": ops.conv2d_dgrad,
-    "conv2d_wgrad": ops.conv2d_wgrad,
-    "grouped_matmul": _grouped_matmul,
-}
 
 
 def invoke(operation: str, *operands: Any, like_cudnn: bool = False, **keywords: Any) -> Any:
@@ -36,7 +22,8 @@ def invoke(operation: str, *operands: Any, like_cudnn: bool = False, **keywords:
         keywords["device"] = device_of(first)
     if first.dtype is torch.float32 and first.is_cuda and "precision" not in keywords:
         keywords["precision"] = "tf32" if allows_tf32(like_cudnn) else None
-    return FUNCTIONS[operation](*operands, **keywords)
+    function, names = DEFINITIONS[operation][:2]
+    return function(**dict(zip(names, operands, strict=True)), **keywords)
 
 
 def allows_tf32(like_cudnn: bool) -> bool:

@@ -5,9 +5,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from falchion.ops.gemm import as_matrix
 from falchion.torch.activations import backward_recipe, forward_recipe
 from falchion.torch.checks import check_linear
-from falchion.torch.gradients import as_matrix, before_activation, check_first_order, kept
+from falchion.torch.gradients import before_activation, check_first_order, kept
 from falchion.torch.invoke import invoke
 from falchion.torch.realign import realigned
 from falchion.torch.registry import Inner, define

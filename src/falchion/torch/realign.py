@@ -36,5 +36,5 @@ def _prepared(
 ) -> tuple[Prepared, tuple[int, ...]]:
     dtype, workspace = as_dtype(torch_dtype, "a gradient"), Workspace()
     source = Tensor(0, dtype, shape, (row_stride, 1), slot_aligned=False)
-    twin, launch = repack(source, dtype, workspace)
-    return device.load(Program((launch,), workspace.used, "", ())), twin.strides
+    aligned, launch = repack(source, dtype, workspace)
+    return device.load(Program((launch,), workspace.used, "", ())), aligned.strides

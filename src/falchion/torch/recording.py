@@ -10,23 +10,22 @@ from typing import Any
 import torch
 from torch.fx.experimental.symbolic_shapes import guard_scalar
 
+from falchion.arrays import Layout
+from falchion.core.dtypes import as_dtype
 from falchion.fusion import fingerprint
 from falchion.fusion.dynamo import constant_to_dynamo, in_dynamo
 from falchion.fusion.parameters import call_by_name
 from falchion.fusion.recipe import Recipe
 from falchion.fusion.value import Tape
-from falchion.ops.conv import Conv2dRules
 from falchion.ops.dispatch import MAX_PREPARED_CALLS
-from falchion.ops.gemm import MATMUL
-from falchion.ops.grouped import OFFSETS_RULES
+from falchion.ops.operator import Operator
 from falchion.ops.prologues import Hooks
 from falchion.torch.activations import activated
-from falchion.torch.fake import Example, request_for
+from falchion.torch.fake import request_for
 from falchion.torch.fused import FUSED, call_text, sorted_args
 
 _SCALARS = (int, float, torch.SymInt, torch.SymFloat, torch.SymBool)
 _BIAS = "falchion_bias"
-_CONVOLUTIONS = {"fprop": "conv2d", "dgrad": "conv2d_dgrad", "wgrad": "conv2d_wgrad"}
 # A call's text and whether it has a single result, by all that they depend on.
 _texts: dict[object, tuple[str, bool]] = {}
 
@@ -98,7 +97,7 @@ def _described(
 ) -> tuple[tuple[int, ...], str]:
     def example(x: Any) -> Any:
         is_tensor = isinstance(x, tuple) and isinstance(x[0], torch.dtype)
-        return Example(x[0], x[1], torch.empty(x[1], device="meta").stride()) if is_tensor else x
+        return Layout.dense(as_dtype(x[0], "a tensor"), x[1]) if is_tensor else x
 
     given: Any = {"args": dict(zip(names, map(example, args), strict=True)), "out_dtype": None}
     given = {**dict(keywords), **given, "epilogue": Recipe.of(names, steps, "%0")}
@@ -107,25 +106,19 @@ def _described(
 
 
 def plain_call(
-    rules: Any, operands: list[Any], out_dtype: Any, epilogue: Any, args: Any, precision: Any, device: Any
+    operator: Operator, operands: Any, out_dtype: Any, epilogue: Any, args: Any, precision: Any, device: Any
 ) -> Any:
     """A call such as `fl.matmul` as a node of the graph that is being compiled, or None if it cannot be."""
     args = {} if args is None else args
-    if isinstance(epilogue, Hooks) or not isinstance(args, dict):
+    if not operator.name or isinstance(epilogue, Hooks) or not isinstance(args, dict):
         return None
     if not all(isinstance(x, torch.Tensor) for x in operands):
         return None
     if not all(type(name) is str and isinstance(x, (torch.Tensor, *_SCALARS)) for name, x in args.items()):
         return None
     keywords = {"out_dtype": out_dtype, "precision": precision, "device": device and str(device)}
-    if isinstance(rules, Conv2dRules):
-        operation, shape = _CONVOLUTIONS[rules.kind], rules.shape or ()
-        keywords.update(rules.keywords)
-    elif rules is MATMUL or rules is OFFSETS_RULES:
-        operation, shape = "matmul" if rules is MATMUL else "grouped_matmul", ()
-    else:
-        return None
+    keywords.update(operator.keywords)
     # A plain call records no gradients.
     args = {name: x.detach() if isinstance(x, torch.Tensor) else x for name, x in args.items()}
     epilogue = (lambda accum: accum) if epilogue is None else epilogue
-    return call_fused(operation, [x.detach() for x in operands], epilogue, args, keywords, shape)
+    return call_fused(operator.name, [x.detach() for x in operands], epilogue, args, keywords, operator.shape)
