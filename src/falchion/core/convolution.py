@@ -25,23 +25,35 @@ class Window(NamedTuple):
         """The first element that position 0 meets."""
         return self.first + min(0, (self.taps - 1) * self.dilation)
 
+    @property
+    def end(self) -> int:
+        """One past the last element that a forward window meets."""
+        return self.first + (self.positions - 1) * self.stride + (self.taps - 1) * self.dilation + 1
+
+    @property
+    def overlaps(self) -> bool:
+        """Whether a patch extends past the start of the next."""
+        return (self.taps - 1) * self.dilation >= self.stride
+
     def upper_corner(self, extent: int) -> int:
         """Where the last patch starts, counted from the image's last element."""
         return self.lowest + (self.positions - 1) * self.stride - (extent - 1)
 
-    def reversed(self, residue: int, extent: int) -> tuple["Window", int, int]:
-        """The window through which the elements `residue::stride` of an image see the positions.
+    def reached(self, extent: int) -> list[int]:
+        """The phases of an image that any tap reaches, in order. Phase p is its elements `p::stride`."""
+        phases = {(self.first + tap * self.dilation) % self.stride for tap in range(self.taps)}
+        return sorted(phase for phase in phases if phase < extent)
 
-        It has only the taps that reach those elements. The first of them and their spacing come with it.
-        """
+    def reversed(self, phase: int, extent: int) -> tuple["Window", int, int]:
+        """dgrad's window on dy for one phase of the image, and the start and step of the taps that it has."""
         common = math.gcd(self.stride, self.dilation)
-        spacing, distance = self.stride // common, residue - self.first
+        spacing, distance = self.stride // common, phase - self.first
         reaching = (
             r for r in range(min(self.taps, spacing)) if (distance - r * self.dilation) % self.stride == 0
         )
         tap = next(reaching, self.taps)
         window = Window(
-            positions=ceil_div(extent - residue, self.stride),
+            positions=ceil_div(extent - phase, self.stride),
             taps=ceil_div(self.taps - tap, spacing),
             first=(distance - tap * self.dilation) // self.stride,
             dilation=-self.dilation // common,

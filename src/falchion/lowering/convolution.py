@@ -2,28 +2,31 @@
 
 import itertools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 
 from falchion.core.blocked import any_blocked
 from falchion.core.convolution import CHANNELS_FIRST, CHANNELS_LAST, Convolution, Window
 from falchion.core.errors import ArgumentError
 from falchion.core.graph import Graph, Node, Result
-from falchion.core.problem import MAX_EXTENT, Epilogue, Matmul, Problem
+from falchion.core.problem import MAX_EXTENT, Copy, Epilogue, Matmul, Problem
 from falchion.core.target import Target
 from falchion.core.tensor import VECTOR_BYTES, Tensor, Workspace, round_up
+from falchion.lowering.axes import join_axis
 from falchion.lowering.gemm import Gemm, Operand
 from falchion.lowering.im2col import Filters, Patches, PixelRows, pointwise
 from falchion.lowering.matmul import FoldRows, Helper, Lowered, PadRows, gemm_of, pass_of
 
-# How many of a convolution's GEMMs one launch runs at most.
+# The most GEMMs that one launch runs.
 SIDE_BY_SIDE = 16
-# A TMA box holds one tap, and is this many 16-bit channels wide. Wide boxes load fastest,
+# Up to this many phases, a strided dgrad takes a few more launches rather than stage its accumulators.
+MAX_PHASES = 8 * SIDE_BY_SIDE
+# A TMA box holds one tap, and is this many 16-bit channels wide. Wide boxes load fastest.
 BOX_CHANNELS = (64, 32, 16)
-# which is worth multiplying up to this many times the columns.
-MOST_PADDING = 1.34
-# In units of K: the least time that a tile takes, for its epilogue, and its fixed overhead.
-HIDDEN_K, TILE_K = 128, 32
+# A wider box may pad wgrad's N by up to this factor.
+MAX_PADDING = 1.34
+# In elements of K: a tile's least cost, which its epilogue sets, and its fixed overhead.
+MIN_TILE_K, OVERHEAD_K = 128, 32
 
 
 def lower_convolution(problem: Problem, conv: Convolution, target: Target) -> Lowered:
@@ -33,9 +36,11 @@ def lower_convolution(problem: Problem, conv: Convolution, target: Target) -> Lo
             *conv.operands
         )
     else:
-        gemms = [gemm_of(lowering.as_pass(problem.epilogue))]
-    used = lowering.workspace.used
-    return Lowered(problem, target, gemms, used, lowering.before, lowering.after, lowering.notes)
+        gemms = [gemm_of(lowering.as_pass(problem.epilogue, conv.shape))]
+    helpers = lowering.before, lowering.after
+    return Lowered(
+        problem, target, gemms, lowering.workspace.used, *helpers, lowering.notes, lowering.recorded_as
+    )
 
 
 class _Lowering:
@@ -44,6 +49,7 @@ class _Lowering:
         self.before: list[Helper] = []
         self.after: list[Helper] = []
         self.notes: list[str] = []
+        self.recorded_as: Gemm | None = None
         self._problem, self._conv, self._target = problem, conv, target
         self._names = conv.names
         self._batch = 1 if conv.is_depthwise else conv.groups
@@ -54,52 +60,138 @@ class _Lowering:
             w = self._padded(w, "w", 0, w.shape[2], patches.channels // w.shape[2])
             w = w.with_axes([*w.axes[:2], (1, 0), (patches.channels, 1)])
         filters = w.split(0, self._conv.groups).permuted((0, 2, 3, 1, 4))
-        return [self._over_taps(self._pixel_epilogue(whole=True), patches, filters, lambda array: array)]
+        return [self._over_taps(self._pixel_epilogue(whole=True), patches, filters)]
 
     def dgrad(self, dy: Tensor, w: Tensor) -> list[Gemm]:
-        """With few channels, it is the gradient of the runs that `_patches` reads, folded into pixels."""
+        """Tuning records describe the longest phase, however the dgrad runs."""
+        if math.prod(_phase_counts(self._conv.windows, self._conv.result)) > 1:
+            scratch = _Lowering(self._problem, self._conv, self._target)
+            (self.recorded_as,) = scratch.dgrad_by_phase(dy, w, only_longest=True)
+        return [self._patch_dgrad(dy, w)] if self._suits_patch_dgrad() else self.dgrad_by_phase(dy, w)
+
+    def _suits_patch_dgrad(self) -> bool:
         conv = self._conv
+        if math.prod(conv.filter_shape[1:3]) == 1 or any(window.overlaps for window in conv.windows):
+            return False
+        phases = math.prod(_phase_counts(conv.windows, conv.result))
+        if conv.is_depthwise or not self._can_store_patches():
+            return phases > MAX_PHASES
+        return phases > SIDE_BY_SIDE or self._is_tiled(conv.result)
+
+    def _is_tiled(self, shape: Sequence[int]) -> bool:
+        """Whether disjoint patches inside an NHWC image cover all of it."""
+        return tuple(window.positions * window.taps for window in self._conv.windows) == shape[1:3]
+
+    def _can_store_patches(self) -> bool:
+        """Whether one GEMM can write whole patches straight to the outputs."""
+        conv = self._conv
+        pairs = zip(conv.windows, conv.result[1:3], strict=True)
+        is_inside = all(not window.first and window.end <= extent for window, extent in pairs)
+        return is_inside and (self._is_tiled(conv.result) or not _may_be_in_place(self._problem.epilogue))
+
+    def _patch_dgrad(self, dy: Tensor, w: Tensor) -> Gemm:
+        """Patches that do not overlap make one GEMM, whose batch is the groups and the taps.
+
+        A row of taps goes into N instead, if the strides of the epilogue's arrays allow it.
+        """
+        conv, groups = self._conv, self._conv.groups
         (down, across), (images, height, width, channels) = conv.windows, conv.result
-        if not self._joins_taps(w):
-            whole = min(down.stride, height) == min(across.stride, width) == 1
-            return self._classes(self._pixel_epilogue(whole), dy, w, conv.windows, (height, width))
-        w = self._padded(w, "w", 0, across.taps, channels)
-        accumulator, run = self._problem.accumulator, w.shape[2]
-        rows = self.workspace.allocate(accumulator, (images, height, across.positions, run))
-        image = self.workspace.allocate(accumulator, conv.result)
-        self.after.append(FoldRows(rows, image, across))
-        epilogue = self._deferred(image)._replace(outputs=(rows,))
-        w = w.with_axes([*w.axes[:2], (1, 0), w.axes[2]])
-        return self._classes(epilogue, dy, w, (down, Window(across.positions, 1, 0)), rows.shape[1:3])
 
-    def _classes(
-        self, epilogue: Epilogue, dy: Tensor, w: Tensor, windows: Sequence[Window], extents: Sequence[int]
-    ) -> list[Gemm]:
-        """Pixels whose coordinates agree modulo the stride are reached by the same taps."""
+        def patches(array: Tensor) -> Tensor:
+            """(groups, taps down, images, positions down, positions across, taps across, channels)."""
+            image, (_, row), (_, column), group, channel = array.split(3, groups).axes
+            positions = (down.positions, down.stride * row), (across.positions, across.stride * column)
+            taps = (down.taps, down.dilation * row), (across.taps, across.dilation * column)
+            return array.with_axes([group, taps[0], image, *positions, taps[1], channel])
+
+        is_narrow = self._joins_taps(w) and not join_axis(self._channels_last().arrays, 2)
+        if self._can_store_patches() and not is_narrow:
+            shape, epilogue = conv.result, self._pixel_epilogue(whole=False)
+        else:  # The accumulators go to an image that includes the padding.
+            top, left = -down.first, -across.first
+            shape = (images, top + max(height, down.end), left + max(width, across.end), channels)
+            padded = self.workspace.allocate(self._problem.accumulator, shape)
+            cropped = padded.sliced(1, top, 1).sliced(2, left, 1).viewed(conv.result, padded.strides)
+            epilogue = self._deferred(cropped)._replace(outputs=(padded,))
+        if not self._is_tiled(shape):
+            self._prefill(epilogue, shape)
+
+        arrays, k = [patches(array) for array in epilogue.arrays], w.shape[0] // groups
+        if joined := join_axis(arrays, 5):
+            arrays = [array.split(5, 1) for array in joined]
+        columns = 1 if joined else across.taps
+        m, n = math.prod(dy.shape[:3]), across.taps // columns * w.shape[3]
+        a = self._reshaped(dy, "dy", (1, 1, m, groups, k)).permuted((3, 0, 1, 2, 4))
+        b = self._reshaped(w, "w", (groups, k, down.taps, columns, n)).permuted((0, 2, 3, 4, 1))
+        matrices = [a.broadcast_to((*b.shape[:3], m, k)), b]
+        matrices += [array.permuted((0, 1, 5, 2, 3, 4, 6)) for array in arrays]
+        batch = [axis for axis in range(3) if b.shape[axis] > 1] or [0]
+        a, b, *arrays = (x.permuted([*batch, *range(3, len(x.shape))]) for x in matrices)
+        operands, epilogue = (Operand("dy", a), Operand("w", b)), epilogue.on(arrays).mapped(PixelRows.of)
+        return Gemm(b.shape[:-2], m, n, k, *operands, epilogue, self._problem.precision, self._problem.bound)
+
+    def _reshaped(self, tensor: Tensor, name: str, shape: Sequence[int]) -> Tensor:
+        if view := tensor.reshaped(shape):
+            return view
+        dense = self.workspace.allocate(tensor.dtype, tensor.shape)
+        self.before.append(Copy(tensor, dense))
+        self.notes.append(f"{name} is copied: it is not dense and channels-last")
+        return self._reshaped(dense, name, shape)
+
+    def _prefill(self, epilogue: Epilogue, shape: tuple[int, ...]) -> None:
+        """Runs the epilogue on zeros for all pixels. The GEMMs then overwrite those that a tap reaches."""
+        self.before.append(pass_of(self.as_pass(epilogue, shape)))
+
+    def dgrad_by_phase(self, dy: Tensor, w: Tensor, only_longest: bool = False) -> list[Gemm]:
+        """A GEMM for each phase: the pixels whose coordinates agree modulo the stride, and so share taps."""
+        conv = self._conv
+        (down, across), shape = conv.windows, conv.result
+        epilogue = None
+        if self._joins_taps(w):  # The GEMMs compute each row of taps, and a later kernel folds them (col2im).
+            w = self._padded(w, "w", 0, across.taps, shape[3])
+            shape = (*shape[:2], across.positions, w.shape[2])
+            rows, image = (
+                self.workspace.allocate(self._problem.accumulator, x) for x in (shape, conv.result)
+            )
+            self.after.append(FoldRows(rows, image, across))
+            epilogue = self._deferred(image)._replace(outputs=(rows,))
+            w, across = w.with_axes([*w.axes[:2], (1, 0), w.axes[2]]), Window(across.positions, 1, 0)
+        counts = _phase_counts((down, across), shape)
+        epilogue = epilogue or self._pixel_epilogue(whole=counts == (1, 1))
+
+        reached = [down.reached(shape[1]), across.reached(shape[2])]
+        unreached = math.prod(counts) - math.prod(map(len, reached))
+        phases = [found or [0] for found in reached]
+        if only_longest:
+            pairs = zip((down, across), phases, shape[1:3], strict=True)
+            phases = [[max(found, key=lambda x: window.reversed(x, n)[0].taps)] for window, found, n in pairs]
+        elif unreached <= SIDE_BY_SIDE or (_may_be_in_place(epilogue) and math.prod(counts) <= MAX_PHASES):
+            phases = [list(range(count)) for count in counts]
+        else:
+            if _may_be_in_place(epilogue):
+                epilogue = self._deferred(self.workspace.allocate(self._problem.accumulator, shape))
+            self._prefill(epilogue, shape)
+
         image = dy.split(3, self._batch)
-        filters = w.split(0, self._conv.groups).permuted((0, 2, 3, 4, 1))
-        (down, across), (height, width) = windows, extents
-        residues = itertools.product(range(min(down.stride, height)), range(min(across.stride, width)))
-        classes = []
-        for row, column in residues:
-            vertical, *rows = down.reversed(row, height)
-            horizontal, *columns = across.reversed(column, width)
-
-            def pixels(array: Tensor, row: int = row, column: int = column) -> Tensor:
-                return array.sliced(1, row, down.stride).sliced(2, column, across.stride)
-
-            taps = filters.sliced(1, *rows).sliced(2, *columns)
-            classes.append((Patches(image, (vertical, horizontal)), taps, pixels))
-        # One kernel serves them all only if none is taken for a plain matrix.
-        alone = sum(patches.taps > 0 for patches, _, _ in classes) == 1
-        return self._sharing_sms([self._over_taps(epilogue, *parts, may_be_plain=alone) for parts in classes])
+        filters = w.split(0, conv.groups).permuted((0, 2, 3, 4, 1))
+        # One kernel serves all phases only if none is read as a plain matrix.
+        may_be_plain = math.prod(map(len, reached)) == 1
+        gemms = []
+        for row, column in itertools.product(*phases):
+            vertical, *tap_rows = down.reversed(row, shape[1])
+            horizontal, *tap_columns = across.reversed(column, shape[2])
+            arrays = [x.sliced(1, row, down.stride).sliced(2, column, across.stride) for x in epilogue.arrays]
+            taps = filters.sliced(1, *tap_rows).sliced(2, *tap_columns)
+            patches = Patches(image, (vertical, horizontal))
+            gemms.append(self._over_taps(epilogue.on(arrays), patches, taps, may_be_plain))
+        return self._sharing_sms(gemms)
 
     def _sharing_sms(self, gemms: list[Gemm]) -> list[Gemm]:
-        """The longest K first. Those that one launch runs divide the SMs by their work."""
+        """Sorts them by descending K. The GEMMs of one launch share the SMs in proportion to their work."""
         gemms.sort(key=lambda gemm: -gemm.k)
         for first in range(0, len(gemms), SIDE_BY_SIDE):
             launched = [gemm for gemm in gemms[first : first + SIDE_BY_SIDE] if gemm.k]
-            work = [gemm.m * (max(gemm.k, HIDDEN_K) + TILE_K) for gemm in launched]
+            work = [gemm.m * (max(gemm.k, MIN_TILE_K) + OVERHEAD_K) for gemm in launched]
             for gemm, own in zip(launched, work, strict=True):
                 gemm.sm_share = max(1, int(own / sum(work) * self._target.sm_count))
         return gemms
@@ -115,7 +207,7 @@ class _Lowering:
         pitch = round_up(patches.channels, granule)
         if by_tma and patches.taps > 1:
             pitches = [round_up(patches.channels, box) for box in BOX_CHANNELS]
-            pitch = next(pitch for pitch in pitches if pitch <= MOST_PADDING * pitches[-1])
+            pitch = next(pitch for pitch in pitches if pitch <= MAX_PADDING * pitches[-1])
         m, n = conv.result[0] // conv.groups, (patches.taps - 1) * pitch + patches.channels
         shape = (conv.groups, m, patches.taps * patches.channels)
         has_gaps, is_padded = n > shape[2], math.prod(shape) != math.prod(conv.result)
@@ -160,13 +252,13 @@ class _Lowering:
         return epilogue._replace(outputs=(stored.viewed(shape, stored.strides),))
 
     def _joins_taps(self, array: Tensor) -> bool:
-        """Whether x's or w's channels cannot fill a vector, and a row of the filter can be one tap."""
+        """Whether x's or w's channels are under 16 bytes, so that a row of the filter runs as one tap."""
         conv, across = self._conv, self._conv.windows[1]
         is_narrow = array.shape[-1] * array.dtype.size < VECTOR_BYTES
         return is_narrow and conv.groups == 1 and across.taps > 1 and across.dilation == 1
 
     def _patches(self, x: Tensor) -> Patches:
-        """An image whose taps are joined is padded, so that each run of them starts on a vector."""
+        """The im2col view of x. Where taps are joined, x is padded so that each row of taps is aligned."""
         (down, across), size = self._conv.windows, x.dtype.size
         if not self._joins_taps(x):
             # With one tap, a stride only picks pixels. The others are then neither copied nor counted.
@@ -197,17 +289,12 @@ class _Lowering:
         return padded
 
     def _over_taps(
-        self,
-        epilogue: Epilogue,
-        patches: Patches,
-        filters: Tensor,
-        pixels: Callable[[Tensor], Tensor],
-        may_be_plain: bool = True,
+        self, epilogue: Epilogue, patches: Patches, filters: Tensor, may_be_plain: bool = True
     ) -> Gemm:
-        """The GEMM whose rows are the `pixels` of the epilogue's arrays."""
+        """The GEMM whose rows are the pixels of the epilogue's arrays."""
 
         def matrix(array: Tensor) -> Tensor:
-            grouped = pixels(array).split(3, min(self._batch, array.shape[3]))
+            grouped = array.split(3, min(self._batch, array.shape[3]))
             return PixelRows.of(grouped.permuted((3, 0, 1, 2, 4)))
 
         epilogue = epilogue.mapped(matrix)
@@ -240,7 +327,7 @@ class _Lowering:
         return Gemm((batch,), m, n, k, a, b, epilogue, self._problem.precision, self._problem.bound)
 
     def _pixel_epilogue(self, whole: bool) -> Epilogue:
-        """The epilogue, with channels last, for GEMMs over pixels: one of them if `whole`."""
+        """The channels-last epilogue for GEMMs over pixels. Reductions fuse only if one GEMM is `whole`."""
         conv, graph = self._conv, self._problem.epilogue.graph
         order = CHANNELS_LAST if conv.channels_first else range(4)
         can_pair = not conv.channels_first and conv.result[3] // self._batch % 2 == 0
@@ -262,21 +349,30 @@ class _Lowering:
         return epilogue.mapped(lambda x: x.permuted(CHANNELS_LAST)) if self._conv.channels_first else epilogue
 
     def _deferred(self, accumulators: Tensor) -> Epilogue:
-        """An epilogue that only stores the accumulators. The user's follows as a pass, on its own axes."""
+        """An epilogue that only stores the accumulators. The user's runs on them in a later kernel."""
         graph, inputs, outputs = self._problem.epilogue
         nodes = (Node("input", x.dtype, detail=len(inputs)) if x.op == "accum" else x for x in graph.nodes)
         read = accumulators.permuted(CHANNELS_FIRST) if self._conv.channels_first else accumulators
         epilogue = Epilogue(Graph(tuple(nodes), graph.results), (*inputs, read), outputs)
-        self.after.append(pass_of(self.as_pass(epilogue)))
+        self.after.append(pass_of(self.as_pass(epilogue, self._conv.shape)))
         self.notes.append(
             "the accumulators are copied: the epilogue runs as a second kernel, because it or its arrays do "
             "not follow the GEMM's axes"
         )
         return Epilogue(Graph((Node("accum", accumulators.dtype),), (Result(0),)), (), (accumulators,))
 
-    def as_pass(self, epilogue: Epilogue) -> Problem:
-        matmul = Matmul.empty(self._conv.shape, *(x.dtype for x in self._conv.operands))
+    def as_pass(self, epilogue: Epilogue, shape: tuple[int, ...]) -> Problem:
+        matmul = Matmul.empty(shape, *(x.dtype for x in self._conv.operands))
         return Problem(matmul, epilogue, self._problem.precision, bound=self._problem.bound)
+
+
+def _phase_counts(windows: Sequence[Window], shape: Sequence[int]) -> tuple[int, ...]:
+    return tuple(min(window.stride, extent) for window, extent in zip(windows, shape[1:3], strict=True))
+
+
+def _may_be_in_place(epilogue: Epilogue) -> bool:
+    """Whether an input may be an output's own memory, which each element may then overwrite only once."""
+    return any(array.distinct_elements == array.elements for array in epilogue.inputs)
 
 
 def _matrix(patches: Patches, columns: int, may_be_plain: bool = True) -> Tensor | Patches:

@@ -1,4 +1,4 @@
-"""The matrices that a convolution's arrays are read as, without being rearranged in memory."""
+"""Views of a convolution's arrays as matrices, which move no data."""
 
 import math
 from dataclasses import dataclass
@@ -13,11 +13,11 @@ class Patches(NamedTuple):
 
     image: Tensor  # (images, height, width, groups, channels)
     windows: tuple[Window, Window]
-    # In wgrad K runs over the positions, and the other axis has this many columns for each tap.
+    # Only in wgrad, where K runs over the positions: the columns from one tap to the next.
     pitch: int | None = None
-    # Whether each channel goes to a column of the GEMM by itself. A tap is then one column of the matrix.
+    # Whether the channels are the GEMM's N. Each tap is then a single column of this matrix.
     depthwise: bool = False
-    # Whether the epilogue's arrays have no place for the columns between a tap's channels and its pitch.
+    # Whether the epilogue must skip the columns that pad each tap's channels to the pitch.
     has_gaps: bool = False
 
     @property
@@ -41,9 +41,9 @@ class Filters(NamedTuple):
 
 @dataclass(frozen=True)
 class PixelRows(Tensor):
-    """Matrices whose rows are pixels that no one stride steps through.
+    """Matrices whose rows are pixels that are not evenly spaced.
 
-    The stride given for the rows is the greatest common divisor of the pixels' own. It only tells alignment.
+    The row stride is the GCD of the pixels' strides, and is only good for checking alignment.
     """
 
     pixel_axes: tuple[tuple[int, int], ...] = ()  # The extent and stride of images, height and width.
