@@ -377,6 +377,14 @@ def test_only_its_own_files_are_replaced():
         assert [x.read_text() for x in Path(f"case{folder}").rglob("*") if x.is_file()] == ["mine"]
 
 
+@pytest.mark.parametrize("function", [torch.relu, torch.nn.ReLU(), lambda x, scale: torch.relu(x * scale)])
+def test_a_prologue_that_uses_pytorch_is_refused_by_name(function):
+    plan = fl.Gemm(element=np.float16)
+    plan.prologue_B = function
+    with pytest.raises(fl.ArgumentTypeError, match="prologue_B gives a traced value to PyTorch's relu"):
+        fl.emit.pytorch(plan.construct(), "x", 90)
+
+
 def test_bad_exports_write_nothing():
     plan = fl.Gemm(element=np.float16)
     operation = plan.construct()
