@@ -435,6 +435,39 @@ def test_torch_streams_and_graphs(monkeypatch):
     assert_linear(d, -A, B, C, 1, -1)
 
 
+@pytest.mark.parametrize("setting", ["activation", "prologue_B", "epilogue_visitor"])
+@pytest.mark.parametrize("has_fingerprint", [True, False])
+def test_a_repeated_run_follows_what_the_users_function_reads(setting, has_fingerprint):
+    scale, held = 1.0, [1.0]
+    function = (lambda accum: accum * scale) if has_fingerprint else (lambda accum: accum * held[0])
+    assert (fusion.fingerprint(function) is not None) == has_fingerprint
+    plan = fl.Gemm(element=np.float16)
+    if setting == "epilogue_visitor":
+        function = fl.epilogue.trace(function, {"accum": C, "D": C})
+    setattr(plan, setting, function)
+    for scale in [1.0, 2.0, 2.0, 1.0, -4.0]:
+        held[0] = scale
+        assert_product(plan.run(A, B, D=np.full_like(C, np.nan)).D, A, B * np.float16(scale))
+
+
+def test_a_repeated_run_reads_each_array_once():
+    class Counted:
+        reads = 0
+
+        def __dlpack_device__(self):
+            return A.__dlpack_device__()
+
+        def __dlpack__(self, **keywords):
+            Counted.reads += 1
+            return A.__dlpack__()
+
+    plan = fl.Gemm(element=np.float16)
+    plan.run(Counted(), B)
+    Counted.reads = 0
+    assert_product(plan.run(Counted(), B).D, A, B)
+    assert Counted.reads == 1
+
+
 def waits_for_the_stream_that_it_ran_on(driver):
     plan = fl.Gemm(element=np.float16, layout=ROW)
     assert not driver.modules

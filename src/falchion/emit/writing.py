@@ -23,14 +23,14 @@ from falchion.plans.base import Origin
 from falchion.plans.bindings import State, slowest_first
 from falchion.plans.environment import logger
 from falchion.plans.linear_combination import ACTIVATIONS, Function, LinearCombination
-from falchion.plans.operation import Operation
+from falchion.plans.operation import PlanOperation
 from falchion.plans.options import Options
 from falchion.plans.tensors import layout_of
 from falchion.plans.visitor import Visitor
 
 
 def describe(op: Any, cc: Any) -> str:
-    if not isinstance(op, Operation):
+    if not isinstance(op, PlanOperation):
         raise ArgumentTypeError(f"op is {op!r}; expected what a plan's construct or compile returns")
     if type(cc) is not int:
         raise ArgumentTypeError(f"cc is {cc!r}; expected a compute capability, such as plan.cc")

@@ -70,8 +70,12 @@ def read_call(
     names = () if args is None else _read_args(args, arrays, scalars)
     given: tuple[bool, ...] = ()
     if isinstance(out, tuple):
-        given = tuple([array is not None for array in out])
-        arrays += [array for array in out if array is not None]
+        present = []
+        for array in out:
+            present.append(array is not None)
+            if array is not None:
+                arrays.append(array)
+        given = tuple(present)
     elif out is not None:
         given = (True,)
         arrays.append(out)
@@ -102,11 +106,16 @@ def read_call(
         ) from error
 
     if epilogue is not None:
-        epilogue = epilogue.fingerprint() if type(epilogue) is Hooks else fingerprint(epilogue)
-        epilogue = RETRACE if epilogue is None else epilogue
+        epilogue = functions_key(epilogue)
     variable = _ENVIRONMENT.get(_DEVICE_VARIABLE)
     signature = operator, out_dtype, precision, config, device, variable, epilogue, names, given, (*forms,)
     return signature, pointers, scalars, loans
+
+
+def functions_key(functions: Any) -> object:
+    """What stands in a signature for an epilogue, or for `Hooks`."""
+    key = functions.fingerprint() if type(functions) is Hooks else fingerprint(functions)
+    return RETRACE if key is None else key
 
 
 def _read_args(args: Any, arrays: list[Any], scalars: list[Any]) -> tuple[Any, ...]:
@@ -114,6 +123,10 @@ def _read_args(args: Any, arrays: list[Any], scalars: list[Any]) -> tuple[Any, .
         raise ArgumentTypeError(f"args is of type {type(args).__name__}; expected a dict of names to values")
     names: list[tuple[str, type | None]] = []
     for name, value in args.items():
+        if type(value) is float:  # The usual scalar, at a third of the cost.
+            scalars.append(value)
+            names.append((name, float))
+            continue
         if isinstance(value, np.generic):
             value = value.item()
         scalar_type: type | None = None

@@ -13,13 +13,13 @@ from falchion.core.errors import ArgumentError, ArgumentTypeError
 from falchion.core.problem import accumulator_type
 from falchion.core.target import Target, typical_target
 from falchion.lowering import lower
-from falchion.ops.operator import Operator as ShapeRules
+from falchion.ops.operator import Operator
 from falchion.plans.bindings import Bindings
 from falchion.plans.calls import PlanCall, Settings
 from falchion.plans.enums import MathOperation, OpcodeClass, member
 from falchion.plans.environment import DEFAULT_CAPABILITY, plan_device
 from falchion.plans.linear_combination import ACTIVATIONS, Function, LinearCombination, read_number
-from falchion.plans.operation import Operation, Result
+from falchion.plans.operation import PlanOperation, RunResult
 from falchion.plans.options import Options, Swizzle
 from falchion.plans.runner import FunctionCall, Inputs, Runner
 from falchion.plans.tensors import Declared, element_type, layout_of
@@ -53,7 +53,7 @@ class OperationBase:
 
     def __init__(
         self,
-        rules: ShapeRules,
+        rules: Operator,
         declared: Mapping[str, Declared],
         arrays: tuple[Any, Any, Any, Any],
         *,
@@ -152,20 +152,20 @@ class OperationBase:
         args, settings = args | self._bound._stand_ins(layouts), replace(settings, prologues=(None, None))
         return PlanCall(settings, (layouts["A"], layouts["B"]), variant, args, out, device="cpu")
 
-    def _operation(self, settings: Settings, alignments: Alignments = NATURAL) -> Operation:
+    def _operation(self, settings: Settings, alignments: Alignments = NATURAL) -> PlanOperation:
         return self._operation_of(self._typical_call(settings, alignments), settings)
 
-    def _operation_of(self, call: PlanCall, settings: Settings) -> Operation:
+    def _operation_of(self, call: PlanCall, settings: Settings) -> PlanOperation:
         operation = call.operation(self._target(settings.options))
         settings = replace(settings, epilogue=copy.copy(settings.epilogue))  # Its argument may be changed.
         operation.origin = Origin(self._kind, self._declared, settings, self._bound._copy())
         return operation
 
-    def _construct(self, tile: Any = None, alignments: Alignments = NATURAL) -> Operation:
+    def _construct(self, tile: Any = None, alignments: Alignments = NATURAL) -> PlanOperation:
         settings = self._with() if tile is None else self._with_tile(read_tile(tile, self._tile))
         return self._operation(settings, alignments)
 
-    def _compile(self, tile: Any, alignments: Alignments, print_module: bool) -> Operation:
+    def _compile(self, tile: Any, alignments: Alignments, print_module: bool) -> PlanOperation:
         operation, device = self._construct(tile, alignments), self._device()
         if print_module:
             print(operation.emit())
@@ -195,7 +195,7 @@ class OperationBase:
             None if stream is None else stream_handle(stream),
         )
 
-    def _run(self, runner: Runner, inputs: Inputs, sync: bool, print_module: bool) -> Result:
+    def _run(self, runner: Runner, inputs: Inputs, sync: bool, print_module: bool) -> RunResult:
         result = runner.run(inputs)
         self._runner.latest = runner.latest
         if print_module:
@@ -225,7 +225,7 @@ class OperationBase:
                 return ops.tune(function, *operands, **keywords, **how)
 
     @property
-    def operation(self) -> Operation | None:
+    def operation(self) -> PlanOperation | None:
         """The kernel of the last `compile` or `run`, or None if there has been none with these settings."""
         latest = self._runner.latest
         return self._operation_of(latest, self._runner.settings) if isinstance(latest, PlanCall) else latest

@@ -13,11 +13,12 @@ from falchion.core.errors import ArgumentError, ConfigError
 from falchion.core.problem import Problem, ProblemList
 from falchion.core.target import Target
 from falchion.fusion.parameters import named_parameters
-from falchion.ops.operator import Operator as ShapeRules
+from falchion.ops.operator import Operator
 from falchion.ops.prologues import BoundName, hooks
+from falchion.ops.signature import RETRACE, Signature, functions_key
 from falchion.plans.enums import LayoutType, MathOperation
 from falchion.plans.linear_combination import Function, LinearCombination
-from falchion.plans.operation import Operation
+from falchion.plans.operation import PlanOperation
 from falchion.plans.options import Options
 from falchion.plans.tensors import Declared, order_of
 from falchion.plans.visitor import Visitor
@@ -25,7 +26,7 @@ from falchion.plans.visitor import Visitor
 
 @dataclass(frozen=True)
 class Settings:
-    rules: ShapeRules  # Those of `matmul`, of a convolution or of a list of GEMMs.
+    rules: Operator  # The shape rules of `matmul`, of a convolution or of a list of GEMMs.
     operands: tuple[Declared, Declared]
     options: Options
     epilogue: LinearCombination | Visitor
@@ -88,10 +89,17 @@ class PlanCall:
         """The call's keywords, except for the arrays and the stream."""
         return {name: getattr(self, name) for name in ("out_dtype", "epilogue", "precision", "config")}
 
-    def operation(self, target: Target) -> Operation:
+    def signature(self, given: Signature) -> Signature:
+        """That of this call, given one with its arrays and only the user's own functions."""
+        epilogue = RETRACE if given.epilogue is RETRACE else functions_key(self.epilogue)
+        return given._replace(
+            out_dtype=self.out_dtype, epilogue=epilogue, precision=self.precision, config=self.config
+        )
+
+    def operation(self, target: Target) -> PlanOperation:
         """The kernel for the call's device or, if that is the cpu, for `target`."""
         target = devices.get_target(self._explanation.device) or target
-        return Operation(
+        return PlanOperation(
             self.problem, self._choose(target)[1], target, self._options.effective_math_operation
         )
 

@@ -11,7 +11,7 @@ from falchion.ops import conv
 from falchion.plans.base import NATURAL, Alignments, OperationBase
 from falchion.plans.calls import PlanCall, Settings
 from falchion.plans.enums import ConvKind, DataType, IteratorAlgorithm, SplitKMode, StrideSupport, member
-from falchion.plans.operation import Operation, Result
+from falchion.plans.operation import PlanOperation, RunResult
 from falchion.plans.options import BANDS, Swizzle
 from falchion.plans.runner import MAX_CALLS, Runner
 from falchion.plans.tensors import Declared, declare, layout_of, stand_ins
@@ -109,7 +109,7 @@ class Conv2d(OperationBase):
         stride_support: Any = None,
         swizzling_functor: Any = None,
         epilogue_functor: Any = None,
-    ) -> Operation:
+    ) -> PlanOperation:
         """The kernel for a typical layer, not compiled. `epilogue_functor` is an activation."""
         self._set(iterator_algorithm, stride_support, swizzling_functor, epilogue_functor)
         return self._construct(tile_description, (alignment_A, alignment_B, alignment_C))
@@ -125,7 +125,7 @@ class Conv2d(OperationBase):
         swizzling_functor: Any = None,
         epilogue_functor: Any = None,
         print_module: bool = False,
-    ) -> Operation:
+    ) -> PlanOperation:
         """Compiles what `construct` describes. The plan keeps the tile, and the result as `operation`.
 
         Prologues are left out, so a plan that has one builds its kernels at the first run.
@@ -150,7 +150,7 @@ class Conv2d(OperationBase):
         stream: Any = None,
         *,
         visitor_args: Any = None,
-    ) -> Result:
+    ) -> RunResult:
         """A gradient's shape is that of D, or else of C. With one slice, split-K is chosen automatically."""
         runner = self._runner_for(A, B, self._shape(C, D, visitor_args), stride, padding, dilation, split_k)
         inputs = self._inputs(A, B, C, D, alpha, beta, visitor_args, stream)
@@ -260,7 +260,7 @@ class _OneKind(Conv2d):
     def __init__(self, *arguments: Any, **keywords: Any) -> None:
         super().__init__(self._fixed_kind, *arguments, **self._renamed(keywords))
 
-    def run(self, *arguments: Any, **keywords: Any) -> Result:
+    def run(self, *arguments: Any, **keywords: Any) -> RunResult:
         return super().run(*arguments, **self._renamed(keywords))
 
     def tune(self, *arguments: Any, **keywords: Any) -> Tuning:

@@ -5,10 +5,10 @@ from typing import Any
 from falchion.arrays import Layout
 from falchion.core.errors import ArgumentError
 from falchion.ops.gemm import MATMUL
-from falchion.ops.operator import Operator as ShapeRules
+from falchion.ops.operator import Operator
 from falchion.plans.base import NATURAL, Alignments, OperationBase
 from falchion.plans.enums import DataType, LayoutType, member
-from falchion.plans.operation import Operation, Result
+from falchion.plans.operation import PlanOperation, RunResult
 from falchion.plans.options import Swizzle
 from falchion.plans.tensors import Declared, declare, layout_of, stand_ins
 from falchion.tuner.trials import Tuning
@@ -26,7 +26,7 @@ class Gemm(OperationBase):
     """
 
     _kind = "gemm"
-    _rules: ShapeRules = MATMUL
+    _rules: Operator = MATMUL
     _swizzles = tuple(swizzle for swizzle in Swizzle if "Dgrad" not in swizzle.name)
 
     def __init__(
@@ -89,7 +89,7 @@ class Gemm(OperationBase):
         alignment_A: int | None = None,
         alignment_B: int | None = None,
         alignment_C: int | None = None,
-    ) -> Operation:
+    ) -> PlanOperation:
         """The kernel for arrays like the declared ones, not compiled. Alignments are in elements."""
         return self._construct(tile_description, (alignment_A, alignment_B, alignment_C))
 
@@ -100,7 +100,7 @@ class Gemm(OperationBase):
         alignment_B: int | None = None,
         alignment_C: int | None = None,
         print_module: bool = False,
-    ) -> Operation:
+    ) -> PlanOperation:
         """Compiles what `construct` describes. The plan keeps the tile, and the result as `operation`.
 
         Prologues are left out, so a plan that has one builds its kernels at the first run.
@@ -119,7 +119,7 @@ class Gemm(OperationBase):
         print_module: bool = False,
         visitor_args: Any = None,
         stream: Any = None,
-    ) -> Result:
+    ) -> RunResult:
         """C counts only if beta is not 0, and D is allocated if missing: see the result's `D`.
 
         With `sync=False` a run on GPU arrays returns once it is queued, and the result's `sync()` waits.

@@ -11,7 +11,7 @@ from falchion.ops.lists import checked_list, list_rules
 from falchion.plans.base import Alignments
 from falchion.plans.gemm import TYPICAL_EXTENT, Gemm
 from falchion.plans.linear_combination import LinearCombination, read_number
-from falchion.plans.operation import Result, waiter
+from falchion.plans.operation import RunResult, waiter
 from falchion.plans.runner import FunctionCall, Inputs, Runner
 from falchion.tuner.trials import Tuning
 
@@ -19,19 +19,21 @@ from falchion.tuner.trials import Tuning
 class _ListRunner(Runner):
     """It checks the first GEMM against the plan, and `ops` checks the others against the first."""
 
-    def run(self, inputs: Inputs) -> Result:
+    def run(self, inputs: Inputs) -> RunResult:
         with self._bound._undone_on_error():
             if not (prepared := self._prepare(inputs)):
-                return Result([], tuple([] for _ in self.settings.epilogue.outputs), None)
+                return RunResult([], tuple([] for _ in self.settings.epilogue.outputs), None)
             (call, _, gpu, current_stream, warnings), keywords = prepared
             with self.users_names(inputs):
                 results = ops.grouped_matmul(inputs.A, inputs.B, **keywords)
         self.latest = call
         self.warn(warnings, reads_c="C" in keywords["args"])
-        wait = waiter(gpu, current_stream, inputs.stream)
-        if gpu is not None and not wait:
-            wait = ops.waiter(ops.grouped_matmul, inputs.A, inputs.B, **keywords)
-        return Result(results[self.main_output] if type(results) is tuple else results, results, wait)
+        wait = None
+        if gpu is not None:
+            wait = waiter(gpu, current_stream, inputs.stream) or ops.waiter(
+                ops.grouped_matmul, inputs.A, inputs.B, **keywords
+            )
+        return RunResult(results[self.main_output] if type(results) is tuple else results, results, wait)
 
     def function_call(self, inputs: Inputs) -> FunctionCall:
         if not (prepared := self._prepare(inputs)):
@@ -57,7 +59,7 @@ class _ListRunner(Runner):
             for name, x in zip(epilogue.outputs, out, strict=True)
         )
         firsts = {name: _first(x, getattr(name, "name", name), count) for name, x in args.items()}
-        checked = self.checked(A[0], B[0], variant, firsts, [x and x[0] for x in out], stream)
+        checked = self.read([A[0], B[0]], variant, firsts, tuple([x and x[0] for x in out]), stream)[0]
         return checked, dict(checked.call.keywords, out=out if any(out) else None, args=args, stream=stream)
 
 
@@ -93,7 +95,7 @@ class GroupedGemm(Gemm):
         stream: Any = None,
         *,
         visitor_args: Any = None,
-    ) -> Result:
+    ) -> RunResult:
         """C counts only if beta is not 0, and D is allocated if missing: the result's `D` is the list.
 
         In `visitor_args` each output is a list, and so is any input that differs between the GEMMs.

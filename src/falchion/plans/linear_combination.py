@@ -23,7 +23,7 @@ ACTIVATIONS: dict[str, Function] = {
 
 
 def _epilogue(activation: Function) -> Function:
-    """It refers to few names, because its fingerprint is taken on every run."""
+    """It refers to few names, because its fingerprint is taken on every run of a list."""
 
     def linear(accum: Any, alpha: Any, beta: Any, **optional: Any) -> Any:
         total = alpha * accum

@@ -15,7 +15,7 @@ from falchion.plans.enums import MathOperation
 from falchion.plans.tiles import describe
 
 
-class Operation:
+class PlanOperation:
     """One kernel. `config` is the `fl.Config` that it was built from."""
 
     origin: Any = None  # The plan's `Origin`, for `emit`.
@@ -32,7 +32,7 @@ class Operation:
         return codegen.generate(lower(self.problem, self.target), self.config)
 
     @property
-    def rt_module(self) -> "Operation":
+    def rt_module(self) -> "PlanOperation":
         return self
 
     def emit(self) -> str:
@@ -54,7 +54,7 @@ class Operation:
         return f"<operation {self.procedural_name()}>"
 
 
-class Result:
+class RunResult:
     """The result of a run. `D` is the output: with a visitor, the one named D, or else the first."""
 
     __slots__ = ("D", "_outputs", "_wait")
@@ -69,9 +69,9 @@ class Result:
             self._wait = None  # The stream may be destroyed from now on.
 
 
-def waiter(gpu: int | None, current_stream: Any, stream: int | None) -> Callable[[], None] | None:
-    """Waits for the given stream, or else the framework's. None if there is neither, or no GPU."""
-    if gpu is None or (stream is None and not current_stream):
+def waiter(gpu: int, current_stream: Any, stream: int | None) -> Callable[[], None] | None:
+    """Waits for the given stream, or else the framework's. None if there is neither."""
+    if stream is None and not current_stream:
         return None
     # If the kernels went to another framework's stream, this one has been made to wait for them.
     return partial(_wait_for, gpu, current_stream(gpu) if stream is None else stream)

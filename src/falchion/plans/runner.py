@@ -1,21 +1,22 @@
-"""`run`: checks each new combination of arrays against the plan once, and calls `ops`."""
+"""`run`: checks each new combination of arrays against the plan once, and launches it."""
 
-import os
 import re
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 from falchion import ops
-from falchion.arrays import READERS, Layout, reader_for
-from falchion.core.config import Config
+from falchion.arrays import Layout
 from falchion.core.errors import ArgumentError, ArgumentTypeError
-from falchion.ops.dispatch import dispatch
+from falchion.fusion.dynamo import in_dynamo, untraced
+from falchion.ops.dispatch import launch
+from falchion.ops.prologues import hooks
+from falchion.ops.signature import Signature, read_call
 from falchion.plans.bindings import Bindings
 from falchion.plans.calls import PlanCall, Settings
 from falchion.plans.environment import logger
-from falchion.plans.linear_combination import LinearCombination
-from falchion.plans.operation import Operation, Result, waiter
+from falchion.plans.linear_combination import ACTIVATIONS, LinearCombination
+from falchion.plans.operation import PlanOperation, RunResult, waiter
 from falchion.plans.tensors import NOT_ARRAYS, Declared, layout_of, order_of
 from falchion.plans.visitor import Visitor
 
@@ -39,7 +40,7 @@ class Inputs(NamedTuple):
 
 class _Checked(NamedTuple):
     call: PlanCall
-    config: Config | None
+    signature: Signature  # Of the call of `ops`.
     gpu: int | None  # None if all arrays are on the host, so that the call itself waits.
     current_stream: Any  # The getter of a framework that has streams and an array in the call, if any.
     warnings: dict[str, str]  # Not logged yet, by the array's name.
@@ -50,12 +51,13 @@ class Runner:
 
     def __init__(self, settings: Settings, warned: set[str], bound: Bindings) -> None:
         self.settings, self._warned, self._bound = settings, warned, bound
-        self.latest: PlanCall | Operation | None = None
+        self.latest: PlanCall | PlanOperation | None = None
         self._checked: dict[object, _Checked] = {}
-        # Which of several configs is taken depends on the device.
-        self._asks_device = len(settings.options.configs(column_major=False)) > 1
-        outputs = settings.epilogue.outputs
-        self.main_output = outputs.index("D") if "D" in outputs else 0
+        epilogue = settings.epilogue
+        own = epilogue.fn if isinstance(epilogue, Visitor) else epilogue.activation
+        # Fingerprinted on every run, as what they read may change. A named activation cannot.
+        self._users_functions = hooks(None if own in ACTIVATIONS.values() else own, *settings.prologues)
+        self.main_output = epilogue.outputs.index("D") if "D" in epilogue.outputs else 0
 
     def __reduce__(self) -> tuple[Any, ...]:
         """Checked calls hold closures and device handles, so a pickle or a copy starts without them."""
@@ -65,8 +67,6 @@ class Runner:
         """As `LinearCombination.bind`, with the plan's bound values too."""
         A, B, C, D, alpha, beta, visitor_args, stream, named = inputs
         epilogue, bindings = self.settings.epilogue, self._bound
-        if not bindings._given and not named:
-            return epilogue.bind(C, D, alpha, beta, visitor_args)
         bound = bindings._arguments(A, B, stream)
         if named:
             bound = bound | {bindings._key(name): value for name, value in named.items()}
@@ -75,40 +75,46 @@ class Runner:
         variant, args, out = epilogue.bind(C, D, alpha, beta, visitor_args)
         return variant, args | bound, out
 
-    def run(self, inputs: Inputs) -> Result:
+    def run(self, inputs: Inputs) -> RunResult:
         """Written flat, as each function call here is a few percent of a run's host time."""
-        A, B, _, _, _, beta, _, stream, _ = inputs
-        if self._bound._args is None and self._bound._given:
+        if in_dynamo():  # As in `dispatch`.
+            return untraced(self.run)(inputs)  # type: ignore[no-any-return]
+        A, B, C, D, alpha, beta, visitor_args, stream, named = inputs
+        if not self._bound._given and not named:
+            variant, args, out = self.settings.epilogue.bind(C, D, alpha, beta, visitor_args)
+        elif self._bound._args is None:
             with self._bound._undone_on_error():
                 self._bound._arguments(A, B, stream)
                 return self.run(inputs)
-        variant, args, out = self.bind(inputs)
-        rules = self.settings.rules
+        else:
+            variant, args, out = self.bind(inputs)
+        arrays = [A, B]
         try:
-            call, config, gpu, current_stream, warnings = self.checked(A, B, variant, args, out, stream)
-            results = dispatch(
-                rules, [A, B], out, call.out_dtype, call.epilogue, args, call.precision, config, None, stream
-            )
-        except (ArgumentError, ArgumentTypeError) as error:
+            checked, pointers, scalars, loans = self.read(arrays, variant, args, out, stream)
+            call, signature, gpu, current_stream, warnings = checked
+            results = launch(signature, call.epilogue, arrays, pointers, scalars, loans, stream)
+        except (ArgumentError, ArgumentTypeError):
             if self._ignores_c(args, beta):  # Nothing was launched.
                 return self.run(inputs._replace(C=None))
-            error.args = (_renamed(str(error), self.settings.epilogue.outputs),)
-            raise
+            with self.users_names(inputs):
+                raise
 
         self.latest = call
         if warnings:
             self.warn(warnings, reads_c=bool(beta))
-        wait = waiter(gpu, current_stream, stream)
-        if gpu is not None and not wait:
-            wait = ops.waiter(rules, A, B, out=out, args=args, **call.keywords)
-        return Result(results[self.main_output] if type(results) is tuple else results, results, wait)
+        wait = None
+        if gpu is not None:
+            wait = waiter(gpu, current_stream, stream) or ops.waiter(
+                self.settings.rules, A, B, out=out, args=args, **call.keywords
+            )
+        return RunResult(results[self.main_output] if type(results) is tuple else results, results, wait)
 
     def function_call(self, inputs: Inputs) -> FunctionCall:
         """What `run` would ask of `ops`."""
         variant, args, out = self.bind(inputs)
         try:
             with self.users_names(inputs):
-                call = self.checked(inputs.A, inputs.B, variant, args, out, inputs.stream).call
+                call = self.read([inputs.A, inputs.B], variant, args, out, inputs.stream)[0].call
                 call.problem  # noqa: B018 (It raises what `run` would.)
         except (ArgumentError, ArgumentTypeError):
             if self._ignores_c(args, inputs.beta):
@@ -120,25 +126,30 @@ class Runner:
         """While beta is 0, a call that was refused is tried again without C."""
         return isinstance(self.settings.epilogue, LinearCombination) and "C" in args and not beta
 
-    def checked(self, A: Any, B: Any, variant: Any, args: Any, out: Any, stream: int | None) -> _Checked:
-        """`_check`, once for each combination of layouts."""
-        key = [variant, self._asks_device and os.environ.get("FALCHION_DEVICE"), *args]
+    def read(
+        self, arrays: list[Any], variant: Any, args: Any, out: Any, stream: int | None
+    ) -> tuple[_Checked, list[int], list[Any], list[Any]]:
+        """As `read_call`, with the checked call in place of the signature."""
+        rules, functions = self.settings.rules, self._users_functions
         try:
-            for x in (A, B, *args.values(), *out):
-                kind = type(x)
-                key.append(
-                    kind if kind in NOT_ARRAYS else (READERS.get(kind) or reader_for(kind))(x, stream)[1]
-                )
-            checked = self._checked.get(tuple(key))
-        except (TypeError, ValueError, RuntimeError, BufferError, KeyError):
-            checked = None  # `_check` will name the array that cannot be read.
+            # Given the settings, the user's arrays and functions and the variant decide the whole call.
+            # The variant takes `out_dtype`'s place in the key.
+            key, pointers, scalars, loans = read_call(
+                rules, arrays, out, variant, functions, args, None, None, None, stream
+            )
+        except (ArgumentError, ArgumentTypeError):
+            self._check(arrays[:2], variant, args, out, stream)  # It has the plan's name for the array.
+            raise
+        checked = self._checked.get(key)
         if checked is None:
             if len(self._checked) >= MAX_CALLS:
                 self._checked.clear()
-            checked = self._checked[tuple(key)] = self._check((A, B), variant, args, out, stream)
-        return checked
+            call, *rest = self._check(arrays[:2], variant, args, out, stream)
+            checked = self._checked[key] = _Checked(call, call.signature(Signature(*key)), *rest)
+        return checked, pointers, scalars, loans
 
-    def _check(self, operands: Any, variant: Any, args: Any, out: Any, stream: int | None) -> _Checked:
+    def _check(self, operands: Any, variant: Any, args: Any, out: Any, stream: int | None) -> tuple[Any, ...]:
+        """The fields of `_Checked` but the signature."""
         epilogue, on_gpu, warnings = self.settings.epilogue, [], {}
 
         def read(name: str, array: Any, declared: Declared | None) -> Layout:
@@ -171,7 +182,7 @@ class Runner:
         # An empty array has no memory, so its GPU counts only if no other array has one.
         gpu = min(on_gpu, key=lambda entry: entry[2])[0] if on_gpu else None
         current_stream = next((entry[1] for entry in on_gpu if entry[1]), None)
-        return _Checked(call, call.config, gpu, current_stream, warnings)
+        return call, gpu, current_stream, warnings
 
     def warn(self, warnings: dict[str, str], reads_c: bool) -> None:
         for name in [name for name in list(warnings) if reads_c or name != "C"]:
@@ -190,12 +201,8 @@ class Runner:
         try:
             yield
         except (ArgumentError, ArgumentTypeError) as error:
-            error.args = (_renamed(str(error), self._output_names(inputs)),)
+            outputs = self._output_names(inputs)
+            text = str(error).replace("prologue_a", "prologue_A").replace("prologue_b", "prologue_B")
+            text = re.sub(r"args\['(\w+)'\]", r"\1", text)
+            error.args = (re.sub(r"^out\b(?!\[)|\bout\[(\d+)\]", lambda m: outputs[int(m[1] or 0)], text),)
             raise
-
-
-def _renamed(message: str, outputs: Sequence[str]) -> str:
-    """A message of `ops`, with the names that the plan's user knows."""
-    message = message.replace("prologue_a", "prologue_A").replace("prologue_b", "prologue_B")
-    message = re.sub(r"args\['(\w+)'\]", r"\1", message)
-    return re.sub(r"^out\b(?!\[)|\bout\[(\d+)\]", lambda match: outputs[int(match[1] or 0)], message)
