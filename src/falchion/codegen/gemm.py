@@ -7,7 +7,7 @@ from falchion.codegen.epilogue import epilogue_members, fusion_source, tma_outpu
 from falchion.codegen.kernel import Kernel
 from falchion.codegen.params import Member, ParameterBlock, Pointer, bound_member, divisor, int32
 from falchion.codegen.program import EntryPoint, Launch, Outline, render
-from falchion.codegen.schedule import KernelSchedule, scheduler_of
+from falchion.codegen.schedule import schedule_for, scheduler_of
 from falchion.codegen.transform import stored_type, transform_members, transform_source
 from falchion.core.tensor import Tensor, Workspace, ceil_div
 from falchion.lowering.gemm import Gemm
@@ -20,7 +20,7 @@ def gemm_launches(
     gemm: Gemm, kernel: Kernel, operands: Sequence[Tensor], outputs: Sequence[Tensor], workspace: Workspace
 ) -> list[Launch]:
     """`operands` are as the mainloop reads them, with aligned rows."""
-    schedule, accumulator = KernelSchedule(gemm, kernel), kernel.accumulator
+    schedule, accumulator = schedule_for(gemm.extents, kernel), kernel.accumulator
     partials = workspace.allocate(accumulator, (schedule.partial_buffers, *kernel.tile[:2]))
     members: dict[str, Member] = {}
     if gemm.k:
@@ -28,7 +28,7 @@ def gemm_launches(
     members |= {
         "m": int32(gemm.m),
         "n": int32(gemm.n),
-        "schedule": schedule.members(),
+        "schedule": schedule.members(gemm),
         "partials": Pointer(partials, writable=True),
         **epilogue_members(kernel, gemm.epilogue.inputs, outputs),
         **_optional_members(gemm, kernel),

@@ -3,7 +3,7 @@
 import struct
 from collections.abc import Mapping
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import Any, NamedTuple, TypeAlias
 
 from falchion.core.blocked import Blocked
@@ -47,7 +47,7 @@ class Pointer(NamedTuple):
     writable: bool = False
 
 
-@dataclass(frozen=True)
+@dataclass(unsafe_hash=True)
 class TensorMap:
     """A tiled TMA descriptor. The driver encodes it; its address is patched in at each launch."""
 
@@ -63,12 +63,12 @@ class TensorMap:
     @property
     def byte_strides(self) -> tuple[int, ...]:
         """Of every axis but the innermost."""
-        outer = reversed(self.tensor.axes[:-1])
-        return tuple(stride * self.tensor.dtype.size if extent > 1 else 0 for extent, stride in outer)
+        size = self.tensor.dtype.size
+        return tuple([stride * size if extent > 1 else 0 for extent, stride in self.tensor.axes[-2::-1]])
 
     @property
     def box_extents(self) -> tuple[int, ...]:
-        return (*self.box[::-1], *[1] * (len(self.extents) - 2))
+        return self.box[::-1] + (1,) * (len(self.extents) - 2)
 
     @property
     def swizzle_bytes(self) -> int:
@@ -76,7 +76,7 @@ class TensorMap:
         return self.box[1] * self.tensor.dtype.size
 
 
-@dataclass(frozen=True)
+@dataclass(unsafe_hash=True)
 class Im2colMap(TensorMap):
     """Of an NHWC image. A box's rows are successive positions of the windows, all at one tap."""
 
@@ -96,7 +96,7 @@ class Im2colMap(TensorMap):
         return (1, *(window.stride for window in reversed(self.windows)), 1)
 
 
-@dataclass(frozen=True)
+@dataclass(unsafe_hash=True)
 class GroupMap(TensorMap):
     """Of one matrix. Its outer axis is the row from which rows are counted: see load/groups_tma.cuh."""
 
@@ -113,12 +113,8 @@ class GroupMap(TensorMap):
 Member: TypeAlias = "Constant | Divisor | Scalar | Pointer | TensorMap | Mapping[str, Member] | list[Member]"
 
 
-def int32(value: int | tuple[int, ...]) -> Constant:
-    return Constant(I32, value)
-
-
-def int64(value: int | tuple[int, ...]) -> Constant:
-    return Constant(I64, value)
+int32 = lru_cache(maxsize=1024)(partial(Constant, I32))
+int64 = lru_cache(maxsize=1024)(partial(Constant, I64))
 
 
 @lru_cache(maxsize=1024)

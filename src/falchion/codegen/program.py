@@ -40,7 +40,7 @@ class Table(NamedTuple):
     place: Tensor  # In the workspace.
 
 
-@dataclass(frozen=True)
+@dataclass
 class Launch:
     """The kernel `name` of `source`, on a one-dimensional grid. One source may hold several kernels.
 
@@ -59,7 +59,7 @@ class Launch:
     outline: Outline | None = None  # Of `source`, from which a list's kernel is rendered too.
 
 
-@dataclass(frozen=True)
+@dataclass
 class Program:
     launches: tuple[Launch, ...]  # In order. Empty if there is nothing to write.
     workspace_bytes: int

@@ -4,8 +4,8 @@ A "tile" here is a whole cluster's. The same arithmetic serves one kernel, on in
 model's candidates at once, on arrays.
 """
 
-import math
 from collections.abc import Callable, Mapping
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 from falchion.codegen.kernel import Kernel
@@ -14,7 +14,7 @@ from falchion.codegen.staging import CHUNK_ROWS
 from falchion.core.errors import ConfigError
 from falchion.core.problem import MAX_EXTENT
 from falchion.core.tensor import ceil_div
-from falchion.lowering.gemm import Gemm
+from falchion.lowering.gemm import Extents, Gemm
 
 
 class Arithmetic(NamedTuple):
@@ -37,6 +37,7 @@ class Tiling(NamedTuple):
     is_persistent: Any
 
     @staticmethod
+    @lru_cache(maxsize=1024)
     def of(kernel: Kernel) -> "Tiling":
         (m, n, k), cluster, stream_k = kernel.tile, kernel.cluster, bool(kernel.config.stream_k)
         # With groups, so that a CTA walks through the offsets once for many tiles.
@@ -48,57 +49,51 @@ class Tiling(NamedTuple):
 class Schedule:
     """With groups, launches allow for any offsets, while `steps` and `whole_tiles` are for likely ones."""
 
-    def __init__(self, gemm: Gemm, tiling: Tiling, arithmetic: Arithmetic) -> None:
+    def __init__(self, gemm: Extents, tiling: Tiling, arithmetic: Arithmetic) -> None:
         self._gemm, self._tiling, self._arithmetic = gemm, tiling, arithmetic
-        divided, taps = arithmetic.ceil_div, gemm.taps
+        divided = arithmetic.ceil_div
         self.rows, self.columns = divided(gemm.m, tiling.m), divided(gemm.n, tiling.n)
-        self.steps = taps * divided(gemm.k // taps, tiling.k)
-        if gemm.groups and gemm.groups.axis == "m":
-            self.tiles = arithmetic.minimum(self.rows + gemm.batch[0], gemm.m) * self.columns
+        self.steps = gemm.taps * divided(gemm.k // gemm.taps, tiling.k)
+        if gemm.grouped_axis == "m":
+            self.tiles = arithmetic.minimum(self.rows + gemm.batch, gemm.m) * self.columns
         else:
-            self.tiles = math.prod(gemm.batch) * self.rows * self.columns
-        self.last_wave = self.tiles % tiling.wave
+            self.tiles = gemm.batch * self.rows * self.columns
 
     def split(self, split_k: Any) -> None:
         """Lays the split tiles end to end, `pitch` steps apart, and deals them out in shares of `span`."""
         gemm, tiling, steps = self._gemm, self._tiling, self.steps
         minimum, maximum, divided, where = self._arithmetic
         whole = tiling.has_whole_tiles
-        self.split_tiles = where(whole, self.last_wave * tiling.stream_k, self.tiles)
+        self.split_tiles = where(whole, self.tiles % tiling.wave * tiling.stream_k, self.tiles)
         self.whole_tiles = self.tiles - self.split_tiles
         work, parts = where(whole, self.split_tiles * steps, steps), where(whole, tiling.wave, split_k)
         self.span = maximum(1, divided(work, parts))
         self.pitch = where(whole, steps, maximum(1, divided(steps, self.span)) * self.span)
-        self.shares = divided(self.split_tiles * self.pitch, self.span) * (gemm.k > 0)
-        self.partial_buffers = (self.shares + self.split_tiles) * tiling.cluster_size * (gemm.k > 0)
-        items = self.tiles if gemm.groups else self.whole_tiles + self.shares
+        self.shares = divided(self.split_tiles * self.pitch, self.span)
+        self.partial_buffers = (self.shares + self.split_tiles) * tiling.cluster_size
+        if not gemm.k:
+            self.shares = self.partial_buffers = 0 * self.shares
+        items = self.tiles if gemm.grouped_axis else self.whole_tiles + self.shares
         self.blocks = where(tiling.is_persistent, minimum(items, tiling.wave), items) * tiling.cluster_size
-        groups = gemm.batch[0]
-        if gemm.groups and gemm.groups.axis == "k":
-            self.steps = divided(steps + groups // 2, max(1, groups))
-        elif gemm.groups and gemm.k:  # A group leaves half of its last row of tiles unused.
-            self.whole_tiles = maximum(min(groups, gemm.m), self.rows + groups // 2) * self.columns
+        if gemm.grouped_axis == "k":
+            self.steps = divided(steps + gemm.batch // 2, max(1, gemm.batch))
+        elif gemm.grouped_axis and gemm.k:  # A group leaves half of its last row of tiles unused.
+            self.whole_tiles = maximum(min(gemm.batch, gemm.m), self.rows + gemm.batch // 2) * self.columns
 
 
 class KernelSchedule(Schedule):
-    def __init__(self, gemm: Gemm, kernel: Kernel) -> None:
-        super().__init__(gemm, Tiling.of(kernel), _INTEGERS)
+    def __init__(self, gemm: Extents, kernel: Kernel) -> None:
+        super().__init__(gemm, Tiling.of(kernel), Arithmetic())
         self.split(kernel.config.split_k)
         self._band_rows = min(kernel.config.band or 1, self.rows)
         elements = self.split_tiles * kernel.cluster_size * kernel.tile[0] * kernel.tile[1]
         self.split_chunks: int = elements // (CHUNK_ROWS * kernel.chunk_columns)
-        counts = (
-            self.tiles,
-            self.blocks,
-            self.split_tiles * self.pitch,
-            self.partial_buffers,
-            self.split_chunks,
-        )
-        if max(counts) > MAX_EXTENT:
-            raise ConfigError(f"tile {kernel.tile} cuts this problem into more than {MAX_EXTENT} pieces")
+        split_steps = self.split_tiles * self.pitch
+        if max(self.tiles, self.blocks, split_steps, self.partial_buffers, self.split_chunks) > MAX_EXTENT:
+            raise ConfigError(f"tile {kernel.tile} splits this problem into more than {MAX_EXTENT} pieces")
 
-    def members(self) -> Mapping[str, Member]:
-        gemm, band_rows = self._gemm, self._band_rows
+    def members(self, gemm: Gemm) -> Mapping[str, Member]:
+        band_rows = self._band_rows
         last_band = (self.rows - 1) // band_rows
         members: dict[str, Member] = {
             "batch": [divisor(extent) for extent in gemm.batch],
@@ -123,7 +118,8 @@ class KernelSchedule(Schedule):
         return members
 
 
-_INTEGERS = Arithmetic()
+# The ranking checks the schedule that code generation then needs.
+schedule_for = lru_cache(maxsize=64)(KernelSchedule)
 
 
 def scheduler_of(kernel: Kernel) -> tuple[str, str]:

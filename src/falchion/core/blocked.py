@@ -14,7 +14,7 @@ class Encoding(NamedTuple):
     nibbles: str | None = None  # "int4" or "uint4", if a block is two different values in a byte.
 
 
-@dataclass(frozen=True)
+@dataclass(unsafe_hash=True)
 class Blocked(Tensor):
     """`shape` is the logical one, and the strides step from block to block."""
 

@@ -1,6 +1,7 @@
 """An epilogue as data. It holds no size, so one graph and one kernel serve every shape."""
 
 from dataclasses import dataclass
+from functools import cached_property
 
 from falchion.core.dtypes import F64, DType
 
@@ -51,6 +52,14 @@ class Graph:
     nodes: tuple[Node, ...]
     results: tuple[Result, ...]
 
-    @property
+    def __hash__(self) -> int:
+        return self._hash
+
+    @cached_property
+    def _hash(self) -> int:
+        """A graph is part of several cache keys. Only integers go in, which hash alike in every process."""
+        return hash(tuple((node.args, node.detail, len(node.op)) for node in self.nodes))
+
+    @cached_property
     def has_reduction(self) -> bool:
         return any(result.reduction for result in self.results)

@@ -24,7 +24,7 @@ def dense_strides(shape: Sequence[int]) -> tuple[int, ...]:
     return tuple([math.prod(shape[axis + 1 :]) for axis in range(len(shape))])
 
 
-@dataclass(frozen=True)
+@dataclass(unsafe_hash=True)  # Never modified, but a frozen one takes four times as long to make.
 class Tensor:
     """Element `index` is at `pointers[slot] + offset + dot(index, strides) * dtype.size`."""
 
@@ -50,9 +50,9 @@ class Tensor:
     def span(self) -> tuple[int, int]:
         """The lowest byte and one past the highest, counted from the slot's pointer."""
         low = high = 0
+        if 0 in self.shape:
+            return self.offset, self.offset
         for extent, stride in self.axes:
-            if not extent:
-                return self.offset, self.offset
             if stride < 0:
                 low += (extent - 1) * stride
             else:
@@ -105,7 +105,7 @@ class Tensor:
 
     def transposed(self) -> "Tensor":
         """With the last two axes exchanged."""
-        return self.permuted([*range(len(self.shape) - 2), -1, -2])
+        return self.permuted((*range(len(self.shape) - 2), -1, -2))
 
     def broadcast_to(self, shape: Sequence[int]) -> "Tensor":
         if shape == self.shape:

@@ -1,5 +1,6 @@
 """The per-user disk cache of compiled binaries. Whatever goes wrong with it costs a compile and no more."""
 
+import functools
 import hashlib
 import logging
 import os
@@ -30,7 +31,14 @@ class Entry(NamedTuple):
 
 
 def folder() -> Path:
-    if chosen := os.environ.get("FALCHION_CACHE_DIR"):
+    return _folder(
+        os.environ.get("FALCHION_CACHE_DIR"), os.environ.get("XDG_CACHE_HOME"), os.environ.get("HOME")
+    )
+
+
+@functools.lru_cache(maxsize=16)  # Every new size looks for tuning records.
+def _folder(chosen: str | None, *other_variables: str | None) -> Path:
+    if chosen:
         return Path(os.path.expanduser(chosen))
     import platformdirs
 

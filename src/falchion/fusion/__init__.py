@@ -4,7 +4,8 @@ from falchion.fusion.evaluation import convert, evaluate
 from falchion.fusion.fingerprints import fingerprint
 from falchion.fusion.functions import unless_zero
 from falchion.fusion.operations import cpp_expression
-from falchion.fusion.tracer import ScalarArgument, Trace, trace
+from falchion.fusion.reuse import trace
+from falchion.fusion.tracer import ScalarArgument, Trace
 
 __all__ = [
     "ScalarArgument",

@@ -25,6 +25,8 @@ from falchion.fusion.views import Route, Shape, follow
 # All of them travel in a kernel's parameter block, which has 4 KB.
 MAX_ARGUMENTS = 32
 MAX_RESULTS = 16
+# These steps do no arithmetic on extents: they only compare them with each other, and with 1.
+_ELEMENTWISE = frozenset({*OPERATIONS, "astype", "bitcast", "overwrite", "unless_zero", "cuda", "index"})
 
 
 class ScalarArgument(NamedTuple):
@@ -49,7 +51,11 @@ class Trace:
     reads: tuple[Read, ...]  # One for each input node.
     results: tuple[Output, ...]
     single: bool  # Whether the function returned one value and no tuple.
-    terms: Mapping[str, Term] = field(default_factory=dict, compare=False, repr=False)  # As `TypedTape` has.
+    tape: Callable[[], "TypedTape"] = field(compare=False, repr=False)  # A reused trace must run again.
+
+    @property
+    def terms(self) -> Mapping[str, Term]:
+        return self.tape().terms
 
     def graph_for(self, dtypes: Sequence[DType]) -> Graph:
         """The graph to run, given the outputs' types."""
@@ -108,10 +114,16 @@ class TypedTape(Tape):
                 if isinstance(x, Tensor)
                 else Term("scalar", x.dtype(float_type), (), detail=x.position)
             )
-        super().__init__(tuple(args), role, lambda _, name: (terms[name].shape, terms[name].dtype.name))
+        self.is_elementwise = True
+        super().__init__(tuple(args), role, self._describe)
+
+    def _describe(self, steps: object, name: str) -> tuple[Shape, str]:
+        self.is_elementwise = False
+        return self.terms[name].shape, self.terms[name].dtype.name
 
     def append(self, step: Step) -> str:
         op, names, detail = step
+        self.is_elementwise &= op in _ELEMENTWISE
         operands: list[Any] = [self.terms.get(x, x) for x in names]
         if op not in OPERATIONS:  # Only their constants take a type from the other operands.
             operands = [as_term(self.builder, x) for x in operands]
@@ -157,7 +169,7 @@ def trace(
     graph, used = _pruned(list(builder.nodes), results)
     check_count(len(used), MAX_ARGUMENTS, "reads arrays with {} access patterns")
     reads = list(builder.reads)
-    return Trace(graph, tuple([reads[position] for position in used]), tuple(outputs), single, tape.terms)
+    return Trace(graph, tuple([reads[position] for position in used]), tuple(outputs), single, lambda: tape)
 
 
 def _default_type(term: Term, default_out: DType) -> DType:

@@ -45,6 +45,17 @@ class Operand(NamedTuple):
         return self.source if isinstance(self.source, Patches) else None
 
 
+class Extents(NamedTuple):
+    """All that a tile schedule needs of a GEMM."""
+
+    batch: int  # How many matrices, or groups.
+    m: int
+    n: int
+    k: int
+    taps: int  # How many equal runs K is made of. No K step crosses from one into the next.
+    grouped_axis: str | None
+
+
 @dataclass
 class Gemm:
     """`epilogue(a @ b.T)`, with at least one batch axis. With K = 0 it is an elementwise pass."""
@@ -66,11 +77,11 @@ class Gemm:
     def sizes(self) -> tuple[int, int, int, int]:
         return math.prod(self.batch), self.m, self.n, self.k
 
-    @property
-    def taps(self) -> int:
-        """How many equal runs K is made of. No K step crosses from one into the next."""
+    @cached_property
+    def extents(self) -> Extents:
         patches = self.a.patches or self.b.patches
-        return patches.taps if patches and not (patches.pitch or patches.depthwise) else 1
+        taps = patches.taps if patches and not (patches.pitch or patches.depthwise) else 1
+        return Extents(*self.sizes, taps, self.groups and self.groups.axis)
 
     @cached_property
     def traits(self) -> Traits:

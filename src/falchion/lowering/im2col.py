@@ -39,7 +39,7 @@ class Filters(NamedTuple):
     taps: Tensor  # (groups, taps down, taps across, results, channels)
 
 
-@dataclass(frozen=True)
+@dataclass(unsafe_hash=True)
 class PixelRows(Tensor):
     """Matrices whose rows are pixels that are not evenly spaced.
 

@@ -5,6 +5,7 @@ GEMMs with equal traits have the same candidate kernels and the same source, so 
 
 import math
 from enum import Enum, auto
+from functools import lru_cache
 from typing import NamedTuple
 
 from falchion.core.blocked import Blocked, blocks_of, stored
@@ -82,6 +83,7 @@ class OperandTraits(NamedTuple):
     is_filters: bool = False
 
     @staticmethod
+    @lru_cache(maxsize=256)  # The weights are the same at every size.
     def of(source: Tensor | Patches | Filters) -> "OperandTraits":
         if isinstance(source, Patches):
             image = source.image
@@ -141,6 +143,8 @@ class Access(Enum):
     WRITE_ELEMENTS = auto()
     WRITE_DIRECT = auto()
     WRITE_REDUCED = auto()
+
+    __hash__ = object.__hash__  # Enum's own is written in Python.
 
 
 class ArrayTraits(NamedTuple):

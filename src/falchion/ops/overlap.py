@@ -31,15 +31,15 @@ def overlaps_itself(layout: Layout) -> bool:
     if layout.is_empty:
         return False
     # Two elements that collide differ first along some axis, and can be slid until one has index 0 there.
-    axes = sorted(layout.axes, key=lambda axis: -abs(axis[1]))
-    for position, (extent, stride) in enumerate(axes):
-        inner = axes[position + 1 :]
-        shape, strides = tuple(axis[0] for axis in inner), tuple(axis[1] for axis in inner)
-        first = Layout(layout.dtype, shape, strides)
-        low, high = first.span
-        rest = Layout(layout.dtype, (extent - 1, *shape), (stride, *strides))
-        if abs(stride) < high - low and _share_memory(rest, first, stride):
-            return True
+    shape: tuple[int, ...] = ()
+    strides: tuple[int, ...] = ()
+    reach = layout.dtype.size  # Of the axes so far.
+    for extent, stride in sorted(layout.axes, key=lambda axis: abs(axis[1])):
+        if abs(stride) < reach:
+            rest = Layout(layout.dtype, (extent - 1, *shape), (stride, *strides))
+            if _share_memory(rest, Layout(layout.dtype, shape, strides), stride):
+                return True
+        shape, strides, reach = (extent, *shape), (stride, *strides), reach + (extent - 1) * abs(stride)
     return False
 
 
@@ -62,15 +62,22 @@ def pairs_to_check(
     problem: Problem, names: Sequence[str], layouts: Sequence[Layout], first_output: int
 ) -> list[tuple[int, int, int, int, Pair]]:
     """Two slots, the open interval of distances at which their ranges meet, and the exact test."""
-    pairs = []
-    for output in range(first_output, len(layouts)):
-        for other in range(output):
-            first, second = layouts[output], layouts[other]
-            if not first.is_empty and not second.is_empty:
-                pair = _pair([problem], names, layouts, first_output, output, other)
-                low, high = second.span[0] - first.span[1], second.span[1] - first.span[0]
-                pairs.append((output, other, low, high, pair))
-    return pairs
+    if first_output == len(layouts):
+        return []
+    spans = [(slot, *x.span) for slot, x in enumerate(layouts) if not x.is_empty]
+    return [
+        (
+            output,
+            other,
+            low - end,
+            high - start,
+            _pair([problem], names, layouts, first_output, output, other),
+        )
+        for output, start, end in spans
+        if output >= first_output
+        for other, low, high in spans
+        if other < output
+    ]
 
 
 class Sweep:
@@ -118,9 +125,10 @@ def _pair(
     output: int,
     other: int,
 ) -> Pair:
-    """Of the slots `output` and `other`. `users` has every product that reads `other`."""
+    """Of the slots `output` and `other`. `users` has every GEMM that reads `other`."""
     first, second = layouts[output], layouts[other]
-    same = other < first_output and sorted(first.axes) == sorted(second.axes)
+    same = other < first_output and not any(other in problem.slots_read_apart for problem in users)
+    same = same and sorted(first.axes) == sorted(second.axes)
     same = same and all(_in_step(problem, output, other) for problem in users)
     return Pair((names[output], names[other]), (first, second), same)
 
@@ -135,5 +143,4 @@ def _in_step(problem: Problem, output: int, other: int) -> bool:
             if x.slot == slot
         }
 
-    is_operand = other in problem.slots_read_apart
-    return not is_operand and views(problem.epilogue.inputs, other) <= views(problem.epilogue.outputs, output)
+    return views(problem.epilogue.inputs, other) <= views(problem.epilogue.outputs, output)

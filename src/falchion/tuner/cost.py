@@ -16,8 +16,8 @@ from numpy.typing import NDArray
 
 from falchion.codegen.kernel import Kernel
 from falchion.codegen.schedule import Arithmetic, Schedule, Tiling
-from falchion.core.tensor import Tensor, ceil_div
-from falchion.lowering.gemm import Gemm
+from falchion.core.tensor import Tensor, ceil_div, round_up
+from falchion.lowering.gemm import Extents, Gemm
 from falchion.lowering.traits import Access
 
 Array = NDArray[Any]
@@ -46,12 +46,12 @@ DRAM_EFFICIENCY = 1.04
 # What an operand's bytes cost more if many clusters fetch each. So a cluster shares the larger operand.
 REREAD_COST = 0.98
 START_CLOCKS = 2200.0
-BLOCK_CLOCKS = 13.0  # For each CTA of the first wave to start.
+CTA_CLOCKS = 13.0  # For each CTA of the first wave to start.
 CLUSTER_CLOCKS = 202.0
 TILE_CLOCKS = 172.0
 STREAM_K_COST = 0.26  # Its CTAs are at different places along K, and so share less in L2.
-FINISH_CLOCKS = 3130.0  # For split-K's reduction kernel,
-FINISH_ROUND_CLOCKS = 633.0  # and for each eight partial results of a tile in it.
+REDUCTION_CLOCKS = 3130.0  # For split-K's reduction kernel,
+REDUCTION_ROUND_CLOCKS = 633.0  # and for each eight partial results of a tile in it.
 PARTIAL_BYTES_PER_CLOCK = 9.16
 STORE_BYTES_PER_CLOCK = 23.6
 # For a warp to compute one node of the epilogue's graph.
@@ -85,22 +85,34 @@ ARRAYS = Arithmetic(np.minimum, np.maximum, lambda a, b: np.ceil(a / b), np.wher
 _BOUNDS = ("arithmetic", "shared memory", "loads", "L2", "latency")
 
 
-class Estimates(NamedTuple):
-    seconds: Array
-    is_dram_bound: Array
+class TileCosts(NamedTuple):
+    """The clocks that depend on a GEMM's extents alone, and not on its arrays."""
+
+    busy: Array  # In mainloops and epilogues,
+    overhead: Array  # and in starting and in the reduction kernel.
+    dram_per_byte: Array  # Of A and of B.
     limits: Sequence[Array]  # For each of `_BOUNDS`: (whole or split tiles, candidate).
     items: Array
 
+
+class Estimates(NamedTuple):
+    seconds: Array
+    dram: Array
+    costs: TileCosts
+
     def describe(self, i: int) -> str:
-        last = int(self.items[1, i] > 0)
-        limits = [np.broadcast_to(limit, self.items.shape)[last, i] for limit in self.limits]
-        bound = _BOUNDS[int(np.argmax(limits))] if self.items[last, i] else "the epilogue"
-        bound = "DRAM" if self.is_dram_bound[i] else bound if self.seconds[i] else "nothing"
+        items, last = self.costs.items, int(self.costs.items[1, i] > 0)
+        limits = [np.broadcast_to(limit, items.shape)[last, i] for limit in self.costs.limits]
+        bound = _BOUNDS[int(np.argmax(limits))] if items[last, i] else "the epilogue"
+        bound = "DRAM" if self.dram[i] > self.costs.busy[i] else bound if self.seconds[i] else "nothing"
         return f"about {self.seconds[i] * 1e6:,.1f} µs, bound by {bound}"
 
 
 def _overlapped(sharpness: float, first: Any, *others: Any) -> Any:
-    return sum([clocks**sharpness for clocks in others], first**sharpness) ** (1 / sharpness)
+    total = first**sharpness
+    for clocks in others:
+        total = total + clocks**sharpness
+    return total ** (1 / sharpness)
 
 
 class _Loader(NamedTuple):
@@ -234,13 +246,24 @@ class CostModel:
         self._stored_bytes = sum(x.dtype.size for x in first.arrays[-len(first.traits.epilogue.results) :])
         self._has_transform = any(kernel.transform for kernel in kernels)
         self._has_copies = bool(self._loaders.is_copied.any())
+        self._dram_rate = DRAM_EFFICIENCY * first.target.memory_bytes_per_second / first.target.clock_hz
+        # If the loader skips the rows past the end of M, then all that counts is the number of tiles.
+        heights, skips_rows = [kernel.tile[0] for kernel in kernels], not self._loaders.overhang[0].any()
+        self._row_granule = math.gcd(*heights) if skips_rows else 0
+        self._tallest = max(heights)
 
-    def estimate(self, gemm: Gemm, schedule: Schedule) -> Estimates:
+    def equivalent(self, gemm: Extents) -> Extents:
+        """Extents with the same `tile_costs`, which many values of M share."""
+        if gemm.m < self._tallest or not self._row_granule:
+            return gemm
+        return gemm._replace(m=round_up(gemm.m, self._row_granule))
+
+    def tile_costs(self, gemm: Extents, schedule: Schedule) -> TileCosts:
         """Whole tiles run first, then the shares of split ones: some arrays have an axis for the two."""
-        rates, target = self._rates, self._target
-        if not (gemm.m and gemm.n and all(gemm.batch)):
+        rates, sm_count = self._rates, self._target.sm_count
+        if not (gemm.m and gemm.n and gemm.batch):
             nothing = np.zeros((2, len(rates.feed)))
-            return Estimates(nothing[0], nothing[0], [nothing], nothing)
+            return TileCosts(nothing[0], nothing[0], nothing, [nothing], nothing)
         totals = np.array([[gemm.m], [gemm.n]], np.float64)
         inside = np.minimum(self._loaders.extent, totals)
         partial_bytes = inside[0] * self._loaders.extent[1] * self._accumulator_bytes
@@ -258,34 +281,32 @@ class CostModel:
         tile = mainloop + tail
         period = np.where(rates.hides_epilogue, _overlapped(EPILOGUE_SHARPNESS, mainloop, tile / 2), tile)
         rounds = np.where(items, (turns - 1) * period + tile, 0)
-        clocks = rounds[0] + rounds[1]
 
-        dram_rate = DRAM_EFFICIENCY * target.memory_bytes_per_second / target.clock_hz
-        a, b = (
-            x.tensor.distinct_elements * size
-            for x, size in zip((gemm.a, gemm.b), self._loaders.size, strict=True)
-        )
+        reduction = REDUCTION_ROUND_CLOCKS / 8 * schedule.shares / np.maximum(schedule.split_tiles, 1)
+        reduction += schedule.partial_buffers * partial_bytes / (L2_BYTES_PER_CLOCK * sm_count)
+        overhead = rates.start + CTA_CLOCKS * np.minimum(schedule.blocks, sm_count)
+        overhead += np.where(schedule.shares, REDUCTION_CLOCKS + reduction, 0)
+        reads = 1 + REREAD_COST - REREAD_COST / np.array([schedule.columns, schedule.rows])
+        return TileCosts(rounds[0] + rounds[1], overhead, reads / self._dram_rate, limits, items)
+
+    def estimate(self, gemm: Gemm, costs: TileCosts) -> Estimates:
+        """Adds the DRAM traffic, and the staging copies and prologues that run as kernels of their own."""
+        if not all(gemm.extents[:3]):
+            return Estimates(costs.busy, costs.busy, costs)
+        rates, dram_rate = self._rates, self._dram_rate
+        sizes = self._loaders.size * np.array([[x.tensor.distinct_elements] for x in (gemm.a, gemm.b)], float)
         if self._has_transform and gemm.transform:
-            a += (rates.transform > 0) * _bytes(gemm.transform.source)
-        reads = a * (1 + REREAD_COST - REREAD_COST / schedule.columns) + b * (
-            1 + REREAD_COST - REREAD_COST / schedule.rows
-        )
-        dram = (reads + _bytes(*gemm.epilogue.arrays)) / dram_rate
-
-        total = _overlapped(DRAM_SHARPNESS, clocks, dram) + rates.start
-        total += BLOCK_CLOCKS * np.minimum(schedule.blocks, target.sm_count)
-        finish = FINISH_CLOCKS + FINISH_ROUND_CLOCKS / 8 * schedule.shares / np.maximum(
-            schedule.split_tiles, 1
-        )
-        finish += schedule.partial_buffers * partial_bytes / (L2_BYTES_PER_CLOCK * target.sm_count)
-        total += np.where(schedule.shares, finish, 0)
-        for is_copied, size in zip(self._loaders.is_copied, (a, b), strict=True) if self._has_copies else ():
-            total += is_copied * (COPY_CLOCKS + 2 * size / dram_rate)
+            sizes[0] += (rates.transform > 0) * _bytes(gemm.transform.source)
+        reads = sizes * costs.dram_per_byte
+        dram = reads[0] + reads[1] + _bytes(*gemm.epilogue.arrays) / dram_rate
+        total = _overlapped(DRAM_SHARPNESS, costs.busy, dram) + costs.overhead
+        if self._has_copies:
+            total += (self._loaders.is_copied * (COPY_CLOCKS + 2 * sizes / dram_rate)).sum(0)
         for prologue, is_absorbed in ((gemm.a.prologue, rates.runs_prologue), (gemm.b.prologue, 0)):
             if prologue:
                 moved = _bytes(prologue.source, prologue.result, *prologue.inputs)
                 total += (1 - is_absorbed) * (COPY_CLOCKS + moved / dram_rate)
-        return Estimates(total / target.clock_hz, dram > clocks, limits, items)
+        return Estimates(total / self._target.clock_hz, dram, costs)
 
     def _step_limits(self, occupancy: Array, requests: Array, fetched: Array) -> list[Array]:
         """The clocks of one K step, if each thing alone took time. `occupancy` is CTAs to an SM."""
@@ -306,7 +327,7 @@ class CostModel:
             rates.latency,
         ]
 
-    def _load_costs(self, gemm: Gemm, totals: Array, inside: Array, turns: Array) -> tuple[Array, Array]:
+    def _load_costs(self, gemm: Extents, totals: Array, inside: Array, turns: Array) -> tuple[Array, Array]:
         """For one K step: a CTA's clocks to request A and B row by row, and the bytes that L2 serves."""
         loaders = self._loaders
         tiles = np.ceil(totals / loaders.extent)

@@ -7,16 +7,16 @@ from typing import NamedTuple, TypeVar
 
 import numpy as np
 
-from falchion.codegen.families import FAMILIES
+from falchion.codegen.families import FAMILIES, kernel_for
 from falchion.codegen.kernel import STEP_BYTES, Kernel, can_transform
-from falchion.codegen.schedule import KernelSchedule, Schedule
+from falchion.codegen.schedule import Schedule, schedule_for
 from falchion.core.config import Config
 from falchion.core.errors import ConfigError
 from falchion.core.target import Target
 from falchion.lowering import Lowered, LoweredList
-from falchion.lowering.gemm import Gemm
+from falchion.lowering.gemm import Extents, Gemm
 from falchion.lowering.traits import Traits
-from falchion.tuner.cost import ARRAYS, Array, CostModel, Estimates, columns
+from falchion.tuner.cost import ARRAYS, Array, CostModel, Estimates, TileCosts, columns
 
 # A band of tiles is about this many rows of the result, so that a wave is roughly square.
 BAND_ROWS = 2048
@@ -88,8 +88,13 @@ class _Table:
 
     def ranks(self, gemm: Gemm) -> tuple[Array, Array, Estimates]:
         """Also each one's split-K. A split that would put no idle SM to work has an infinite rank."""
+        penalties, split_k, costs = _weighed(self, self._model.equivalent(gemm.extents))
+        estimates = self._model.estimate(gemm, costs)
+        return estimates.seconds * self._bias + penalties, split_k, estimates
+
+    def weigh(self, gemm: Extents) -> tuple[Array, Array, TileCosts]:
         schedule, wave, fewest = Schedule(gemm, self._model.tiling, ARRAYS), self._wave, self._fewest
-        tiles = np.maximum(schedule.tiles, 1) if all(gemm.sizes[:3]) else wave
+        tiles = np.maximum(schedule.tiles, 1) if all(gemm[:3]) else wave
         parts = np.floor(np.minimum(wave / tiles, schedule.steps / fewest))
         split_k = np.where(self._adds_split_k, np.maximum(parts, 1), self._split_k)
         schedule.split(split_k)
@@ -98,11 +103,11 @@ class _Table:
         suits_stream_k = (idle / launched > FEWEST_IDLE) & ((wave - idle) * schedule.steps >= fewest * wave)
         is_useful = np.where(self._adds_split_k, parts > 1, suits_stream_k | ~self._adds_stream_k)
         is_useful &= (self._needs_m < gemm.m) & (self._needs_n < gemm.n)
-        estimates = self._model.estimate(gemm, schedule)
-        return np.where(is_useful, estimates.seconds * self._bias, np.inf), split_k, estimates
+        return np.where(is_useful, 0, np.inf), split_k, self._model.tile_costs(gemm, schedule)
 
 
 table_for = lru_cache(maxsize=512)(_Table)
+_weighed = lru_cache(maxsize=256)(_Table.weigh)  # Each takes up to about 40 KB.
 
 
 def _configs(
@@ -138,7 +143,7 @@ def _splits(whole: Kernel, wanted: Config) -> Iterator[Config]:
 @lru_cache(maxsize=4096)
 def _completed(kernel: Kernel, split_k: int) -> Kernel:
     config = replace(kernel.config, stages=kernel.stages, split_k=split_k)
-    return type(kernel)(kernel.traits, config, kernel.target)
+    return kernel_for(kernel.traits, config, kernel.target)
 
 
 class Ranking:
@@ -165,7 +170,7 @@ class Ranking:
             i -= first * (i >= first)
             kernel = _completed(table.kernels[i], int(split_k[i]))
             try:
-                KernelSchedule(gemm, kernel)  # It may have too many tiles.
+                schedule_for(gemm.extents, kernel)  # It may have too many tiles.
             except ConfigError as refusal:
                 self.refusal = self.refusal or refusal
             else:

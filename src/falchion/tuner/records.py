@@ -12,6 +12,7 @@ import os
 import re
 from collections.abc import Iterator
 from contextlib import suppress
+from functools import lru_cache
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -52,7 +53,12 @@ class Record(NamedTuple):
 
 
 def folder() -> Path:
-    return cache.folder() / "records"
+    return _child(cache.folder(), "records")
+
+
+@lru_cache(maxsize=256)  # Every new size looks for records, and joining paths is slow.
+def _child(parent: Path, name: str) -> Path:
+    return parent / name
 
 
 def spell(sizes: Sizes) -> str:
@@ -120,7 +126,12 @@ def _order(tensor: Tensor) -> str:
 
 
 def _folder_of(key: dict[str, str]) -> Path:
-    return folder() / hashlib.sha256(json.dumps(key, sort_keys=True).encode()).hexdigest()[:16]
+    return _child(folder(), _digest(*key.items()))
+
+
+@lru_cache(maxsize=256)
+def _digest(*key: tuple[str, str]) -> str:
+    return hashlib.sha256(json.dumps(dict(key), sort_keys=True).encode()).hexdigest()[:16]
 
 
 def parse(data: bytes) -> Record:
@@ -165,7 +176,7 @@ def write(record: Record) -> None:
 def near(lowered: Lowered | LoweredList, wanted: Config) -> Iterator[Record]:
     """The exact record first. Then those for larger sizes, whose tiles cover these as well, nearest first."""
     found, sizes = [], sizes_of(lowered)
-    may_have_any = all(sizes) and os.path.isdir(folder())
+    may_have_any = all(sizes) and os.access(folder(), os.F_OK)
     for path in _files(_folder_of(key_of(lowered, wanted))) if may_have_any else ():
         pairs = list(zip(map(int, path.stem.split("x")), sizes, strict=True))
         distance = math.prod(max(pair) / min(pair) for pair in pairs)

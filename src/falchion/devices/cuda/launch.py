@@ -7,7 +7,7 @@ import threading
 from collections.abc import Sequence
 from typing import Any
 
-from falchion.codegen.params import TENSOR_MAP_BYTES, ParameterBlock, TensorMap
+from falchion.codegen.params import TENSOR_MAP_BYTES, ParameterBlock
 from falchion.codegen.program import Launch, Program
 from falchion.core.dtypes import BOOL, F32, F64, I64
 from falchion.core.stats import COUNTERS
@@ -60,7 +60,7 @@ class PreparedProgram:
         self.launches: list[tuple[Any, Any, int]] = []  # The arguments of cuLaunchKernelEx.
         self._scalar_fields: list[tuple[Any, int]] = []
         self._pointer_fields: list[tuple[int, int, int]] = []  # The word in the buffer, slot and offset.
-        self._maps: list[tuple[int, int, int, int, TensorMap]] = []  # The same, and `Encoder.mask`.
+        self._maps: list[tuple[int, int, int, int, Any]] = []  # The same, and `Encoder.describe`.
         self._kept: dict[bytes, int] = {}  # Where graphs read their tables from.
 
         # Tables lie together at the end of the workspace, so one copy moves them all.
@@ -97,7 +97,7 @@ class PreparedProgram:
             self._pointer_fields.append(((block + at) // 8, pointer.tensor.slot, pointer.tensor.offset))
         for at, declared in params.maps:
             tensor, word = declared.tensor, (block + at) // 8
-            self._maps.append((word, tensor.slot, tensor.offset, self._encoder.mask(tensor), declared))
+            self._maps.append((word, tensor.slot, tensor.offset, *self._encoder.describe(declared)))
 
     def __call__(self, pointers: Sequence[int], scalars: Sequence[float], stream: int) -> None:
         cuda = self._context.cuda
@@ -126,9 +126,9 @@ class PreparedProgram:
         words, previous, self._pointers = self._words, self._pointers, ()  # In case this is interrupted.
         for word, slot, offset in self._pointer_fields:
             words[word] = pointers[slot] + offset
-        for word, slot, offset, mask, declared in self._maps:
+        for word, slot, offset, mask, description in self._maps:
             if not previous:
-                self._encoder.encode(self._address + 8 * word, declared, pointers[slot] + offset)
+                self._encoder.encode(self._address + 8 * word, description, pointers[slot] + offset)
             elif previous[slot] == pointers[slot]:
                 continue
             elif status := self._encoder.replace_address(self._address + 8 * word, pointers[slot] + offset):

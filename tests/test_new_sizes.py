@@ -1,0 +1,92 @@
+"""A size that the process has not met repeats no work that depends on no size, and gets the same answers."""
+
+import collections
+import random
+import sys
+
+import numpy as np
+import pytest
+
+import falchion as fl
+from falchion import fusion
+from falchion.arrays import Layout
+from falchion.codegen.kernel import Kernel
+from falchion.core.dtypes import BF16, F32, I8
+from falchion.core.errors import ArgumentError
+from falchion.core.target import TYPICAL
+from falchion.core.tensor import Tensor, dense_strides
+from falchion.fusion import tracer
+from falchion.lowering import lower
+from falchion.tuner import cost, ranking
+
+
+def bias_gelu(x, bias):
+    return fl.gelu(x + bias)
+
+
+def matmul(m):
+    a, b, bias = (Layout.dense(BF16, shape) for shape in [(m, 4096), (4096, 4096), (4096,)])
+    return fl.explain(fl.matmul, a, b, epilogue=bias_gelu, args={"bias": bias}, device="emulator")
+
+
+def calls_made(function):
+    counts = collections.Counter()
+    sys.setprofile(lambda frame, event, _: counts.update([frame.f_code] * (event == "call")))
+    try:
+        function()
+    finally:
+        sys.setprofile(None)
+    return counts
+
+
+def test_a_new_m_traces_nothing_builds_no_kernel_and_generates_no_source():
+    first = calls_made(lambda: matmul(3001))
+    later = calls_made(lambda: matmul(3002))
+    assert matmul(3001).source is matmul(3002).source
+    assert first[cost.CostModel.tile_costs.__code__]
+    for function in (bias_gelu, Kernel.__init__, cost.CostModel.tile_costs):
+        assert not later[function.__code__]
+    assert not [code for code in later if code.co_name in ("fusion_source", "_add_struct", "digest")]
+
+
+@pytest.mark.parametrize("column_major", [False, True])
+@pytest.mark.parametrize("dtype", [BF16, I8])
+def test_sizes_that_share_tile_costs_are_ranked_as_if_alone(monkeypatch, dtype, column_major):
+    def predictions(m):
+        a = Layout(dtype, (m, 1000), (dtype.size, 8192)) if column_major else Layout.dense(dtype, (m, 1024))
+        problem = fl.explain(fl.matmul, a, Layout.dense(BF16, (a.shape[1], 776)), device="cpu").problem
+        found = ranking.Ranking(lower(problem, TYPICAL[90]), "sm90", fl.Config())
+        return [(x.config, x.seconds) for x in found]
+
+    sizes = [1, 63, 129, 255, 256, 257, 320, 321, *random.Random(0).sample(range(1, 4096), 6)]
+    shared = list(map(predictions, sizes))
+    monkeypatch.setattr(cost.CostModel, "equivalent", lambda self, extents: extents)
+    assert shared == list(map(predictions, sizes))
+
+
+FUNCTIONS = [
+    lambda x, y: fl.relu(x + y),
+    lambda x, y: (x, y * 2),
+    lambda x, y: fl.where(fl.index(0) > fl.index(1), x, y),
+    lambda x, y: x / x.shape[0] + y,
+    lambda x, y: x[..., 0::2] * y,
+    lambda x, y: fl.sum(x * y, 0),
+    lambda x, y: fl.reshape(x + y, (2, -1)),
+]
+
+
+@pytest.mark.parametrize("function", FUNCTIONS)
+def test_a_reused_trace_equals_a_fresh_one(function):
+    def outcome(trace, shape, own):
+        args = {"y": Tensor(2, BF16, own, dense_strides(own))}
+        try:
+            found = trace(function, F32, BF16, shape, shape, args)
+        except ArgumentError as error:
+            return str(error)
+        return found, [term.shape for term in found.terms.values()]
+
+    generator = np.random.default_rng(0)
+    for _ in range(200):
+        m, n, other = map(int, generator.choice([0, 1, 2, 3, 4, 6, 8], 3))
+        own = [(n,), (m, 1), (m, n), (m, n // 2), (other,), ()][generator.integers(6)]
+        assert outcome(fusion.trace, (m, n), own) == outcome(tracer.trace, (m, n), own)
