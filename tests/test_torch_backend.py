@@ -22,7 +22,6 @@ import falchion as fl
 from falchion.cli.bench.resnet import resnet
 from falchion.torch import fusion_report
 from falchion.torch.backend.rewrite import FuseEpilogues
-from falchion.torch.invoke import FUNCTIONS
 
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
 
@@ -380,26 +379,13 @@ def test_the_logger_gives_the_report(caplog):
 
 
 @pytest.mark.gpu
-def test_each_kind_of_gemm_follows_its_own_tf32_setting_as_it_runs(monkeypatch):
-    precisions = {}
-
-    def spy(name, function):
-        def run(*operands, **keywords):
-            precisions[name] = keywords["precision"]
-            return function(*operands, **keywords)
-
-        return run
-
-    for name, function in list(FUNCTIONS.items()):
-        monkeypatch.setitem(FUNCTIONS, name, spy(name, function))
-    inputs = [randn(*shape, device="cuda") for shape in ((2, 8, 9, 7), (16, 8, 1, 1), (7, 24))]
-    compiled = torch.compile(lambda x, w, b: F.conv2d(x, w) @ b, backend=DIRECT)
-    expected = F.conv2d(inputs[0].double(), inputs[1].double()) @ inputs[2].double()
-    torch.testing.assert_close(compiled(*inputs).double(), expected, rtol=1e-4, atol=1e-4)
-    assert precisions == {"conv2d": None, "matmul": None}
+def test_each_kind_of_gemm_follows_its_own_tf32_setting_as_it_runs():
+    """TF32 drops the last bit of 1 + 2**-20."""
+    x, w = torch.full((2, 8, 8, 8), 1 + 2**-20, device="cuda"), torch.eye(8, device="cuda")
+    compiled = torch.compile(lambda x, w: (F.conv2d(x, w[..., None, None]), x @ w), backend="falchion")
+    assert [torch.equal(y, x) for y in compiled(x, w)] == [True, True]
     with torch.backends.cudnn.flags(enabled=True, allow_tf32=True):
-        torch.testing.assert_close(compiled(*inputs).double(), expected, rtol=0, atol=0.1)
-    assert precisions == {"conv2d": "tf32", "matmul": None}
+        assert [torch.equal(y, x) for y in compiled(x, w)] == [False, True]
 
 
 @pytest.mark.parametrize("device", DEVICES)
