@@ -78,9 +78,9 @@ class Row:
         for swap in (False, True):
             if kernels := [kernel for kernel in self.kernels if kernel.config.swap == swap]:
                 gemm, model = self.lowered.main(swap), cost.CostModel(kernels)
-                schedule = Schedule(gemm, model.tiling, cost.ARRAYS)
+                schedule = Schedule(gemm.extents, model.tiling, cost.ARRAYS)
                 schedule.split(np.array([kernel.config.split_k for kernel in kernels]))
-                yield from model.estimate(gemm, schedule).seconds
+                yield from model.estimate(gemm, model.tile_costs(gemm.extents, schedule)).seconds
 
     def errors(self):
         """The chosen config's regret weighs most, then the fast configs' order, then the overall scale."""
