@@ -1,19 +1,9 @@
 """The values of `plan.swizzling_functor`: the order in which tiles are computed, or stream-K."""
 
-from falchion.plans.options import Swizzle
+from falchion.plans.enums import Swizzle
 
-__all__ = [
-    "HorizontalSwizzle",
-    "IdentitySwizzle1",
-    "IdentitySwizzle2",
-    "IdentitySwizzle4",
-    "IdentitySwizzle8",
-    "StridedDgradHorizontalSwizzle",
-    "StridedDgradIdentitySwizzle1",
-    "StridedDgradIdentitySwizzle4",
-    "ThreadblockSwizzleStreamK",
-    "get_swizzling_functors",
-]
+__all__ = ["get_swizzling_functors"]
+__all__ += Swizzle.__members__
 
 IdentitySwizzle1 = Swizzle.IdentitySwizzle1
 IdentitySwizzle2 = Swizzle.IdentitySwizzle2

@@ -4,26 +4,17 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from falchion.arrays.base import Form, Kind, Layout, Loan, Reading
-from falchion.arrays.foreign import DeviceArray, ForeignKind, JaxKind
+from falchion.arrays.base import Form as Form
+from falchion.arrays.base import Kind as Kind
+from falchion.arrays.base import Layout as Layout
+from falchion.arrays.base import Loan as Loan
+from falchion.arrays.base import Reading as Reading
+from falchion.arrays.foreign import DeviceArray as DeviceArray
+from falchion.arrays.foreign import ForeignKind, JaxKind
 from falchion.arrays.numpy_like import CupyKind, NumpyKind
 from falchion.arrays.pytorch import TorchKind
-from falchion.arrays.streams import stream_handle
+from falchion.arrays.streams import stream_handle as stream_handle
 from falchion.core.errors import ArgumentTypeError
-
-__all__ = [
-    "READERS",
-    "DeviceArray",
-    "Form",
-    "Kind",
-    "Layout",
-    "Loan",
-    "Reading",
-    "kind_of",
-    "read_many",
-    "reader_for",
-    "stream_handle",
-]
 
 # By a base class's package and name.
 _KINDS: dict[tuple[str, str], Callable[[], Kind]] = {

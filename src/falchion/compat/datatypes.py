@@ -10,18 +10,6 @@ from falchion.core.errors import ArgumentTypeError
 from falchion.plans.enums import DataType
 from falchion.plans.tensors import DATA_TYPES, element_type
 
-__all__ = [
-    "is_cupy_available",
-    "is_cupy_tensor",
-    "is_numpy_available",
-    "is_numpy_tensor",
-    "is_torch_available",
-    "is_torch_tensor",
-    "library_type",
-    "numpy_type",
-    "torch_type",
-]
-
 
 def library_type(inp: Any) -> DataType:
     """The `DataType` of a `DataType`, or of a NumPy, CuPy or torch type."""

@@ -19,6 +19,11 @@ def _names(module: ModuleType, names: str | None = None) -> dict[str, Any]:
     return {name: getattr(module, name) for name in (names.split() if names else module.__all__)}
 
 
+def _defined_in(module: ModuleType) -> dict[str, Any]:
+    public = {name: x for name, x in vars(module).items() if not name.startswith("_")}
+    return {name: x for name, x in public.items() if getattr(x, "__module__", None) == module.__name__}
+
+
 def _interface() -> dict[str, dict[str, Any]]:
     """Each module's names, by its path beneath `cutlass`. A package comes before its modules."""
     activations = {function.__name__: function for function in fl.epilogue.get_activations()}
@@ -37,11 +42,11 @@ def _interface() -> dict[str, dict[str, Any]]:
         ".swizzle": _names(fl.swizzle),
         ".emit": _names(fl.emit, "pytorch"),
         ".emit.pytorch": _names(fl.emit, "pytorch"),
-        ".shape": _names(shape),
+        ".shape": _defined_in(shape),
         ".library_defaults": _names(registry, "ArchOptions OptionRegistry"),
         ".utils": {},
-        ".utils.datatypes": _names(datatypes),
-        ".utils.profiler": _names(profiler, "CUDAEventProfiler"),
+        ".utils.datatypes": _defined_in(datatypes),
+        ".utils.profiler": _defined_in(profiler),
         ".backend": activations | device | memory | tile,
         ".backend.epilogue": activations,
         ".backend.library": tile,

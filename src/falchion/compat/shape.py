@@ -4,8 +4,6 @@ from dataclasses import dataclass
 
 from falchion.plans.enums import ConvMode
 
-__all__ = ["Conv2DProblemSize", "GemmCoord", "MatrixCoord"]
-
 
 @dataclass(frozen=True)
 class MatrixCoord:

@@ -31,6 +31,12 @@ ConvMode = Enum("ConvMode", "CrossCorrelation Convolution")
 SplitKMode = Enum("SplitKMode", "Serial Parallel")
 IteratorAlgorithm = Enum("IteratorAlgorithm", "Analytic Optimized FixedChannels FewChannels")
 StrideSupport = Enum("StrideSupport", "Strided Unity")
+Swizzle = Enum(
+    "Swizzle",
+    "IdentitySwizzle1 IdentitySwizzle2 IdentitySwizzle4 IdentitySwizzle8 HorizontalSwizzle "
+    "ThreadblockSwizzleStreamK "
+    "StridedDgradIdentitySwizzle1 StridedDgradIdentitySwizzle4 StridedDgradHorizontalSwizzle",
+)
 
 E = TypeVar("E", bound=Enum)
 
@@ -44,3 +50,7 @@ def member(enum: type[E], value: Any, argument: str) -> E:
             f"{argument} is {value!r}; expected a {enum.__name__}: {', '.join(enum.__members__)}"
         )
     return found
+
+
+def optional(enum: type[E], value: Any, argument: str) -> E | None:
+    return None if value is None else member(enum, value, argument)
