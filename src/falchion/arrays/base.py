@@ -44,8 +44,13 @@ class Layout(NamedTuple):
     encoding: Encoding | None = None  # The shape and strides are those of what is stored.
 
     @staticmethod
-    def dense(dtype: DType, shape: Sequence[int], gpu: int | None = None) -> "Layout":
-        return Layout(dtype, tuple(shape), tuple(s * dtype.size for s in dense_strides(shape)), gpu)
+    def dense(
+        dtype: DType, shape: Sequence[int], gpu: int | None = None, order: Sequence[int] = ()
+    ) -> "Layout":
+        """`order` lists the axes in memory, slowest first. The default is C order."""
+        axes = range(len(shape))
+        steps = dict(zip(order or axes, dense_strides([shape[axis] for axis in order or axes]), strict=True))
+        return Layout(dtype, tuple(shape), tuple(steps[axis] * dtype.size for axis in axes), gpu)
 
     @property
     def is_empty(self) -> bool:

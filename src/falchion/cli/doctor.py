@@ -12,15 +12,13 @@ from rich.text import Text
 
 import falchion as fl
 from falchion import codegen, tuner
+from falchion.arrays import Layout
 from falchion.cli.cache import describe as describe_cache
 from falchion.cli.console import make_console
 from falchion.codegen.headers import read_headers
-from falchion.core.dtypes import F16, F32
+from falchion.core.dtypes import F16
 from falchion.core.errors import DeviceError, Error
-from falchion.core.graph import Graph, Node, Result
-from falchion.core.problem import Epilogue, Matmul, Problem
 from falchion.core.target import Target, typical_target
-from falchion.core.tensor import Tensor, dense_strides
 from falchion.devices import cache
 from falchion.devices.cuda import diagnosis, driver, nvrtc
 from falchion.lowering import lower
@@ -100,10 +98,8 @@ def _cache() -> str:
 
 def _compile(target: Target) -> str:
     """Past the cache, so that the compiler really runs."""
-    shapes = [(M, K), (K, N), (M, N)]
-    a, b, d = (Tensor(slot, F16, shape, dense_strides(shape)) for slot, shape in enumerate(shapes))
-    problem = Problem(Matmul(a, b), Epilogue(Graph((Node("accum", F32),), (Result(0),)), (), (d,)))
-    lowered = lower(problem, target)
+    a, b = Layout.dense(F16, (M, K)), Layout.dense(F16, (K, N))
+    lowered = lower(fl.explain(fl.matmul, a, b, device="cpu").problem, target)
     source = codegen.generate(lowered, tuner.choose(lowered).config).source
     started = time.perf_counter()
     nvrtc.build(source, read_headers(source), target)

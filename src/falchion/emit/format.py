@@ -1,7 +1,6 @@
 """What `operation.json` is made of. Every later release must open it: to change it, add a version."""
 
-from falchion.plans.enums import MathOperation, OpcodeClass
-from falchion.plans.options import Swizzle
+from falchion.plans.enums import MathOperation, OpcodeClass, Swizzle
 
 FORMAT, VERSION = "falchion export", 1
 # The options that are members of enums, which are stored by name.

@@ -16,9 +16,9 @@ from falchion.emit.format import ENUM_OPTIONS, FORMAT, VERSION
 from falchion.fusion.recipe import Recipe
 from falchion.fusion.views import Shape
 from falchion.plans.base import OperationBase
-from falchion.plans.bindings import State, in_order
+from falchion.plans.bindings import State
 from falchion.plans.conv import Conv2d
-from falchion.plans.enums import DataType, OpcodeClass, member
+from falchion.plans.enums import DataType, OpcodeClass, member, optional
 from falchion.plans.gemm import Gemm
 from falchion.plans.grouped import GroupedGemm
 from falchion.plans.linear_combination import Function, with_rank
@@ -64,9 +64,7 @@ def make_plan(content: Mapping[str, Any]) -> OperationBase:
 
 def _options(stored: Mapping[str, Any]) -> dict[str, Any]:
     options = {name: stored[name] for name in ("tf32", "cc", "kernel_cc")}
-    options |= {
-        name: stored[name] and member(enum, stored[name], name) for name, enum in ENUM_OPTIONS.items()
-    }
+    options |= {name: optional(enum, stored[name], name) for name, enum in ENUM_OPTIONS.items()}
     tile = dict(stored["tile"])
     if given := tile.get("math_instruction"):
         opclass = member(OpcodeClass, given["opcode_class"], "opcode_class")  # Nothing reads the rest.
@@ -135,7 +133,7 @@ class _StoredArray(State):
 
     def layout(self, operands: Mapping[str, Layout]) -> Layout:
         dense = super().layout(operands)
-        return in_order(dense.dtype, dense.shape, self._order, dense.gpu)
+        return Layout.dense(dense.dtype, dense.shape, dense.gpu, self._order)
 
     def values(self, name: str, layout: Layout) -> np.ndarray[Any, Any]:
         return self._values

@@ -19,14 +19,14 @@ from falchion.emit.format import ENUM_OPTIONS, FORMAT, VERSION
 from falchion.fusion.operations import as_number
 from falchion.fusion.parameters import Role, named_parameters
 from falchion.fusion.recipe import Example, record
-from falchion.plans.base import Origin
 from falchion.plans.bindings import State, slowest_first
 from falchion.plans.environment import logger
 from falchion.plans.linear_combination import ACTIVATIONS, Function, LinearCombination
 from falchion.plans.operation import PlanOperation
 from falchion.plans.options import Options
+from falchion.plans.plan import Origin
 from falchion.plans.tensors import layout_of
-from falchion.plans.visitor import Visitor
+from falchion.plans.visitor import Visitor, as_values
 
 
 def describe(op: Any, cc: Any) -> str:
@@ -113,8 +113,7 @@ def _visitor(visitor: Visitor) -> dict[str, Any]:
     """Its recipe has the axes of each reduction, which a plan takes from the outputs that it is given."""
 
     def settled(accum: Any, /, **inputs: Any) -> tuple[Any, ...]:
-        returned = visitor.fn(accum, **inputs)
-        values = returned if isinstance(returned, tuple | list) else [returned]
+        values = as_values(visitor.fn(accum, **inputs))
         return tuple(
             value(axis=visitor.reduced_axes[name], keepdims=True) if name in visitor.reduced_axes else value
             for name, value in zip(visitor.outputs, values, strict=True)

@@ -11,7 +11,7 @@ from falchion import codegen, devices, fusion, tuner
 from falchion.arrays import Kind, Layout
 from falchion.codegen.program import Program
 from falchion.core.config import Config
-from falchion.core.convolution import CHANNELS_FIRST, CHANNELS_LAST, Convolution
+from falchion.core.convolution import CHANNELS_LAST, Convolution
 from falchion.core.dtypes import BF16, FP8, HALF, I32, INT8, DType, as_dtype
 from falchion.core.errors import ArgumentError, ArgumentTypeError
 from falchion.core.problem import Problem, ProblemList, accumulator_type, check_precision
@@ -201,10 +201,7 @@ class Request:
         if conv and conv.channels_first and len(shape) == 4 and kind.allocates_any_order:
             telling = [x for x in conv.operands if x.shape[3] > 1 and x.shape[1] * x.shape[2] > 1]
             if any(x.strides[3] == 1 for x in telling):
-                dense = Layout.dense(dtype, [shape[axis] for axis in CHANNELS_LAST], gpu)
-                return dense._replace(
-                    shape=shape, strides=tuple(dense.strides[axis] for axis in CHANNELS_FIRST)
-                )
+                return Layout.dense(dtype, shape, gpu, CHANNELS_LAST)
         return Layout.dense(dtype, shape, gpu)
 
     def _check_output(self, slot: int, shape: tuple[int, ...], dtype: DType | None) -> None:

@@ -60,7 +60,8 @@ class State:
             assert self.dtype and self.shape is not None
             return Layout.dense(self.dtype, self.shape, gpu)
         model = operands[self.like].tensor(0)
-        return in_order(self.dtype or arriving_type(model), model.shape, slowest_first(model.strides), gpu)
+        dtype = self.dtype or arriving_type(model)
+        return Layout.dense(dtype, model.shape, gpu, slowest_first(model.strides))
 
     def values(self, name: str, layout: Layout) -> np.ndarray[Any, Any]:
         """The array's initial contents."""
@@ -180,12 +181,6 @@ def slowest_first(strides: Sequence[int]) -> list[int]:
     return sorted(range(len(strides)), key=lambda axis: -abs(strides[axis]))
 
 
-def in_order(dtype: DType, shape: Sequence[int], order: Sequence[int], gpu: int | None) -> Layout:
-    """Dense, with the axes in memory as `order` lists them."""
-    dense = Layout.dense(dtype, [shape[axis] for axis in order], gpu)
-    return dense._replace(shape=tuple(shape), strides=tuple(dense.strides[i] for i in np.argsort(order)))
-
-
 def _allocate(name: str, state: State, A: Any, B: Any, stream: int | None) -> Any:
     """Allocates the kind of array that a result would be. JAX arrays are immutable, so ours replace them."""
     read = {"A": layout_of(A, "A", stream), "B": layout_of(B, "B", stream)}
@@ -195,12 +190,9 @@ def _allocate(name: str, state: State, A: Any, B: Any, stream: int | None) -> An
         kind, layout = ForeignKind(), Layout.dense(layout.dtype, layout.shape, layout.gpu)
     order = slowest_first(layout.strides)
     values = state.values(name, layout).view(f"u{layout.dtype.size}")
-    if stream is None:
-        stream = (
-            kind.current_stream(layout.gpu)
-            if kind.current_stream and layout.gpu is not None
-            else LEGACY_STREAM
-        )
+    if stream is None and kind.current_stream and layout.gpu is not None:
+        stream = kind.current_stream(layout.gpu)
+    stream = stream or LEGACY_STREAM
     pool = None if layout.gpu is None else get_pool(layout.gpu)
     if pool and pool.context.is_capturing(stream):
         raise ArgumentError(

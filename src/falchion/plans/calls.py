@@ -71,10 +71,6 @@ class PlanCall:
     def problem(self) -> Problem | ProblemList:
         return self._explanation.problem
 
-    def _choose(self, target: Target) -> tuple[Config, Config]:
-        """The first config that honours the options and can run, both as given and completed."""
-        return self._options.choose(self.problem, target, self._column_major)
-
     @cached_property
     def config(self) -> Config | None:
         """The value for the `config` keyword."""
@@ -82,7 +78,7 @@ class PlanCall:
         if len(configs) == 1 and not self._options.kernel_cc:
             return configs[0] if configs[0].given() else None
         target = devices.get_target(self._explanation.device)
-        return self._choose(target)[0] if target else None
+        return self._options.choose(self.problem, target, self._column_major)[0] if target else None
 
     @cached_property
     def keywords(self) -> dict[str, Any]:
@@ -99,9 +95,8 @@ class PlanCall:
     def operation(self, target: Target) -> PlanOperation:
         """The kernel for the call's device or, if that is the cpu, for `target`."""
         target = devices.get_target(self._explanation.device) or target
-        return PlanOperation(
-            self.problem, self._choose(target)[1], target, self._options.effective_math_operation
-        )
+        config = self._options.choose(self.problem, target, self._column_major)[1]
+        return PlanOperation(self.problem, config, target, self._options.effective_math_operation)
 
 
 def _prologue(side: str, prologue: Any, reserved: tuple[str, ...]) -> Any:

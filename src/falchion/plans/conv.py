@@ -8,11 +8,21 @@ from falchion.arrays import Layout
 from falchion.core.errors import ArgumentError, ArgumentTypeError
 from falchion.fusion.shaping import integers
 from falchion.ops import conv
-from falchion.plans.base import NATURAL, Alignments, OperationBase
+from falchion.plans.base import OperationBase
 from falchion.plans.calls import PlanCall, Settings
-from falchion.plans.enums import ConvKind, DataType, IteratorAlgorithm, SplitKMode, StrideSupport, member
+from falchion.plans.enums import (
+    ConvKind,
+    DataType,
+    IteratorAlgorithm,
+    SplitKMode,
+    StrideSupport,
+    Swizzle,
+    member,
+    optional,
+)
 from falchion.plans.operation import PlanOperation, RunResult
-from falchion.plans.options import BANDS, Swizzle
+from falchion.plans.options import BANDS
+from falchion.plans.plan import NATURAL, Alignments
 from falchion.plans.runner import MAX_CALLS, Runner
 from falchion.plans.tensors import Declared, declare, layout_of, stand_ins
 from falchion.plans.visitor import Visitor
@@ -92,8 +102,7 @@ class Conv2d(OperationBase):
         return stand_ins(self._declared, _TYPICAL_SHAPES[self._kind], alignments, {})
 
     def _set(self, algorithm: Any, stride_support: Any, swizzle: Any, activation: Any) -> None:
-        if stride_support is not None:
-            member(StrideSupport, stride_support, "stride_support")
+        optional(StrideSupport, stride_support, "stride_support")
         given = {"iterator_algorithm": algorithm, "swizzling_functor": swizzle, "activation": activation}
         for name, value in given.items():
             if value is not None:
@@ -222,9 +231,7 @@ class Conv2d(OperationBase):
 
     @iterator_algorithm.setter
     def iterator_algorithm(self, value: Any) -> None:
-        self._iterator_algorithm = (
-            None if value is None else member(IteratorAlgorithm, value, "iterator_algorithm")
-        )
+        self._iterator_algorithm = optional(IteratorAlgorithm, value, "iterator_algorithm")
 
     @property
     def swizzling_stride(self) -> int:

@@ -6,10 +6,10 @@ from falchion.arrays import Layout
 from falchion.core.errors import ArgumentError
 from falchion.ops.gemm import MATMUL
 from falchion.ops.operator import Operator
-from falchion.plans.base import NATURAL, Alignments, OperationBase
-from falchion.plans.enums import DataType, LayoutType, member
+from falchion.plans.base import OperationBase
+from falchion.plans.enums import DataType, LayoutType, Swizzle, optional
 from falchion.plans.operation import PlanOperation, RunResult
-from falchion.plans.options import Swizzle
+from falchion.plans.plan import NATURAL, Alignments
 from falchion.plans.tensors import Declared, declare, layout_of, stand_ins
 from falchion.tuner.trials import Tuning
 
@@ -144,7 +144,7 @@ class Gemm(OperationBase):
 
 
 def _read_layout(value: Any, argument: str) -> LayoutType | None:
-    order = None if value is None else member(LayoutType, value, argument)
+    order = optional(LayoutType, value, argument)
     if order is LayoutType.TensorNHWC:
         raise ArgumentError(
             f"{argument} is {order}, which is for convolutions; expected RowMajor or ColumnMajor"

@@ -8,10 +8,10 @@ from falchion import ops
 from falchion.arrays import Layout
 from falchion.core.errors import ArgumentError
 from falchion.ops.lists import checked_list, list_rules
-from falchion.plans.base import Alignments
 from falchion.plans.gemm import TYPICAL_EXTENT, Gemm
 from falchion.plans.linear_combination import LinearCombination, read_number
 from falchion.plans.operation import RunResult, waiter
+from falchion.plans.plan import Alignments
 from falchion.plans.runner import FunctionCall, Inputs, Runner
 from falchion.tuner.trials import Tuning
 

@@ -1,7 +1,6 @@
 """Turns what was set on a plan into a precision and a `Config`."""
 
 from dataclasses import dataclass, field, replace
-from enum import Enum, auto
 from typing import Any
 
 from falchion import tuner
@@ -12,21 +11,8 @@ from falchion.core.errors import ConfigError
 from falchion.core.problem import Problem, ProblemList
 from falchion.core.target import Target
 from falchion.lowering import lower
-from falchion.plans.enums import KernelScheduleType, MathOperation, OpcodeClass, TileSchedulerType
+from falchion.plans.enums import KernelScheduleType, MathOperation, OpcodeClass, Swizzle, TileSchedulerType
 from falchion.plans.tiles import TileDescription, oriented
-
-
-class Swizzle(Enum):
-    IdentitySwizzle1 = auto()
-    IdentitySwizzle2 = auto()
-    IdentitySwizzle4 = auto()
-    IdentitySwizzle8 = auto()
-    HorizontalSwizzle = auto()
-    ThreadblockSwizzleStreamK = auto()
-    StridedDgradIdentitySwizzle1 = auto()
-    StridedDgradIdentitySwizzle4 = auto()
-    StridedDgradHorizontalSwizzle = auto()
-
 
 BANDS: dict[Swizzle, int] = {
     swizzle: 1 if "Horizontal" in swizzle.name else int(swizzle.name[-1])
@@ -131,12 +117,9 @@ class Options:
             band=BANDS.get(self.swizzle) if self.swizzle else None,
         )
         has_sides = tile.threadblock_shape or (tile.cluster_shape and len(set(tile.cluster_shape[:2])) > 1)
+        shapes = {"tile": tile.threadblock_shape, "cluster": tile.cluster_shape and tile.cluster_shape[:2]}
         found = []
         for swap in (column_major, not column_major) if has_sides else (None,):
-            shapes = {
-                "tile": tile.threadblock_shape,
-                "cluster": tile.cluster_shape and tile.cluster_shape[:2],
-            }
             sides: dict[str, Any] = {name: oriented(shape, swap) for name, shape in shapes.items() if shape}
             found.append(Config(**common.given() | sides, swap=swap))
         if len(families) == len(FAMILY_NAMES) and not has_sides:

@@ -10,7 +10,7 @@ from falchion.core.errors import ArgumentError, ArgumentTypeError, DeviceError
 from falchion.core.tensor import VECTOR_BYTES, round_up
 from falchion.fusion.shaping import integers
 from falchion.ops.request import default_output_type
-from falchion.plans.enums import DataType, LayoutType, member
+from falchion.plans.enums import DataType, LayoutType, optional
 
 DATA_TYPES = {
     dtypes.F16: DataType.f16,
@@ -60,23 +60,18 @@ class Declared(NamedTuple):
 
     def stand_in(self, shape: Sequence[int], alignment: Any = None, argument: str = "") -> Layout:
         """A layout whose rows, or columns, are aligned to exactly `alignment` elements."""
-        dense = Layout.dense(self.dtype, shape)
-        if len(shape) >= 2 and self.order is LayoutType.ColumnMajor:
-            transposed = Declared(self.dtype).stand_in(
-                (*shape[:-2], shape[-1], shape[-2]), alignment, argument
-            )
-            return dense._replace(
-                strides=(*transposed.strides[:-2], transposed.strides[-1], transposed.strides[-2])
-            )
-        if alignment is None:
-            return dense
-        widest = VECTOR_BYTES // self.dtype.size
-        if alignment not in [2**power for power in range(widest.bit_length())]:
-            raise ArgumentError(
-                f"{argument} is {alignment!r}; expected a power of two up to {widest} for {self.dtype.numpy}"
-            )
-        padded = (*shape[:-1], round_up(shape[-1], widest) + int(alignment) % widest)
-        return Layout.dense(self.dtype, padded)._replace(shape=dense.shape)
+        order, padded = list(range(len(shape))), list(shape)
+        if self.order is LayoutType.ColumnMajor:
+            order[-2:] = order[-2:][::-1]
+        if alignment is not None:
+            widest = VECTOR_BYTES // self.dtype.size
+            if alignment not in [2**power for power in range(widest.bit_length())]:
+                raise ArgumentError(
+                    f"{argument} is {alignment!r}; "
+                    f"expected a power of two up to {widest} for {self.dtype.numpy}"
+                )
+            padded[order[-1]] = round_up(shape[order[-1]], widest) + int(alignment) % widest
+        return Layout.dense(self.dtype, padded, order=order)._replace(shape=tuple(shape))
 
 
 def stand_ins(
@@ -86,7 +81,7 @@ def stand_ins(
     real: Mapping[str, Layout],
 ) -> dict[str, Layout]:
     """For each declared array that has no real layout. C has D's shape, and D has C's alignment."""
-    given = dict(zip("ABC", zip(alignments, [f"alignment_{x}" for x in "ABC"], strict=True), strict=True))
+    given = {name: (x, f"alignment_{name}") for name, x in zip("ABC", alignments, strict=True)}
     return {
         name: real.get(name) or x.stand_in(shapes.get(name, shapes["D"]), *given.get(name, given["C"]))
         for name, x in declared.items()
@@ -155,9 +150,7 @@ class Tensor:
         self.shape = integers(shape, "shape")
         if min(self.shape, default=0) < 0:
             raise ArgumentError(f"shape is {shape!r}; expected no negative extent")
-        self.layout = (
-            LayoutType.RowMajor if layout_tag is None else member(LayoutType, layout_tag, "layout_tag")
-        )
+        self.layout = optional(LayoutType, layout_tag, "layout_tag") or LayoutType.RowMajor
         self.is_constant = is_constant
 
     def __repr__(self) -> str:

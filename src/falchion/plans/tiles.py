@@ -111,15 +111,14 @@ def describe(config: Config, lowered: Lowered | LoweredList, math: MathOperation
     """The `TileDescription` that selects this complete config."""
     gemm = lowered.main()
     kernel = kernel_for(lowered.main(config.swap).traits, config, lowered.target)
-    (m, n, _), threads, instruction = kernel.tile, kernel.threads, kernel.instruction_shape
+    (m, n, _), threads = kernel.tile, kernel.threads
+    instruction, accumulator = oriented(kernel.instruction_shape, config.swap), DATA_TYPES[kernel.accumulator]
     schedule = KernelScheduleType.Multistage
     if kernel.uses_tma:
         kind = "Pingpong" if kernel.pingpong else "Cooperative"
         fast = "FP8FastAccum" if gemm.precision == "fast_fp8" else ""
         schedule = KernelScheduleType[f"TmaWarpSpecialized{kind}{fast}"]
-    a, b, accumulator = (
-        DATA_TYPES[x] for x in (gemm.a.tensor.dtype, gemm.b.tensor.dtype, kernel.accumulator)
-    )
+    a, b = DATA_TYPES[gemm.a.tensor.dtype], DATA_TYPES[gemm.b.tensor.dtype]
     if gemm.precision == "tf32":
         a = b = DataType.tf32
     opclass = OpcodeClass.TensorOp if kernel.has_tensor_cores else OpcodeClass.Simt
@@ -127,12 +126,10 @@ def describe(config: Config, lowered: Lowered | LoweredList, math: MathOperation
         threadblock_shape=oriented(kernel.tile, config.swap),
         stages=kernel.stages,
         warp_count=oriented([m // threads.warp_rows, n // threads.warp_columns, 1], config.swap),
-        math_instruction=MathInstruction(
-            oriented(instruction, config.swap), a, b, accumulator, opclass, math
-        ),
+        math_instruction=MathInstruction(list(instruction), a, b, accumulator, opclass, math),
         cluster_shape=oriented([*kernel.cluster, 1], config.swap),
         kernel_schedule=schedule,
         epilogue_schedule=EpilogueScheduleType.ScheduleAuto,
         tile_scheduler=TileSchedulerType.StreamK if config.stream_k else TileSchedulerType.Default,
-        instruction_shape=oriented(instruction, config.swap),
+        instruction_shape=instruction,
     )

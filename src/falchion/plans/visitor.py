@@ -3,7 +3,7 @@
 import inspect
 import operator
 import sys
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from functools import partial
 from types import FrameType
 from typing import Any
@@ -29,6 +29,10 @@ def reduction(reduce: Function, x: Any, dim: Any) -> Any:
     return partial(reduce, x, axis=dim) if isinstance(x, Value) else reduce(x, dim)
 
 
+def as_values(returned: Any) -> Sequence[Any]:
+    return returned if isinstance(returned, (tuple, list)) else [returned]
+
+
 def _fitted(fn: Function, shapes: tuple[Shape | None, ...]) -> Function:
     """`fn`, with each result made to fit an output of that shape. It has a fingerprint if `fn` has."""
 
@@ -40,9 +44,7 @@ def _fitted(fn: Function, shapes: tuple[Shape | None, ...]) -> Function:
 
 def _fit(returned: Any, shapes: tuple[Shape | None, ...]) -> tuple[Any, ...]:
     results = []
-    for value, shape in zip(
-        returned if isinstance(returned, (tuple, list)) else [returned], shapes, strict=True
-    ):
+    for value, shape in zip(as_values(returned), shapes, strict=True):
         if isinstance(value, partial):
             rank = value.args[0].ndim
             padded = (1,) * rank + (shape or ())
@@ -98,7 +100,12 @@ class Visitor:
         }
 
         self.outputs: tuple[str, ...]  # Tracing finds them.
-        results = self._trace(self._naming).results
+        args: dict[str, Any] = {
+            name: x.tensor(slot) if isinstance(x, Layout) else fusion.ScalarArgument(slot, type(x))
+            for slot, (name, x) in enumerate((name, self.examples[name]) for name in self.inputs)
+        }
+        types, shapes = (self.accumulator, self.accumulator), (self.shape, self.shape)
+        results = fusion.trace(self._naming, *types, *shapes, args).results
         for name, result in zip(self.return_names, results, strict=True):
             if result.shape != tensors[name].shape:
                 raise ArgumentError(
@@ -112,16 +119,6 @@ class Visitor:
     def __call__(self, *args: Any, **keywords: Any) -> Any:
         return self.fn(*args, **keywords)
 
-    def _trace(self, fn: Function) -> fusion.Trace:
-        args: dict[str, Any] = {}
-        for position, name in enumerate(self.inputs):
-            example = self.examples[name]
-            is_array = isinstance(example, Layout)
-            args[name] = (
-                example.tensor(position) if is_array else fusion.ScalarArgument(position, type(example))
-            )
-        return fusion.trace(fn, self.accumulator, self.accumulator, self.shape, self.shape, args)
-
     def _naming(self, accum: Any, /, **inputs: Any) -> Any:
         try:
             returned, variables = _call_keeping_locals(self.fn, accum, inputs)
@@ -132,7 +129,7 @@ class Visitor:
                 "the epilogue computes with the result of sum or max, which is complete only when the kernel "
                 "ends; return it as it is, and do the arithmetic before it or after the run"
             ) from error
-        values = returned if isinstance(returned, tuple | list) else [returned]
+        values = as_values(returned)
         self.outputs = tuple(self._name_of(value, variables, len(values)) for value in values)
         if len(set(self.outputs)) < len(values):
             raise ArgumentError(f"the epilogue returns {self.outputs}; expected each variable once")

@@ -27,7 +27,7 @@ _DTYPES = {
 }
 
 
-class Call(NamedTuple):
+class RowCall(NamedTuple):
     ours: partial[Any]  # It has `out`.
     inputs: tuple[Tensor, ...]  # As PyTorch takes them, with any prologue already applied.
     eager: Callable[..., Any]  # Takes the inputs. In f64 it is the reference.
@@ -59,7 +59,7 @@ class Arrays:
         return torch.empty(shape, dtype=dtype, device=self.device)
 
 
-def make_call(row: Row, new: Arrays) -> Call:
+def make_call(row: Row, new: Arrays) -> RowCall:
     if row.conv:
         return (_masked if row.suite == "prologue.masks" else _convolution)(row, new)
     if row.suite.startswith("prologue."):
@@ -67,12 +67,12 @@ def make_call(row: Row, new: Arrays) -> Call:
     return (_grouped if row.suite == "grouped" else _fused if row.epilogue else _gemm)(row, new)
 
 
-def _gemm(row: Row, new: Arrays) -> Call:
+def _gemm(row: Row, new: Arrays) -> RowCall:
     *batch, m, n, k = row.shape
     a, b = new.matrix(row.layout[0], *batch, m, k), new.matrix(row.layout[1], *batch, k, n)
     out = new.result(*batch, m, n)
     ours = partial(fl.matmul, a, b, out=out, precision="tf32" if row.type == "tf32" else None)
-    return Call(ours, (a, b), torch.matmul, _gemm_peers(row, out), k)
+    return RowCall(ours, (a, b), torch.matmul, _gemm_peers(row, out), k)
 
 
 def _gemm_peers(row: Row, out: Tensor) -> dict[str, Callable[..., Any]]:
@@ -100,7 +100,7 @@ def _blas(library: str, tf32: bool, a: Tensor, b: Tensor, out: Tensor) -> Tensor
         torch.backends.cuda.preferred_blas_library(preferred)
 
 
-def _fused(row: Row, new: Arrays) -> Call:
+def _fused(row: Row, new: Arrays) -> RowCall:
     (m, n, k), epilogue, plain = row.shape, EPILOGUES[str(row.epilogue)], _gemm(row, new).ours
     a, b = plain.args
     b /= math.sqrt(k)  # Keeps accumulators near 1, where activations are nonlinear and a bias matters.
@@ -109,10 +109,10 @@ def _fused(row: Row, new: Arrays) -> Call:
     outs = tuple(new.result(*shapes[axes]) for axes in epilogue.results)
     ours = partial(plain, epilogue=epilogue.ours, args=args, out=outs if len(outs) > 1 else outs[0])
     peers = {"eager": epilogue.eager} | ({"cuBLASLt": epilogue.cublaslt} if epilogue.cublaslt else {})
-    return Call(ours, (a, b, *args.values()), epilogue.eager, peers, k, plain)
+    return RowCall(ours, (a, b, *args.values()), epilogue.eager, peers, k, plain)
 
 
-def _grouped(row: Row, new: Arrays) -> Call:
+def _grouped(row: Row, new: Arrays) -> RowCall:
     """The rows are split unevenly among the groups."""
     groups, m, n, k = row.shape
     a, b = new.matrix(row.layout[0], m, k), new.matrix(row.layout[1], groups, k, n)
@@ -120,7 +120,7 @@ def _grouped(row: Row, new: Arrays) -> Call:
     ends = (shares / shares[-1] * m).round().int()
     ours = partial(fl.grouped_matmul, a, b, offsets=ends, out=new.result(m, n))
     peers = {"_grouped_mm": lambda a, b, ends: torch._grouped_mm(a, b, offs=ends)}
-    return Call(ours, (a, b, ends), _group_by_group, peers, k)
+    return RowCall(ours, (a, b, ends), _group_by_group, peers, k)
 
 
 def _group_by_group(a: Tensor, b: Tensor, ends: Tensor) -> Tensor:
@@ -128,7 +128,7 @@ def _group_by_group(a: Tensor, b: Tensor, ends: Tensor) -> Tensor:
     return torch.cat([a[begin:end] @ matrix for (begin, end), matrix in zip(ranges, b, strict=True)])
 
 
-def _quantised(row: Row, new: Arrays) -> Call:
+def _quantised(row: Row, new: Arrays) -> RowCall:
     """int8 weights with a scale per column, or int4 with one per block. The peers get them dequantised."""
     (m, n, k), bits = row.shape, 4 if row.suite.endswith("int4") else 8
     block, limit = _INT4_BLOCK if bits == 4 else k, 2 ** (bits - 1)
@@ -139,10 +139,12 @@ def _quantised(row: Row, new: Arrays) -> Call:
         stored = fl.packed((w[:, 0::2] & 15 | w[:, 1::2] << 4).T, "int4", 0), fl.blocked(scales.T, block, 0)
     a, b, out = new.random(m, k), (w * scales.repeat_interleave(block, 1)[:, :k]).T, new.result(m, n)
     ours = partial(fl.matmul, a, stored[0], prologue_b=lambda w, s: w * s, args={"s": stored[1]}, out=out)
-    return Call(ours, (a, b), torch.matmul, _gemm_peers(row, out), k, unread_bytes=n * k * (16 - bits) // 8)
+    return RowCall(
+        ours, (a, b), torch.matmul, _gemm_peers(row, out), k, unread_bytes=n * k * (16 - bits) // 8
+    )
 
 
-def _convolution(row: Row, new: Arrays) -> Call:
+def _convolution(row: Row, new: Arrays) -> RowCall:
     """On channels-last tensors."""
     batch, side, channels, filters, taps, stride, padding = row.shape
     x, w = (batch, channels, side, side), (filters, channels, taps, taps)
@@ -163,15 +165,15 @@ def _convolution(row: Row, new: Arrays) -> Call:
         unread_bytes = batch * channels * (side**2 - min(side, row.output_side * taps) ** 2) * a.itemsize
     if not row.epilogue:
         eager = partial(_convolve, row, out)
-        return Call(plain, (a, b), eager, {"cuDNN": partial(with_cudnn, eager)}, terms, None, unread_bytes)
+        return RowCall(plain, (a, b), eager, {"cuDNN": partial(with_cudnn, eager)}, terms, None, unread_bytes)
     args = {"bias": new.random(filters, 1, 1), "residual": _channels_last(new.random(*y))}
     ours = partial(plain, epilogue=_bias_residual_relu, args=args, out=torch.empty_like(out))
     eager = partial(_eager_block, row)
     peers: Any = {"cuDNN": partial(with_cudnn, eager), "cuDNN fused": partial(with_cudnn, _fused_block, row)}
-    return Call(ours, (a, b, *args.values()), eager, peers, terms, plain, unread_bytes)
+    return RowCall(ours, (a, b, *args.values()), eager, peers, terms, plain, unread_bytes)
 
 
-def _masked(row: Row, new: Arrays) -> Call:
+def _masked(row: Row, new: Arrays) -> RowCall:
     """Two bit masks on the weights' mantissas, under a flag. The peer is our convolution without them."""
     call = _convolution(row, new)
     (x, w), plain = call.inputs, call.ours

@@ -13,7 +13,7 @@ import falchion as fl
 
 
 @dataclass(frozen=True)
-class Epilogue:
+class Fusion:
     ours: Callable[..., Any]
     # Takes a, b and the arguments. It is the eager peer, what torch.compile is given, and in f64 the
     # reference. Each is a function of its own because torch.compile limits the variants of one function.
@@ -88,15 +88,15 @@ def _swiglu_eager(a: Tensor, b: Tensor) -> Any:
 
 
 EPILOGUES = {
-    "bias_gelu": Epilogue(_bias_gelu, _bias_gelu_eager, _bias_gelu_cublaslt, {"bias": "n"}, ("mn",)),
-    "bias_gelu_saved": Epilogue(
+    "bias_gelu": Fusion(_bias_gelu, _bias_gelu_eager, _bias_gelu_cublaslt, {"bias": "n"}, ("mn",)),
+    "bias_gelu_saved": Fusion(
         _bias_gelu_saved, _bias_gelu_saved_eager, _bias_gelu_saved_cublaslt, {"bias": "n"}, ("mn", "mn")
     ),
-    "gelu_backward_dbias": Epilogue(
+    "gelu_backward_dbias": Fusion(
         _gelu_backward_dbias, _gelu_backward_dbias_eager, None, {"z": "mn"}, ("mn", "n")
     ),
-    "residual_sumsq": Epilogue(
+    "residual_sumsq": Fusion(
         _residual_sumsq, _residual_sumsq_eager, _residual_sumsq_cublaslt, {"r": "mn"}, ("mn", "m")
     ),
-    "swiglu": Epilogue(_swiglu, _swiglu_eager, None, {}, ("mh",)),
+    "swiglu": Fusion(_swiglu, _swiglu_eager, None, {}, ("mh",)),
 }

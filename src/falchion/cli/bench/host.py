@@ -17,7 +17,7 @@ from typing import Any
 import torch
 
 import falchion as fl
-from falchion.cli.bench.calls import Call
+from falchion.cli.bench.calls import RowCall
 from falchion.cli.bench.cases import Case
 from falchion.cli.bench.measure import compile_ahead
 from falchion.cli.bench.timing import Rotating
@@ -129,7 +129,7 @@ def new_sizes(figures: dict[str, Any]) -> Iterator[str]:
         yield line
 
 
-def _shrunk(call: Call, size: int) -> partial[Any]:
+def _shrunk(call: RowCall, size: int) -> partial[Any]:
     (a, *others), keywords = call.ours.args, call.ours.keywords
     changed = {"out": keywords["out"][:size]}
     if "offsets" in keywords:

@@ -47,26 +47,20 @@ class _Launch(ctypes.Structure):
     )
 
 
-class _Runtime:
-    """The library holds one machine, so a process loads it once and its threads take turns."""
-
-    def __init__(self) -> None:
-        self.lock = threading.Lock()
-        self._library: ctypes.CDLL | None = None
-        if hasattr(os, "register_at_fork"):  # A child must not inherit a launch that is half done.
-            os.register_at_fork(
-                before=self.lock.acquire, after_in_parent=self.lock.release, after_in_child=self.lock.release
-            )
-
-    def load(self, compiler: Compiler) -> ctypes.CDLL:
-        with self.lock:
-            if self._library is None:
-                self._library = load_runtime(compiler)
-                self._library.fl_emulator_launch.restype = ctypes.c_char_p
-            return self._library
+# The runtime holds one machine, so a process loads it once and its threads take turns.
+_lock = threading.Lock()
+_runtime: ctypes.CDLL | None = None
+if hasattr(os, "register_at_fork"):  # A child must not inherit a launch that is half done.
+    os.register_at_fork(before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release)
 
 
-_RUNTIME = _Runtime()
+def _loaded_runtime(compiler: Compiler) -> ctypes.CDLL:
+    global _runtime
+    with _lock:
+        if _runtime is None:
+            _runtime = load_runtime(compiler)
+            _runtime.fl_emulator_launch.restype = ctypes.c_char_p
+        return _runtime
 
 
 class EmulatedLaunch:
@@ -75,7 +69,7 @@ class EmulatedLaunch:
     def __init__(self, launch: Launch, target: Target, compiler: Compiler) -> None:
         _check_limits(launch, target)
         self._launch, self._capability = launch, target.capability
-        self._run = _RUNTIME.load(compiler).fl_emulator_launch
+        self._run = _loaded_runtime(compiler).fl_emulator_launch
         library = load_kernels(compiler, launch.source, target.capability)
         try:
             self._kernel = ctypes.addressof(ctypes.c_char.in_dll(library, f"fl_kernel_{launch.name}"))
@@ -102,7 +96,7 @@ class EmulatedLaunch:
             shared_bytes=launch.shared_bytes,
             cluster=launch.cluster,
         )
-        with _RUNTIME.lock:
+        with _lock:
             COUNTERS.launches += 1
             fault = self._run(ctypes.byref(request))
         if fault:
