@@ -33,6 +33,17 @@ class Settings:
     prologues: tuple[Function | None, Function | None] = (None, None)
 
 
+class _HashedOnce(Signature):
+    """Every run looks it up, and hashing a tuple visits all that is in it."""
+
+    @cached_property
+    def _hash(self) -> int:
+        return super().__hash__()
+
+    def __hash__(self) -> int:
+        return self._hash
+
+
 class PlanCall:
     """Each array is given as its Layout. `device` is None for the default device."""
 
@@ -88,9 +99,8 @@ class PlanCall:
     def signature(self, given: Signature) -> Signature:
         """That of this call, given one with its arrays and only the user's own functions."""
         epilogue = RETRACE if given.epilogue is RETRACE else functions_key(self.epilogue)
-        return given._replace(
-            out_dtype=self.out_dtype, epilogue=epilogue, precision=self.precision, config=self.config
-        )
+        own = given._replace(out_dtype=self.out_dtype, precision=self.precision, config=self.config)
+        return _HashedOnce(*own._replace(epilogue=epilogue))
 
     def operation(self, target: Target) -> PlanOperation:
         """The kernel for the call's device or, if that is the cpu, for `target`."""
