@@ -93,7 +93,7 @@ def test_doctor_judges_each_gpu(monkeypatch, capsys):
     assert "ok   GPU 1" in out and "for sm_80" in out and "on cuda:1" in out
 
 
-def test_doctor_finds_a_bad_cache_and_a_wrong_product(no_driver, empty_cache, monkeypatch, capsys):
+def test_doctor_finds_a_bad_cache_and_a_wrong_result(no_driver, empty_cache, monkeypatch, capsys):
     empty_cache.write_text("a file")
     monkeypatch.setattr(fl, "matmul", lambda *arguments, **keywords: None)
     assert main(["doctor"]) == 1

@@ -234,6 +234,6 @@ def test_a_copied_plan_keeps_the_fractions_that_its_prologue_makes(monkeypatch):
     plan = fl.Gemm(element=np.int8, element_C=np.int32, element_D=np.float32)
     plan.prologue_B = lambda b, scale: (b * scale).astype("f16")
     plan.bind(scale=0.25)
-    twin = copy.deepcopy(plan)
+    copied = copy.deepcopy(plan)
     plan.bind(scale=1.0)
-    np.testing.assert_array_equal(twin.run(A, B).D, PRODUCT / 4)
+    np.testing.assert_array_equal(copied.run(A, B).D, PRODUCT / 4)

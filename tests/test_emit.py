@@ -73,7 +73,7 @@ def assert_linear(got, a, b, c, alpha, beta, activation=lambda x: x):
     assert_close(to_numpy(got), activation(product + added), error)
 
 
-def test_a_product(device, monkeypatch):
+def test_a_gemm(device, monkeypatch):
     monkeypatch.setenv("FALCHION_DEVICE", device)
     plan = fl.Gemm(element=torch.float16, layout=fl.LayoutType.RowMajor)
     plan.activation = ("leaky_relu", 0.25)
@@ -97,7 +97,7 @@ def test_every_type_in_every_operation(types):
     keywords = {f"element_{name}": dtype for name, dtype in zip("ABD", types, strict=True)}
     a, b = random_array(RNG, (M, K), types[0]), random_array(RNG, (K, N), types[1])
     x, w = tensor(a), tensor(b)
-    # A 1x1 convolution of each kind is the same product.
+    # A 1x1 convolution of each kind is the same GEMM.
     image, same = x.T[None, :, :, None], {"padding": 0}
     results = [
         exported(fl.Gemm(**keywords))(x, w),
@@ -219,10 +219,10 @@ def test_convolutions(put, kind):
 
 
 def test_signatures():
-    product = "A B C=None alpha=1 beta=0 named"
+    gemm = "A B C=None alpha=1 beta=0 named"
     fprop = "A B C=None stride=(1, 1) padding=(1, 1) dilation=(1, 1) alpha=1 beta=0 split_k_mode=serial "
     fprop += "split_k_slices=1 named"
-    expected = {fl.Gemm: product, fl.GroupedGemm: product, fl.Conv2dFprop: fprop}
+    expected = {fl.Gemm: gemm, fl.GroupedGemm: gemm, fl.Conv2dFprop: fprop}
     expected |= {fl.Conv2dDgrad: "input_size " + fprop, fl.Conv2dWgrad: "weight_size " + fprop}
     for make, words in expected.items():
         found = inspect.signature(exported(make(element=np.float16))).parameters.values()

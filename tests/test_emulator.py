@@ -46,12 +46,12 @@ def assert_product(d, a, b):
 
 
 @pytest.mark.parametrize("header", HEADERS, ids=lambda path: path.name)
-def test_everything_in_hw_has_a_twin(header):
+def test_everything_in_hw_has_an_emulated_version(header):
     declared = r"^(?:FL_DEVICE \S+|constexpr \w+|struct|#define(?= (?:FL_UNROLL|FL_KERNEL|FL_WGMMA))) (\w+)"
     names = set(re.findall(declared, header.read_text(), re.MULTILINE))
-    twin = (Path(emulator.__file__).parent / "hw" / header.name).read_text()
+    emulated = (Path(emulator.__file__).parent / "hw" / header.name).read_text()
     assert names
-    assert names <= set(re.findall(r"\w+", twin))
+    assert names <= set(re.findall(r"\w+", emulated))
 
 
 WGMMAS = [

@@ -286,7 +286,7 @@ def test_f64_scalars_keep_their_precision():
 
 
 def integer_case():
-    """Its sums and its C have more bits than f32 holds."""
+    """Its accumulators and its C have more bits than f32 holds."""
     a = RNG.integers(100, 128, (24, 2048), np.int8)
     b = RNG.integers(100, 128, (40, 2048), np.int8).T * np.where(np.arange(40) % 2, 1, -1).astype(np.int8)
     return a, b, random_array(RNG, (24, 40), np.int32) // 4, a.astype(object) @ b.astype(object)

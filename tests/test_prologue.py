@@ -148,7 +148,7 @@ def test_refusals(keywords, message):
         fl.matmul(A, B, **keywords, device="cpu")
 
 
-def test_grouped_products(device, rng, monkeypatch):
+def test_grouped_gemms(device, rng, monkeypatch):
     a, b, mask = integers(rng, 20, 32), integers(rng, 3, 32, 16, low=-8, high=8), integers(rng, 3, 1, 16)
     keywords = {"prologue_b": lambda b, mask: b ^ mask, "device": device}
     parts, packed = np.split(a, [5, 12]), fl.packed(pack(b, 1), "int4", 1)

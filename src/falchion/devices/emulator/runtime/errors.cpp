@@ -24,8 +24,8 @@ std::string format(const char* text, ...) {
 
 static const char* file_of(const Site& site) { return site.file + (strncmp(site.file, "./", 2) ? 0 : 2); }
 
-std::string describe(const Step& step) {
-  return format("%s at %s:%d", step.name, file_of(step.site), step.site.line);
+std::string describe(const HwCall& hw_call) {
+  return format("%s at %s:%d", hw_call.name, file_of(hw_call.site), hw_call.site.line);
 }
 
 // The fibers are simply abandoned. This allocates nothing, because signal handlers call it.
@@ -35,10 +35,10 @@ void fail(const char* text, ...) {
   va_start(arguments, text);
   vsnprintf(what, sizeof what, text, arguments);
   va_end(arguments);
-  const Step& step = self->step;
+  const HwCall& hw_call = self->hw_call;
   char where[512] = "";
-  if (step.name)
-    snprintf(where, sizeof where, " (%s at %s:%d)", step.name, file_of(step.site), step.site.line);
+  if (hw_call.name)
+    snprintf(where, sizeof where, " (%s at %s:%d)", hw_call.name, file_of(hw_call.site), hw_call.site.line);
   snprintf(message, sizeof message, "block %d, thread %d: %s%s", self->block->index, self->index, what,
            where);
   _longjmp(host, 1);
@@ -47,8 +47,8 @@ void fail(const char* text, ...) {
 static std::string describe_wait(const Thread& thread) {
   if (thread.exited) return "exited";
   const Barrier* barrier = thread.awaited;
-  if (!barrier) return describe(thread.step);
-  return describe(thread.step) +
+  if (!barrier) return describe(thread.hw_call);
+  return describe(thread.hw_call) +
          format(", on the barrier at shared byte %u, whose phase %d lacks %d of %d arrivals and %d bytes",
                 barrier->address, barrier->phase, barrier->missing_arrivals, barrier->arrivals,
                 barrier->missing_bytes);
@@ -72,7 +72,7 @@ void fail_in_deadlock() {
 }
 
 void require(const char* instruction, int capability, Site site) {
-  self->step = {instruction, site};
+  self->hw_call = {instruction, site};
   if (launch.capability < capability)
     fail("sm%d lacks this instruction, which needs sm%d", launch.capability, capability);
   if (interrupted) fail("interrupted");
@@ -122,7 +122,7 @@ class SignalGuard {
       sigaction(number, &next, nullptr);  // The faulting instruction runs again, and that handler gets it.
       return;
     }
-    const char* after = self->step.name ? ", after its last call into hw" : "";
+    const char* after = self->hw_call.name ? ", after its last call into hw" : "";
     if (number == SIGFPE) fail("divides an integer by zero%s", after);
     if (number == SIGILL || number == SIGTRAP) fail("traps%s", after);
     fail("touches the invalid address %p or overflows its stack%s", info->si_addr, after);

@@ -38,7 +38,7 @@ struct Launch {
 };
 
 // An instruction, as errors name it.
-struct Step {
+struct HwCall {
   const char* name;
   Site site;
 };
@@ -113,7 +113,7 @@ struct Thread {
   Block* block = nullptr;
   jmp_buf* resume = nullptr;  // Where it resumes; `paused` once it has started.
   jmp_buf paused;
-  Step step = {};
+  HwCall hw_call = {};
   void* operands = nullptr;  // Its operands for a warp-wide instruction.
   const Barrier* awaited = nullptr;
   int proxy_fences = 0;
@@ -149,7 +149,7 @@ struct Block {
 struct Event {
   enum Kind { remote_arrival, tma_load, end_of_wait } kind;
   Thread* issuer;
-  Step step;
+  HwCall hw_call;
   Barrier* barrier;  // The one that it signals, if any.
   std::function<void()> land;
 };
@@ -164,7 +164,7 @@ inline Thread* self;  // The thread that is running.
 [[gnu::format(printf, 1, 2)]] std::string format(const char* text, ...);
 [[noreturn, gnu::format(printf, 1, 2)]] void fail(const char* text, ...);
 [[noreturn]] void fail_in_deadlock();
-std::string describe(const Step&);
+std::string describe(const HwCall&);
 void require_hopper(const char* instruction, Site);
 
 // scheduler.cpp

@@ -81,7 +81,7 @@ void barrier_arrive_at(u32 address, int rank, Site site) {
   require("barrier_arrive_at", 90, site);
   if (rank == self->block->rank) return arrive(address, 0);
   Barrier* barrier = &barrier_for_async(address, rank);
-  events.push_back({Event::remote_arrival, self, self->step, barrier, [barrier] {
+  events.push_back({Event::remote_arrival, self, self->hw_call, barrier, [barrier] {
                       if (update(*barrier, 1, 0)) wake(barrier->waiting);
                     }});
 }

@@ -89,14 +89,14 @@ void begin_async_read(u32 offset) {
   if (cell.writer && cell.writer->proxy_fences == cell.fences)
     fail("reads shared byte %u, which thread %d wrote with no fence_async_proxy since", offset,
          cell.writer->index);
-  cell.async_reader = self->step.name;
+  cell.async_reader = self->hw_call.name;
   ++cell.async_readers;
 }
 
 void begin_async_write(Block& block, u32 offset) {
   Cell& cell = check_for_race(block, offset, Access::write);
   cell = {};
-  cell.async_writer = self->step.name;
+  cell.async_writer = self->hw_call.name;
 }
 
 void copy_async(u32 to, const void* from, int bytes, Site site) {

@@ -46,10 +46,10 @@ static void land(size_t position) {
   const Event event = std::move(events[position]);
   events.erase(events.begin() + position);
   self = event.issuer;
-  const Step later = self->step;
-  self->step = event.step;
+  const HwCall later = self->hw_call;
+  self->hw_call = event.hw_call;
   event.land();
-  self->step = later;
+  self->hw_call = later;
 }
 
 // Delivers the remote arrivals that `chosen` picks among the first `count` events.
@@ -126,8 +126,8 @@ bool last_of_warp(void* operands) {
   Warp& warp = *self->warp;
   if (warp.met) {
     const Thread& other = warp.lanes[__builtin_ctz(warp.met)];
-    if (other.step.name != self->step.name && strcmp(other.step.name, self->step.name))
-      fail("its warp has diverged: thread %d is in %s", other.index, describe(other.step).c_str());
+    if (other.hw_call.name != self->hw_call.name && strcmp(other.hw_call.name, self->hw_call.name))
+      fail("its warp has diverged: thread %d is in %s", other.index, describe(other.hw_call).c_str());
   }
   self->operands = operands;
   warp.met |= 1u << self->index % warp_size;

@@ -198,7 +198,7 @@ void wgmma_commit(Site site) {
 void wgmma_wait(int pending, Site site) {
   require_hopper("wgmma_wait", site);
   if (last_of_warp(nullptr)) {
-    events.push_back({Event::end_of_wait, self, self->step, nullptr, [pending] {
+    events.push_back({Event::end_of_wait, self, self->hw_call, nullptr, [pending] {
                         self->warp->wgmmas.finish_all_but(pending, finish_wgmma);
                         wake(*self->warp);
                       }});

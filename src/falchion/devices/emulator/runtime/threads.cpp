@@ -92,14 +92,14 @@ static void check_block_exit(const Block& block) {
           "its block exits while the barrier at shared byte %u can still be signalled by block %d, thread "
           "%d: %s",
           event.barrier->address, event.issuer->block->index, event.issuer->index,
-          describe(event.step).c_str());
+          describe(event.hw_call).c_str());
   for (size_t warp = 0; warp < block.warps.size(); ++warp)
     if (block.warps[warp].wgmma_history != block.warps[warp / 4 * 4].wgmma_history)
       fail("warps %zu and %zu of one warpgroup issued different wgmmas", warp / 4 * 4, warp);
 }
 
 void exit_thread() {
-  self->step = {};
+  self->hw_call = {};
   self->exited = true;
   if (!self->stores.operations.empty()) fail("exits while its TMA store may still read shared memory");
   if (!self->warp->wgmmas.operations.empty()) fail("exits while its wgmma is unfinished");

@@ -115,7 +115,7 @@ static void start_load(const Box& box, u32 barrier_address, int rank) {
   Barrier* barrier = &barrier_for_async(barrier_address, rank);
   for_each_cell(box, [&](u32 offset, const u8*, int) { begin_async_write(*barrier->block, offset); });
   events.push_back(
-      {Event::tma_load, self, self->step, barrier, [box, barrier] { land_load(box, *barrier); }});
+      {Event::tma_load, self, self->hw_call, barrier, [box, barrier] { land_load(box, *barrier); }});
 }
 
 static void start_multicast(const Box& box, u32 barrier, u32 ranks) {
@@ -200,7 +200,7 @@ static void finish_store(const Box& box) {
 void wait_for_tma_stores(int pending, Site site) {
   require("wait_for_tma_stores", 90, site);
   if (self->stores.ends.size() <= size_t(pending)) return;
-  events.push_back({Event::end_of_wait, self, self->step, nullptr, [pending] {
+  events.push_back({Event::end_of_wait, self, self->hw_call, nullptr, [pending] {
                       self->stores.finish_all_but(pending, finish_store);
                       std::vector<Thread*> waiting = {self};
                       wake(waiting);
