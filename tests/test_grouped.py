@@ -179,6 +179,18 @@ def test_a_list_with_arguments_of_its_own(device, rng):
         np.testing.assert_allclose(tops[i], expected.max(0), atol=1e-3)
 
 
+@pytest.mark.parametrize("keyword", ["epilogue", "prologue_a"])
+def test_a_list_follows_each_gemms_own_constants(device, keyword, rng):
+    """Every call has the same two graphs. Only which GEMM has which changes."""
+    a = [rng.integers(-4, 5, (m, 16)).astype(np.float16) for m in (2, 3, 5)]
+    b, scale = rng.integers(-4, 5, (16, 24)).astype(np.float16), {2: 2.0, 3: 3.0, 5: 2.0}
+    keywords = {keyword: lambda x: x * scale[x.shape[0]], "device": device}
+    for change in ({}, {5: 3.0}, {2: 3.0, 3: 2.0}):
+        scale.update(change)
+        for x, got in zip(a, fl.grouped_matmul(a, [b] * 3, **keywords), strict=True):
+            np.testing.assert_array_equal(got, scale[len(x)] * x.astype(np.float64) @ b)
+
+
 def test_a_long_list_of_tensors_is_read_as_a_short_one_is(device, rng):
     torch = gpu_torch() if device == "cuda" else pytest.importorskip("torch")
     a = [random_array(rng, (9 + i, 16), np.float32) for i in range(6)]

@@ -224,6 +224,7 @@ def test_an_array_of_another_type_is_named(name):
         ({"D": 1.0}, "D, of type float, cannot be read"),
         ({"C": np.stack([C, C]), "beta": 1}, "C has shape"),
         ({"alpha": "1"}, "alpha is of type str"),
+        ({"alpha": 10**400}, "integer of 1329 bits is too large"),
         ({"visitor_args": {}}, "no epilogue_visitor"),
         ({"stream": "default"}, "stream is of type str"),
     ],

@@ -4,9 +4,11 @@ import os
 import shutil
 import subprocess
 import sys
+from importlib.metadata import distributions
 from pathlib import Path
 
 import pytest
+from packaging.requirements import Requirement
 
 ROOT = Path(__file__).parent.parent
 
@@ -32,6 +34,13 @@ def site(tmp_path_factory):
     subprocess.run([sys.executable, "-m", "pip", *install], check=True)
     shutil.rmtree(checkout)
     return site
+
+
+def test_the_wheel_excludes_broken_bindings(site):
+    """cuda-bindings 12.9.1 does not work beside cuda-pathfinder 1.10."""
+    (wheel,) = distributions(path=[str(site)])
+    requirements = [x for x in map(Requirement, wheel.requires) if x.name == "cuda-bindings"]
+    assert not all("12.9.1" in x.specifier for x in requirements)
 
 
 def test_the_installed_wheel_is_whole_and_runs_the_demo_without_nvcc(site, tmp_path):

@@ -11,7 +11,7 @@ from falchion.arrays import Layout
 from falchion.core.dtypes import F32, F64, I32, I64, DType
 from falchion.core.errors import ArgumentError, ArgumentTypeError
 from falchion.fusion import functions, unless_zero
-from falchion.fusion.operations import as_number
+from falchion.fusion.operations import as_number, check_constant
 from falchion.fusion.views import Shape
 from falchion.plans.tensors import Declared
 
@@ -71,7 +71,7 @@ def read_number(value: Any, name: str) -> float:
     number = as_number(value)
     if number is None:
         raise ArgumentTypeError(f"{name} is of type {type(value).__name__}; expected a number")
-    return float(number)
+    return float(check_constant(number))
 
 
 def read_activation(given: Any) -> tuple[Function, float | None]:
