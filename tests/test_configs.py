@@ -7,7 +7,9 @@ from problem_helpers import dense, problem
 
 import falchion as fl
 from falchion import tuner
+from falchion.codegen.families import FAMILIES, Sm80
 from falchion.codegen.params import divisor
+from falchion.core import config as config_module
 from falchion.core.dtypes import BF16, E4M3, F16, F32, F64, I8, I32
 from falchion.core.target import TYPICAL
 from falchion.devices import get_target
@@ -44,7 +46,7 @@ def test_malformed_fields(fields, message):
         (90, F32, {"family": "sm90"}, "would round f32"),
         (90, F64, {"family": "sm90"}, "no f64 mode"),
         (80, F16, {"cluster": (2, 1)}, "only sm90 has clusters"),
-        (90, F16, {"cluster": (4, 4)}, "at most 8 blocks"),
+        (90, F16, {"cluster": (4, 4)}, "at most 8 CTAs"),
         (90, F16, {"tile": (64, 8, 64), "cluster": (2, 1)}, "multiple of 8"),
         (90, F16, {"tile": (128, 256, 64), "schedule": "pingpong"}, "need 256 registers"),
         (90, F16, {"tile": (192, 256, 64), "schedule": "cooperative"}, "at most 200"),
@@ -81,6 +83,15 @@ def test_the_best_family_is_chosen_and_fits(capability, dtype, precision, family
     assert None not in vars(config).values()
     launches = program_for(posed, target, config).launches
     assert max(launch.shared_bytes for launch in launches) <= target.shared_bytes
+
+
+def test_a_new_family_needs_only_its_class_and_its_name(monkeypatch):
+    assert tuple(FAMILIES) == config_module.FAMILY_NAMES
+    monkeypatch.setitem(FAMILIES, "sm100", type("Sm100", (Sm80,), {"family": "sm100"}))
+    monkeypatch.setattr(config_module, "FAMILY_NAMES", tuple(FAMILIES))
+    a, wanted = np.zeros((256, 256), np.float16), fl.Config(family="sm100")
+    found = fl.explain(fl.matmul, a, a, config=wanted, device="emulator:sm100")
+    assert found.program.launches[0].name == "falchion_sm100" and "mainloop/sm100.cuh" in found.source
 
 
 def test_a_tile_is_found_in_whichever_family_has_it():

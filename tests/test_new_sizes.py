@@ -46,7 +46,7 @@ def test_a_new_m_traces_nothing_builds_no_kernel_and_generates_no_source():
     assert first[cost.CostModel.tile_costs.__code__]
     for function in (bias_gelu, Kernel.__init__, cost.CostModel.tile_costs):
         assert not later[function.__code__]
-    assert not [code for code in later if code.co_name in ("fusion_source", "_add_struct", "digest")]
+    assert not [code for code in later if code.co_name in ("_config_struct", "_add_struct", "digest")]
 
 
 @pytest.mark.parametrize("column_major", [False, True])

@@ -67,7 +67,7 @@ def _bindings() -> str:
     try:
         from cuda import bindings
     except ImportError as error:
-        raise DeviceError(str(diagnosis.no_bindings(error))) from error
+        raise diagnosis.no_bindings(error) from error
     return f"cuda-bindings {bindings.__version__}"
 
 

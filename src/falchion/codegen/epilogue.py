@@ -30,9 +30,7 @@ def tma_output_class(kernel: Kernel, array: ArrayTraits) -> str | None:
     return "GroupTmaOutput" if kernel.traits.grouped_axis == "m" else "TmaOutput"
 
 
-def epilogue_members(
-    kernel: Kernel, inputs: Sequence[Tensor], outputs: Sequence[Tensor]
-) -> dict[str, Member]:
+def epilogue_members(kernel: Kernel, inputs: Sequence[Tensor], outputs: list[Tensor]) -> dict[str, Member]:
     """`outputs` are where the kernel stores: for a reduction, that is its buffer of partial results."""
     graph = kernel.traits.epilogue
     read = [inputs[node.detail] for node in graph.nodes if node.op == "input"]
@@ -53,10 +51,6 @@ def _output_member(kernel: Kernel, array: ArrayTraits, tensor: Tensor) -> Member
     return tensor_map if by_tma == "TmaOutput" else {"map": tensor_map, **strided(tensor, writable=True)}
 
 
-def fusion_source(kernel: Kernel) -> str:
-    return _FusionWriter(kernel).source()
-
-
 def _layout(halved: bool) -> str:
     return "Halved" if halved else "Full"
 
@@ -65,7 +59,7 @@ def _block(head: str, body: Iterable[str], tail: str = "}") -> list[str]:
     return [f"{head} {{", *(f"  {line}" for line in body), tail]
 
 
-class _FusionWriter:
+class FusionWriter:
     def __init__(self, kernel: Kernel) -> None:
         self._kernel, self.graph = kernel, kernel.traits.epilogue
         reads = [position for position, node in enumerate(self.graph.nodes) if node.op == "input"]
@@ -84,8 +78,8 @@ class _FusionWriter:
         if array.access is Access.WRITE_REDUCED:
             assert result.reduction
             over = ", ".join(str(axis in result.axes).lower() for axis in (-2, -1))
-            reducer = REDUCERS[result.reduction].cpp
-            return f"ReducedOutput<{reducer}<{array.dtype}>, {_layout(array.halved)}, {over}>"
+            reducer = f"{REDUCERS[result.reduction].cpp}<{array.dtype}>"
+            return f"ReducedOutput<{reducer}, {_layout(array.halved)}, {over}>"
         if array.access is Access.WRITE_DIRECT:
             return f"DirectOutput<{common}>"
         if by_tma := tma_output_class(self._kernel, array):

@@ -1,23 +1,22 @@
 """The source and the launches of a GEMM's own kernels."""
 
-from collections.abc import Sequence
 from functools import lru_cache
 
-from falchion.codegen.epilogue import epilogue_members, fusion_source, tma_output_class
+from falchion.codegen.epilogue import FusionWriter, epilogue_members, tma_output_class
 from falchion.codegen.kernel import Kernel
 from falchion.codegen.params import Member, ParameterBlock, Pointer, bound_member, divisor, int32
 from falchion.codegen.program import EntryPoint, Launch, Outline, render
-from falchion.codegen.schedule import schedule_for, scheduler_of
+from falchion.codegen.schedule import schedule_for
 from falchion.codegen.transform import stored_type, transform_members, transform_source
 from falchion.core.tensor import Tensor, Workspace, ceil_div
 from falchion.lowering.gemm import Gemm
 
 # Split-K's reduction kernel, which stream-K has too.
-_FINISH = EntryPoint("falchion_finish", "finish_threads", ("finish_cut_tiles<TileScheduler, Fusion>(p);",))
+_REDUCE = EntryPoint("falchion_finish", "finish_threads", ("finish_cut_tiles<TileScheduler, Fusion>(p);",))
 
 
 def gemm_launches(
-    gemm: Gemm, kernel: Kernel, operands: Sequence[Tensor], outputs: Sequence[Tensor], workspace: Workspace
+    gemm: Gemm, kernel: Kernel, operands: list[Tensor], outputs: list[Tensor], workspace: Workspace
 ) -> list[Launch]:
     """`operands` are as the mainloop reads them, with aligned rows."""
     schedule, accumulator = schedule_for(gemm.extents, kernel), kernel.accumulator
@@ -49,7 +48,7 @@ def gemm_launches(
     launches = [launch(name, schedule.blocks, threads, kernel.shared_bytes, kernel.cluster_size)]
     if chunks:
         threads = kernel.chunk_columns // 8 * 32
-        launches.append(launch(_FINISH.name, chunks, threads, staging_bytes + threads * 4 * accumulator.size))
+        launches.append(launch(_REDUCE.name, chunks, threads, staging_bytes + threads * 4 * accumulator.size))
     return launches
 
 
@@ -73,11 +72,12 @@ def _warps_of_pass(kernel: Kernel) -> int:
 
 @lru_cache(maxsize=1024)
 def _outline(kernel: Kernel, ragged_k: bool, ragged_rows: bool) -> Outline:
-    header, scheduler = scheduler_of(kernel)
+    is_grouped = kernel.traits.grouped_axis
+    header, scheduler = ("groups", "GroupScheduler") if is_grouped else ("tiles", "TileScheduler")
     parts: list[str | EntryPoint] = [
         "\n".join(f"#define FL_BOUND_{name}" for name in kernel.traits.bound),
-        f'#include "epilogue/epilogue.cuh"\n#include "{header}"',
-        fusion_source(kernel),
+        f'#include "epilogue/epilogue.cuh"\n#include "schedule/{header}.cuh"',
+        FusionWriter(kernel).source(),
     ]
     if kernel.traits.depth:
         includes, statements = kernel.mainloop(scheduler)
@@ -85,7 +85,7 @@ def _outline(kernel: Kernel, ragged_k: bool, ragged_rows: bool) -> Outline:
             struct = transform_source(kernel.transform, kernel.tile[2])
             includes += f'\n#include "mainloop/transform.cuh"\n\n{struct}'
         parts += [includes, EntryPoint(f"falchion_{kernel.family}", "Config::threads", tuple(statements))]
-        parts += ['#include "epilogue/finish.cuh"', _FINISH] if kernel.has_split_tiles else []
+        parts += ['#include "epilogue/finish.cuh"', _REDUCE] if kernel.has_split_tiles else []
     else:
         warps = _warps_of_pass(kernel)
         call = f"epilogue_alone<{scheduler}, Fusion, {warps}>(p);"

@@ -236,7 +236,7 @@ class Kernel(ABC):
         return False
 
     def _place(self, dtype: DType, side: int) -> Placement:
-        x = (self.traits.a, self.traits.b)[side]
+        x = self.traits.operands[side]
         if self.transform and not side:
             source = self.transform.source
             return place_matrix(source, source.dtype, True)._replace(dtype=dtype)
@@ -265,15 +265,14 @@ class Kernel(ABC):
     def _loaders(self, suffix: str) -> tuple[str, str]:
         """The header in kernels/load/, and the two loader classes, which end in `Tma` or `Async`."""
         traits, types = self.traits, []
-        for name, x in zip("ab", (traits.a, traits.b), strict=True):
+        for name, x in zip("ab", traits.operands, strict=True):
             kind = "Patch" if x.patches else "Filter" if x.is_filters else "Matrix"
             kind = "Group" if traits.grouped_axis == "k" else kind
             source = f", decltype(Params::{name})" if self.uses_tma or not x.is_plain else ""
             types.append(f"{suffix}{kind}Loader<Operand{name.upper()}{source}>")
         header = "matrix" if traits.a.is_plain and traits.b.is_plain else "convolution"
-        return f"load/{'groups' if traits.grouped_axis == 'k' else header}_{suffix.lower()}.cuh", ", ".join(
-            types
-        )
+        header = "groups" if traits.grouped_axis == "k" else header
+        return f"load/{header}_{suffix.lower()}.cuh", ", ".join(types)
 
     # Its cost.
 
@@ -296,7 +295,7 @@ class Kernel(ABC):
         if self.traits.grouped_axis and (split_k != 1 or stream_k):
             raise ConfigError("split_k and stream_k need sizes that the host knows, and so take no offsets")
         if split_k != 1 and stream_k:
-            raise ConfigError(f"split_k={split_k} and stream_k=True are two ways to split K; choose one")
+            raise ConfigError(f"split_k={split_k} and stream_k=True both split K; choose one")
 
     def _check_shared_memory(self) -> None:
         if not 2 <= self.stages <= MAX_STAGES:

@@ -112,7 +112,7 @@ class _Table:
         self._first = entries[0].launch
         *firsts, self.blocks = itertools.accumulate((entry.launch.blocks for entry in entries), initial=0)
         if self.blocks > MAX_EXTENT:
-            raise ConfigError(f"the list needs {self.blocks} blocks; expected at most {MAX_EXTENT}")
+            raise ConfigError(f"the list needs {self.blocks} CTAs; expected at most {MAX_EXTENT}")
         unused = capacity - len(entries)
         first_blocks = int32((*firsts, *[self.blocks] * unused))
         self.contents = ParameterBlock({"first_blocks": first_blocks}, map_alignment)

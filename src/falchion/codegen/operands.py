@@ -1,8 +1,12 @@
-"""Decides whether a mainloop reads an operand where it lies, or from a staging copy."""
+"""How every family reads an operand: in place or from a staging copy, and with what im2col parameters."""
 
 from typing import NamedTuple
 
+from falchion.codegen.params import Member, divisor, int32
 from falchion.core.dtypes import DType
+from falchion.core.tensor import round_up
+from falchion.lowering.gemm import Operand
+from falchion.lowering.im2col import Filters, Patches
 from falchion.lowering.traits import OperandTraits, Rows
 
 
@@ -47,6 +51,31 @@ def place_matrix(x: OperandTraits, dtype: DType, may_be_mn_major: bool) -> Place
     if x.dtype is dtype and (x.k_major.are_readable or (may_be_mn_major and x.mn_major.are_readable)):
         return place_in_order(x, dtype, not x.k_major.are_readable)
     # A copy is fastest if it keeps the order that the operand has.
-    return place_in_order(
-        x, dtype, may_be_mn_major and x.mn_major.are_contiguous and not x.k_major.are_contiguous
-    )
+    is_mn_major = x.mn_major.are_contiguous and not x.k_major.are_contiguous
+    return place_in_order(x, dtype, may_be_mn_major and is_mn_major)
+
+
+def patch_members(patches: Patches, depth: int) -> dict[str, Member]:
+    down, across = patches.windows
+    pitch = 1 if patches.depthwise else patches.pitch or round_up(patches.channels, depth)
+    return {
+        "positions": [divisor(x) for x in (patches.image.shape[0], down.positions, across.positions)],
+        "taps": [divisor(x) for x in (down.taps, across.taps, pitch)],
+        "windows": [
+            {
+                "lowest": int32(window.lowest),
+                "stride": int32(window.stride),
+                "dilation": int32(window.dilation),
+                "first_tap": int32(window.first - window.lowest),
+            }
+            for window in patches.windows
+        ],
+    }
+
+
+def filter_members(operand: Operand, depth: int) -> dict[str, Member]:
+    """What filters have beyond a matrix's members. A plain matrix has none."""
+    if not isinstance(operand.source, Filters):
+        return {}
+    _, down, across, _, channels = operand.tensor.shape
+    return {"taps": [divisor(x) for x in (down, across, round_up(channels, depth))]}

@@ -1,6 +1,5 @@
 """What a device runs: a list of kernel launches."""
 
-from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import lru_cache
 from typing import NamedTuple
@@ -68,12 +67,7 @@ class Program:
 
 
 def helper_launch(
-    header: str,
-    function: str,
-    members: Mapping[str, Member],
-    blocks: int,
-    threads: int,
-    shared_bytes: int = 0,
+    header: str, function: str, members: dict[str, Member], blocks: int, threads: int, shared_bytes: int = 0
 ) -> Launch:
     """A kernel that is one call to `function`, a template of `header` with its arguments."""
     params, name = ParameterBlock(members), f"falchion_{function.partition('<')[0]}"

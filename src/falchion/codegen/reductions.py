@@ -7,7 +7,6 @@ from falchion.codegen.params import Member, Pointer, divisor, int32, int64
 from falchion.codegen.program import Launch, helper_launch
 from falchion.codegen.staging import CHUNK_ROWS
 from falchion.core.errors import ArgumentError
-from falchion.core.graph import Result
 from falchion.core.problem import MAX_EXTENT
 from falchion.core.tensor import Tensor, Workspace, ceil_div
 from falchion.fusion.operations import REDUCERS
@@ -16,10 +15,9 @@ from falchion.lowering.gemm import Gemm
 THREADS = 1024
 
 
-def reduction(
-    gemm: Gemm, result: Result, out: Tensor, chunk_columns: int, workspace: Workspace
-) -> tuple[Tensor, Launch]:
-    """Where the epilogue stores each chunk's result, and the launch that combines them into `out`."""
+def reduction(gemm: Gemm, index: int, chunk_columns: int, workspace: Workspace) -> tuple[Tensor, Launch]:
+    """Where the epilogue stores each chunk's part of a result, and the launch that combines the parts."""
+    result, out = gemm.epilogue.graph.results[index], gemm.epilogue.outputs[index]
     assert result.reduction
     if out.elements > MAX_EXTENT:
         raise ArgumentError(f"a reduction has {out.elements} results; expected at most {MAX_EXTENT}")

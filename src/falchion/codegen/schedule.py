@@ -6,6 +6,7 @@ model's candidates at once, on arrays.
 
 from collections.abc import Callable, Mapping
 from functools import lru_cache
+from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 from falchion.codegen.kernel import Kernel
@@ -24,32 +25,26 @@ class Arithmetic(NamedTuple):
     where: Callable[..., Any] = lambda condition, yes, no: yes if condition else no
 
 
-class Tiling(NamedTuple):
+@lru_cache(maxsize=1024)
+def tiling_of(kernel: Kernel) -> SimpleNamespace:
     """What a schedule needs of a kernel."""
-
-    m: Any
-    n: Any
-    k: Any
-    cluster_size: Any
-    wave: Any  # How many clusters run at once.
-    has_whole_tiles: Any
-    stream_k: Any
-    is_persistent: Any
-
-    @staticmethod
-    @lru_cache(maxsize=1024)
-    def of(kernel: Kernel) -> "Tiling":
-        (m, n, k), cluster, stream_k = kernel.tile, kernel.cluster, bool(kernel.config.stream_k)
+    return SimpleNamespace(
+        m=kernel.tile[0] * kernel.cluster[0],
+        n=kernel.tile[1] * kernel.cluster[1],
+        k=kernel.tile[2],
+        cluster_size=kernel.cluster_size,
+        wave=kernel.wave,  # How many clusters run at once.
+        has_whole_tiles=kernel.has_whole_tiles,
+        stream_k=bool(kernel.config.stream_k),
         # With groups, so that a CTA walks through the offsets once for many tiles.
-        is_persistent = kernel.is_persistent or bool(kernel.traits.grouped_axis)
-        sizes = m * cluster[0], n * cluster[1], k, kernel.cluster_size, kernel.wave
-        return Tiling(*sizes, kernel.has_whole_tiles, stream_k, is_persistent)
+        is_persistent=kernel.is_persistent or bool(kernel.traits.grouped_axis),
+    )
 
 
 class Schedule:
     """With groups, launches allow for any offsets, while `steps` and `whole_tiles` are for likely ones."""
 
-    def __init__(self, gemm: Extents, tiling: Tiling, arithmetic: Arithmetic) -> None:
+    def __init__(self, gemm: Extents, tiling: SimpleNamespace, arithmetic: Arithmetic) -> None:
         self._gemm, self._tiling, self._arithmetic = gemm, tiling, arithmetic
         divided = arithmetic.ceil_div
         self.rows, self.columns = divided(gemm.m, tiling.m), divided(gemm.n, tiling.n)
@@ -83,7 +78,7 @@ class Schedule:
 
 class KernelSchedule(Schedule):
     def __init__(self, gemm: Extents, kernel: Kernel) -> None:
-        super().__init__(gemm, Tiling.of(kernel), Arithmetic())
+        super().__init__(gemm, tiling_of(kernel), Arithmetic())
         self.split(kernel.config.split_k)
         self._band_rows = min(kernel.config.band or 1, self.rows)
         elements = self.split_tiles * kernel.cluster_size * kernel.tile[0] * kernel.tile[1]
@@ -120,10 +115,3 @@ class KernelSchedule(Schedule):
 
 # The ranking checks the schedule that code generation then needs.
 schedule_for = lru_cache(maxsize=64)(KernelSchedule)
-
-
-def scheduler_of(kernel: Kernel) -> tuple[str, str]:
-    """Its header and its class."""
-    if kernel.traits.grouped_axis:
-        return "schedule/groups.cuh", "GroupScheduler"
-    return "schedule/tiles.cuh", "TileScheduler"

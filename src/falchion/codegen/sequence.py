@@ -101,19 +101,15 @@ class _Sequence:
                 pass
         is_large = gemm.n > 32 and math.prod(gemm.sizes[:3]) >= LARGE_PASS
         sides = (64, 64) if gemm.k else (16, 64 if is_large else 16)
-        plain = _plain_config(
-            *sides, Simt.step_depth(gemm.traits, target, 32), config.split_k if gemm.k else 1
-        )
-        return gemm, kernel_for(gemm.traits, plain, target)
+        depth, split_k = Simt.step_depth(gemm.traits, target, 32), config.split_k if gemm.k else 1
+        return gemm, kernel_for(gemm.traits, _plain_config(*sides, depth, split_k), target)
 
     def _gemm(self, gemm: Gemm, kernel: Kernel) -> Program:
         launches: list[Launch] = []
         outputs, reductions, source = list(gemm.epilogue.outputs), [], ""
         for i, result in enumerate(gemm.epilogue.graph.results):
             if result.reduction and outputs[i].elements:
-                outputs[i], launch = reduction(
-                    gemm, result, outputs[i], kernel.chunk_columns, self._workspace
-                )
+                outputs[i], launch = reduction(gemm, i, kernel.chunk_columns, self._workspace)
                 reductions.append(launch)
         if gemm.m and gemm.n and all(gemm.batch):
             operands = [self._readable(gemm, kernel, side, launches) for side in (0, 1)]
@@ -123,11 +119,8 @@ class _Sequence:
 
     def _readable(self, gemm: Gemm, kernel: Kernel, side: int, launches: list[Launch]) -> Tensor:
         """The operand with its contiguous axis last, or a staging copy of it."""
-        operand, placement, tensor = (
-            (gemm.a, gemm.b)[side],
-            kernel.operands[side],
-            (gemm.a, gemm.b)[side].tensor,
-        )
+        operand, placement = gemm.operands[side], kernel.operands[side]
+        tensor = operand.tensor
         if kernel.transform and gemm.transform and not side:
             tensor = stored(gemm.transform.source)
         if placement.mn_major and not operand.patches:

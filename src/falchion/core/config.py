@@ -16,12 +16,12 @@ class Config:
     """Kernel choices. A field left as None is chosen by the cost model; any other is honoured or refused.
 
     family     "sm90" (TMA and wgmma), "sm80" (cp.async and mma.sync) or "simt" (no tensor cores)
-    tile       (m, n, k): the part of the product that a block holds, and the step along K
+    tile       (m, n, k): the part of the result that a CTA computes, and the step along K
     stages     how many steps of operands shared memory holds
-    cluster    (m, n): blocks that share their loads by multicast; sm90 only
+    cluster    (m, n): CTAs that share their loads by multicast; sm90 only
     schedule   "cooperative" warps share a tile, "pingpong" warpgroups take turns; sm90 only
-    split_k    the most parts that each tile's sum is cut into
-    stream_k   whether the last, partial wave of tiles is cut along K to fill the GPU
+    split_k    the most parts that each tile's K is split into
+    stream_k   whether the last, partial wave of tiles is split along K to fill the GPU
     swap       whether the kernel computes the transpose, so that `tile` and `cluster` read (n, m)
     band       how many rows of clusters are swept together, for reuse in L2
     """

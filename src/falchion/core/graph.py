@@ -1,6 +1,7 @@
 """An epilogue as data. It holds no size, so one graph and one kernel serve every shape."""
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 from falchion.core.dtypes import F64, DType
@@ -63,3 +64,12 @@ class Graph:
     @cached_property
     def has_reduction(self) -> bool:
         return any(result.reduction for result in self.results)
+
+    def with_axes_moved(self, moved: Mapping[int, int]) -> "Graph":
+        """Renumbers the axes of its coordinates and reductions."""
+        if not (self.has_reduction or any(node.op == "index" for node in self.nodes)):
+            return self
+        new = moved.get
+        nodes = (replace(x, detail=new(x.detail, x.detail)) if x.op == "index" else x for x in self.nodes)
+        results = (replace(x, axes=tuple(new(axis, axis) for axis in x.axes)) for x in self.results)
+        return Graph(tuple(nodes), tuple(results))

@@ -43,8 +43,8 @@ class Bound(NamedTuple):
 class Prologue:
     """`result = graph(source, inputs)`, element by element. The node `accum` is the source's value.
 
-    All the tensors have one shape, of two axes at least. `result` is in the workspace, and is what the
-    product has for an operand, unless its mainloop computes the graph by itself.
+    All the tensors have one shape, of two axes at least. `result` is in the workspace, and is the
+    GEMM's operand, unless the mainloop computes the graph by itself.
     """
 
     source: Tensor
@@ -63,8 +63,7 @@ class Prologue:
 
     def permuted(self, order: Sequence[int]) -> "Prologue":
         moved = {old - len(order): new - len(order) for new, old in enumerate(order)}
-        nodes = tuple(replace(n, detail=moved[n.detail]) if n.op == "index" else n for n in self.graph.nodes)
-        return replace(self.mapped(lambda x: x.permuted(order)), graph=Graph(nodes, self.graph.results))
+        return replace(self.mapped(lambda x: x.permuted(order)), graph=self.graph.with_axes_moved(moved))
 
     def transposed(self) -> "Prologue":
         rank = len(self.source.shape)

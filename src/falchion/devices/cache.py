@@ -31,9 +31,7 @@ class Entry(NamedTuple):
 
 
 def folder() -> Path:
-    return _folder(
-        os.environ.get("FALCHION_CACHE_DIR"), os.environ.get("XDG_CACHE_HOME"), os.environ.get("HOME")
-    )
+    return _folder(*map(os.environ.get, ("FALCHION_CACHE_DIR", "XDG_CACHE_HOME", "HOME")))
 
 
 @functools.lru_cache(maxsize=16)  # Every new size looks for tuning records.

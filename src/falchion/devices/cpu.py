@@ -133,9 +133,8 @@ def _meeting(window: Window, tap: int, extent: int) -> tuple[slice, slice]:
     start = window.first + tap * window.dilation
     first = max(0, -(start // window.stride))
     end = max(first, min(window.positions, -((start - extent) // window.stride)))
-    return slice(first, end), slice(
-        start + first * window.stride, max(0, start + end * window.stride), window.stride
-    )
+    elements = slice(start + first * window.stride, max(0, start + end * window.stride), window.stride)
+    return slice(first, end), elements
 
 
 def _convolve(conv: Convolution, first: NDArray[Any], second: NDArray[Any]) -> NDArray[Any]:
@@ -148,10 +147,7 @@ def _convolve(conv: Convolution, first: NDArray[Any], second: NDArray[Any]) -> N
     w = w.reshape(groups, filters, *w.shape[1:])
     with np.errstate(all="ignore"):
         for r, s in itertools.product(range(w.shape[2]), range(w.shape[3])):
-            (p, rows), (q, columns) = (
-                _meeting(conv.windows[0], r, x.shape[1]),
-                _meeting(conv.windows[1], s, x.shape[2]),
-            )
+            (p, rows), (q, columns) = map(_meeting, conv.windows, (r, s), x.shape[1:3])
             image, tap, output = x[:, rows, columns], w[:, :, r, s], y[:, p, q]
             if conv.kind == "fprop":
                 output += np.einsum("npqgc,gkc->npqgk", image, tap, optimize=True)
@@ -163,7 +159,7 @@ def _convolve(conv: Convolution, first: NDArray[Any], second: NDArray[Any]) -> N
 
 
 def _rounded(problem: Problem, exact: NDArray[Any]) -> NDArray[Any]:
-    """Sums are taken in f64, which is exact for 8-bit integers too, and rounded once. Integer sums wrap."""
+    """Accumulation is in f64, which is exact for 8-bit integers too, and rounds once. Integers wrap."""
     with np.errstate(all="ignore"):
         exact = exact if problem.accumulator.is_float else exact.astype(np.int64)
         return np.broadcast_to(exact.astype(problem.accumulator.numpy), problem.operation.shape)

@@ -74,6 +74,10 @@ class Gemm:
     sm_share: int | None = None  # Its own SMs, where one launch runs several GEMMs side by side.
 
     @property
+    def operands(self) -> tuple[Operand, Operand]:
+        return self.a, self.b
+
+    @property
     def sizes(self) -> tuple[int, int, int, int]:
         return math.prod(self.batch), self.m, self.n, self.k
 
@@ -88,9 +92,8 @@ class Gemm:
         a, b, groups = OperandTraits.of(self.a.source), OperandTraits.of(self.b.source), self.groups
         arrays = array_traits(self.epilogue, b.patches.channels if b.patches and b.patches.has_gaps else 0)
         if self.listed:
-            arrays = tuple(
-                x._replace(access=way) for x, way in zip(arrays, self.listed.accesses, strict=True)
-            )
+            pairs = zip(arrays, self.listed.accesses, strict=True)
+            arrays = tuple(array._replace(access=access) for array, access in pairs)
         transform = self.transform
         return Traits(
             a,
@@ -146,16 +149,7 @@ class Gemm:
     def _swapped(self) -> "Gemm":
         if why := self.why_not_swapped:
             raise ConfigError(f"swap=True cannot run {why}")
-        graph, other = self.epilogue.graph, {-1: -2, -2: -1}
-        if self.epilogue.depends_on_axes:
-            nodes = (
-                replace(x, detail=other.get(x.detail, x.detail)) if x.op == "index" else x
-                for x in graph.nodes
-            )
-            results = (
-                replace(x, axes=tuple(other.get(axis, axis) for axis in x.axes)) for x in graph.results
-            )
-            graph = Graph(tuple(nodes), tuple(results))
+        graph = self.epilogue.graph.with_axes_moved({-1: -2, -2: -1})
         epilogue = self.epilogue.mapped(Tensor.transposed)._replace(graph=graph)
         return replace(self, m=self.n, n=self.m, a=self.b, b=self.a, epilogue=epilogue)
 

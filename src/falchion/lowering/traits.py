@@ -56,6 +56,7 @@ class PatchTraits(NamedTuple):
     @staticmethod
     def of(patches: Patches) -> "PatchTraits":
         image, (down, across) = patches.image, patches.windows
+        upper = down.upper_corner(image.shape[1]), across.upper_corner(image.shape[2])
         return PatchTraits(
             patches.channels,
             patches.taps,
@@ -64,12 +65,7 @@ class PatchTraits(NamedTuple):
             patches.pitch,
             patches.depthwise,
             patches.has_gaps,
-            (
-                down.lowest,
-                across.lowest,
-                down.upper_corner(image.shape[1]),
-                across.upper_corner(image.shape[2]),
-            ),
+            (down.lowest, across.lowest, *upper),
             max(down.stride, across.stride),
             max((window.taps - 1) * abs(window.dilation) for window in patches.windows),
         )
@@ -86,10 +82,8 @@ class OperandTraits(NamedTuple):
     @lru_cache(maxsize=256)  # The weights are the same at every size.
     def of(source: Tensor | Patches | Filters) -> "OperandTraits":
         if isinstance(source, Patches):
-            image = source.image
-            return OperandTraits(
-                image.dtype, Rows.of(image, image.strides[-3]), patches=PatchTraits.of(source)
-            )
+            channels = Rows.of(source.image, source.image.strides[-3])
+            return OperandTraits(source.image.dtype, channels, patches=PatchTraits.of(source))
         x = source.taps if isinstance(source, Filters) else source
         by_rows = Rows.of(x, x.strides[-2]) if x.has_contiguous_rows else Rows()
         has_columns = x.strides[-2] == 1 or x.shape[-2] == 1
@@ -191,9 +185,8 @@ def _write_access(tensor: Tensor, is_aligned: bool, result: Result) -> Access:
         return Access.WRITE_REDUCED if {-1, -2} & set(result.axes) else Access.WRITE_DIRECT
     if is_aligned and tensor.shape[-1] * tensor.dtype.size % VECTOR_BYTES == 0:
         return Access.WRITE_VECTORS
-    return (
-        Access.WRITE_ELEMENTS if tensor.has_contiguous_rows and tensor.shape[-1] > 1 else Access.WRITE_DIRECT
-    )
+    has_rows = tensor.has_contiguous_rows and tensor.shape[-1] > 1
+    return Access.WRITE_ELEMENTS if has_rows else Access.WRITE_DIRECT
 
 
 class ListLayout(NamedTuple):
@@ -219,8 +212,12 @@ class Traits(NamedTuple):
     fixed_n: int  # N where a model fixes it, as a layer's channels or an expert's width. Otherwise 0.
 
     @property
+    def operands(self) -> tuple[OperandTraits, OperandTraits]:
+        return self.a, self.b
+
+    @property
     def patches(self) -> list[PatchTraits]:
-        return [x.patches for x in (self.a, self.b) if x.patches]
+        return [x.patches for x in self.operands if x.patches]
 
     @property
     def is_depthwise(self) -> bool:
@@ -232,5 +229,5 @@ class Traits(NamedTuple):
 
     def gaps(self, side: int) -> PatchTraits | None:
         """A's or B's patches, if the epilogue's arrays leave out some of their rows or columns."""
-        patches = (self.a, self.b)[side].patches
+        patches = self.operands[side].patches
         return patches if patches and patches.has_gaps else None

@@ -13,7 +13,7 @@ from falchion.devices.base import Guarded, Prepared
 from falchion.fusion.tracer import Output
 from falchion.ops.gemm import MATMUL
 from falchion.ops.operator import Operator
-from falchion.ops.overlap import Pair, Sweep
+from falchion.ops.overlap import Pair
 from falchion.ops.prologues import Tracing
 from falchion.ops.request import Request
 
@@ -108,8 +108,7 @@ class _ListRequest(Request):
     def guarded(self, prepared: Prepared) -> Prepared:
         if self.first_output == self.given:
             return prepared
-        sweep = Sweep(self.problem.problems, self.names, self.layouts[: self.given], self.first_output)
-        return Guarded(prepared, sweep)
+        return Guarded(prepared, self._overlaps().sweep)
 
 
 class ListRules(Operator):

@@ -20,9 +20,8 @@ _MAX_WORK: Any = 10**6  # Overlap is NP-complete; strides that take longer than 
 def _share_memory(first: Layout, second: Layout, distance: int) -> bool:
     """`distance` is the first's address less the second's."""
     try:
-        return bool(
-            np.shares_memory(first.view(_ORIGIN + distance), second.view(_ORIGIN), max_work=_MAX_WORK)
-        )
+        views = first.view(_ORIGIN + distance), second.view(_ORIGIN)
+        return bool(np.shares_memory(*views, max_work=_MAX_WORK))
     except RuntimeError:  # NumPy's TooHardError
         return True
 
@@ -46,57 +45,47 @@ def overlaps_itself(layout: Layout) -> bool:
 class Pair(NamedTuple):
     """An output and another array that it must keep clear of."""
 
-    names: tuple[str, str]
-    layouts: tuple[Layout, Layout]
+    output_name: str
+    other_name: str
+    output: Layout
+    other: Layout
     may_coincide: bool  # Whether each element is read, if at all, by the thread that then writes it.
 
     def check(self, distance: int) -> None:
-        if not (self.may_coincide and distance == 0) and _share_memory(*self.layouts, distance):
+        if not (self.may_coincide and distance == 0) and _share_memory(self.output, self.other, distance):
             raise ArgumentError(
-                f"{self.names[0]} overlaps {self.names[1]}; expected an output to share memory with "
+                f"{self.output_name} overlaps {self.other_name}; expected an output to share memory with "
                 "nothing, or to be exactly the same view as an array that the epilogue reads"
             )
 
 
-def pairs_to_check(
-    problem: Problem, names: Sequence[str], layouts: Sequence[Layout], first_output: int
-) -> list[tuple[int, int, int, int, Pair]]:
-    """Two slots, the open interval of distances at which their ranges meet, and the exact test."""
-    if first_output == len(layouts):
-        return []
-    spans = [(slot, *x.span) for slot, x in enumerate(layouts) if not x.is_empty]
-    return [
-        (
-            output,
-            other,
-            low - end,
-            high - start,
-            _pair([problem], names, layouts, first_output, output, other),
-        )
-        for output, start, end in spans
-        if output >= first_output
-        for other, low, high in spans
-        if other < output
-    ]
-
-
-class Sweep:
-    """For more arrays than can be checked in pairs: sorting finds those whose ranges meet."""
+class Overlaps:
+    """Keeps a call's outputs, which are its last slots, clear of its other arrays."""
 
     def __init__(
         self, problems: Sequence[Problem], names: Sequence[str], layouts: Sequence[Layout], first_output: int
     ) -> None:
         self._names, self._layouts, self._first_output = names, layouts, first_output
         self._spans = [(slot, *x.span) for slot, x in enumerate(layouts) if not x.is_empty]
+        self._operands = {slot for problem in problems for slot in problem.slots_read_apart}
         self._users: dict[int, list[Problem]] = defaultdict(list)
         for problem in problems:
-            tensors = list(problem.epilogue.arrays)
-            tensors += [x for copy in problem.copies_before + problem.copies_after for x in copy]
-            for slot in {tensor.slot for tensor in tensors} | problem.slots_read_apart:
+            for slot in {tensor.slot for tensor in problem.epilogue.inputs}:
                 self._users[slot].append(problem)
         self._passed: Sequence[int] = ()
 
-    def __call__(self, pointers: Sequence[int]) -> None:
+    def pairs(self) -> list[tuple[int, int, int, int, Pair]]:
+        """Two slots, the open interval of distances at which their ranges meet, and the exact test."""
+        return [
+            (output, other, low - end, high - start, self._pair(output, other))
+            for output, start, end in self._spans
+            if output >= self._first_output
+            for other, low, high in self._spans
+            if other < output
+        ]
+
+    def sweep(self, pointers: Sequence[int]) -> None:
+        """For more arrays than can be checked in pairs: sorting finds those whose ranges meet."""
         pointers = pointers[: len(self._layouts)]
         if pointers == self._passed:
             return
@@ -107,30 +96,17 @@ class Sweep:
             is_output = slot >= self._first_output
             for others in begun[not is_output :]:
                 others[:] = [other for other in others if other[0] > low]
-                for _, other in others:
-                    self._check(max(slot, other), min(slot, other), pointers)
+                for earlier, later in (sorted((slot, other)) for _, other in others):
+                    self._pair(later, earlier).check(pointers[later] - pointers[earlier])
             begun[is_output].append((high, slot))
         self._passed = pointers
 
-    def _check(self, output: int, other: int, pointers: Sequence[int]) -> None:
-        pair = _pair(self._users[other], self._names, self._layouts, self._first_output, output, other)
-        pair.check(pointers[output] - pointers[other])
-
-
-def _pair(
-    users: Sequence[Problem],
-    names: Sequence[str],
-    layouts: Sequence[Layout],
-    first_output: int,
-    output: int,
-    other: int,
-) -> Pair:
-    """Of the slots `output` and `other`. `users` has every GEMM that reads `other`."""
-    first, second = layouts[output], layouts[other]
-    same = other < first_output and not any(other in problem.slots_read_apart for problem in users)
-    same = same and sorted(first.axes) == sorted(second.axes)
-    same = same and all(_in_step(problem, output, other) for problem in users)
-    return Pair((names[output], names[other]), (first, second), same)
+    def _pair(self, output: int, other: int) -> Pair:
+        first, second = self._layouts[output], self._layouts[other]
+        same = other < self._first_output and other not in self._operands
+        same = same and sorted(first.axes) == sorted(second.axes)
+        same = same and all(_in_step(problem, output, other) for problem in self._users[other])
+        return Pair(self._names[output], self._names[other], first, second, same)
 
 
 def _in_step(problem: Problem, output: int, other: int) -> bool:

@@ -14,12 +14,12 @@ from falchion.core.config import Config
 from falchion.core.convolution import CHANNELS_LAST, Convolution
 from falchion.core.dtypes import BF16, FP8, HALF, I32, INT8, DType, as_dtype
 from falchion.core.errors import ArgumentError, ArgumentTypeError
-from falchion.core.problem import Problem, ProblemList, accumulator_type, check_precision
+from falchion.core.problem import Problem, ProblemList, accumulator_type, check_precision, problems_in
 from falchion.core.tensor import Tensor
 from falchion.devices.base import Prepared
 from falchion.fusion.tracer import Output
 from falchion.lowering import lower
-from falchion.ops.overlap import Pair, overlaps_itself, pairs_to_check
+from falchion.ops.overlap import Overlaps, Pair, overlaps_itself
 from falchion.ops.prologues import Tracing, covering
 from falchion.ops.signature import Signature, array_names, out_name
 from falchion.ops.staging import StagingCopy
@@ -69,8 +69,10 @@ class Request:
 
     def pairs(self) -> list[tuple[int, int, int, int, Pair]]:
         """The arrays whose overlap is checked on every call."""
-        assert isinstance(self.problem, Problem)
-        return pairs_to_check(self.problem, self.names, self.layouts[: self.given], self.first_output)
+        return self._overlaps().pairs() if self.first_output < self.given else []
+
+    def _overlaps(self) -> Overlaps:
+        return Overlaps(problems_in(self.problem), self.names, self.layouts[: self.given], self.first_output)
 
     def guarded(self, prepared: Prepared) -> Prepared:
         """With any further check that each call needs before it launches."""
@@ -163,9 +165,8 @@ class Request:
     def _trace_epilogue(self, args: dict[str, Any]) -> None:
         (a, b), shape = self.operation.operands, self.shape
         types = accumulator_type(a.dtype, b.dtype), default_output_type(a.dtype, b.dtype)
-        self.trace = fusion.trace(
-            self.hooks.epilogue, *types, shape, self.operation.shape, covering(args, shape)
-        )
+        args = covering(args, shape)
+        self.trace = fusion.trace(self.hooks.epilogue, *types, shape, self.operation.shape, args)
         self.traced.append(self.trace)
 
     def _place_results(self) -> list[int]:
@@ -189,9 +190,8 @@ class Request:
                 slots.append(len(self.layouts))
                 self.names.append(out_name(index, count))
                 self.kinds.append(self.kinds[home])
-                self.layouts.append(
-                    self._new_layout(self.kinds[home], dtype or result.dtype, result.shape, gpu)
-                )
+                layout = self._new_layout(self.kinds[home], dtype or result.dtype, result.shape, gpu)
+                self.layouts.append(layout)
                 self.tensors.append(self._tensor(slots[-1]))
         return slots
 

@@ -166,7 +166,7 @@ class _Job:
             try:
                 trials.run(records.title(record.key, record.sizes), configs, reference, record.mode, budget)
             except KeyboardInterrupt:
-                # An exhaustive search that was cut short must not pass for a whole one.
+                # An exhaustive search that was interrupted must not pass for a whole one.
                 _keep(record._replace(mode="first" if record.mode == "first" else "budget"), trials)
                 raise
             _keep(record, trials)
@@ -205,9 +205,7 @@ class _Job:
 
 
 def _operand_bytes(problem: Problem | ProblemList) -> int:
-    pairs = [
-        pair for x in problems_in(problem) for pair in zip(x.operation.operands, x.prologues, strict=True)
-    ]
+    pairs = (p for x in problems_in(problem) for p in zip(x.operation.operands, x.prologues, strict=True))
     sources = [prologue.source if prologue else operand for operand, prologue in pairs]
     return sum(x.distinct_elements * x.dtype.size for x in sources)
 

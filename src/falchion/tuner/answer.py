@@ -7,7 +7,7 @@ import ml_dtypes
 import numpy as np
 from numpy.typing import NDArray
 
-# Of a value and of its array's root mean square. Sums are exact, so this is for the fusion's rounding.
+# Of a value and of its array's root mean square. Accumulators are exact, so it is for the epilogue.
 TOLERANCE = 2**-9
 # Arrays are compared this many elements at a time, so that cores share the work and temporaries stay small.
 PIECE = 2**20

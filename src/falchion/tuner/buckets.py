@@ -19,21 +19,19 @@ def buckets(problem: Problem | ProblemList, vary: Any) -> list[Problem | Problem
     if isinstance(problem, ProblemList) or problem.groups:
         raise ArgumentError("vary cannot shrink groups; tune each size instead")
     if isinstance(conv := problem.operation, Convolution):
-        extents, sums_over_images = {"batch": conv.operands[0].shape[0]}, conv.kind == "wgrad"
+        extents, batch_is_k = {"batch": conv.operands[0].shape[0]}, conv.kind == "wgrad"
     else:
         gemm = gemm_of(problem)  # In which a batch that shares B has become rows.
         matmul = Matmul(gemm.a.tensor, gemm.b.tensor.transposed())
         problem = problem._replace(operation=matmul, epilogue=gemm.epilogue)
-        extents, sums_over_images = {"m": gemm.m, "n": gemm.n, "k": gemm.k}, False
+        extents, batch_is_k = {"m": gemm.m, "n": gemm.n, "k": gemm.k}, False
     name, low, high = _read_range(vary, extents)
     if problem.copies_before or problem.copies_after:
         raise ArgumentError("vary cannot shrink an epilogue whose arrays are copied; tune each size instead")
     sizes = sorted({high} | {2**power for power in range(32) if low <= 2**power <= high})
-    cut_sides = (0, 1) if name == "k" or sums_over_images else (1,) if name == "n" else (0,)
-    if any(problem.prologues[side] for side in cut_sides):
-        raise ArgumentError(
-            "vary would cut an operand that has a prologue; expected each size to be tuned apart"
-        )
+    sides = (0, 1) if name == "k" or batch_is_k else (1,) if name == "n" else (0,)
+    if any(problem.prologues[side] for side in sides):
+        raise ArgumentError("vary cannot shrink an operand that has a prologue; tune each size instead")
     if name == "n" and any(node.halved for node in problem.epilogue.graph.nodes):
         sizes = [size for size in sizes if size % 2 == 0] or [extents[name]]
     return [_shrunk(problem, name, extents[name], size) for size in sizes]
@@ -57,7 +55,7 @@ def _read_range(vary: Any, extents: dict[str, int]) -> tuple[str, int, int]:
 
 
 def _shrunk(problem: Problem, name: str, old: int, new: int) -> Problem:
-    def cut(tensor: Tensor, axis: int) -> Tensor:
+    def shrink(tensor: Tensor, axis: int) -> Tensor:
         """A reduced axis keeps its one element, and a halved one stays half."""
         shape = list(tensor.shape)
         shape[axis] = max(1, shape[axis] * new // old)
@@ -66,11 +64,13 @@ def _shrunk(problem: Problem, name: str, old: int, new: int) -> Problem:
     operation, axis = problem.operation, {"batch": 0, "m": -2, "n": -1}.get(name)
     a, b = operation.operands
     if isinstance(operation, Matmul):
-        a = a if name == "n" else cut(a, -2 if name == "m" else -1)
-        operation = Matmul(a, b if name == "m" else cut(b, -1 if name == "n" else -2))
+        a = a if name == "n" else shrink(a, -2 if name == "m" else -1)
+        operation = Matmul(a, b if name == "m" else shrink(b, -1 if name == "n" else -2))
     elif operation.kind == "wgrad":
-        operation, axis = operation._replace(operands=(cut(a, 0), cut(b, 0))), None
+        operation, axis = operation._replace(operands=(shrink(a, 0), shrink(b, 0))), None
     else:
-        operation = operation._replace(operands=(cut(a, 0), b), result=(new, *operation.result[1:]))
-    epilogue = problem.epilogue if axis is None else problem.epilogue.mapped(lambda array: cut(array, axis))
+        operation = operation._replace(operands=(shrink(a, 0), b), result=(new, *operation.result[1:]))
+    epilogue = (
+        problem.epilogue if axis is None else problem.epilogue.mapped(lambda array: shrink(array, axis))
+    )
     return problem._replace(operation=operation, epilogue=epilogue)

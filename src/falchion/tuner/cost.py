@@ -8,14 +8,15 @@ estimated together: the last axis of every array here has an entry for each.
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from falchion.codegen.kernel import Kernel
-from falchion.codegen.schedule import Arithmetic, Schedule, Tiling
+from falchion.codegen.schedule import Arithmetic, Schedule, tiling_of
 from falchion.core.tensor import Tensor, ceil_div, round_up
 from falchion.lowering.gemm import Extents, Gemm
 from falchion.lowering.traits import Access
@@ -115,89 +116,58 @@ def _overlapped(sharpness: float, first: Any, *others: Any) -> Any:
     return total ** (1 / sharpness)
 
 
-class _Loader(NamedTuple):
+def _loader(kernel: Kernel, side: int) -> dict[str, float]:
     """How a kernel loads A or B."""
-
-    extent: Any
-    rows: Any  # Of a box,
-    spare_rows: Any  # and infinity unless the loader skips those past the end.
-    width: Any  # The granule in which the last tile overhangs,
-    is_k_major: Any  # which is otherwise a row.
-    overhang: Any  # The share of a tile that one such granule is.
-    box_clocks: Any
-    row_clocks: Any
-    outside_clocks: Any
-    row_bytes: Any  # That L2 serves.
-    size: Any  # Of an element, unless a transform reads it.
-    is_copied: Any
-
-    @staticmethod
-    def of(kernel: Kernel, side: int) -> "_Loader":
-        placement, extent, depth = kernel.operands[side], kernel.tile[side], kernel.tile[2]
-        sharers, step_bytes = kernel.cluster[1 - side], kernel.step_bytes[side]
-        has_edge_map = kernel.has_edge_map(side)
-        if placement.mn_major:
-            width = math.gcd(kernel.widest_box(side) * depth // step_bytes, extent)
-            boxes, rows, overhang = extent // width, depth, width / extent
-        else:
-            width, boxes, rows, overhang = extent, ceil_div(step_bytes, 128), extent, float(not has_edge_map)
-        # From 0 to 1, how badly rows lie across cache lines. A staging copy's do not.
-        straddle = (
-            0 if placement.why_copied else {128: 0, 32: SECTOR_STRADDLE, 0: 1}[placement.rows.alignment]
-        )
-        is_image = bool((kernel.traits.a, kernel.traits.b)[side].patches)
-        row_clocks = ROW_CLOCKS + STRADDLE_ROW_CLOCKS * straddle + PATCH_ROW_CLOCKS * is_image
-        row_clocks += MULTICAST_ROW_CLOCKS * (sharers > 1)
-        return _Loader(
-            extent,
-            rows,
-            0 if has_edge_map else math.inf,
-            width,
-            not placement.mn_major,
-            overhang,
-            boxes * BOX_CLOCKS,
-            boxes / sharers * row_clocks,
-            boxes / sharers * OUTSIDE_ROW_CLOCKS * kernel.uses_tma,
-            step_bytes / sharers * (1 + STRADDLE_L2_COST * straddle),
-            0 if kernel.transform and not side else placement.dtype.size,
-            bool(placement.why_copied),
-        )
+    placement, extent, depth = kernel.operands[side], kernel.tile[side], kernel.tile[2]
+    sharers, step_bytes, has_edge_map = (
+        kernel.cluster[1 - side],
+        kernel.step_bytes[side],
+        kernel.has_edge_map(side),
+    )
+    if placement.mn_major:
+        width = math.gcd(kernel.widest_box(side) * depth // step_bytes, extent)
+        boxes, rows, overhang = extent // width, depth, width / extent
+    else:
+        width, boxes, rows, overhang = extent, ceil_div(step_bytes, 128), extent, float(not has_edge_map)
+    # From 0 to 1, how badly rows lie across cache lines. A staging copy's do not.
+    straddle = 0 if placement.why_copied else {128: 0, 32: SECTOR_STRADDLE, 0: 1}[placement.rows.alignment]
+    is_image = bool(kernel.traits.operands[side].patches)
+    row_clocks = ROW_CLOCKS + STRADDLE_ROW_CLOCKS * straddle + PATCH_ROW_CLOCKS * is_image
+    row_clocks += MULTICAST_ROW_CLOCKS * (sharers > 1)
+    return {
+        "extent": extent,
+        "rows": rows,  # Of a box.
+        "spare_rows": 0 if has_edge_map else math.inf,  # That it fetches past the end.
+        "width": width,  # The granule in which the last tile overhangs,
+        "is_k_major": not placement.mn_major,  # which is otherwise a row.
+        "overhang": overhang,  # The share of a tile that one such granule is.
+        "box_clocks": boxes * BOX_CLOCKS,
+        "row_clocks": boxes / sharers * row_clocks,
+        "outside_clocks": boxes / sharers * OUTSIDE_ROW_CLOCKS * kernel.uses_tma,
+        "row_bytes": step_bytes / sharers * (1 + STRADDLE_L2_COST * straddle),  # That L2 serves.
+        "size": 0 if kernel.transform and not side else placement.dtype.size,  # A transform's is added later.
+        "is_copied": bool(placement.why_copied),
+    }
 
 
-class _Rates(NamedTuple):
+def _rates(kernel: Kernel) -> dict[str, float]:
     """The rest of what the model knows of a kernel."""
-
-    ctas_per_sm: Any  # For each cluster in a wave.
-    feed: Any  # The clocks of a K step for these three.
-    arithmetic: Any
-    transform: Any
-    latency: Any
-    warpgroups: Any  # Of the tile's rows.
-    fewest_ctas: Any  # That give each scheduler two warps.
-    issue: Any  # The epilogue's clocks.
-    span_cost: Any
-    hides_epilogue: Any
-    start: Any
-    runs_prologue: Any
-
-    @staticmethod
-    def of(kernel: Kernel) -> "_Rates":
-        (m, n, k), feed = kernel.tile, kernel.feed_bytes / SHARED_BYTES_PER_CLOCK
-        return _Rates(
-            kernel.cluster_size / kernel.sm_count,
-            feed,
-            m * n * k / kernel.multiply_adds + FEED_COST * feed,
-            k * (TRANSFORM_CLOCKS + TRANSFORM_COLUMN_CLOCKS * n) if kernel.transform else 0,
-            LOAD_LATENCY / (kernel.stages - 1),
-            m / 64,
-            256 / kernel.threads.total,
-            _issue_clocks(kernel),
-            1 + STREAM_K_COST * bool(kernel.config.stream_k and kernel.is_persistent),
-            # The other ping-pong consumer multiplies during an epilogue, and so does another resident CTA.
-            kernel.pingpong or kernel.resident_blocks > 1,
-            START_CLOCKS + CLUSTER_CLOCKS * (kernel.cluster_size > 1),
-            kernel.runs_prologue,
-        )
+    (m, n, k), feed = kernel.tile, kernel.feed_bytes / SHARED_BYTES_PER_CLOCK
+    return {
+        "ctas_per_sm": kernel.cluster_size / kernel.sm_count,  # For each cluster in a wave.
+        "feed": feed,  # This and the next three are the clocks of a K step.
+        "arithmetic": m * n * k / kernel.multiply_adds + FEED_COST * feed,
+        "transform": k * (TRANSFORM_CLOCKS + TRANSFORM_COLUMN_CLOCKS * n) if kernel.transform else 0,
+        "latency": LOAD_LATENCY / (kernel.stages - 1),
+        "warpgroups": m / 64,
+        "fewest_ctas": 256 / kernel.threads.total,  # That give each scheduler two warps.
+        "issue": _issue_clocks(kernel),
+        "span_cost": 1 + STREAM_K_COST * bool(kernel.config.stream_k and kernel.is_persistent),
+        # The other ping-pong consumer multiplies during an epilogue, and so does another resident CTA.
+        "hides_epilogue": kernel.pingpong or kernel.resident_blocks > 1,
+        "start": START_CLOCKS + CLUSTER_CLOCKS * (kernel.cluster_size > 1),
+        "runs_prologue": kernel.runs_prologue,
+    }
 
 
 def _issue_clocks(kernel: Kernel) -> float:
@@ -210,23 +180,18 @@ def _issue_clocks(kernel: Kernel) -> float:
     )
     per_value += sum(ACCESS_CLOCKS[x.access] + CHUNK_CLOCKS * 2 / kernel.chunk_columns for x in kernel.arrays)
     is_wide = len(graph.results) > 1 or any(x.access in WIDE_ACCESSES for x in kernel.arrays)
-    if (
-        is_wide or any(node.is_function for node in graph.nodes)
-    ) and kernel.spare_registers < ROOMY_REGISTERS:
+    is_wide |= any(node.is_function for node in graph.nodes)
+    if is_wide and kernel.spare_registers < ROOMY_REGISTERS:
         per_value *= SPILL_PENALTY
     warps_per_scheduler = 1 if kernel.pingpong else math.ceil(threads.mma_warps / 4)
-    return (
-        per_value
-        * threads.warp_rows
-        * threads.warp_columns
-        / 32
-        * max(warps_per_scheduler, LONE_WARP_PENALTY)
-    )
+    per_warp = per_value * threads.warp_rows * threads.warp_columns / 32
+    return per_warp * max(warps_per_scheduler, LONE_WARP_PENALTY)
 
 
-def columns(rows: Sequence[Any]) -> Array:
-    """With the first axis last."""
-    return np.ascontiguousarray(np.moveaxis(np.array(rows, np.float64), 0, -1))
+def columns(rows: Sequence[Mapping[str, Any]]) -> Any:
+    """An object with an array for each key, whose last axis runs through the rows."""
+    arrays = {key: np.array([row[key] for row in rows], np.float64) for key in rows[0]}
+    return SimpleNamespace(**{key: np.ascontiguousarray(array.T) for key, array in arrays.items()})
 
 
 def _bytes(*tensors: Tensor) -> int:
@@ -238,10 +203,10 @@ class CostModel:
 
     def __init__(self, kernels: Sequence[Kernel]) -> None:
         first = kernels[0]
-        self.tiling = Tiling(*columns([Tiling.of(kernel) for kernel in kernels]))
-        self._rates = _Rates(*columns([_Rates.of(kernel) for kernel in kernels]))
-        by_side = [list(zip(_Loader.of(x, 0), _Loader.of(x, 1), strict=True)) for x in kernels]
-        self._loaders = _Loader(*columns(by_side))
+        self.tiling = columns([vars(tiling_of(kernel)) for kernel in kernels])
+        self._rates = columns([_rates(kernel) for kernel in kernels])
+        pairs = [(_loader(kernel, 0), _loader(kernel, 1)) for kernel in kernels]
+        self._loaders = columns([{key: (a[key], b[key]) for key in a} for a, b in pairs])
         self._target, self._accumulator_bytes = first.target, first.accumulator.size
         self._stored_bytes = sum(x.dtype.size for x in first.arrays[-len(first.traits.epilogue.results) :])
         self._has_transform = any(kernel.transform for kernel in kernels)
@@ -254,7 +219,7 @@ class CostModel:
 
     def equivalent(self, gemm: Extents) -> Extents:
         """Extents with the same `tile_costs`, which many values of M share."""
-        if gemm.m < self._tallest or not self._row_granule:
+        if gemm.m < self._tallest or gemm.grouped_axis or not self._row_granule:
             return gemm
         return gemm._replace(m=round_up(gemm.m, self._row_granule))
 
@@ -271,9 +236,8 @@ class CostModel:
 
         items = np.array([schedule.whole_tiles, schedule.shares])
         steps = np.array([schedule.steps, schedule.span * rates.span_cost])
-        tail = np.array(
-            [_overlapped(EPILOGUE_SHARPNESS, rates.issue, stores), partial_bytes / PARTIAL_BYTES_PER_CLOCK]
-        )
+        epilogue = _overlapped(EPILOGUE_SHARPNESS, rates.issue, stores)
+        tail = np.array([epilogue, partial_bytes / PARTIAL_BYTES_PER_CLOCK])
         turns = np.ceil(items / self.tiling.wave)
         occupancy = items / np.maximum(turns, 1) * rates.ctas_per_sm
         limits = self._step_limits(occupancy, *self._load_costs(gemm, totals, inside, turns))
@@ -313,19 +277,12 @@ class CostModel:
         rates, together = self._rates, np.ceil(occupancy - 1e-9)
         arithmetic = rates.arithmetic
         if self._has_transform:
-            warps = _overlapped(
-                STEP_SHARPNESS, rates.warpgroups, TRANSFORM_LATENCY_WARPS / np.maximum(together, 1)
-            )
+            fewest_warps = TRANSFORM_LATENCY_WARPS / np.maximum(together, 1)
+            warps = _overlapped(STEP_SHARPNESS, rates.warpgroups, fewest_warps)
             arithmetic = np.maximum(arithmetic, warps * rates.transform)
         arithmetic = np.where(together < rates.fewest_ctas, arithmetic * LONE_WARP_PENALTY, arithmetic)
-        l2 = occupancy * (fetched / L2_BYTES_PER_CLOCK)
-        return [
-            together * arithmetic + STEP_CLOCKS,
-            together * rates.feed,
-            together * requests,
-            l2,
-            rates.latency,
-        ]
+        arithmetic, l2 = together * arithmetic + STEP_CLOCKS, occupancy * (fetched / L2_BYTES_PER_CLOCK)
+        return [arithmetic, together * rates.feed, together * requests, l2, rates.latency]
 
     def _load_costs(self, gemm: Extents, totals: Array, inside: Array, turns: Array) -> tuple[Array, Array]:
         """For one K step: a CTA's clocks to request A and B row by row, and the bytes that L2 serves."""
@@ -337,9 +294,8 @@ class CostModel:
         run = gemm.k // gemm.taps
         if run % 256:  # Or every K step divides it.
             steps = np.ceil(run / self.tiling.k)
-            outside += (1 - outside) * (
-                loaders.is_k_major * (SHORT_STEP_WEIGHT / steps * (steps * self.tiling.k > run))
-            )
+            short = SHORT_STEP_WEIGHT / steps * (steps * self.tiling.k > run)
+            outside += (1 - outside) * (loaders.is_k_major * short)
         rows = np.minimum(loaders.rows, totals + loaders.spare_rows)
         requests = loaders.box_clocks + rows * (loaders.row_clocks + outside * loaders.outside_clocks)
         fetched = inside * loaders.row_bytes

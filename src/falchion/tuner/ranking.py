@@ -55,54 +55,37 @@ class _Table:
     def __init__(self, traits: Traits, target: Target, family: str, swap: bool, wanted: Config) -> None:
         self.kernels: list[Kernel] = []
         self.refusal: ConfigError | None = None
-        self._whole: list[int] = []  # The position of each one's kernel with whole tiles.
-        kind = FAMILIES[family]
+        kind, rows = FAMILIES[family], []
         for config in _configs(kind, traits, target, swap, wanted):
             try:
-                kernel = kind(traits, config, target)
-                variants = [kernel, *(kind(traits, x, target) for x in _splits(kernel, wanted))]
+                whole = kind(traits, config, target)
+                variants = [whole, *(kind(traits, x, target) for x in _splits(whole, wanted))]
             except ConfigError as refusal:
                 self.refusal = self.refusal or refusal
-                continue
-            self._whole += [len(self.kernels)] * len(variants)
-            self.kernels += variants
+            else:
+                self.kernels += variants
+                rows += [_conditions(kernel, whole, wanted) for kernel in variants]
         if self.kernels:
-            self._model = CostModel(self.kernels)
-            rows = [
-                self._row(x, self.kernels[i], wanted) for x, i in zip(self.kernels, self._whole, strict=True)
-            ]
-            self._needs_m, self._needs_n, self._wave, self._fewest, self._split_k, self._bias, *modes = (
-                columns(rows)
-            )
-            self._adds_split_k, self._adds_stream_k = (mode > 0 for mode in modes)
-
-    @staticmethod
-    def _row(kernel: Kernel, whole: Kernel, wanted: Config) -> tuple[float, ...]:
-        # A cluster's second CTA needs a tile to work on.
-        is_chosen = kernel.cluster_size > 1 and not wanted.cluster
-        needs = [(kernel.cluster[i] - 1) * kernel.tile[i] if is_chosen else -1 for i in (0, 1)]
-        fewest = FEWEST_STEPS // (2 if kernel.step_bytes[1] > STEP_BYTES else 1)
-        bias = 1 / PREFERENCE if kernel.is_preferred else 1
-        modes = kernel.config.split_k != whole.config.split_k, kernel.config.stream_k != whole.config.stream_k
-        return *needs, whole.wave, fewest, wanted.split_k or 1, bias, *modes
+            self._model, self._conditions = CostModel(self.kernels), columns(rows)
 
     def ranks(self, gemm: Gemm) -> tuple[Array, Array, Estimates]:
         """Also each one's split-K. A split that would put no idle SM to work has an infinite rank."""
         penalties, split_k, costs = _weighed(self, self._model.equivalent(gemm.extents))
         estimates = self._model.estimate(gemm, costs)
-        return estimates.seconds * self._bias + penalties, split_k, estimates
+        return estimates.seconds * self._conditions.bias + penalties, split_k, estimates
 
     def weigh(self, gemm: Extents) -> tuple[Array, Array, TileCosts]:
-        schedule, wave, fewest = Schedule(gemm, self._model.tiling, ARRAYS), self._wave, self._fewest
-        tiles = np.maximum(schedule.tiles, 1) if all(gemm[:3]) else wave
-        parts = np.floor(np.minimum(wave / tiles, schedule.steps / fewest))
-        split_k = np.where(self._adds_split_k, np.maximum(parts, 1), self._split_k)
+        schedule, own = Schedule(gemm, self._model.tiling, ARRAYS), self._conditions
+        wave, tiles = own.wave, np.maximum(schedule.tiles, 1) if all(gemm[:3]) else own.wave
+        parts = np.floor(np.minimum(wave / tiles, schedule.steps / own.fewest_steps))
+        split_k = np.where(own.adds_split_k, np.maximum(parts, 1), own.split_k)
         schedule.split(split_k)
         launched = np.ceil(tiles / wave) * wave
         idle = launched - tiles
-        suits_stream_k = (idle / launched > FEWEST_IDLE) & ((wave - idle) * schedule.steps >= fewest * wave)
-        is_useful = np.where(self._adds_split_k, parts > 1, suits_stream_k | ~self._adds_stream_k)
-        is_useful &= (self._needs_m < gemm.m) & (self._needs_n < gemm.n)
+        has_steps = (wave - idle) * schedule.steps >= own.fewest_steps * wave
+        suits_stream_k = (idle / launched > FEWEST_IDLE) & has_steps
+        is_useful = np.where(own.adds_split_k, parts > 1, suits_stream_k | (own.adds_stream_k == 0))
+        is_useful &= (own.needs_m < gemm.m) & (own.needs_n < gemm.n)
         return np.where(is_useful, 0, np.inf), split_k, self._model.tile_costs(gemm, schedule)
 
 
@@ -110,25 +93,33 @@ table_for = lru_cache(maxsize=512)(_Table)
 _weighed = lru_cache(maxsize=256)(_Table.weigh)  # Each takes up to about 40 KB.
 
 
+def _conditions(kernel: Kernel, whole: Kernel, wanted: Config) -> dict[str, float]:
+    """What decides whether a kernel is worth ranking. `whole` is its variant with whole tiles."""
+    is_chosen = kernel.cluster_size > 1 and not wanted.cluster  # A cluster's second CTA needs a tile.
+    return {
+        "needs_m": (kernel.cluster[0] - 1) * kernel.tile[0] if is_chosen else -1,
+        "needs_n": (kernel.cluster[1] - 1) * kernel.tile[1] if is_chosen else -1,
+        "wave": whole.wave,
+        "fewest_steps": FEWEST_STEPS // (2 if kernel.step_bytes[1] > STEP_BYTES else 1),
+        "split_k": wanted.split_k or 1,
+        "bias": 1 / PREFERENCE if kernel.is_preferred else 1,
+        "adds_split_k": kernel.config.split_k != whole.config.split_k,
+        "adds_stream_k": kernel.config.stream_k != whole.config.stream_k,
+    }
+
+
 def _configs(
     kind: type[Kernel], traits: Traits, target: Target, swap: bool, wanted: Config
 ) -> Iterator[Config]:
     # A list's CTAs mostly have one tile each, which would leave a ping-pong consumer or a cluster idle.
     count = 1 if traits.listed else None
+    base = replace(wanted, family=kind.family, swap=swap)
+    base = replace(base, split_k=wanted.split_k or 1, stream_k=bool(wanted.stream_k))
     for schedule in _or(wanted.schedule, list(kind.TILES)[:count]):
         for tile in _or(wanted.tile, kind.tiles(traits, target, schedule)):
             for cluster in _or(wanted.cluster, kind.CLUSTERS[:count]):
-                yield Config(
-                    family=kind.family,
-                    tile=tile,
-                    stages=wanted.stages,
-                    cluster=cluster,
-                    schedule=schedule,
-                    split_k=wanted.split_k or 1,
-                    stream_k=bool(wanted.stream_k),
-                    swap=swap,
-                    band=wanted.band or max(1, BAND_ROWS // (tile[0] * cluster[0])),
-                )
+                band = wanted.band or max(1, BAND_ROWS // (tile[0] * cluster[0]))
+                yield replace(base, tile=tile, cluster=cluster, schedule=schedule, band=band)
 
 
 def _splits(whole: Kernel, wanted: Config) -> Iterator[Config]:
@@ -195,9 +186,8 @@ def _may_gain_from_swap(gemm: Gemm) -> bool:
     """A tile can be narrow but not short, the epilogue is fastest along rows, and only A is transformed."""
     if gemm.listed or gemm.why_not_swapped:
         return False
-    if gemm.m < min(128, gemm.n) or any(
-        x.strides[-2] == 1 and not x.has_contiguous_rows for x in gemm.epilogue.arrays
-    ):
+    by_columns = (x.strides[-2] == 1 and not x.has_contiguous_rows for x in gemm.epilogue.arrays)
+    if gemm.m < min(128, gemm.n) or any(by_columns):
         return True
     may_transform_b = gemm.b.prologue or gemm.b.tensor.dtype.size < gemm.a.tensor.dtype.size
     return bool(may_transform_b) and can_transform(gemm.oriented(True).traits)

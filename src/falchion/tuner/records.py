@@ -77,11 +77,8 @@ def sizes_of(lowered: Lowered | LoweredList) -> Sizes:
 def key_of(lowered: Lowered | LoweredList, wanted: Config) -> dict[str, str]:
     """To spell a field differently is to orphan its stored records."""
     gemm = lowered.recorded_as or lowered.main()
-    operands, arrays, graph = (
-        (gemm.a.tensor, gemm.b.tensor.transposed()),
-        gemm.epilogue.arrays,
-        gemm.epilogue.graph,
-    )
+    operands = gemm.a.tensor, gemm.b.tensor.transposed()
+    arrays, graph = gemm.epilogue.arrays, gemm.epilogue.graph
     if isinstance(lowered, LoweredList):
         operation, types, prologues = "grouped list", arrays, ""
     else:
@@ -110,10 +107,7 @@ def key_of(lowered: Lowered | LoweredList, wanted: Config) -> dict[str, str]:
 
 
 def _geometry(conv: Convolution) -> str:
-    taps, stride, dilation = (
-        spell(tuple(getattr(window, name) for window in conv.windows))
-        for name in ("taps", "stride", "dilation")
-    )
+    _, taps, _, stride, dilation = map(spell, zip(*conv.windows, strict=True))
     return f"{conv.kind} filter={taps} stride={stride} dilation={dilation} groups={conv.groups}"
 
 

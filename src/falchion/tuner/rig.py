@@ -107,7 +107,7 @@ class Rig(ExitStack):
         for slot, pointer in zip(self._slots, self._checked, strict=True):
             if slot.contents is not None and slot.bytes:  # A kernel may have changed a bound state.
                 self._write(pointer + slot.span[0], slot.contents)
-        if prepared.workspace_bytes:  # Or the last candidate's partial sums could pass for this one's.
+        if prepared.workspace_bytes:  # Or the last candidate's accumulators could pass for this one's.
             self._fill(self._workspace, FLOAT_POISON, prepared.workspace_bytes)
         prepared([*self._checked, self._workspace], self._scalars, self._stream)
         for _, address, got in self._outputs:
@@ -199,7 +199,7 @@ def _random(slot: Slot, seed: int) -> NDArray[Any]:
 
 
 def _small_integers(slot: Slot, seed: int) -> NDArray[Any]:
-    """Their sums are exact in any order, so that right kernels agree even across a threshold."""
+    """They accumulate exactly in any order, so that correct kernels agree even across a threshold."""
     values = np.rint(_normal(slot, seed)).clip(-1, 1)
     if slot.is_packed:
         nibbles = (values % 16).astype(np.uint8)

@@ -71,9 +71,7 @@ class Trials:
             with _progress(title, len(configs)) as show:
                 trusted = pool.submit(self._prepare, reference)
                 for start in range(0, len(configs), size):
-                    batch = {
-                        config: pool.submit(self._prepare, config) for config in configs[start : start + size]
-                    }
+                    batch = {x: pool.submit(self._prepare, x) for x in configs[start : start + size]}
                     if not start:
                         self._rig.trust(trusted.result())
                     for config, compiling in batch.items():

@@ -4,8 +4,7 @@ from abc import abstractmethod
 from typing import ClassVar
 
 from falchion.codegen.kernel import Kernel, Threads, require
-from falchion.codegen.loaders import filter_members, patch_members
-from falchion.codegen.operands import Placement
+from falchion.codegen.operands import Placement, filter_members, patch_members
 from falchion.codegen.params import Member, Pointer, int32, int64, strided
 from falchion.codegen.staging import Buffers
 from falchion.codegen.transform import stored_type
@@ -28,16 +27,13 @@ class Multistage(Kernel):
 
     def _check_options(self) -> None:
         if self.cluster_size > 1 or self.pingpong:
-            raise ConfigError(
-                f"only sm90 has clusters and the ping-pong schedule; the family is {self.family!r}"
-            )
+            raise ConfigError(f"only sm90 has clusters and the ping-pong schedule, not {self.family}")
         super()._check_options()
 
     def _divide_tile(self, dtype: DType) -> Threads:
         (m, n, k), tile, family = self.tile, self.tile, self.family
-        require(
-            {m, n} <= {16, 32, 64, 128, 256}, tile, f"{family} takes powers of two from 16 to 256 for M and N"
-        )
+        sides = {16, 32, 64, 128, 256}
+        require({m, n} <= sides, tile, f"{family} takes powers of two from 16 to 256 for M and N")
         depths = (32, 64, 128, 256) if self.transform else (32, 64, 128)
         require(k * dtype.size in depths, tile, f"{family} takes 32, 64 or 128 bytes along K")
         words = m * n * (2 if dtype is F64 else 1)
@@ -48,9 +44,8 @@ class Multistage(Kernel):
         rows, columns = m, n
         while rows * columns * warps > m * n:
             is_wide = columns > 16 and columns * self.COLUMN_WEIGHT >= rows
-            if is_wide and not (
-                self.transform and rows > 16
-            ):  # Warps side by side would transform the same rows.
+            # Warps side by side would transform the same rows.
+            if is_wide and not (self.transform and rows > 16):
                 columns //= 2
             else:
                 rows //= 2
@@ -60,8 +55,8 @@ class Multistage(Kernel):
     def _most_useful_stages(self) -> int:
         # A second resident CTA hides the first one's start and epilogue, which deeper loads cannot.
         limit = self.target.shared_bytes
-        blocks = 2 if self.threads.resident > 1 and 6 * self.stage_bytes <= limit else 1
-        return max(2, min(4, limit // blocks // self.stage_bytes))
+        ctas = 2 if self.threads.resident > 1 and 6 * self.stage_bytes <= limit else 1
+        return max(2, min(4, limit // ctas // self.stage_bytes))
 
     def _bytes_needed(self, stages: int, buffers: Buffers) -> int:
         return max(stages * self.stage_bytes, self._staging_bytes(buffers))
@@ -85,20 +80,16 @@ class Multistage(Kernel):
         return self.tile[side] * dtype.size <= VECTOR_BYTES * self.threads.total
 
     def _place(self, dtype: DType, side: int) -> Placement:
-        patches = (self.traits.a, self.traits.b)[side].patches
+        patches = self.traits.operands[side].patches
         if patches and patches.pitch:
             require(self._can_gather(dtype, side), self.tile, "it is too wide for its threads to gather")
         return super()._place(dtype, side)
 
     def loader_member(self, gemm: Gemm, side: int, tensor: Tensor) -> Member:
-        operand = (gemm.a, gemm.b)[side]
+        operand = gemm.operands[side]
         if patches := operand.patches:
-            image: dict[str, Member] = {
-                "data": Pointer(tensor),
-                "strides": int64(tensor.strides),
-                "extents": int32(tensor.shape),
-            }
-            return {**image, **patch_members(patches, self.tile[2])}
+            axes = {"strides": int64(tensor.strides), "extents": int32(tensor.shape)}
+            return {"data": Pointer(tensor), **axes, **patch_members(patches, self.tile[2])}
         extents = {"rows": int32(tensor.shape[-2]), "columns": int32(tensor.shape[-1])}
         return {**strided(tensor), **extents, **filter_members(operand, self.tile[2])}
 
@@ -129,10 +120,8 @@ class Multistage(Kernel):
 
     @property
     def feed_bytes(self) -> int:
-        threads = self.threads
-        return (
-            threads.mma_warps * (threads.warp_rows + threads.warp_columns) * self.tile[2] * self.a.dtype.size
-        )
+        sides = self.threads.warp_rows + self.threads.warp_columns
+        return self.threads.mma_warps * sides * self.tile[2] * self.a.dtype.size
 
 
 WARP_EPILOGUE = "using Epilogue = WarpEpilogue<Fusion, multistage::strips, 16, multistage::warp_columns>;"

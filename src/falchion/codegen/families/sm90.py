@@ -3,13 +3,11 @@
 import math
 from typing import ClassVar
 
-from falchion.codegen.families.wgmma import wgmma_variant
 from falchion.codegen.kernel import MAX_STAGES, WORKING_REGISTERS, Kernel, Sides, Threads, Tile, require
-from falchion.codegen.loaders import filter_members, patch_members
-from falchion.codegen.operands import Placement, place_in_order
+from falchion.codegen.operands import Placement, filter_members, patch_members, place_in_order
 from falchion.codegen.params import GroupMap, Im2colMap, Member, TensorMap, int32
 from falchion.codegen.staging import CHUNK_ROWS, Buffers
-from falchion.core.dtypes import F32, F64, FP8, INT8, DType
+from falchion.core.dtypes import F32, F64, FP8, I8, I32, INT8, U8, DType
 from falchion.core.errors import ConfigError
 from falchion.core.target import Target
 from falchion.core.tensor import Tensor, ceil_div, round_up
@@ -26,6 +24,7 @@ STREAM_K_REGISTERS = 24
 MULTIPLY_ADDS = 2090.0
 # and what promoting fp8 accumulators costs when no other warpgroup multiplies meanwhile.
 PROMOTION_PENALTY = 2.04
+_PTX_NAMES = {F32: "tf32", I8: "s8", U8: "u8"}
 
 # Layers have few channels and many pixels, so more shapes are needed to fill the waves.
 CONVOLUTION_TILES = [(256, 64), (256, 16), (64, 192), (192, 128)]
@@ -70,9 +69,7 @@ class Sm90(Kernel):
         if why := super().why_unavailable(traits, target):
             return why
         if traits.batch_rank > MAX_TMA_BATCH_AXES:
-            return (
-                f"TMA takes {MAX_TMA_BATCH_AXES} batch axes, and these {traits.batch_rank} cannot be merged"
-            )
+            return f"TMA takes {MAX_TMA_BATCH_AXES} batch axes, and {traits.batch_rank} cannot be merged"
         dtype = cls.multiplied_types(traits)[0]
         if traits.grouped_axis == "k" and dtype.size != 2:
             return "TMA cannot start inside a vector, so it takes groups that split K only as 16-bit types"
@@ -99,9 +96,8 @@ class Sm90(Kernel):
     @classmethod
     def _suits_channels(cls, patches: PatchTraits, depth: int) -> bool:
         """TMA would read on into the next group."""
-        return super()._suits_channels(patches, depth) and not (
-            patches.has_groups and patches.channels % depth
-        )
+        overruns = patches.has_groups and patches.channels % depth
+        return super()._suits_channels(patches, depth) and not overruns
 
     @property
     def is_preferred(self) -> bool:
@@ -115,16 +111,15 @@ class Sm90(Kernel):
 
     def _check_options(self) -> None:
         if self.cluster_size > MAX_CLUSTER_SIZE:
-            raise ConfigError(f"cluster is {self.cluster}; expected at most {MAX_CLUSTER_SIZE} blocks")
+            raise ConfigError(f"cluster is {self.cluster}; expected at most {MAX_CLUSTER_SIZE} CTAs")
         super()._check_options()
 
     def _divide_tile(self, dtype: DType) -> Threads:
         (m, n, k), tile, promotes = self.tile, self.tile, self.promotes
         require(m in (64, 128, 192, 256), tile, "sm90 takes an M of 64, 128, 192 or 256")
         require(n % 8 == 0 and n <= 256, tile, "sm90 takes an N that is a multiple of 8, up to 256")
-        require(
-            dtype not in INT8 or n <= 32 or n % 16 == 0, tile, "above 32, int8 takes multiples of 16 for N"
-        )
+        suits_int8 = n <= 32 or n % 16 == 0
+        require(dtype not in INT8 or suits_int8, tile, "above 32, int8 takes multiples of 16 for N")
         require(k * dtype.size in (32, 64, 128, 256), tile, "sm90 takes 32, 64, 128 or 256 bytes along K")
         require(not promotes or k <= 128, tile, "fp8 accumulators are promoted at least every 128 of K")
         # A transform is a long chain of dependent instructions, which only other warps can hide.
@@ -150,9 +145,8 @@ class Sm90(Kernel):
         """The epilogue's stores are double-buffered if that leaves four stages."""
         room = (self.target.shared_bytes - self._bytes_needed(0, Buffers(stores=n)) for n in (2, 1))
         double, single = (size // (self.stage_bytes + 16) for size in room)
-        return max(
-            2, min(TRANSFORM_STAGES if self.transform else MAX_STAGES, double if double >= 4 else single)
-        )
+        most = TRANSFORM_STAGES if self.transform else MAX_STAGES
+        return max(2, min(most, double if double >= 4 else single))
 
     def _most_buffers(self) -> Buffers:
         """Whatever the stages leave room for, in the order of what each buffer gains."""
@@ -181,7 +175,7 @@ class Sm90(Kernel):
         return dtype.size == 2 and self.tile[side] % 16 == 0
 
     def _place(self, dtype: DType, side: int) -> Placement:
-        x, tile = (self.traits.a, self.traits.b)[side], self.tile
+        x, tile = self.traits.operands[side], self.tile
         if x.patches and x.patches.pitch:
             require(tile[side] % 16 == 0, tile, "a weight gradient takes multiples of 16 for M and N")
         elif x.patches and x.patches.has_groups:
@@ -196,37 +190,29 @@ class Sm90(Kernel):
         if sharers > 1 and rows % (8 * sharers):
             raise ConfigError(
                 f"cluster {self.cluster} cannot share tile {tile}: "
-                f"{rows} rows do not give each of {sharers} blocks a multiple of 8"
+                f"{rows} rows do not give each of {sharers} CTAs a multiple of 8"
             )
         return placement
 
     def widest_box(self, side: int) -> int:
         """TMA fills a box from one tap, so in wgrad it must divide a tap's columns."""
-        patches = (self.traits.a, self.traits.b)[side].patches
-        return (
-            math.gcd(128, patches.pitch * self.operands[side].dtype.size)
-            if patches and patches.pitch
-            else 128
-        )
+        patches = self.traits.operands[side].patches
+        return math.gcd(128, ((patches and patches.pitch) or 0) * self.operands[side].dtype.size)
 
     def has_edge_map(self, side: int) -> bool:
         """Not for groups that split M, whose tiles start anywhere, nor in a list, whose table is large."""
         traits = self.traits
-        is_plain = (traits.a, traits.b)[side].is_plain and not traits.listed
+        is_plain = traits.operands[side].is_plain and not traits.listed
         return is_plain and (side, traits.grouped_axis) != (0, "m") and not self.operands[side].mn_major
 
     def loader_member(self, gemm: Gemm, side: int, tensor: Tensor) -> Member:
-        operand, box, rounds = (gemm.a, gemm.b)[side], self._box(side, tensor.dtype), tensor.dtype is F32
+        operand, box, rounds = gemm.operands[side], self._box(side, tensor.dtype), tensor.dtype is F32
         if patches := operand.patches:
             # Im2col has no axis to spare for groups, so they lie side by side among the channels.
             groups, group_step = tensor.shape[3], tensor.strides[3] * (tensor.shape[3] > 1)
             flat = tensor.with_axes([*tensor.axes[:3], ((groups - 1) * group_step + patches.channels, 1)])
-            tensor_map = Im2colMap(flat, box, rounds, patches.windows)
-            return {
-                "map": tensor_map,
-                "group_step": int32(group_step),
-                **patch_members(patches, self.tile[2]),
-            }
+            tensor_map, step = Im2colMap(flat, box, rounds, patches.windows), int32(group_step)
+            return {"map": tensor_map, "group_step": step, **patch_members(patches, self.tile[2])}
         kind = GroupMap if self.traits.grouped_axis == "k" else TensorMap
         members: dict[str, Member] = {"map": kind(tensor, box, rounds)}
         if self.has_edge_map(side):
@@ -252,7 +238,7 @@ class Sm90(Kernel):
 
     def mainloop(self, scheduler: str) -> tuple[str, list[str]]:
         (header, loaders), transform = self._loaders("Tma"), ", Transform" if self.transform else ""
-        includes = [f'#include "{header}"', '#include "hw/wgmma.cuh"', wgmma_variant(self)]
+        includes = [f'#include "{header}"', '#include "hw/wgmma.cuh"', _wgmma_variant(self)]
         return "\n".join([*includes, '#include "mainloop/sm90.cuh"']), [
             "using Epilogue = WarpEpilogue<Fusion, sm90::strips, 64, Config::tile_n>;",
             f"sm90::run<{scheduler}, {loaders}, Epilogue{transform}>(p);",
@@ -283,3 +269,30 @@ def _beyond_im2col(patches: PatchTraits, dtype: DType) -> str | None:
     if patches.stride > 8 or patches.reach > 255 or not all(-128 <= x <= 127 for x in patches.corners):
         return "TMA takes strides up to 8, and filters that reach 127 pixels past either edge at most"
     return None
+
+
+def _wgmma_variant(kernel: Kernel) -> str:
+    """Spells out the one wgmma instruction that a kernel uses, for FL_WGMMA_VARIANT in hw/wgmma.cuh."""
+    a, b, n = kernel.a, kernel.b, kernel.tile[1]
+    accumulator, count = kernel.accumulator, n // 2
+    types = ".".join(_PTX_NAMES.get(operand.dtype, operand.dtype.name) for operand in (a, b))
+    shape = f"m64n{n}k{32 // a.dtype.size}"
+    opcode = f"wgmma.mma_async.sync.aligned.{shape}.{'s32' if accumulator is I32 else 'f32'}.{types}"
+    registers = ", ".join(f'"+{"r" if accumulator is I32 else "f"}"(d[{i}])' for i in range(count))
+    if kernel.transform:
+        variant = f"FL_WGMMA_REGISTER_VARIANT({n}, {a.dtype}, {str(b.mn_major).lower()}"
+        setup, operands, from_shared = "", [_operands(count, 4), f"%{count + 4}", "1"], [b]
+    else:
+        majors = f"{a.mn_major}, {b.mn_major}".lower()
+        variant = f"FL_WGMMA_VARIANT({n}, {accumulator}, {a.dtype}, {b.dtype}, {majors}"
+        setup = f"setp.ne.b32 keep, %{count + 2}, 0; "
+        operands, from_shared = [f"%{count}", f"%{count + 1}", "keep"], [a, b]
+    if accumulator is F32:
+        operands += ["1", "1"]  # The signs of A and B.
+    if a.dtype.size == 2:
+        operands += [str(int(operand.mn_major)) for operand in from_shared]
+    return f'{variant},\n  "{setup}{opcode} {_operands(0, count)}, {", ".join(operands)};",\n  {registers})'
+
+
+def _operands(first: int, count: int) -> str:
+    return "{" + ", ".join(f"%{first + i}" for i in range(count)) + "}"

@@ -3,7 +3,7 @@
 import contextlib
 import ctypes
 import functools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from ctypes import c_int, c_void_p
 from typing import Any
@@ -55,6 +55,11 @@ class Context:
             if pushed:
                 cuda.cuCtxPopCurrent()
 
+    def call(self, doing: str, function: Callable[..., Any], *arguments: Any) -> Any:
+        """One checked call to the driver, in this context."""
+        with self.current():
+            return check(function(*arguments), doing)
+
     def _context_of(self, stream: int) -> Any:
         """Needs a current context, and gives that where an early driver cannot name a green stream's."""
         result = self.cuda.cuStreamGetCtx(stream)
@@ -83,8 +88,7 @@ class Context:
             return stream == LEGACY_STREAM and self.cuda.cuStreamIsCapturing(stream)[0] == _CAPTURE_IMPLICIT
 
     def synchronize(self, stream: int) -> None:
-        with self.current():
-            check(self.cuda.cuStreamSynchronize(stream), "waiting for a stream")
+        self.call("waiting for a stream", self.cuda.cuStreamSynchronize, stream)
 
     def order(self, earlier: int, later: int) -> bool:
         """Makes the stream `later` wait for the work that is now in `earlier`. Returns whether it could.

@@ -42,11 +42,11 @@ class CudaDevice:
             kernel = check(cuda.cuLibraryGetKernel(_library(binary), launch.name.encode()), doing)
             # The limit is the kernel's and not the launch's, so it is raised all the way for every launch.
             static = attributes.CU_FUNC_ATTRIBUTE_SHARED_SIZE_BYTES
-            rest = self.target.shared_bytes - check(
-                cuda.cuKernelGetAttribute(static, kernel, self.ordinal), doing
-            )
+            used = check(cuda.cuKernelGetAttribute(static, kernel, self.ordinal), doing)
             limit = attributes.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
-            check(cuda.cuKernelSetAttribute(limit, rest, kernel, self.ordinal), doing)
+            check(
+                cuda.cuKernelSetAttribute(limit, self.target.shared_bytes - used, kernel, self.ordinal), doing
+            )
             check(cuda.cuKernelGetFunction(kernel), doing)  # Loads it now, and not in the first launch.
         return self._kernels.setdefault((launch.source, launch.name), cuda.CUfunction(int(kernel)))
 

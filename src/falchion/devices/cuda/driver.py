@@ -6,7 +6,6 @@ import os
 import sys
 from typing import Any
 
-from falchion.core.errors import DeviceError, KernelError
 from falchion.core.target import Target
 from falchion.devices.cuda import diagnosis
 
@@ -20,15 +19,15 @@ def start() -> Any:
     try:
         from cuda.bindings import driver
     except ImportError as error:
-        raise DeviceError(str(diagnosis.no_bindings(error))) from error
+        raise diagnosis.no_bindings(error) from error
     if _started_in is None:
         try:
             result = driver.cuInit(0)
         except RuntimeError as error:  # The bindings load libcuda on their first call.
-            raise DeviceError(str(diagnosis.no_driver(error))) from None
+            raise diagnosis.no_driver(error) from None
         check(result, "starting CUDA")
         if (version := _version_of(driver)) < diagnosis.OLDEST_CUDA:
-            raise DeviceError(str(diagnosis.old_driver(version)))
+            raise diagnosis.old_driver(version)
         _started_in = os.getpid()
     refuse_fork()
     return driver
@@ -36,7 +35,7 @@ def start() -> Any:
 
 def refuse_fork() -> None:
     if _started_in != os.getpid():
-        raise DeviceError(str(diagnosis.FORKED))
+        raise diagnosis.failure(*diagnosis.FORKED)
 
 
 @functools.cache
@@ -49,7 +48,7 @@ def entry(name: str, *parameters: Any) -> Any:
 def require_timing() -> None:
     """cuda-bindings 13 times events with a function that came with CUDA 12.8."""
     if start().CUDA_VERSION >= 13000 and cuda_version() < (12, 8):
-        raise DeviceError(str(diagnosis.bindings_newer_than_driver(cuda_version())))
+        raise diagnosis.bindings_newer_than_driver(cuda_version())
 
 
 def check(result: tuple[Any, ...], doing: str) -> Any:
@@ -59,11 +58,7 @@ def check(result: tuple[Any, ...], doing: str) -> Any:
     """
     status = result[0]
     if status:
-        code = int(status)
-        cause, fix = diagnosis.driver_error(code, _forked())
-        cause += f" [{getattr(status, 'name', 'CUDA error')}, {code}, while {doing}]"
-        kind = KernelError if code in diagnosis.KERNEL_FAULTS else DeviceError
-        raise kind(str(diagnosis.Diagnosis(cause, fix)))
+        raise diagnosis.driver_error(int(status), getattr(status, "name", "CUDA error"), doing, _forked())
     values = result[1:]
     return values[0] if len(values) == 1 else values or None
 
@@ -86,7 +81,7 @@ def describe_gpu(ordinal: int) -> tuple[str, Target]:
     """A GPU's name and limits. No context is made."""
     cuda, doing = start(), f"querying GPU {ordinal}"
     if not 0 <= ordinal < gpu_count():
-        raise DeviceError(str(diagnosis.no_such_gpu(ordinal, gpu_count())))
+        raise diagnosis.no_such_gpu(ordinal, gpu_count())
     gpu = check(cuda.cuDeviceGet(ordinal), doing)
 
     def attribute(name: str) -> int:

@@ -25,7 +25,7 @@ class Pool:
 
     def __init__(self, ordinal: int) -> None:
         self.context = get_context(ordinal)
-        self._cuda = self.context.cuda
+        self._cuda, self._call = self.context.cuda, self.context.call
         self._dropped: list[int] = []
 
     def retain(self, size: int) -> None:
@@ -35,15 +35,13 @@ class Pool:
         return 0
 
     def allocate(self, size: int, stream: int) -> int:
-        with self.context.current():
-            return int(check(self._cuda.cuMemAlloc(max(size, 1)), f"allocating {size} bytes"))
+        return int(self._call(f"allocating {size} bytes", self._cuda.cuMemAlloc, max(size, 1)))
 
     def free(self, address: int, stream: int = LEGACY_STREAM) -> None:
         if self.context.is_capturing(stream):
             return hold_for_graph(self.context, Block(self, address), stream)
         self.context.synchronize(stream)
-        with self.context.current():
-            check(self._cuda.cuMemFree(address), "freeing memory")
+        self._call("freeing memory", self._cuda.cuMemFree, address)
 
     def allocate_lasting(self, size: int, stream: int) -> Block:
         """Memory that outlives the call. Under capture it is allocated outside the graph, which holds it."""
@@ -62,17 +60,14 @@ class Pool:
                     self.free(self._dropped.pop())
 
     def fill(self, address: int, byte: int, size: int, stream: int) -> None:
-        with self.context.current():
-            check(self._cuda.cuMemsetD8Async(address, byte, size, stream), "filling memory")
+        self._call("filling memory", self._cuda.cuMemsetD8Async, address, byte, size, stream)
 
     def upload(self, address: int, host_address: int, size: int, stream: int) -> None:
         """Pageable memory has been read when this returns; pinned memory may not have been."""
-        with self.context.current():
-            check(self._cuda.cuMemcpyHtoDAsync(address, host_address, size, stream), "copying to the GPU")
+        self._call("copying to the GPU", self._cuda.cuMemcpyHtoDAsync, address, host_address, size, stream)
 
     def download(self, host_address: int, address: int, size: int, stream: int) -> None:
-        with self.context.current():
-            check(self._cuda.cuMemcpyDtoHAsync(host_address, address, size, stream), "copying from the GPU")
+        self._call("copying from the GPU", self._cuda.cuMemcpyDtoHAsync, host_address, address, size, stream)
 
 
 class StreamOrderedPool(Pool):
@@ -85,29 +80,26 @@ class StreamOrderedPool(Pool):
         properties.allocType = cuda.CUmemAllocationType.CU_MEM_ALLOCATION_TYPE_PINNED
         properties.location.type = cuda.CUmemLocationType.CU_MEM_LOCATION_TYPE_DEVICE
         properties.location.id = ordinal
-        with self.context.current():
-            self._handle = check(cuda.cuMemPoolCreate(properties), "making a memory pool")
+        self._handle = self._call("making a memory pool", cuda.cuMemPoolCreate, properties)
         self.retain(RETAINED_BYTES)
 
     def retain(self, size: int) -> None:
         cuda = self._cuda
         threshold = cuda.CUmemPool_attribute.CU_MEMPOOL_ATTR_RELEASE_THRESHOLD
-        with self.context.current():
-            check(cuda.cuMemPoolSetAttribute(self._handle, threshold, cuda.cuuint64_t(size)), "sizing a pool")
+        self._call(
+            "sizing a pool", cuda.cuMemPoolSetAttribute, self._handle, threshold, cuda.cuuint64_t(size)
+        )
 
     def reserved_bytes(self) -> int:
         reserved = self._cuda.CUmemPool_attribute.CU_MEMPOOL_ATTR_RESERVED_MEM_CURRENT
-        with self.context.current():
-            return int(check(self._cuda.cuMemPoolGetAttribute(self._handle, reserved), "measuring a pool"))
+        return int(self._call("measuring a pool", self._cuda.cuMemPoolGetAttribute, self._handle, reserved))
 
     def allocate(self, size: int, stream: int) -> int:
-        with self.context.current():
-            result = self._cuda.cuMemAllocFromPoolAsync(max(size, 1), self._handle, stream)
-            return int(check(result, f"allocating {size} bytes"))
+        allocate = self._cuda.cuMemAllocFromPoolAsync
+        return int(self._call(f"allocating {size} bytes", allocate, max(size, 1), self._handle, stream))
 
     def free(self, address: int, stream: int = LEGACY_STREAM) -> None:
-        with self.context.current():
-            check(self._cuda.cuMemFreeAsync(address, stream), "freeing memory")
+        self._call("freeing memory", self._cuda.cuMemFreeAsync, address, stream)
 
 
 @functools.cache

@@ -1,6 +1,7 @@
 """Compiles kernel source to a cubin. It needs neither a GPU nor a driver."""
 
 import functools
+import itertools
 import logging
 import os
 import re
@@ -10,7 +11,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from falchion.codegen.headers import read_headers
-from falchion.core.errors import CompileError, DeviceError
+from falchion.core.errors import CompileError
 from falchion.core.stats import COUNTERS
 from falchion.core.target import Target
 from falchion.devices import cache
@@ -41,13 +42,13 @@ def compiler() -> Compiler:
         from cuda import bindings, pathfinder
         from cuda.bindings import nvrtc
     except ImportError as error:
-        raise DeviceError(str(diagnosis.no_bindings(error))) from error
+        raise diagnosis.no_bindings(error) from error
     try:
         _, major, minor = nvrtc.nvrtcVersion()
         _, capabilities = nvrtc.nvrtcGetSupportedArchs()
         path = pathfinder.load_nvidia_dynamic_lib("nvrtc").abs_path
     except (RuntimeError, OSError) as error:
-        raise DeviceError(str(diagnosis.no_nvrtc(int(bindings.__version__.split(".")[0]), error))) from error
+        raise diagnosis.no_nvrtc(int(bindings.__version__.split(".")[0]), error) from error
     size = os.path.getsize(path) if path and os.path.isfile(path) else 0
     return Compiler(nvrtc, (major, minor), tuple(capabilities), path, size)
 
@@ -57,9 +58,7 @@ def require_support(target: Target) -> None:
     found = compiler()
     is_known = target.capability in found.capabilities and found.version >= diagnosis.OLDEST_CUDA
     if target.capability < diagnosis.OLDEST_CAPABILITY or not is_known:
-        raise DeviceError(
-            str(diagnosis.unsupported_gpu(target.capability, found.version, found.capabilities))
-        )
+        raise diagnosis.unsupported_gpu(target.capability, found.version, found.capabilities)
 
 
 def require_usable(target: Target) -> None:
@@ -67,16 +66,15 @@ def require_usable(target: Target) -> None:
     require_support(target)
     nvrtc_major, driver_major = compiler().version[0], driver.cuda_version()[0]
     if nvrtc_major > driver_major:
-        raise DeviceError(str(diagnosis.nvrtc_newer_than_driver(nvrtc_major, driver_major)))
+        raise diagnosis.nvrtc_newer_than_driver(nvrtc_major, driver_major)
 
 
 def compile_cubin(source: str, target: Target) -> bytes:
     """From the cache, if this compiler has seen this very source and these very headers before."""
     headers, found = read_headers(source), compiler()
     label = f"{target.arch}-cuda{found.version[0]}-{found.version[1]}b{found.library_bytes}"
-    return cache.cached_binary(
-        _key(source, headers, target), lambda: build(source, headers, target)[0], label
-    )
+    key = _key(source, headers, target)
+    return cache.cached_binary(key, lambda: build(source, headers, target)[0], label)
 
 
 def imported_label(arch: str, cuda_major: int) -> str:
@@ -105,11 +103,7 @@ def loadable_cubin(source: str, target: Target) -> bytes:
 
 
 def _key(source: str, headers: Mapping[str, str], target: Target) -> list[str]:
-    return [
-        " ".join(_options(target)),
-        source,
-        *(part for header in sorted(headers.items()) for part in header),
-    ]
+    return [" ".join(_options(target)), source, *itertools.chain(*sorted(headers.items()))]
 
 
 def build(source: str, headers: Mapping[str, str], target: Target) -> tuple[bytes, str]:
