@@ -4,47 +4,24 @@ Every function also takes real NumPy and PyTorch arrays, so an epilogue can serv
 """
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from falchion.fusion import functions
-from falchion.fusion.functions import (
-    exp,
-    gelu,
-    hardswish,
-    identity,
-    leaky_relu,
-    maximum,
-    minimum,
-    permute,
-    relu,
-    reshape,
-    sigmoid,
-    silu,
-    tanh,
-)
+from falchion.fusion.functions import exp as exp
+from falchion.fusion.functions import gelu as gelu
+from falchion.fusion.functions import hardswish as hardswish
+from falchion.fusion.functions import identity as identity
+from falchion.fusion.functions import leaky_relu as leaky_relu
+from falchion.fusion.functions import maximum as maximum
+from falchion.fusion.functions import minimum as minimum
+from falchion.fusion.functions import permute as permute
+from falchion.fusion.functions import relu as relu
+from falchion.fusion.functions import reshape as reshape
+from falchion.fusion.functions import sigmoid as sigmoid
+from falchion.fusion.functions import silu as silu
+from falchion.fusion.functions import tanh as tanh
 from falchion.plans.linear_combination import ACTIVATIONS
 from falchion.plans.visitor import Visitor, reduction
-
-__all__ = [
-    "exp",
-    "gelu",
-    "get_activations",
-    "hardswish",
-    "identity",
-    "leaky_relu",
-    "max",
-    "maximum",
-    "minimum",
-    "multiply_add",
-    "permute",
-    "relu",
-    "reshape",
-    "sigmoid",
-    "silu",
-    "sum",
-    "tanh",
-    "trace",
-]
 
 
 def get_activations() -> list[Callable[..., Any]]:
@@ -74,3 +51,8 @@ def sum(x: Any, dim: int | Sequence[int] | None = None) -> Any:
 def max(x: Any, dim: int | Sequence[int] | None = None) -> Any:
     """The greatest along `dim`. Under `trace` it is an output, whose shape settles the axes instead."""
     return reduction(functions.max, x, dim)
+
+
+if not TYPE_CHECKING:  # Type checkers go by the imports.
+    _OWN = (__name__, functions.__name__)
+    __all__ = [name for name, x in globals().items() if getattr(x, "__module__", None) in _OWN]

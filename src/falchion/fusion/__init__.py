@@ -1,19 +1,10 @@
 """Traces an epilogue or a prologue into a `Graph`, which becomes C++ or is evaluated with NumPy."""
 
-from falchion.fusion.evaluation import convert, evaluate
-from falchion.fusion.fingerprints import fingerprint
-from falchion.fusion.functions import unless_zero
-from falchion.fusion.operations import cpp_expression
-from falchion.fusion.reuse import trace
-from falchion.fusion.tracer import ScalarArgument, Trace
-
-__all__ = [
-    "ScalarArgument",
-    "Trace",
-    "convert",
-    "cpp_expression",
-    "evaluate",
-    "fingerprint",
-    "trace",
-    "unless_zero",
-]
+from falchion.fusion.evaluation import convert as convert
+from falchion.fusion.evaluation import evaluate as evaluate
+from falchion.fusion.fingerprints import fingerprint as fingerprint
+from falchion.fusion.functions import unless_zero as unless_zero
+from falchion.fusion.operations import cpp_expression as cpp_expression
+from falchion.fusion.reuse import trace as trace
+from falchion.fusion.tracer import ScalarArgument as ScalarArgument
+from falchion.fusion.tracer import Trace as Trace
