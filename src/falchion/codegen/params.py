@@ -113,11 +113,12 @@ class GroupMap(TensorMap):
 Member: TypeAlias = "Constant | Divisor | Scalar | Pointer | TensorMap | Mapping[str, Member] | list[Member]"
 
 
-int32 = lru_cache(maxsize=1024)(partial(Constant, I32))
-int64 = lru_cache(maxsize=1024)(partial(Constant, I64))
+# These caches are small, since entries that live long bring on full garbage collections.
+int32 = lru_cache(maxsize=128)(partial(Constant, I32))
+int64 = lru_cache(maxsize=128)(partial(Constant, I64))
 
 
-@lru_cache(maxsize=1024)
+@lru_cache(maxsize=128)
 def divisor(value: int) -> Divisor:
     shift = 31 + (value - 1).bit_length()
     return Divisor(value, ceil_div(2**shift, value), shift)

@@ -114,4 +114,4 @@ class KernelSchedule(Schedule):
 
 
 # The ranking checks the schedule that code generation then needs.
-schedule_for = lru_cache(maxsize=64)(KernelSchedule)
+schedule_for = lru_cache(maxsize=8)(KernelSchedule)

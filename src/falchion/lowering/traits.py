@@ -79,7 +79,7 @@ class OperandTraits(NamedTuple):
     is_filters: bool = False
 
     @staticmethod
-    @lru_cache(maxsize=256)  # The weights are the same at every size.
+    @lru_cache(maxsize=32)  # The weights are the same at every size.
     def of(source: Tensor | Patches | Filters) -> "OperandTraits":
         if isinstance(source, Patches):
             channels = Rows.of(source.image, source.image.strides[-3])

@@ -238,8 +238,9 @@ class CostModel:
         steps = np.array([schedule.steps, schedule.span * rates.span_cost])
         epilogue = _overlapped(EPILOGUE_SHARPNESS, rates.issue, stores)
         tail = np.array([epilogue, partial_bytes / PARTIAL_BYTES_PER_CLOCK])
-        turns = np.ceil(items / self.tiling.wave)
-        occupancy = items / np.maximum(turns, 1) * rates.ctas_per_sm
+        some = np.maximum(items, 1)  # What has none is dropped below, and powers of zero are slow.
+        turns = np.ceil(some / self.tiling.wave)
+        occupancy = some / turns * rates.ctas_per_sm
         limits = self._step_limits(occupancy, *self._load_costs(gemm, totals, inside, turns))
         mainloop = steps * _overlapped(STEP_SHARPNESS, *limits) + TILE_CLOCKS
         tile = mainloop + tail
@@ -277,8 +278,7 @@ class CostModel:
         rates, together = self._rates, np.ceil(occupancy - 1e-9)
         arithmetic = rates.arithmetic
         if self._has_transform:
-            fewest_warps = TRANSFORM_LATENCY_WARPS / np.maximum(together, 1)
-            warps = _overlapped(STEP_SHARPNESS, rates.warpgroups, fewest_warps)
+            warps = _overlapped(STEP_SHARPNESS, rates.warpgroups, TRANSFORM_LATENCY_WARPS / together)
             arithmetic = np.maximum(arithmetic, warps * rates.transform)
         arithmetic = np.where(together < rates.fewest_ctas, arithmetic * LONE_WARP_PENALTY, arithmetic)
         arithmetic, l2 = together * arithmetic + STEP_CLOCKS, occupancy * (fetched / L2_BYTES_PER_CLOCK)

@@ -26,7 +26,7 @@ class Encoder:
         self._im2col = driver.entry("cuTensorMapEncodeIm2col", *tensor, *[c_char_p] * 2, c_int, c_int, *modes)
         self.replace_address = driver.entry("cuTensorMapReplaceAddress", c_void_p, c_void_p)
         self._is_faulty = driver.cuda_version() <= _LAST_FAULTY_DRIVER
-        self.describe = functools.lru_cache(maxsize=256)(self._describe)  # Weights' maps serve every size.
+        self.describe = functools.lru_cache(maxsize=64)(self._describe)  # Weights' maps serve every size.
 
     def _describe(self, declared: TensorMap) -> tuple[int, tuple[Any, ...]]:
         """A mask, and what `encode` needs: only numbers and bytes, which the garbage collector ignores.
