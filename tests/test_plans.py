@@ -414,6 +414,37 @@ def test_a_refusal_has_the_plans_names(method):
         getattr(fl.GroupedGemm(element=np.float16), method)([A, A], [B, B], D=[C.copy(), wrong])
 
 
+@pytest.mark.parametrize("is_list", [False, True])
+def test_a_visitors_arrays_and_scalars_keep_their_own_names(is_list):
+    def visitor(accum, prologue_add, count):
+        D = accum + prologue_add
+        out = accum * count
+        return D, out
+
+    plan = (fl.GroupedGemm if is_list else fl.Gemm)(element=np.float16)
+    examples = {"accum": C, "prologue_add": C, "count": 1, "D": C, "out": C}
+    plan.epilogue_visitor = fl.epilogue.trace(visitor, examples)
+    wrap, index = (lambda x: [x], r"\[0\]") if is_list else (lambda x: x, "")
+    shared = np.zeros((M + 1, N), np.float16)
+
+    def run(**changes):
+        given = {"prologue_add": C, "D": C.copy(), "out": C.copy()} | changes
+        count = given.pop("count", 1)
+        plan.run(wrap(A), wrap(B), visitor_args={k: wrap(x) for k, x in given.items()} | {"count": count})
+
+    with pytest.raises(fl.ArgumentError, match=rf"^out{index} overlaps prologue_add{index};"):
+        run(prologue_add=shared[:-1], out=shared[1:])
+    with pytest.raises(fl.ArgumentError, match=r"^count is \d+; expected an integer that fits"):
+        run(count=2**70)
+
+
+def test_a_refused_prologue_has_the_plans_name():
+    plan = half_plan()
+    plan.prologue_B = lambda b: fl.sum(b)
+    with pytest.raises(fl.ArgumentError, match=r"^prologue_B must return one value for each element"):
+        plan.run(A, B)
+
+
 @pytest.mark.gpu
 def test_torch_streams_and_graphs(monkeypatch):
     monkeypatch.setenv("FALCHION_DEVICE", "cuda")

@@ -131,7 +131,7 @@ class Kind:
     # Whether its allocator follows the strides of any dense layout, and not only C order.
     allocates_any_order = False
     # Is shown each array that is about to be written.
-    before_write: Callable[[Any], None] | None = None
+    before_write: Callable[[Any, str], None] | None = None
     # Cheap tests of whether the framework may be tracing. If one is true, `refuse_tracing` decides.
     tracing_hints: tuple[Callable[[], object], ...] = ()
 

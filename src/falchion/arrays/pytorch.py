@@ -86,9 +86,9 @@ class TorchKind(Kind):
         gpu = device.index if device.type == "cuda" else None
         return Layout(dtype, tuple(shape), strides, gpu, low_bits or 0, writable)
 
-    def before_write(self, array: Any) -> None:
+    def before_write(self, array: Any, name: str) -> None:
         if array.requires_grad and self._torch.is_grad_enabled():
-            raise ArgumentError("out needs gradients, which are not recorded; expected a detached tensor")
+            raise ArgumentError(f"{name} needs gradients, which are not recorded; expected a detached tensor")
         self._increment_versions((array,))  # So that autograd notices if it had saved the old values.
 
     def workspace(self, gpu: int) -> Memory:

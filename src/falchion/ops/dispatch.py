@@ -15,6 +15,7 @@ from falchion.devices.cuda.context import LEGACY_STREAM, get_context
 from falchion.devices.cuda.memory import get_pool
 from falchion.fusion.dynamo import has_recent_torch, in_dynamo, untraced
 from falchion.ops.operator import Operator
+from falchion.ops.prologues import names_of
 from falchion.ops.request import Request, make_request
 from falchion.ops.signature import RETRACE, Signature, read_call
 from falchion.ops.staging import Staged
@@ -50,7 +51,7 @@ class Call:
             for hint in kind.tracing_hints
         ]
         hooks = [(slot, kinds[slot].before_write) for slot in range(request.first_output, given)]
-        self.before_writes = [(slot, hook) for slot, hook in hooks if hook]
+        self.before_writes = [(slot, hook, request.names[slot]) for slot, hook in hooks if hook]
         self.allocators = [kinds[slot].allocator(layouts[slot]) for slot in range(given, len(layouts))]
         exports = [(slot, kinds[slot].export) for slot in range(given, len(layouts))]
         self.exports = [(slot, export) for slot, export in exports if export]
@@ -76,7 +77,8 @@ def prepared_call(signature: tuple[Any, ...], epilogue: Any) -> Call:
     with contextlib.suppress(KeyError, TypeError):  # If something is unhashable, Request says what.
         return _calls[signature]
     request = make_request(Signature(*signature), epilogue)
-    key = (signature, *request.traced) if request.signature.epilogue is RETRACE else signature
+    is_retraced = request.signature.epilogue is RETRACE
+    key = (signature, names_of(epilogue), *request.traced) if is_retraced else signature
     try:
         call = _calls.get(key)
     except TypeError as error:
@@ -152,8 +154,8 @@ def launch(
     for output, other, low, high, pair in call.pairs:
         if low < pointers[output] - pointers[other] < high:
             pair.check(pointers[output] - pointers[other])
-    for slot, before_write in call.before_writes:
-        before_write(arrays[slot])
+    for slot, before_write, name in call.before_writes:
+        before_write(arrays[slot], name)
 
     others = None
     if loans or call.guests:

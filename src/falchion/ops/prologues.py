@@ -18,6 +18,7 @@ from falchion.fusion.conversions import is_exact_in, is_widened_by_accident
 from falchion.fusion.parameters import Role, named_parameters
 from falchion.fusion.tracer import MAX_ARGUMENTS
 from falchion.fusion.views import follow
+from falchion.ops.names import FUNCTION_NAMES, Names
 
 Argument = Tensor | fusion.ScalarArgument
 
@@ -28,10 +29,15 @@ class Hooks(NamedTuple):
     epilogue: Any
     prologue_a: Any = None
     prologue_b: Any = None
+    names: Names = FUNCTION_NAMES
 
     def fingerprint(self) -> object:
-        prints = tuple([hook is not None and fusion.fingerprint(hook) for hook in self])
-        return None if None in prints else prints
+        prints = tuple([hook is not None and fusion.fingerprint(hook) for hook in self[:3]])
+        return None if None in prints else (prints, self.names)
+
+
+def names_of(functions: Any) -> Names:
+    return functions.names if type(functions) is Hooks else FUNCTION_NAMES
 
 
 def hooks(epilogue: Any, prologue_a: Any, prologue_b: Any) -> Any:
@@ -48,9 +54,9 @@ class BoundName(NamedTuple):
         return repr(self.name)
 
 
-def covering(args: Mapping[str, Argument], shape: Sequence[int]) -> dict[str, Argument]:
+def covering(args: Mapping[str, Argument], shape: Sequence[int], names: Names) -> dict[str, Argument]:
     return {
-        name: value.covering(shape, f"args[{name!r}]") if isinstance(value, Blocked) else value
+        name: value.covering(shape, names.argument(name)) if isinstance(value, Blocked) else value
         for name, value in args.items()
     }
 
@@ -89,7 +95,9 @@ class Tracing:
         self._hooks = given if type(given) is Hooks else Hooks(given)
         for name, value in args.items():
             if isinstance(value, Blocked) and value.nibbles:
-                raise ArgumentError(f"args[{name!r}] is packed; expected only operands to be")
+                raise ArgumentError(
+                    f"{self._hooks.names.entry(name)} is packed; expected only operands to be"
+                )
         self._bound = {key.name: value for key, value in args.items() if type(key) is BoundName}
         if len(self._bound) > MAX_ARGUMENTS:
             raise ArgumentError(f"{len(self._bound)} values are bound; expected at most {MAX_ARGUMENTS}")
@@ -97,7 +105,7 @@ class Tracing:
         self._float = F64 if any(x.dtype is F64 for x in operands) else F32
         self.bound = tuple(self._bound_value(key, x) for key, x in args.items() if type(key) is BoundName)
         self.epilogue, self.epilogue_args = self._hooks.epilogue, self._args
-        if type(given) is Hooks:
+        if any(hook is not None for hook in self._hooks[1:3]):
             self._check_all_taken()
             self.epilogue_args = self._taken(self.epilogue, self._args)
 
@@ -106,7 +114,7 @@ class Tracing:
         self.workspace, self.operands = Workspace(), list(operands)
         self.copies: list[Copy] = []
         prologues: list[Prologue | None] = [None, None]
-        for side, (hook, operand) in enumerate(zip(self._hooks[1:], operands, strict=False)):
+        for side, (hook, operand) in enumerate(zip(self._hooks[1:3], operands, strict=False)):
             if isinstance(operand, Blocked) and not operand.nibbles:
                 raise ArgumentError(f"operand {'ab'[side]} is blocked; expected only arguments to be")
             if hook is not None or isinstance(operand, Blocked):
@@ -134,16 +142,16 @@ class Tracing:
         return {name: x for name, x in args.items() if takes_any or any(p.name == name for p in named)}
 
     def _check_all_taken(self) -> None:
-        known = [p.name for hook in self._hooks for p in named_parameters(hook)[0]]
+        known = [p.name for hook in self._hooks[:3] for p in named_parameters(hook)[0]]
         for name in self._args:
-            if not any(name in self._taken(hook, self._args) for hook in self._hooks):
+            if not any(name in self._taken(hook, self._args) for hook in self._hooks[:3]):
                 raise ArgumentError(
                     f"args has {name!r}, but the prologues and the epilogue take {known}"
                     + did_you_mean(name, known)
                 )
 
     def _prologue(self, side: int, hook: Any, operand: Tensor, other: DType) -> Prologue:
-        keyword = f"prologue_{'ab'[side]}"
+        keyword = self._hooks.names.prologue(side)
         if hook is not None and not callable(hook):
             raise ArgumentTypeError(f"{keyword} is a {type(hook).__name__}; expected a function")
         args = self._taken(hook, self._args | self._bound)
@@ -158,7 +166,7 @@ class Tracing:
         # Narrow weights are widened to meet the other operand.
         dtype = other if own.size == 1 and other.is_float and other.size > 1 else own
         matrix = (1,) * (2 - len(shape)) + shape
-        args = covering(self._for_matrix(args) if len(shape) == 2 else args, shape)
+        args = covering(self._for_matrix(args) if len(shape) == 2 else args, shape, self._hooks.names)
         trace = fusion.trace(hook, own, dtype, shape, matrix, args, self._float, Role(keyword, "the operand"))
         output, graph = trace.results[0], trace.graph
         moves = any(view.kind != "reshape" for view in output.route) or output.shape != shape

@@ -19,9 +19,10 @@ from falchion.core.tensor import Tensor
 from falchion.devices.base import Prepared
 from falchion.fusion.tracer import Output
 from falchion.lowering import lower
+from falchion.ops.names import indexed
 from falchion.ops.overlap import Overlaps, Pair, overlaps_itself
-from falchion.ops.prologues import Tracing, covering
-from falchion.ops.signature import Signature, array_names, out_name
+from falchion.ops.prologues import Tracing, covering, names_of
+from falchion.ops.signature import Signature, array_names
 from falchion.ops.staging import StagingCopy
 
 _log = logging.getLogger("falchion")
@@ -42,7 +43,8 @@ class Request:
         self.signature = signature
         if not isinstance(signature.config, Config | None):
             raise ArgumentTypeError(f"config is {signature.config!r}; expected a falchion.Config")
-        self.names = array_names(signature.operator, signature.args, signature.out)
+        self._naming = names_of(epilogue)
+        self.names = array_names(signature.operator, signature.args, signature.out, self._naming)
         self.kinds: list[Kind] = [form[0].framework(form) for form in signature.forms]
         self.layouts: list[Layout] = [
             form[0].layout(form, name) for form, name in zip(signature.forms, self.names, strict=True)
@@ -145,8 +147,8 @@ class Request:
             is_vector = isinstance(array, Tensor) and len(array.shape) == 1 and array.shape != (1,)
             if isinstance(array, Tensor) and is_vector and name in self.hooks.taken:
                 raise ArgumentError(
-                    f"args[{name!r}] has shape {array.shape}, which would lie along the width of an NCHW "
-                    f"array such as {shape}; expected ({array.shape[0]}, 1, 1) for a value per channel"
+                    f"{self.names[array.slot]} has shape {array.shape}, which would lie along the width of "
+                    f"an NCHW array such as {shape}; expected {(*array.shape, 1, 1)} for a value per channel"
                 )
         self._trace_epilogue(self.hooks.epilogue_args)
         return self.trace.results, self.trace.single
@@ -165,7 +167,7 @@ class Request:
     def _trace_epilogue(self, args: dict[str, Any]) -> None:
         (a, b), shape = self.operation.operands, self.shape
         types = accumulator_type(a.dtype, b.dtype), default_output_type(a.dtype, b.dtype)
-        args = covering(args, shape)
+        args = covering(args, shape, self._naming)
         self.trace = fusion.trace(self.hooks.epilogue, *types, shape, self.operation.shape, args)
         self.traced.append(self.trace)
 
@@ -181,14 +183,14 @@ class Request:
         gpu = None if self.layouts[home].gpu is None else self.gpu
         given_slots, slots = iter(range(self.first_output, self.given)), []
         for index, result in enumerate(self.results):
-            keyword = out_name(index, count, "out_dtype")
+            keyword = indexed("out_dtype", index, count)
             dtype = None if dtypes[index] is None else as_dtype(dtypes[index], keyword)
             if given[index]:
                 slots.append(next(given_slots))
                 self._check_output(slots[-1], tuple(result.shape), dtype)
             else:
                 slots.append(len(self.layouts))
-                self.names.append(out_name(index, count))
+                self.names.append(self._naming.output(index, count))
                 self.kinds.append(self.kinds[home])
                 layout = self._new_layout(self.kinds[home], dtype or result.dtype, result.shape, gpu)
                 self.layouts.append(layout)

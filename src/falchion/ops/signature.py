@@ -9,8 +9,9 @@ import numpy as np
 from falchion.arrays import READERS, Form, Loan, kind_of, read_many, reader_for
 from falchion.core.errors import ArgumentError, ArgumentTypeError, DeviceError
 from falchion.fusion import fingerprint
+from falchion.ops.names import Names
 from falchion.ops.operator import Operator
-from falchion.ops.prologues import Hooks
+from falchion.ops.prologues import Hooks, names_of
 
 # os.environ.get costs a tenth of a whole call; the dictionary beneath it, nothing.
 _ENVIRONMENT = os.environ._data  # type: ignore[attr-defined]
@@ -35,21 +36,13 @@ class Signature(NamedTuple):
     forms: tuple[Form, ...]  # Of the arrays by slot: the operands, then `args`, then `out`.
 
 
-def array_names(operator: Operator, args: tuple[Any, ...], out: tuple[bool, ...]) -> list[str]:
+def array_names(operator: Operator, args: tuple[Any, ...], out: tuple[bool, ...], names: Names) -> list[str]:
     """What messages call the array in each slot."""
     return [
         *operator.operands,
-        *(_argument_name(name) for name, scalar_type in args if scalar_type is None),
-        *(out_name(index, len(out)) for index, given in enumerate(out) if given),
+        *(names.entry(key) for key, scalar_type in args if scalar_type is None),
+        *(names.output(index, len(out)) for index, given in enumerate(out) if given),
     ]
-
-
-def _argument_name(key: Any) -> str:
-    return f"args[{key.name!r}][{key.gemm}]" if hasattr(key, "gemm") else f"args[{key!r}]"
-
-
-def out_name(index: int, count: int, keyword: str = "out") -> str:
-    return keyword if count == 1 else f"{keyword}[{index}]"
 
 
 def read_call(
@@ -67,7 +60,7 @@ def read_call(
 ) -> tuple[tuple[Any, ...], list[int], list[Any], list[Loan]]:
     """Returns the signature, addresses, scalars and loans. Appends the other arrays to the operands."""
     scalars: list[Any] = []
-    names = () if args is None else _read_args(args, arrays, scalars)
+    names = () if args is None else _read_args(args, arrays, scalars, epilogue)
     given: tuple[bool, ...] = ()
     if isinstance(out, tuple):
         present = []
@@ -96,7 +89,7 @@ def read_call(
     except DeviceError:
         raise
     except (TypeError, ValueError, RuntimeError, BufferError, KeyError) as error:
-        name = array_names(operator, names, given)[len(pointers)]
+        name = array_names(operator, names, given, names_of(epilogue))[len(pointers)]
         if framework := kind_of(array):
             framework.refuse_tracing(name)  # The likely cause: a tracer's arrays have no memory.
         kind = ArgumentError if isinstance(error, ValueError) else ArgumentTypeError
@@ -118,7 +111,7 @@ def functions_key(functions: Any) -> object:
     return RETRACE if key is None else key
 
 
-def _read_args(args: Any, arrays: list[Any], scalars: list[Any]) -> tuple[Any, ...]:
+def _read_args(args: Any, arrays: list[Any], scalars: list[Any], functions: Any) -> tuple[Any, ...]:
     if type(args) is not dict and not isinstance(args, Mapping):
         raise ArgumentTypeError(f"args is of type {type(args).__name__}; expected a dict of names to values")
     names: list[tuple[str, type | None]] = []
@@ -136,7 +129,7 @@ def _read_args(args: Any, arrays: list[Any], scalars: list[Any]) -> tuple[Any, .
             scalar_type = bool if isinstance(value, bool) else int
             if not -(2**63) <= value < 2**63:
                 raise ArgumentError(
-                    f"{_argument_name(name)} is {value}; expected an integer that fits in int64"
+                    f"{names_of(functions).entry(name)} is {value}; expected an integer that fits in int64"
                 )
         (arrays if scalar_type is None else scalars).append(value)
         names.append((name, scalar_type))

@@ -13,8 +13,10 @@ from falchion.core.errors import ArgumentError, ConfigError
 from falchion.core.problem import Problem, ProblemList
 from falchion.core.target import Target
 from falchion.fusion.parameters import named_parameters
+from falchion.ops.lists import ListRules
+from falchion.ops.names import Names
 from falchion.ops.operator import Operator
-from falchion.ops.prologues import BoundName, hooks
+from falchion.ops.prologues import BoundName, Hooks
 from falchion.ops.signature import RETRACE, Signature, functions_key
 from falchion.plans.enums import LayoutType, MathOperation
 from falchion.plans.linear_combination import Function, LinearCombination
@@ -25,12 +27,32 @@ from falchion.plans.visitor import Visitor
 
 
 @dataclass(frozen=True)
+class _PlanNames(Names):
+    outputs: tuple[str, ...]
+    is_list: bool
+
+    def argument(self, name: str) -> str:
+        return name
+
+    def output(self, index: int, count: int) -> str:
+        output, gemm = divmod(index, count // len(self.outputs))
+        return f"{self.outputs[output]}[{gemm}]" if self.is_list else self.outputs[output]
+
+    def prologue(self, side: int) -> str:
+        return f"prologue_{'AB'[side]}"
+
+
+@dataclass(frozen=True)
 class Settings:
     rules: Operator  # The shape rules of `matmul`, of a convolution or of a list of GEMMs.
     operands: tuple[Declared, Declared]
     options: Options
     epilogue: LinearCombination | Visitor
     prologues: tuple[Function | None, Function | None] = (None, None)
+
+    @property
+    def names(self) -> Names:
+        return _PlanNames(tuple(self.epilogue.outputs), isinstance(self.rules, ListRules))
 
 
 class _HashedOnce(Signature):
@@ -63,8 +85,10 @@ class PlanCall:
         own = {name: x for name, x in args.items() if type(name) is not BoundName}
         bound = {x.name for x in args if type(x) is BoundName}
         reserved = tuple(sorted(own.keys() - bound)) if isinstance(epilogue, LinearCombination) else ()
-        prologues = [_prologue(*x, reserved) for x in zip("AB", settings.prologues, strict=True)]
-        self.epilogue = hooks(epilogue.function(variant, shape, own, out), *prologues)
+        prologue_a, prologue_b = [_prologue(*x, reserved) for x in zip("AB", settings.prologues, strict=True)]
+        self.epilogue = Hooks(
+            epilogue.function(variant, shape, own, out), prologue_a, prologue_b, settings.names
+        )
         self.precision = self._options.precision
         self.out_dtype = tuple(epilogue.declared[name].dtype for name in epilogue.outputs)
         orders = [order for layout in out if layout and (order := order_of(layout))]

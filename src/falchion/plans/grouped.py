@@ -24,8 +24,7 @@ class _ListRunner(Runner):
             if not (prepared := self._prepare(inputs)):
                 return RunResult([], tuple([] for _ in self.settings.epilogue.outputs), None)
             (call, _, gpu, current_stream, warnings), keywords = prepared
-            with self.users_names(inputs):
-                results = ops.grouped_matmul(inputs.A, inputs.B, **keywords)
+            results = ops.grouped_matmul(inputs.A, inputs.B, **keywords)
         self.latest = call
         self.warn(warnings, reads_c="C" in keywords["args"])
         wait = None
@@ -39,9 +38,6 @@ class _ListRunner(Runner):
         if not (prepared := self._prepare(inputs)):
             raise ArgumentError("A is an empty list; expected at least one GEMM to tune or explain")
         return ops.grouped_matmul, inputs[:2], prepared[1]
-
-    def _output_names(self, inputs: Inputs) -> list[str]:
-        return [f"{name}[{i}]" for name in self.settings.epilogue.outputs for i in range(len(inputs.A))]
 
     def _prepare(self, inputs: Inputs) -> tuple[Any, dict[str, Any]] | None:
         """The checked call and the keywords of `grouped_matmul`, or None for empty lists."""

@@ -219,8 +219,7 @@ class Plan:
         inputs = self._inputs(*(*given, how.pop("stream", None)))
         with self._bound._undone_on_error():
             function, operands, keywords = runner.function_call(inputs)
-            with runner.users_names(inputs):
-                return ops.tune(function, *operands, **keywords, **how)
+            return ops.tune(function, *operands, **keywords, **how)
 
     @property
     def operation(self) -> PlanOperation | None:

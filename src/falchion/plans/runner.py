@@ -1,8 +1,5 @@
 """`run`: checks each new combination of arrays against the plan once, and launches it."""
 
-import re
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 from falchion import ops
@@ -10,7 +7,7 @@ from falchion.arrays import Layout
 from falchion.core.errors import ArgumentError, ArgumentTypeError
 from falchion.fusion.dynamo import in_dynamo, untraced
 from falchion.ops.dispatch import launch
-from falchion.ops.prologues import hooks
+from falchion.ops.prologues import Hooks, hooks
 from falchion.ops.signature import Signature, read_call
 from falchion.plans.bindings import Bindings
 from falchion.plans.calls import PlanCall, Settings
@@ -96,8 +93,7 @@ class Runner:
         except (ArgumentError, ArgumentTypeError):
             if self._ignores_c(args, beta):  # Nothing was launched.
                 return self.run(inputs._replace(C=None))
-            with self.users_names(inputs):
-                raise
+            raise
 
         self.latest = call
         if warnings:
@@ -113,9 +109,8 @@ class Runner:
         """What `run` would ask of `ops`."""
         variant, args, out = self.bind(inputs)
         try:
-            with self.users_names(inputs):
-                call = self.read([inputs.A, inputs.B], variant, args, out, inputs.stream)[0].call
-                call.problem  # noqa: B018 (It raises what `run` would.)
+            call = self.read([inputs.A, inputs.B], variant, args, out, inputs.stream)[0].call
+            call.problem  # noqa: B018 (It raises what `run` would.)
         except (ArgumentError, ArgumentTypeError):
             if self._ignores_c(args, inputs.beta):
                 return self.function_call(inputs._replace(C=None))
@@ -138,7 +133,10 @@ class Runner:
                 rules, arrays, out, variant, functions, args, None, None, None, stream
             )
         except (ArgumentError, ArgumentTypeError):
-            self._check(arrays[:2], variant, args, out, stream)  # It has the plan's name for the array.
+            # Each of these raises it with the plan's names, which would cost a good run time to pass.
+            self._check(arrays[:2], variant, args, out, stream)
+            named = Hooks(None, names=self.settings.names)
+            read_call(rules, arrays[:2], out, variant, named, args, None, None, None, stream)
             raise
         checked = self._checked.get(key)
         if checked is None:
@@ -190,19 +188,3 @@ class Runner:
             if message and name not in self._warned:
                 self._warned.add(name)
                 logger.warning("%s Its strides decide: it is not reinterpreted.", message)
-
-    def _output_names(self, inputs: Inputs) -> Sequence[str]:
-        """In the order of the `out` that `ops` is given."""
-        return self.settings.epilogue.outputs
-
-    @contextmanager
-    def users_names(self, inputs: Inputs) -> Iterator[None]:
-        """Puts the plan's names into errors from `ops`."""
-        try:
-            yield
-        except (ArgumentError, ArgumentTypeError) as error:
-            outputs = self._output_names(inputs)
-            text = str(error).replace("prologue_a", "prologue_A").replace("prologue_b", "prologue_B")
-            text = re.sub(r"args\['(\w+)'\]", r"\1", text)
-            error.args = (re.sub(r"^out\b(?!\[)|\bout\[(\d+)\]", lambda m: outputs[int(m[1] or 0)], text),)
-            raise
