@@ -1,4 +1,4 @@
-"""What a kernel does at a product's edges and from chunk to chunk. Small integers keep every sum exact."""
+"""What a kernel does at a GEMM's edges and from chunk to chunk. Small integers keep every sum exact."""
 
 import numpy as np
 import pytest

@@ -1,4 +1,4 @@
-"""`grouped_matmul` and `GroupedGemm`, against a loop of reference products."""
+"""`grouped_matmul` and `GroupedGemm`, against a loop of reference GEMMs."""
 
 import ml_dtypes
 import numpy as np

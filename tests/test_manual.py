@@ -79,7 +79,7 @@ def test_the_manual_runs(page, newcomer):
     [pytest.param(source, id=page) for page in sorted(PAGES) for source, needs in blocks_of(page) if needs],
 )
 def test_a_block_that_needs_a_gpu_runs(source, tmp_path):
-    """In a process of its own, since it may set an allocator, which the product after it then uses."""
+    """In a process of its own, since it may set an allocator, which the GEMM after it then uses."""
     for package in re.findall(r"^import (\w+)$", source, re.MULTILINE):
         pytest.importorskip(package)
     script = f"""import falchion as fl, numpy as np
@@ -220,7 +220,7 @@ def ones(*shape, dtype=np.float16):
     return np.broadcast_to(dtype(1), shape)
 
 
-def product(a=(8, 8), b=(8, 8), **keywords):
+def matmul(a=(8, 8), b=(8, 8), **keywords):
     fl.explain(fl.matmul, ones(*a), ones(*b), device="emulator", **keywords)
 
 
@@ -233,7 +233,7 @@ def operations(count):
 
 
 def arguments(count):
-    product(epilogue=lambda x, **given: sum(given.values(), x), args={f"x{i}": 1.0 for i in range(count)})
+    matmul(epilogue=lambda x, **given: sum(given.values(), x), args={f"x{i}": 1.0 for i in range(count)})
 
 
 def reads(count):
@@ -241,7 +241,7 @@ def reads(count):
         views = [view for v in vectors.values() for view in (v[:, None], v[None, :])]
         return sum(views[:count], x)
 
-    product(epilogue=epilogue, args={f"v{i}": ones(8) for i in range(17)})
+    matmul(epilogue=epilogue, args={f"v{i}": ones(8) for i in range(17)})
 
 
 def blocks(count):
@@ -263,7 +263,7 @@ def bound(count):
     plan.run(a, a)
 
 
-def products(count):
+def gemm_list(count):
     if count > 10_000:  # Preparing the longest list would take seconds.
         fl.grouped_matmul([ones(8, 8)] * count, [ones(8, 8)] * count)
     else:
@@ -288,18 +288,18 @@ def bundle_of(size):
 NUMBERS = {"2³¹ − 4096": 2**31 - 4096, "2³⁰ − 2048": 2**30 - 2048, "2 GiB": 2**31}  # noqa: RUF001
 # By the words that its row of docs/limits.md starts with: a call of a given size.
 LIMITS = {
-    "Operations": lambda count: product(epilogue=operations(count)),
-    "The same in a prologue": lambda count: product(prologue_b=operations(count)),
+    "Operations": lambda count: matmul(epilogue=operations(count)),
+    "The same in a prologue": lambda count: matmul(prologue_b=operations(count)),
     "Arguments": arguments,
     "Access patterns": reads,
-    "Results": lambda count: product(epilogue=lambda x: tuple(x + i for i in range(count))),
+    "Results": lambda count: matmul(epilogue=lambda x: tuple(x + i for i in range(count))),
     "Values": bound,
-    "GEMMs": products,
+    "GEMMs": gemm_list,
     "Groups": groups,
-    "M, N and K": lambda count: product(a=(count, 8)),
-    "Tiles": lambda count: product(a=(count, 8, 8), b=(count, 8, 8)),
+    "M, N and K": lambda count: matmul(a=(count, 8)),
+    "Tiles": lambda count: matmul(a=(count, 8, 8), b=(count, 8, 8)),
     "CTAs": blocks,
-    "Elements": lambda count: product(a=(-(-count // 4096), 4096, 8), epilogue=lambda x: fl.sum(x, axis=-1)),
+    "Elements": lambda count: matmul(a=(-(-count // 4096), 4096, 8), epilogue=lambda x: fl.sum(x, axis=-1)),
     "Pixels": lambda count: convolution((count, 1, 1, 8), (8, 1, 1, 8)),
     "16-byte vectors": lambda count: convolution((-(-count // 4), 1, 2, 4), (8, 1, 3, 4), padding=(0, 1)),
     "A filter's taps": lambda count: convolution((1, 1, 1, count), (8, 1, 1, count)),

@@ -1,4 +1,4 @@
-"""Plain products of every shape, layout and type, held against an f64 reference."""
+"""Plain GEMMs of every shape, layout and type, held against an f64 reference."""
 
 import itertools
 
@@ -146,7 +146,7 @@ def test_fp8_sums_are_promoted():
     torch = gpu_torch()
     a, w = (torch.rand(64, 16384, device="cuda").to(torch.float8_e4m3fn) for _ in range(2))
     if torch.cuda.get_device_capability() < (8, 9):
-        pytest.skip("torch has no fp8 product on this GPU")
+        pytest.skip("torch has no fp8 GEMM on this GPU")
     one, exact = torch.ones((), device="cuda"), a.double() @ w.double().T
     theirs = torch._scaled_mm(a, w.T, one, one, out_dtype=torch.float32, use_fast_accum=False)
     ours = fl.matmul(a, w.T, out_dtype=torch.float32)

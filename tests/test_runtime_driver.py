@@ -145,7 +145,7 @@ def a_child_of_a_process_that_has_called_is_told_to_spawn(driver):
 
 
 def long_list():
-    """a, b and out, of too many products for their table to fit in the parameters."""
+    """a, b and out, of too many GEMMs for their table to fit in the parameters."""
     return list(zip(*(arrays() for _ in range(33)), strict=True))
 
 
@@ -168,10 +168,10 @@ def one_copy_brings_every_table_of_a_list(driver):
     launches = fl.explain(fl.grouped_matmul, a, b, out=out, config=CONFIG).program.launches
     driver.capturing.add(64)
     fl.grouped_matmul(a, b, out=out, config=CONFIG, stream=64)
-    (source,), (realign, product) = driver.captured_sources, (launch.table for launch in launches)
+    (source,), (realign, gemm) = driver.captured_sources, (launch.table for launch in launches)
     assert a[0].address in [word(source + at) for at, _ in realign.contents.pointers]
-    source += product.place.offset - realign.place.offset
-    assert {b[0].address, b[-1].address} <= {word(source + at) for at, _ in product.contents.maps}
+    source += gemm.place.offset - realign.place.offset
+    assert {b[0].address, b[-1].address} <= {word(source + at) for at, _ in gemm.contents.maps}
 
 
 def candidates_are_timed_in_turn_on_more_input_than_l2_holds(driver):

@@ -22,7 +22,7 @@ def pytest_generate_tests(metafunc):
         metafunc.parametrize("seed", range(100 if metafunc.config.getoption("stress") else 4))
 
 
-def products(device, rng, a_type, b_type, out_type, precision):
+def matmuls(device, rng, a_type, b_type, out_type, precision):
     layouts = [random_layout(rng, 3) for _ in range(3)]
     while True:
         batch, (m, n, k) = rng.integers(1, 3), rng.integers(1, 2 ** rng.integers(3, 10, 3))
@@ -45,7 +45,7 @@ def groups(device, rng, *_):
 def test_random_problems_between_guard_bands(kernel_device, seed, pytestconfig):
     """A seed's problems have one operation, and mostly one kind of layout, so that they share kernels."""
     rng = np.random.default_rng(seed)
-    family = [products, convolutions, products, groups][seed % 4]
+    family = [matmuls, convolutions, matmuls, groups][seed % 4]
     checks = family(kernel_device, rng, *PAIRINGS[rng.integers(len(PAIRINGS))])
     for _ in range(100 if pytestconfig.getoption("stress") else 2):
         next(checks)

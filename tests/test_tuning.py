@@ -244,7 +244,7 @@ def test_one_wrong_element_in_every_candidate_is_an_error(timer, monkeypatch):
 
         def run(pointers, scalars, stream):
             prepared(pointers, scalars, stream)
-            ctypes.c_uint16.from_address(pointers[2] + 200).value = 0x3800  # 0.5, and the sums are whole.
+            ctypes.c_uint16.from_address(pointers[2] + 200).value = 0x3800  # 0.5, and the results are whole.
 
         run.workspace_bytes = prepared.workspace_bytes
         return run if "sm90::run" in program.source else prepared
