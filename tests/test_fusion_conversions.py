@@ -60,6 +60,15 @@ def test_constant_and_scalar_masks(prologue, on_bytes, dtype, other, rng):
     np.testing.assert_array_equal(got, on_bytes(w.view(np.uint8)).view(dtype))
 
 
+@pytest.mark.parametrize("other", [np.int8, np.float16])
+@pytest.mark.parametrize("mask_type", [np.int16, np.uint32, np.int64])
+def test_masks_of_a_wider_type(mask_type, other, rng):
+    w, (zeros, ones) = random_array(rng, (9, 31), np.int8), random_array(rng, (2, 31), np.uint8)
+    masks = {"zeros": zeros.astype(mask_type), "ones": ones.astype(mask_type)}
+    got = transformed(w, stuck_bits, dtype=other, **masks, enabled=True)
+    np.testing.assert_array_equal(got, (w.view(np.uint8) & ~zeros | ones).view(np.int8))
+
+
 def test_packed_weights_are_masked_as_int8(device, rng):
     nibbles = random_array(rng, (16, 24), np.uint8)
     w = np.stack([nibbles << 4, nibbles], 1).view(np.int8).reshape(32, 24) >> 4

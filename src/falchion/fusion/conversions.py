@@ -29,7 +29,8 @@ class _Part(IntEnum):
 class _Range(IntEnum):
     OWN = 0  # T holds it.
     BITS = 1  # T's width holds it, signed or unsigned, as int8's does 0x80.
-    WIDER = 2
+    ARRAY = 2  # An array of a wider type. As a mask it counts as BITS: NumPy makes masks int64 unasked.
+    WIDER = 3
 
 
 class _Bits(NamedTuple):
@@ -45,8 +46,9 @@ def keeps_low_bits(nodes: Sequence[Node], position: int, dtype: DType) -> bool:
 
 
 def is_widened_by_accident(nodes: Sequence[Node], position: int, dtype: DType) -> bool:
-    """Whether it is such a value of accum, under masks no wider than itself: as a number it is nonsense."""
-    return _masked(nodes, position, dtype) == (_Part.VALUE, _Range.BITS, False)
+    """Whether it is such a value of accum, under masks that add no bits: as a number it is nonsense."""
+    accidents = [(_Part.VALUE, extent, False) for extent in (_Range.BITS, _Range.ARRAY)]
+    return _masked(nodes, position, dtype) in accidents
 
 
 def _masked(nodes: Sequence[Node], position: int, dtype: DType) -> _Bits | None:
@@ -68,7 +70,9 @@ def _bits(node: Node, operands: list[tuple[Node, _Bits]], from_accum: bool, dtyp
     if node.op == "constant":
         number, limits = int(constant_value(node)), np.iinfo(dtype.numpy)
         fits = -(2 ** (limits.bits - 1)) <= number < 2**limits.bits
-        return _Bits(other, _Range((not limits.min <= number <= limits.max) + (not fits)))
+        if limits.min <= number <= limits.max:
+            return _Bits(other, _Range.OWN)
+        return _Bits(other, _Range.BITS if fits else _Range.WIDER)
     if node.dtype is dtype:
         return _Bits(_Part.VALUE if from_accum else _Part.ARGUMENT, _Range.OWN)
     if node.op == "cast" and np.can_cast(operands[0][0].dtype.numpy, node.dtype.numpy):
@@ -77,14 +81,16 @@ def _bits(node: Node, operands: list[tuple[Node, _Bits]], from_accum: bool, dtyp
         if np.can_cast(node.dtype.numpy, dtype.numpy):
             return _Bits(other, _Range.OWN)
         is_mask = node.op == "scalar" or (node.op == "left_shift" and operands[0][0].op == "constant")
-        return _Bits(other, _Range.BITS if is_mask or node.dtype.size == dtype.size else _Range.WIDER)
+        if is_mask or node.dtype.size == dtype.size:
+            return _Bits(other, _Range.BITS)
+        return _Bits(other, _Range.ARRAY if node.op == "input" else _Range.WIDER)
 
     parts, ranges, meant = zip(*[bits for _, bits in operands[node.op == "where" :]], strict=True)
     numbers = [bits for x, bits in operands if node.op == "bitwise_and" and x.op in ("constant", "scalar")]
     if node.op == "where" and max(parts) is not _Part.MASK:
         # It replaces a value and does not mask it: `where(c, accum, int8_array)` is no int8.
         numbers = [bits for _, bits in operands[1:] if bits.part in (_Part.MASK, _Part.NUMBER)]
-        if any(bits.part is _Part.NUMBER or bits.range is _Range.WIDER for bits in numbers):
+        if any(bits.part is _Part.NUMBER or bits.range > _Range.BITS for bits in numbers):
             return _Bits(other, _Range.WIDER)
     return _Bits(max(parts), max(ranges), any(meant) or any(bits.range for bits in numbers))
 
