@@ -70,12 +70,36 @@ def test_a_path_that_gives_no_header_is_named(folder, device, name, fault, monke
 
 @pytest.mark.parametrize(
     "name",
-    ["simt.cuh", "kernels/mainloop/simt.cuh", "mainloops/SIMT.CUH", "mainloop/simt.h", "mainloop/sint.cuh"],
+    [
+        "simt.cuh",
+        "kernels/mainloop/simt.cuh",
+        "mainloops/SIMT.CUH",
+        "mainloop/simt.h",
+        "mainloop/sint.cuh",
+        "mainloop/simt.cu",
+        "mainloop/simt.cuh.txt",
+    ],
 )
 def test_a_misplaced_header_is_given_its_place(folder, name, caplog):
     path = write(folder / name, "// Edited.\n")
     (warning,) = warnings_of(caplog)
     assert str(path) in warning and warning.endswith(str(folder / "mainloop/simt.cuh"))
+
+
+def test_a_path_that_is_one_folder_too_deep_is_corrected(folder, monkeypatch, caplog):
+    monkeypatch.setenv("FALCHION_KERNEL_PATH", str(edit(folder, "mainloop/simt.cuh").parent))
+    (warning,) = warnings_of(caplog)
+    assert warning.endswith(f"FALCHION_KERNEL_PATH should name {folder}")
+
+
+def test_links_hide_no_edit(folder, caplog):
+    write(folder.parent / "elsewhere/sint.cuh", "")
+    (folder / "mainloop").symlink_to(folder.parent / "elsewhere")
+    (folder / "types.cuh").symlink_to(folder / "moved")
+    write(folder / "grid.cuh", (PACKAGED / "grid.cuh").read_text())
+    broken, misspelt = warnings_of(caplog)
+    assert broken == f"{folder / 'types.cuh'} has no effect: it is a link to a file that does not exist"
+    assert misspelt.endswith(str(folder / "mainloop/simt.cuh"))
 
 
 def test_a_new_header_counts_only_if_one_in_use_includes_it(folder, caplog):

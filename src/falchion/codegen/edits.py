@@ -15,7 +15,7 @@ from falchion.codegen.headers import INCLUDE, find_header, header_text, packaged
 RECORD = "copied.json"  # Written by `falchion kernels copy`.
 # The first release wrote no record, so this is the one that it would have written.
 _FIRST_RECORD = Path(__file__).with_name("first_release.json")
-_SUFFIXES = (".cuh", ".h", ".hpp", ".inl")
+_SUFFIXES = (".cuh", ".h", ".hpp", ".inl", ".cu", ".cuh.txt")  # The last two are editors' doing.
 _MAX_DEPTH, _MAX_STRAYS = 4, 10  # The variable may name a home directory.
 
 
@@ -50,7 +50,7 @@ def survey() -> Survey:
             names += sorted({*INCLUDE.findall(header_text(path))} - {*names})
     for folder in folders:
         own = [name for name in names if find_header(name, [folder])]
-        strays = (x for x in _header_files(folder) if not any(x.samefile(folder / name) for name in own))
+        strays = (x for x in _header_files(folder) if not _is_among(x, [folder / name for name in own]))
         misplaced = [_misplaced(path, folder) for path in islice(strays, _MAX_STRAYS)]
         found.warnings.extend(misplaced)
         if own:
@@ -98,16 +98,23 @@ def _compare_with_originals(folder: Path, names: list[str], found: Survey) -> No
 
 def _header_files(folder: Path) -> Iterator[Path]:
     others = headers.user_folders()
-    for parent, children, files in os.walk(folder):
+    for parent, children, files in os.walk(folder, followlinks=True):
         is_deep = len(Path(parent).relative_to(folder).parts) >= _MAX_DEPTH
         children[:] = sorted(x for x in children if not (is_deep or x[0] == "." or Path(parent, x) in others))
-        paths = (Path(parent, x) for x in sorted(files) if x.lower().endswith(_SUFFIXES) and x[0] != ".")
-        yield from filter(os.path.isfile, paths)
+        yield from (Path(parent, x) for x in sorted(files) if x.lower().endswith(_SUFFIXES) and x[0] != ".")
+
+
+def _is_among(path: Path, files: list[Path]) -> bool:
+    return os.path.exists(path) and any(map(path.samefile, files))
 
 
 def _misplaced(path: Path, folder: Path) -> str:
-    names = packaged_headers()
-    stems = difflib.get_close_matches(path.stem.lower(), [Path(name).stem for name in names], 1, 0.75)
+    if not os.path.exists(path):
+        return f"{path} has no effect: it is a link to a file that does not exist"
+    names, stem = packaged_headers(), path.name.partition(".")[0].lower()
+    stems = difflib.get_close_matches(stem, [Path(name).stem for name in names], 1, 0.75)
     places = " or ".join(str(folder / name) for name in names if Path(name).stem in stems)
     advice = f". Its place is {places}" if places else ""
+    if path.relative_to(folder.parent).as_posix() in names:
+        advice = f". FALCHION_KERNEL_PATH should name {folder.parent}"
     return f"{path} has no effect: it replaces no header, and no header includes it{advice}"
