@@ -87,3 +87,18 @@ def test_the_cost_models_measurements_are_kept(tmp_path, monkeypatch):
     with pytest.raises(OSError), room_for(10):
         script["measure"](SimpleNamespace(seed=0, shapes=1, device="emulator", file=file))
     assert files_in(tmp_path) == {file: b"an hour of measurements"}
+
+
+def test_cache_build_does_not_claim_binaries_that_were_not_stored(tmp_path, monkeypatch, capsys):
+    monkeypatch.setenv("FALCHION_CACHE_DIR", str(tmp_path))
+    with room_for(1000):
+        assert main(["cache", "build", "sm_80", "16x64x64", "--configs", "1"]) == 1
+    printed = capsys.readouterr()
+    assert "cannot build" in printed.err and "Built" not in printed.out and not files_in(tmp_path)
+
+
+def test_the_emulator_names_the_folder_that_it_needs(tmp_path, monkeypatch):
+    monkeypatch.setenv("FALCHION_CACHE_DIR", str(tmp_path))
+    a = np.ones((8, 8), np.float32)
+    with pytest.raises(fl.DeviceError, match="TMPDIR"), room_for(100):
+        fl.matmul(a, a, epilogue=lambda x: x * 0.8125 - 77, device="emulator")

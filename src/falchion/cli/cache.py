@@ -93,9 +93,8 @@ def _build(options: argparse.Namespace) -> str:
         for config in tuner.candidates(lowered)[: options.configs]
         for launch in codegen.generate(lowered, config).launches
     }
-    cache.check_writable()
     with ThreadPoolExecutor(cores()) as pool:
-        list(pool.map(lambda source: nvrtc.compile_cubin(source, target), sources))
+        list(pool.map(lambda source: nvrtc.compile_cubin(source, target, must_store=True), sources))
     return f"Built {_plural(len(sources), 'binary')} for {target.arch} in {cache.folder()}"
 
 

@@ -47,7 +47,9 @@ def entry_path(key_digest: str, label: str = "") -> Path:
     return folder() / ".".join(filter(None, [key_digest, label, "falchion"]))
 
 
-def cached_binary(key: Sequence[str | bytes], build: Callable[[], bytes], label: str = "") -> bytes:
+def cached_binary(
+    key: Sequence[str | bytes], build: Callable[[], bytes], label: str = "", must_store: bool = False
+) -> bytes:
     """What `build` returns. `key` and `label` must hold everything that the result depends on.
 
     There is no lock to wait for or to be left behind: processes that miss together each compile.
@@ -62,6 +64,8 @@ def cached_binary(key: Sequence[str | bytes], build: Callable[[], bytes], label:
     try:
         write(path, binary)
     except OSError as error:
+        if must_store:
+            raise
         if path.parent not in _unwritable:
             _unwritable.add(path.parent)
             _log.warning("%s", describe_write_failure(error))

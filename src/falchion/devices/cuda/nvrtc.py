@@ -69,12 +69,12 @@ def require_usable(target: Target) -> None:
         raise diagnosis.nvrtc_newer_than_driver(nvrtc_major, driver_major)
 
 
-def compile_cubin(source: str, target: Target) -> bytes:
+def compile_cubin(source: str, target: Target, must_store: bool = False) -> bytes:
     """From the cache, if this compiler has seen this very source and these very headers before."""
     headers, found = read_headers(source), compiler()
     label = f"{target.arch}-cuda{found.version[0]}-{found.version[1]}b{found.library_bytes}"
     key = _key(source, headers, target)
-    return cache.cached_binary(key, lambda: build(source, headers, target)[0], label)
+    return cache.cached_binary(key, lambda: build(source, headers, target)[0], label, must_store)
 
 
 def imported_label(arch: str, cuda_major: int) -> str:

@@ -73,15 +73,15 @@ def _load_files(
         *options,
         *(part for file in files for part in file),
     ]
-    binary = cached_binary(key, lambda: _compile(compiler, dict(files), options))
     try:
+        binary = cached_binary(key, lambda: _compile(compiler, dict(files), options))
         with tempfile.NamedTemporaryFile(prefix="falchion-", suffix=".so") as file:
             file.write(binary)
             file.flush()
             return ctypes.CDLL(file.name, mode)
     except OSError as error:
         raise DeviceError(
-            f"the emulator cannot load what it compiled: {error}. TMPDIR must allow writing and executing"
+            f"the emulator cannot build and load a kernel: {error}. TMPDIR must allow writing and executing"
         ) from error
 
 
