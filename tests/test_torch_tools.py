@@ -309,7 +309,7 @@ import falchion.torch
 
 @pytest.mark.parametrize("allowed", [False, True])
 def test_tf32_without_fp32_precision(allowed, monkeypatch):
-    from falchion.torch.invoke import allows_tf32
+    from falchion.torch.sites import allows_tf32
 
     matmul, cudnn = SimpleNamespace(allow_tf32=allowed), SimpleNamespace(allow_tf32=not allowed)
     monkeypatch.setattr(torch, "backends", SimpleNamespace(cuda=SimpleNamespace(matmul=matmul), cudnn=cudnn))

@@ -25,7 +25,7 @@ class Arguments(NamedTuple):
     scalars: list[Any]
     loans: list[Loan]
     stream: int | None
-    arrays: object = None  # Keeps alive what `pointers` refers to.
+    arrays: Any = None  # Those that `pointers` refers to.
 
     def request(self) -> Request:
         return make_request(Signature(*self.signature), self.functions)

@@ -3,7 +3,7 @@
 import contextlib
 import os
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from falchion import devices
@@ -25,7 +25,7 @@ MAX_PREPARED_CALLS = 4096
 MAX_PREPARED_ARRAYS = 2**15
 _calls: dict[object, "Call"] = {}
 _total_weight = 0
-_calls_lock = threading.Lock()  # For changes; a look-up needs none.
+_calls_lock = threading.RLock()  # For changes; a look-up needs none.
 # The last of these, if there is one, prepares the calls that are not found. `tuning` adds one.
 PREPARERS: list[Callable[..., "Call"]] = []
 # While torch.compile traces a call, this makes it a node of the graph, or returns None. The package sets it.
@@ -72,6 +72,20 @@ class Call:
         if gpu is not None and self.workspace_bytes:
             self.memory = workspace_memory(gpu, frameworks[0].workspace(gpu) if frameworks else get_pool(gpu))
 
+    def queue(self, arrays: list[Any], pointers: list[int], scalars: Sequence[Any], stream: int) -> None:
+        """Allocates the results, appends them to `arrays`, and launches. The caller has checked the rest."""
+        for allocate in self.allocators:
+            array, pointer = allocate(stream)
+            arrays.append(array)
+            pointers.append(pointer)
+        workspace = self.memory.allocate(self.workspace_bytes, stream) if self.workspace_bytes else 0
+        pointers.append(workspace)
+        try:
+            self.run(pointers, scalars, stream)
+        finally:
+            if workspace:
+                self.memory.free(workspace, stream)
+
 
 def prepared_call(signature: tuple[Any, ...], epilogue: Any) -> Call:
     with contextlib.suppress(KeyError, TypeError):  # If something is unhashable, Request says what.
@@ -86,6 +100,16 @@ def prepared_call(signature: tuple[Any, ...], epilogue: Any) -> Call:
     if call is None:
         _keep(key, call := Call(request))
     return call
+
+
+find_call = _calls.get
+
+
+def add_alias(key: object, signature: tuple[Any, ...]) -> None:
+    """Lets `find_call` reach a signature's call by a cheaper key, until calls are next forgotten."""
+    with _calls_lock:
+        if call := _calls.get(signature):
+            _keep(key, call)
 
 
 def _keep(key: object, call: Call) -> None:
@@ -164,17 +188,9 @@ def launch(
         stream = call.current_stream(call.gpu) if call.current_stream else LEGACY_STREAM
     elif call.current_stream and stream != call.current_stream(call.gpu):
         others = set()  # The framework would reuse a freed array's memory without waiting for this stream.
-    for allocate in call.allocators:
-        array, pointer = allocate(stream)
-        arrays.append(array)
-        pointers.append(pointer)
-    workspace = call.memory.allocate(call.workspace_bytes, stream) if call.workspace_bytes else 0
-    pointers.append(workspace)
     try:
-        call.run(pointers, scalars, stream)
+        call.queue(arrays, pointers, scalars, stream)
     finally:
-        if workspace:
-            call.memory.free(workspace, stream)
         if others is not None:
             _part_streams(call, (loans, tuple(arrays)), stream, others)
 

@@ -5,7 +5,7 @@ The tracer's shape rules then run on the symbols.
 """
 
 import contextlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -15,7 +15,7 @@ from falchion.arrays import Layout
 from falchion.core.convolution import CHANNELS_FIRST, CHANNELS_LAST
 from falchion.core.dtypes import as_dtype
 from falchion.core.errors import Error
-from falchion.core.tensor import dense_strides
+from falchion.core.tensor import VECTOR_BYTES, dense_strides
 from falchion.fusion.shaping import ShapeRules
 from falchion.ops.arguments import Layouts, read_arguments
 from falchion.ops.conv import Conv2dRules
@@ -29,26 +29,35 @@ _UNKNOWN_SIZE = 16
 _LIKE_TORCH = Layouts(allocates_any_order=True)
 
 
-def _by_name(operation: str, operands: Sequence[Any], keywords: Mapping[str, Any]) -> dict[str, Any]:
-    _, names, own, _ = DEFINITIONS[operation]
-    given = {name: _example(x, name) for name, x in zip(names, operands, strict=True)} | dict(keywords)
-    return given | {"layout": given.get("layout") or "NCHW"} if "layout" in own else given
+class Invocation:
+    """`fl.<operation>(*operands, **keywords)`, with recipes for functions and offsets as a third operand."""
+
+    def __init__(self, operation: str, *operands: Any, **keywords: Any) -> None:
+        self.operation, self.operands, self.keywords = operation, operands, keywords
+
+    def by_name(self) -> dict[str, Any]:
+        _, names, own, _ = DEFINITIONS[self.operation]
+        given = dict(zip(names, self.operands, strict=True)) | self.keywords
+        return given | {"layout": given.get("layout") or "NCHW"} if "layout" in own else given
+
+    def operator(self) -> Operator:
+        function, _, _, bind = DEFINITIONS[self.operation]
+        return bind({**(function.__kwdefaults__ or {}), **self._examples(None)})[0]
+
+    def request(self, gpu: int | None = None) -> Request:
+        """Checks and traces the call on examples of its tensors' sizes."""
+        given = self._examples(gpu) | {"device": "cpu" if gpu is None else "cuda"}
+        return read_arguments(DEFINITIONS[self.operation].function, (), given, _LIKE_TORCH).request()
+
+    def _examples(self, gpu: int | None) -> dict[str, Any]:
+        given, args = self.by_name(), self.keywords.get("args") or {}
+        given |= {name: _example(given[name], name, gpu) for name in DEFINITIONS[self.operation].operands}
+        return given | {"args": {name: _example(x, f"args[{name!r}]", gpu) for name, x in args.items()}}
 
 
-def operator_for(operation: str, operands: Sequence[Any], keywords: Mapping[str, Any]) -> Operator:
-    function, _, _, bind = DEFINITIONS[operation]
-    return bind({**(function.__kwdefaults__ or {}), **_by_name(operation, operands, keywords)})[0]
-
-
-def request_for(operation: str, operands: Sequence[Any], keywords: Mapping[str, Any]) -> Request:
-    """Checks and traces a call on examples of its tensors' sizes."""
-    args = {name: _example(x, f"args[{name!r}]") for name, x in (keywords.get("args") or {}).items()}
-    given = _by_name(operation, operands, keywords) | {"args": args, "device": "cpu"}
-    return read_arguments(DEFINITIONS[operation].function, (), given, _LIKE_TORCH).request()
-
-
-def fake_results(operation: str, operands: Sequence[Any], keywords: Mapping[str, Any]) -> Any:
-    request, args = request_for(operation, operands, keywords), keywords.get("args") or {}
+def fake_results(invocation: Invocation) -> list[Any]:
+    operation, operands, keywords = invocation.operation, invocation.operands, invocation.keywords
+    request, args = invocation.request(), keywords.get("args") or {}
     operator, layouts = request.signature.operator, [request.layouts[slot] for slot in request.output_slots]
     accum = tuple(operator.result_shape(*[getattr(x, "shape", x) for x in operands]))
     for x in operands[:2] if isinstance(operator, Conv2dRules) and operator.layout == "NCHW" else ():
@@ -71,14 +80,15 @@ def fake_results(operation: str, operands: Sequence[Any], keywords: Mapping[str,
             channels_last = dense_strides([shape[axis] for axis in CHANNELS_LAST])
             strides = tuple(channels_last[axis] for axis in CHANNELS_FIRST)
         results.append(home.new_empty_strided(shape, strides, dtype=getattr(torch, layout.dtype.numpy.name)))
-    return results[0] if request.single else tuple(results)
+    return results
 
 
-def _example(x: Any, name: str = "") -> Any:
+def _example(x: Any, name: str = "", gpu: int | None = None) -> Any:
     """Takes the place of a tensor or a symbol, without fixing any size."""
     if isinstance(x, torch.Tensor):
         strides = tuple(stride * x.itemsize for stride in _example(x.stride()))
-        return Layout(as_dtype(x.dtype, name), _example(x.shape), strides)
+        misalignment = _example(x.storage_offset()) * x.itemsize % VECTOR_BYTES
+        return Layout(as_dtype(x.dtype, name), _example(x.shape), strides, gpu, misalignment)
     if isinstance(x, tuple | list) and not isinstance(x, Layout):
         return tuple(map(_example, x))
     if isinstance(x, torch.SymInt | torch.SymFloat | torch.SymBool):

@@ -10,7 +10,7 @@ from torch.utils.flop_counter import register_flop_formula
 
 from falchion.ops import gemm, grouped
 from falchion.torch.conv_ops import CONV2D, CONV2D_BACKWARD, CONV2D_FORWARD, operator_of
-from falchion.torch.fake import operator_for
+from falchion.torch.fake import Invocation
 from falchion.torch.fused import FUSED, parse_call
 from falchion.torch.linear_ops import LINEAR, LINEAR_BACKWARD, LINEAR_FORWARD, MLP
 from falchion.torch.matmul_ops import GROUPED_MATMUL, MATMUL
@@ -39,20 +39,20 @@ def _conv2d_backward(dz: Any, x: Any, weight: Any, *others: Any, out_shape: Any)
 def _fused(shapes: Any, bools: Any, ints: Any, floats: Any, shape: Any, call: str, out_shape: Any) -> Any:
     operation, names, keywords = parse_call(call)
     shapes = [*shapes, *bools, *ints, *floats][: -len(names) or None] + [shape] * bool(shape)
-    return operator_for(operation, shapes, keywords).flops(*shapes)
+    return Invocation(operation, *shapes, **keywords).operator().flops(*shapes)
 
 
 _FORMULAS: dict[Any, Any] = {
     MATMUL: lambda *shapes, out_shape: gemm.MATMUL.flops(*shapes),
     GROUPED_MATMUL: lambda *shapes, out_shape: grouped.GROUPED_MATMUL.flops(*shapes),
     LINEAR: _linear,
-    LINEAR_FORWARD.operator: _linear,
-    LINEAR_BACKWARD.operator: _linear_backward,
+    LINEAR_FORWARD: _linear,
+    LINEAR_BACKWARD: _linear_backward,
     MLP: _mlp,
     CONV2D: _conv2d,
-    CONV2D_FORWARD.operator: _conv2d,
-    CONV2D_BACKWARD.operator: _conv2d_backward,
-    FUSED: _fused,
+    CONV2D_FORWARD: _conv2d,
+    CONV2D_BACKWARD: _conv2d_backward,
 }
-for _operator, _formula in _FORMULAS.items():
-    register_flop_formula(_operator.overloadpacket)(_formula)
+for _shortcut, _formula in _FORMULAS.items():
+    register_flop_formula(_shortcut.operator.overloadpacket)(_formula)
+register_flop_formula(FUSED.overloadpacket)(_fused)

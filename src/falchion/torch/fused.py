@@ -13,8 +13,9 @@ from falchion.core.dtypes import as_dtype
 from falchion.core.errors import ArgumentError, ArgumentTypeError
 from falchion.fusion.recipe import Recipe
 from falchion.ops.definitions import DEFINITIONS
-from falchion.torch.invoke import invoke
+from falchion.torch.fake import Invocation
 from falchion.torch.registry import define
+from falchion.torch.sites import CallSite
 
 _HOOKS = ("epilogue", "prologue_a", "prologue_b")
 _KEYWORDS = (*_HOOKS, "out_dtype", "precision", "like_cudnn", "device")
@@ -62,23 +63,32 @@ def parse_call(text: str) -> tuple[str, tuple[str, ...], dict[str, Any]]:
     return operation, names, keywords
 
 
-def _run(
+@functools.lru_cache(maxsize=4096)
+def site_of(call: str) -> CallSite:
+    """Its constants are a gradient's shape, and how many of the scalars are bools and how many ints."""
+    operation, names, given = parse_call(call)
+    keywords = {name: value for name, value in given.items() if name != "like_cudnn"}
+
+    def describe(*given: Any, scalars: Sequence[Any] = ()) -> Invocation:
+        *tensors, shape, _, _ = given
+        values = [*tensors, *scalars]
+        count = len(values) - len(names)
+        args = dict(zip(names, values[count:], strict=True))
+        return Invocation(operation, *values[:count], *[shape] * bool(shape), args=args, **keywords)
+
+    return CallSite(describe, given.get("like_cudnn", False))
+
+
+def run_fused(
     tensors: list[Any], bools: list[bool], ints: list[int], floats: list[float], shape: list[int], call: str
 ) -> list[torch.Tensor]:
-    operation, names, keywords = parse_call(call)
-    values = [*tensors, *bools, *ints, *floats]
-    count = len(values) - len(names)
-    args = dict(zip(names, values[count:], strict=True))
-    operands = (*values[:count], tuple(shape)) if shape else values[:count]
-    results = invoke(operation, *operands, args=args, **keywords)
-    return list(results) if isinstance(results, tuple) else [results]
+    return site_of(call)(tensors, tuple(shape), len(bools), len(ints), scalars=[*bools, *ints, *floats])
 
 
-FUSED = define(
-    "fused(Tensor[] tensors, bool[] bools, SymInt[] ints, float[] floats, SymInt[] shape, str call) "
-    "-> Tensor[]",
-    _run,
+SCHEMA = (
+    "(Tensor[] tensors, bool[] bools, SymInt[] ints, float[] floats, SymInt[] shape, str call) -> Tensor[]"
 )
+FUSED = define(f"fused{SCHEMA}", run_fused)
 
 
 def _each_sample(info: Any, axes: Any, tensors: list[Any], *others: Any) -> tuple[list[Any], int]:

@@ -1,5 +1,6 @@
 """What the backward passes of `linear`, `mlp` and `conv2d` share."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -8,8 +9,9 @@ from torch import Tensor
 from falchion.core.errors import ArgumentError
 from falchion.ops.gemm import as_matrix
 from falchion.torch.activations import backward_recipe
-from falchion.torch.invoke import invoke
-from falchion.torch.registry import Inner
+from falchion.torch.fake import Invocation
+from falchion.torch.registry import Shortcut
+from falchion.torch.sites import CallSite
 
 
 def kept(x: Tensor, wanted: bool) -> Any:
@@ -24,18 +26,28 @@ def check_first_order(name: str) -> None:
         )
 
 
-def _activation_backward(dy: Tensor, slope: Tensor | None, with_sum: bool) -> tuple[Any, Any]:
-    """`dy * slope` if there is a slope, and its sum over all axes but the last: the bias's gradient."""
-    matrix = as_matrix(dy)
-    args = {"dy": matrix} if slope is None else {"dy": matrix, "slope": as_matrix(slope)}
+@CallSite
+def _epilogue_alone(a: Tensor, b: Tensor, dy: Tensor, slope: Tensor | None, with_sum: bool) -> Invocation:
+    args = {"dy": as_matrix(dy)} if slope is None else {"dy": as_matrix(dy), "slope": as_matrix(slope)}
     recipe = backward_recipe(tuple(args), with_sum)
     types = (dy.dtype,) * len(recipe.results)
     # A GEMM with K = 0 runs only its epilogue.
-    results = invoke("matmul", matrix[:, :0], matrix[:0], epilogue=recipe, args=args, out_dtype=types)
-    return None if slope is None else results[0].view(dy.shape), results[-1] if with_sum else None
+    return Invocation(
+        "matmul", args["dy"][:, :0], args["dy"][:0], epilogue=recipe, args=args, out_dtype=types
+    )
 
 
-ACTIVATION_BACKWARD = Inner(
+def _activation_backward(dy: Tensor, slope: Tensor | None, with_sum: bool) -> tuple[Any, Any]:
+    """`dy * slope` if there is a slope, and its sum over all axes but the last: the bias's gradient."""
+    results = _epilogue_alone((dy, dy, dy, slope), with_sum)
+    return None if slope is None else shaped(results[0], dy.shape), results[-1] if with_sum else None
+
+
+def shaped(matrix: Tensor, shape: Sequence[int]) -> Tensor:
+    return matrix if len(shape) == 2 else matrix.view(shape)
+
+
+ACTIVATION_BACKWARD = Shortcut(
     "activation_backward(Tensor dy, Tensor? slope, bool with_sum) -> (Tensor, Tensor)", _activation_backward
 )
 
@@ -44,5 +56,5 @@ def before_activation(dy: Tensor, slope: Tensor | None, with_sum: bool) -> tuple
     """The gradients of the GEMM's result and of the bias."""
     if slope is None and not with_sum:
         return dy, None
-    dz, dbias = ACTIVATION_BACKWARD(dy, slope, with_sum)
+    dz, dbias = ACTIVATION_BACKWARD.below_autograd(dy, slope, with_sum)
     return dy if slope is None else dz, dbias

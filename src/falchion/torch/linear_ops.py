@@ -8,18 +8,37 @@ from torch import Tensor
 from falchion.ops.gemm import as_matrix
 from falchion.torch.activations import backward_recipe, forward_recipe
 from falchion.torch.checks import check_linear
-from falchion.torch.gradients import before_activation, check_first_order, kept
-from falchion.torch.invoke import invoke
+from falchion.torch.fake import Invocation
+from falchion.torch.gradients import before_activation, check_first_order, kept, shaped
 from falchion.torch.realign import realigned
-from falchion.torch.registry import Inner, define
+from falchion.torch.registry import Shortcut
+from falchion.torch.sites import CallSite
+
+
+@CallSite
+def _layer(x: Tensor, weight: Tensor, bias: Any, with_slope: bool, activation: str | None) -> Invocation:
+    check_linear(x, weight, bias)
+    recipe = forward_recipe(bias is not None, activation, with_slope)
+    return Invocation("matmul", x, weight.t(), epilogue=recipe, args=None if bias is None else {"bias": bias})
+
+
+@CallSite
+def _input_gradient(dz: Tensor, weight: Tensor, slope: Any, with_sum: bool) -> Invocation:
+    args = {} if slope is None else {"slope": as_matrix(slope)}
+    recipe = backward_recipe(tuple(args), with_sum)
+    types = (dz.dtype,) * len(recipe.results)
+    return Invocation("matmul", as_matrix(dz), weight, epilogue=recipe, args=args, out_dtype=types)
+
+
+@CallSite
+def _weight_gradient(dz: Tensor, x: Tensor) -> Invocation:
+    return Invocation("matmul", as_matrix(dz).t(), as_matrix(x))
 
 
 def _forward(
     x: Tensor, weight: Tensor, bias: Any, with_slope: bool, activation: str | None
 ) -> tuple[Any, Any]:
-    check_linear(x, weight, bias)
-    recipe = forward_recipe(bias is not None, activation, with_slope)
-    results = invoke("matmul", x, weight.t(), epilogue=recipe, args=None if bias is None else {"bias": bias})
+    results = _layer((x, weight, bias), with_slope, activation)
     return results[0], results[1] if with_slope else None
 
 
@@ -28,27 +47,23 @@ def _backward(dz: Tensor, x: Any, weight: Any, slope: Any, with_sum: bool) -> tu
 
     If x came from an activation with this slope, dx goes on through it, and is summed for its bias.
     """
-    rows, dz, dx, dweight, dx_sum = dz.shape[:-1], as_matrix(dz), None, None, None
+    rows, dx, dweight, dx_sum = dz.shape[:-1], None, None, None
     if x is not None and weight is not None:
-        dz = realigned(dz)
+        dz = realigned(as_matrix(dz))
     if weight is not None:
-        args = {} if slope is None else {"slope": as_matrix(slope)}
-        recipe = backward_recipe(tuple(args), with_sum)
-        types = (dz.dtype,) * len(recipe.results)
-        results = invoke("matmul", dz, weight, epilogue=recipe, args=args, out_dtype=types)
-        dx = results[0] if len(rows) == 1 else results[0].view(*rows, weight.shape[1])
-        dx_sum = results[1] if with_sum else None
+        results = _input_gradient((dz, weight, slope), with_sum)
+        dx, dx_sum = shaped(results[0], (*rows, weight.shape[1])), results[1] if with_sum else None
     if x is not None:
-        dweight = invoke("matmul", dz.t(), as_matrix(x))
+        (dweight,) = _weight_gradient((dz, x))
     return dx, dweight, dx_sum
 
 
-LINEAR_FORWARD = Inner(
+LINEAR_FORWARD = Shortcut(
     "linear_forward(Tensor x, Tensor weight, Tensor? bias, bool with_slope, str? activation) "
     "-> (Tensor, Tensor)",
     _forward,
 )
-LINEAR_BACKWARD = Inner(
+LINEAR_BACKWARD = Shortcut(
     "linear_backward(Tensor dz, Tensor? x, Tensor? weight, Tensor? slope, bool with_sum) "
     "-> (Tensor, Tensor, Tensor)",
     _backward,
@@ -58,13 +73,13 @@ LINEAR_BACKWARD = Inner(
 def _gradients(dz: Tensor, x: Any, weight: Any, slope: Any = None, with_sum: bool = False) -> Any:
     if x is None and weight is None:
         return None, None, None
-    return LINEAR_BACKWARD(dz, x, weight, slope, with_sum)
+    return LINEAR_BACKWARD.below_autograd(dz, x, weight, slope, with_sum)
 
 
 class _Linear(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Any, activation: str | None) -> Any:
-        y, slope = LINEAR_FORWARD(x, weight, bias, activation is not None, activation)
+        y, slope = LINEAR_FORWARD.below_autograd(x, weight, bias, activation is not None, activation)
         needs = ctx.needs_input_grad
         ctx.save_for_backward(kept(x, needs[1]), kept(weight, needs[0]), slope)
         return y
@@ -82,8 +97,10 @@ class _Mlp(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, w1: Tensor, b1: Any, w2: Tensor, b2: Any, activation: str | None) -> Any:
         needs = ctx.needs_input_grad
-        hidden, slope = LINEAR_FORWARD(x, w1, b1, activation is not None and any(needs[:3]), activation)
-        y, _ = LINEAR_FORWARD(hidden, w2, b2, False, None)
+        hidden, slope = LINEAR_FORWARD.below_autograd(
+            x, w1, b1, activation is not None and any(needs[:3]), activation
+        )
+        y, _ = LINEAR_FORWARD.below_autograd(hidden, w2, b2, False, None)
         first = kept(x, needs[1]), kept(w1, needs[0])
         ctx.save_for_backward(*first, kept(w2, any(needs[:3])), kept(hidden, needs[3]), slope)
         return y
@@ -99,16 +116,16 @@ class _Mlp(torch.autograd.Function):
 
 
 def _linear(x: Tensor, weight: Tensor, bias: Any, activation: str | None) -> Any:
-    return _forward(x, weight, bias, False, activation)[0]
+    return _layer((x, weight, bias), False, activation)[0]
 
 
 def _mlp(x: Tensor, w1: Tensor, b1: Any, w2: Tensor, b2: Any, activation: str | None) -> Any:
     return _linear(_linear(x, w1, b1, activation), w2, b2, None)
 
 
-LINEAR = define(
+LINEAR = Shortcut(
     "linear(Tensor x, Tensor weight, Tensor? bias, str? activation) -> Tensor", _linear, _Linear.apply
 )
-MLP = define(
+MLP = Shortcut(
     "mlp(Tensor x, Tensor w1, Tensor? b1, Tensor w2, Tensor? b2, str? activation) -> Tensor", _mlp, _Mlp.apply
 )

@@ -9,9 +9,10 @@ from torch import Tensor
 from falchion.ops import gemm, grouped
 from falchion.ops.operator import Operator
 from falchion.torch.checks import check_device
+from falchion.torch.fake import Invocation
 from falchion.torch.gradients import kept
-from falchion.torch.invoke import invoke
-from falchion.torch.registry import below_autograd, define
+from falchion.torch.registry import Shortcut
+from falchion.torch.sites import CallSite
 
 
 class _Differentiable(torch.autograd.Function):
@@ -19,15 +20,14 @@ class _Differentiable(torch.autograd.Function):
     def forward(ctx: Any, operator: Operator, a: Tensor, b: Tensor, *offsets: Tensor) -> Any:
         ctx.save_for_backward(*map(kept, (b, a), ctx.needs_input_grad[1:]), *offsets)
         ctx.operator, ctx.shapes = operator, (a.shape, b.shape)
-        with below_autograd():
-            return getattr(torch.ops.falchion, operator.name).default(a, b, *offsets)
+        return _SHORTCUTS[operator.name].below_autograd(a, b, *offsets)
 
     @staticmethod
     def backward(ctx: Any, dy: Any) -> Any:
         b, a, *offsets = ctx.saved_tensors
 
         def run(name: str, *operands: Tensor) -> Any:
-            return getattr(torch.ops.falchion, name).default(*operands, *offsets)
+            return _SHORTCUTS[name](*operands, *offsets)
 
         gradients = [
             None if other is None else ctx.operator.gradient(run, side, dy, other, ctx.shapes[side])
@@ -36,14 +36,16 @@ class _Differentiable(torch.autograd.Function):
         return None, *gradients, *[None for _ in offsets]
 
 
-def _define(operator: Operator) -> Any:
-    def kernel(*operands: Tensor) -> Any:
+def _define(operator: Operator) -> Shortcut:
+    @CallSite
+    def site(*operands: Tensor) -> Invocation:
         for name, x in zip(operator.operands[1:], operands[1:], strict=True):
             check_device(operands[0], x, ("a", name))
-        return invoke(operator.name, *operands)
+        return Invocation(operator.name, *operands)
 
     schema = f"{operator.name}({', '.join(f'Tensor {name}' for name in operator.operands)}) -> Tensor"
-    return define(schema, kernel, partial(_Differentiable.apply, operator))
+    return Shortcut(schema, lambda *operands: site(operands)[0], partial(_Differentiable.apply, operator))
 
 
-MATMUL, GROUPED_MATMUL = _define(gemm.MATMUL), _define(grouped.GROUPED_MATMUL)
+_SHORTCUTS = {operator.name: _define(operator) for operator in (gemm.MATMUL, grouped.GROUPED_MATMUL)}
+MATMUL, GROUPED_MATMUL = _SHORTCUTS.values()

@@ -12,7 +12,7 @@ from falchion.core.dtypes import as_dtype
 from falchion.core.tensor import VECTOR_BYTES, Tensor, Workspace
 from falchion.devices.base import Prepared
 from falchion.ops.dispatch import MAX_PREPARED_CALLS
-from falchion.torch.invoke import device_of, is_fake
+from falchion.torch.sites import device_of, is_fake
 
 
 def realigned(matrix: torch.Tensor) -> torch.Tensor:

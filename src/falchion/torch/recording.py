@@ -21,7 +21,7 @@ from falchion.ops.dispatch import MAX_PREPARED_CALLS
 from falchion.ops.operator import Operator
 from falchion.ops.prologues import Hooks
 from falchion.torch.activations import activated
-from falchion.torch.fake import request_for
+from falchion.torch.fake import Invocation
 from falchion.torch.fused import FUSED, call_text, sorted_args
 
 _SCALARS = (int, float, torch.SymInt, torch.SymFloat, torch.SymBool)
@@ -101,7 +101,7 @@ def _described(
 
     given: Any = {"args": dict(zip(names, map(example, args), strict=True)), "out_dtype": None}
     given = {**dict(keywords), **given, "epilogue": Recipe.of(names, steps, "%0")}
-    term = request_for(operation, list(map(example, operands)), given).trace.terms[value]
+    term = Invocation(operation, *map(example, operands), **given).request().trace.terms[value]
     return term.shape, term.dtype.name
 
 

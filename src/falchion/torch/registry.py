@@ -4,8 +4,11 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
+from torch import _C
 from torch._C import DispatchKey, DispatchKeySet
+from torch._C._autograd import _profiler_enabled
 from torch.autograd import forward_ad
+from torch.compiler import is_dynamo_compiling
 from torch.utils._pytree import tree_flatten, tree_leaves, tree_unflatten
 
 from falchion.core.errors import ArgumentError
@@ -13,9 +16,7 @@ from falchion.core.errors import ArgumentError
 _LIBRARY = torch.library.Library("falchion", "DEF")
 # Inductor must keep the strides that it traced with, since those of a convolution's result follow from them.
 _TAGS = (torch.Tag.needs_exact_strides, torch.Tag.pt2_compliant_tag)
-below_autograd: Any = torch._C._AutoDispatchBelowAutograd
-_below_views: Any = torch._C._AutoDispatchBelowADInplaceOrView
-_ORDINARY = frozenset({torch.Tensor, torch.nn.Parameter, type(None), bool, int, str, list})
+_ORDINARY = frozenset({torch.Tensor, torch.nn.Parameter, type(None), bool, int, str, list, tuple})
 _AUTOCAST_TYPES = (torch.float32, torch.float16, torch.bfloat16)
 _AUTOCAST_KEYS = DispatchKeySet(DispatchKey.AutocastCPU) | DispatchKeySet(DispatchKey.AutocastCUDA)
 _CUSTOM_EPILOGUE = (
@@ -43,7 +44,7 @@ def define(
     differentiable: Callable[..., Any] | None = None,
     fake: Callable[..., Any] | None = None,
 ) -> Any:
-    """Returns the operator. A kernel that computes only through `invoke` is its own fake kernel.
+    """Returns the operator. A kernel that computes only through call sites is its own fake kernel.
 
     `differentiable` runs in the kernel's place if a gradient may be wanted. Without it, wanting one raises.
     An operator that has it is one that users call, and so also follows autocast.
@@ -53,19 +54,19 @@ def define(
 
     def autograd(*args: Any) -> Any:
         # Tangents count too: PyTorch would take the lack of one for zero.
-        if (torch.is_grad_enabled() and torch._C._any_requires_grad(*args)) or _has_tangent(args):
+        if (torch.is_grad_enabled() and _C._any_requires_grad(*args)) or _has_tangent(args):
             if differentiable is None:
                 return _without_gradient(operator, args)
             for x in args:
                 if getattr(x, "requires_grad", False) and x.itemsize == 1:
                     return _without_gradient(operator, args, _FP8.format(name, x.dtype))
             return differentiable(*args)
-        with below_autograd():
+        with _C._AutoDispatchBelowAutograd():
             return operator(*args)
 
     def with_autocast(*args: Any) -> Any:
         converted = autocast(*args)
-        with torch._C._ExcludeDispatchKeyGuard(_AUTOCAST_KEYS):
+        with _C._ExcludeDispatchKeyGuard(_AUTOCAST_KEYS):
             return operator(*converted)
 
     for key in ("AutocastCPU", "AutocastCUDA") if differentiable else ():
@@ -76,21 +77,45 @@ def define(
     return operator
 
 
-class Inner:
-    """An operator that a forward or backward pass calls, below autograd.
+class Shortcut:
+    """Calls an operator's kernel directly where nothing would notice, which saves half of the host's time."""
 
-    On plain tensors with no dispatch mode it calls its kernel directly, which halves the host time.
-    """
-
-    def __init__(self, schema: str, kernel: Callable[..., Any]) -> None:
-        self.operator, self._kernel = define(schema, kernel), kernel
+    def __init__(
+        self, schema: str, kernel: Callable[..., Any], differentiable: Callable[..., Any] | None = None
+    ) -> None:
+        self.operator = define(schema, kernel, differentiable)
+        self._kernel: Any = kernel
+        self._differentiable: Any = differentiable
 
     def __call__(self, *args: Any) -> Any:
-        if torch._C._len_torch_dispatch_stack() or not _ORDINARY.issuperset(map(type, args)):
-            with below_autograd():
-                return self.operator(*args)
-        with _below_views():
+        if is_dynamo_compiling() or _is_watched(args):
+            return self.operator(*args)
+        given = autocast(*args) if _C._is_any_autocast_enabled() else args
+        if not (torch.is_grad_enabled() and _C._any_requires_grad(*given)):
+            return self._kernel(*given)
+        if given[0].itemsize == 1 or given[1].itemsize == 1:  # The operator refuses an fp8 gradient.
+            return self.operator(*args)
+        return self._differentiable(*given)
+
+    def below_autograd(self, *args: Any) -> Any:
+        """As a forward or a backward pass calls it."""
+        if not _is_watched(args):
             return self._kernel(*args)
+        with _C._AutoDispatchBelowAutograd():
+            return self.operator(*args)
+
+
+def _is_watched(args: Sequence[Any]) -> Any:
+    """Whether a tensor subclass, a mode, a transform, a tracer or a profiler expects to see operators."""
+    return (
+        not _ORDINARY.issuperset(map(type, args))
+        or _C._len_torch_dispatch_stack()
+        or _C._len_torch_function_stack()
+        or _C._are_functorch_transforms_active()
+        or _profiler_enabled()
+        or _C._get_tracing_state()
+        or forward_ad._current_level >= 0
+    )
 
 
 def _has_tangent(args: Sequence[Any]) -> bool:
@@ -101,7 +126,7 @@ def _has_tangent(args: Sequence[Any]) -> bool:
 
 
 def _without_gradient(operator: Any, args: Sequence[Any], reason: str = "") -> Any:
-    with below_autograd():
+    with _C._AutoDispatchBelowAutograd():
         results, structure = tree_flatten(operator(*args))
     tensors = [x for x in tree_leaves(args) if isinstance(x, torch.Tensor)]
     return tree_unflatten(_NoGradient.apply(results, reason, *tensors), structure)  # type: ignore[no-untyped-call]

@@ -15,11 +15,14 @@ from falchion.torch.conv_ops import CONV2D, CONV2D_BACKWARD, CONV2D_FORWARD
 from falchion.torch.gradients import ACTIVATION_BACKWARD
 from falchion.torch.linear_ops import LINEAR, LINEAR_BACKWARD, LINEAR_FORWARD, MLP
 from falchion.torch.matmul_ops import GROUPED_MATMUL, MATMUL
+from falchion.torch.registry import Shortcut
 
 Labels = Sequence[Hashable] | None  # None for a tensor that is absent.
 
 
-def _rule(operator: Any) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
+def _rule(shortcut: Shortcut) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
+    operator = shortcut.operator
+
     def register(function: Callable[..., Any]) -> Callable[..., Any]:
         register_sharding(operator)(function)
         # DTensor would otherwise cache a choice by the tensors alone, and reuse it for any activation.
@@ -52,7 +55,7 @@ def _given(present: Any, labels: Labels) -> Labels:
     return None if present is None or present is False else labels
 
 
-@_rule(LINEAR_FORWARD.operator)
+@_rule(LINEAR_FORWARD)
 def _linear_forward(x: Any, weight: Any, bias: Any, with_slope: bool, activation: str | None) -> list[Any]:
     rows = range(x.ndim - 1)
     along, results = (*rows, *("n" if activation else "nk")), [(*rows, "n"), _given(with_slope, (*rows, "n"))]
@@ -64,7 +67,7 @@ def _linear(x: Any, weight: Any, bias: Any, activation: str | None) -> list[Any]
     return [(results[:1], inputs) for results, inputs in _linear_forward(x, weight, bias, False, activation)]
 
 
-@_rule(LINEAR_BACKWARD.operator)
+@_rule(LINEAR_BACKWARD)
 def _linear_backward(dz: Any, x: Any, weight: Any, slope: Any, with_sum: bool) -> list[Any]:
     rows = range(dz.ndim - 1)
     inputs = [(*rows, "n"), _given(x, (*rows, "k")), _given(weight, ("n", "k")), _given(slope, (*rows, "k"))]
@@ -72,7 +75,7 @@ def _linear_backward(dz: Any, x: Any, weight: Any, slope: Any, with_sum: bool) -
     return _splits((*rows, "n", "k"), inputs, results)
 
 
-@_rule(ACTIVATION_BACKWARD.operator)
+@_rule(ACTIVATION_BACKWARD)
 def _activation_backward(dy: Any, slope: Any, with_sum: bool) -> list[Any]:
     axes = range(dy.ndim)
     return _splits(axes, [axes, _given(slope, axes)], [_given(slope, axes), _given(with_sum, axes[-1:])])
@@ -88,7 +91,7 @@ def _mlp(x: Any, w1: Any, b1: Any, w2: Any, b2: Any, activation: str | None) -> 
 _X, _WEIGHT, _Y = ("n", "c", None, None), ("k", "c", None, None), ("n", "k", None, None)
 
 
-@_rule(CONV2D_FORWARD.operator)
+@_rule(CONV2D_FORWARD)
 def _conv2d_forward(x: Any, weight: Any, bias: Any, with_slope: bool, activation: Any, *geometry: Any) -> Any:
     along = "n" if geometry[-1] > 1 else "nk" if activation else "nkc"
     return _splits(along, [_X, _WEIGHT], [_Y, _given(with_slope, _Y)], _given(bias, ("k",)))
@@ -99,7 +102,7 @@ def _conv2d(x: Any, weight: Any, bias: Any, *others: Any) -> list[Any]:
     return [(results[:1], inputs) for results, inputs in _conv2d_forward(x, weight, bias, False, *others)]
 
 
-@_rule(CONV2D_BACKWARD.operator)
+@_rule(CONV2D_BACKWARD)
 def _conv2d_backward(dz: Any, x: Any, weight: Any, with_dx: bool, with_dweight: bool, *geometry: Any) -> Any:
     results = [_given(with_dx, _X), _given(with_dweight, _WEIGHT)]
     return _splits("n" if geometry[-1] > 1 else "nkc", [_Y, _X, _WEIGHT], results)

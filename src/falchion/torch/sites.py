@@ -1,0 +1,105 @@
+"""Where the operators call Falchion: on real tensors to compute, on fake ones to describe."""
+
+import os
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch._subclasses.fake_tensor import FakeTensor
+from torch.compiler import is_dynamo_compiling
+
+from falchion.arrays import reader_for
+from falchion.devices.cuda.context import LEGACY_STREAM
+from falchion.fusion.dynamo import untraced
+from falchion.ops.arguments import read_arguments
+from falchion.ops.definitions import DEFINITIONS
+from falchion.ops.dispatch import Call, add_alias, find_call, launch
+from falchion.torch.fake import Invocation, fake_results
+
+_read = reader_for(torch.Tensor)
+
+
+class CallSite:
+    """Code that makes one call, which depends only on its constants and its tensors' layouts.
+
+    `describe(*tensors, *constants)` checks them and returns the call, whose arrays are those tensors or views
+    of them, in order. So once a layout has been seen, `describe` is skipped and only addresses are read.
+    TF32 follows PyTorch's setting for matmuls, or with `like_cudnn` its setting for convolutions.
+    """
+
+    def __init__(self, describe: Callable[..., Invocation], like_cudnn: bool = False) -> None:
+        self.describe, self.like_cudnn = describe, like_cudnn
+
+    def __call__(self, tensors: Sequence[Any], *constants: Any, scalars: Sequence[Any] = ()) -> list[Any]:
+        """The results. A tensor may be None, but not the first. `scalars` go to `describe` by keyword."""
+        if is_dynamo_compiling():  # A backward pass may run below a compiled function.
+            results: list[Any] = untraced(self.__call__)(tensors, *constants, scalars=scalars)
+            return results
+        first = tensors[0]
+        if is_fake(first):
+            return fake_results(self._described(tensors, constants, scalars))
+        key, pointers = [self, constants, self.setting(first)], []
+        try:
+            for x in tensors:
+                if x is None:
+                    key.append(None)
+                else:
+                    pointer, form, _ = _read(x, None)
+                    pointers.append(pointer)
+                    key.append(form)
+        except RuntimeError:  # The tensor has no memory, as `prepare` will explain.
+            return self.prepare(None, [], tensors, constants, scalars)
+        if call := find_call(tuple(key)):
+            return run(call, pointers, scalars)
+        return self.prepare(tuple(key), pointers, tensors, constants, scalars)
+
+    def setting(self, first: torch.Tensor) -> Any:
+        """What else a call depends on: on a GPU its precision, and elsewhere its device."""
+        if not first.is_cuda:
+            return os.environ.get("FALCHION_DEVICE")
+        return "tf32" if first.dtype is torch.float32 and allows_tf32(self.like_cudnn) else None
+
+    def _described(self, tensors: Sequence[Any], constants: Any, scalars: Sequence[Any]) -> Invocation:
+        return self.describe(*tensors, *constants, **({"scalars": scalars} if scalars else {}))
+
+    def prepare(
+        self, key: object, pointers: list[int], tensors: Sequence[Any], constants: Any, scalars: Sequence[Any]
+    ) -> list[Any]:
+        """Makes the call the long way, and keeps it under `key` unless it reads a copy of a tensor."""
+        invocation, first = self._described(tensors, constants, scalars), tensors[0]
+        defaults = {"device": "cuda", "precision": self.setting(first)}
+        keywords = (defaults if first.is_cuda else {"device": device_of(first)}) | invocation.by_name()
+        given = read_arguments(DEFINITIONS[invocation.operation].function, (), keywords)
+        same = zip(given.pointers, pointers, given.arrays, strict=True)
+        is_in_place = key and not given.loans and all(p == q or not x.numel() for p, q, x in same)
+        results = launch(given.signature, given.functions, given.arrays, *given[2:6])
+        if is_in_place:
+            add_alias(key, given.signature)
+        return list(results) if isinstance(results, tuple) else [results]
+
+
+def run(call: Call, pointers: list[int], scalars: Sequence[Any]) -> list[Any]:
+    results: list[Any] = []
+    call.queue(
+        results, pointers, scalars, call.current_stream(call.gpu) if call.current_stream else LEGACY_STREAM
+    )
+    return results
+
+
+def allows_tf32(like_cudnn: bool) -> bool:
+    settings: Any = torch.backends.cudnn if like_cudnn else torch.backends.cuda.matmul
+    try:
+        return bool((settings.conv if like_cudnn else settings).fp32_precision == "tf32")
+    except AttributeError:  # PyTorch 2.8 has only this flag, which later ones may refuse to read.
+        return bool(settings.allow_tf32)
+
+
+def is_fake(x: torch.Tensor) -> bool:
+    return type(x) is FakeTensor or x.is_meta
+
+
+def device_of(x: torch.Tensor) -> str:
+    if x.is_cuda:
+        return "cuda"
+    named = os.environ.get("FALCHION_DEVICE", "")
+    return named if named.startswith("emulator") else "cpu"
