@@ -12,13 +12,14 @@ import torch
 
 import falchion as fl
 from falchion.cli import main
-from falchion.cli.bench import cases, command, host, measure, models, timing
+from falchion.cli.bench import cases, command, host, measure, models
 from falchion.cli.bench.epilogues import EPILOGUES
 from falchion.cli.bench.report import Result, summarise
 from falchion.cli.bench.timing import Rotating, time_alternating
 from falchion.cli.bench.workloads import Row, hardware_limit, select
 from falchion.cli.spelling import TYPES
 from falchion.core.target import TYPICAL
+from falchion.torch import timing
 
 SHAPE = (48, 80, 64)
 

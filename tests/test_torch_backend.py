@@ -9,11 +9,10 @@ from pathlib import Path
 
 import pytest
 import torch
+from backend_helpers import ALWAYS, DEVICES, STRICT, assert_agrees, fused, randn, results, rewritten
 from torch import nn
 from torch._dynamo.backends.common import aot_autograd
 from torch._dynamo.testing import CompileCounterWithBackend
-from torch._functorch.aot_autograd import make_boxed_func
-from torch._functorch.partitioners import min_cut_rematerialization_partition
 from torch._inductor.decomposition import select_decomp_table
 from torch.nn import functional as F
 from torch.utils._pytree import tree_leaves
@@ -21,9 +20,6 @@ from torch.utils._pytree import tree_leaves
 import falchion as fl
 from falchion.cli.bench.resnet import resnet
 from falchion.torch import fusion_report
-from falchion.torch.backend.rewrite import FuseEpilogues
-
-DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
 
 
 @pytest.fixture(autouse=True)
@@ -32,57 +28,6 @@ def fresh_compiler():
     torch.manual_seed(0)
     with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
         yield
-
-
-def _rewritten(graph, example_inputs):
-    FuseEpilogues()(graph.graph)
-    graph.graph.lint()
-    assert not any(
-        type(node.meta.get("val")) is int for node in graph.graph.nodes if node.args
-    )  # As Inductor does.
-    graph.recompile()
-    return make_boxed_func(graph)
-
-
-# Unlike Inductor, this runs each `view` on the very strides that it is given, and so fails on wrong ones.
-DIRECT = aot_autograd(
-    fw_compiler=_rewritten,
-    decompositions=select_decomp_table(),
-    partition_fn=min_cut_rematerialization_partition,
-)
-
-
-def randn(*shape, dtype=torch.float32, device="cpu", grad=False):
-    return torch.randn(shape, dtype=dtype, device=device, requires_grad=grad)
-
-
-def results(function, inputs):
-    """The outputs, then the gradients of whatever asks for them."""
-    outputs = tree_leaves(function(*inputs))
-    parameters = function.parameters() if isinstance(function, nn.Module) else []
-    leaves = [x for x in [*inputs, *parameters] if torch.is_tensor(x) and x.requires_grad]
-    differentiable = [y for y in outputs if y.requires_grad]
-    if not differentiable:
-        return outputs, []
-    generator = torch.Generator().manual_seed(1)
-    weights = [torch.randn(y.shape, generator=generator).to(y) for y in differentiable]
-    return outputs, torch.autograd.grad(differentiable, leaves, weights, allow_unused=True)
-
-
-def assert_agrees(compiled, function, *inputs, **tolerances):
-    (outputs, gradients), expected = results(compiled, inputs), results(function, inputs)
-    torch.testing.assert_close((outputs, gradients), expected, equal_nan=True, **tolerances)
-    for ours, theirs in zip(outputs, expected[0], strict=True):
-        axes = [axis for axis, extent in enumerate(ours.shape) if extent > 1]
-        assert [ours.stride(axis) for axis in axes] == [theirs.stride(axis) for axis in axes]
-
-
-def fused(function, *inputs, backend=DIRECT, **tolerances):
-    """Checks the function, and returns the report without its shapes."""
-    compiled = torch.compile(function, backend=backend, fullgraph=True)
-    with fusion_report() as report:
-        assert_agrees(compiled, function, *inputs, **(tolerances or {"rtol": 1e-4, "atol": 1e-4}))
-    return [f"{line.split()[0]} {line.rpartition(') ')[2]}" for line in report]
 
 
 def test_an_epilogue_reaches_through_the_views_of_linear():
@@ -128,7 +73,7 @@ def test_alpha_and_beta(beta, expected):
 def test_an_alpha_of_zero_drops_nan(function, batch, beta):
     c, a, b = randn(18), randn(*batch, 10, 24), randn(*batch, 24, 18)
     a[..., 1, 2], b[..., 3, 4] = torch.nan, torch.inf
-    result = torch.compile(lambda *x: function(*x, alpha=0, beta=beta).exp(), backend=DIRECT)(c, a, b)
+    result = torch.compile(lambda *x: function(*x, alpha=0, beta=beta).exp(), backend=STRICT)(c, a, b)
     torch.testing.assert_close(result, (beta * c).exp().expand(*batch, 10, 18))
 
 
@@ -142,7 +87,7 @@ def test_a_guarded_root_and_its_gradient_under_inductor(device):
 
     x = torch.tensor([[1, -(2**-10)], [5, 0], [0.5, 0]], dtype=torch.bfloat16, device=device)
     w = torch.ones(2, 8, dtype=torch.bfloat16, device=device)
-    compiled = torch.compile(function, backend="falchion", fullgraph=True)
+    compiled = torch.compile(function, backend=ALWAYS, fullgraph=True)
     assert compiled(x, w)[:, 0].tolist() == [0, 2, 0]
     assert_agrees(compiled, function, x.requires_grad_(), w)
 
@@ -174,7 +119,7 @@ def test_an_input_that_is_changed_is_read_at_the_right_time():
 
     a, b, c = randn(10, 24), randn(24, 18), randn(10, 18)
     ours, theirs = c.clone(), c.clone()
-    result = torch.compile(function, backend=DIRECT)(a, b, ours)
+    result = torch.compile(function, backend=STRICT)(a, b, ours)
     torch.testing.assert_close((result, ours), (function(a, b, theirs), theirs), rtol=1e-4, atol=1e-4)
 
 
@@ -261,17 +206,17 @@ def test_convolutions_fuse_batch_norm_and_keep_eagers_strides(order):
 
 def test_a_resnet_leaves_inductor_nothing_but_its_pooling():
     def compiler(graph, example_inputs):
-        rewritten = _rewritten(graph, example_inputs)
+        compiled = rewritten(graph, example_inputs)
         left.update(
             str(node.meta.get("original_aten", node.target)) for node in graph.graph.nodes if node.args
         )
-        return rewritten
+        return compiled
 
     left, order = Counter(), torch.channels_last
     model = resnet((2, 1), 8, 10).requires_grad_(False).to(memory_format=order)
     backend = aot_autograd(fw_compiler=compiler, decompositions=select_decomp_table())
     fused(model, randn(2, 3, 32, 24).to(memory_format=order), backend=backend)
-    assert left["falchion.fused.default"] == 13
+    assert left["falchion.direct.default"] == 13
     assert not any(name in target for target in left for name in ("clone", "relu", "add", "convolution"))
 
 
@@ -283,7 +228,7 @@ def test_one_graph_serves_every_size(kind):
     else:
         model = nn.Sequential(nn.Conv2d(8, 6, 3, 2), nn.ReLU(), nn.Conv2d(6, 4, 1), nn.Flatten())
         shapes = [(3, 8, 9, 7), (2, 8, 12, 17), (5, 8, 6, 6)]
-    counter = CompileCounterWithBackend(DIRECT)
+    counter = CompileCounterWithBackend(STRICT)
     compiled = torch.compile(model, backend=counter, dynamic=True)
     with fusion_report() as report:
         for shape in shapes:
@@ -374,7 +319,7 @@ def test_random_graphs(seed):
 
 def test_the_logger_gives_the_report(caplog):
     with caplog.at_level(logging.INFO, "falchion"):
-        torch.compile(lambda a, b: (a @ b).relu(), backend=DIRECT)(randn(10, 24), randn(24, 18))
+        torch.compile(lambda a, b: (a @ b).relu(), backend=STRICT)(randn(10, 24), randn(24, 18))
     assert "torch.compile: matmul float32 (10, 24) x (24, 18) fuses relu" in caplog.messages
 
 
@@ -382,7 +327,7 @@ def test_the_logger_gives_the_report(caplog):
 def test_each_kind_of_gemm_follows_its_own_tf32_setting_as_it_runs():
     """TF32 drops the last bit of 1 + 2**-20."""
     x, w = torch.full((2, 8, 8, 8), 1 + 2**-20, device="cuda"), torch.eye(8, device="cuda")
-    compiled = torch.compile(lambda x, w: (F.conv2d(x, w[..., None, None]), x @ w), backend="falchion")
+    compiled = torch.compile(lambda x, w: (F.conv2d(x, w[..., None, None]), x @ w), backend=ALWAYS)
     assert [torch.equal(y, x) for y in compiled(x, w)] == [True, True]
     with torch.backends.cudnn.flags(enabled=True, allow_tf32=True):
         assert [torch.equal(y, x) for y in compiled(x, w)] == [False, True]
@@ -397,7 +342,7 @@ def test_a_model_trains_under_inductor(device):
         nn.Linear(16 * 4 * 3, 24, bias=False),
     )
     model = nn.Sequential(*layers).to(device)
-    compiled = torch.compile(model, backend="falchion", fullgraph=True)
+    compiled = torch.compile(model, backend=ALWAYS, fullgraph=True)
     launches = fl.stats().launches
     with fusion_report() as report:
         assert_agrees(compiled, model, randn(3, 8, 9, 7, device=device, grad=True), rtol=1e-3, atol=1e-3)
@@ -410,7 +355,7 @@ def test_dynamic_shapes_and_tuning_under_inductor(device, tmp_path, monkeypatch)
     def block(x, w, b, r):
         return F.gelu(F.linear(x, w, b) + r, approximate="tanh")
 
-    counter = CompileCounterWithBackend("falchion")
+    counter = CompileCounterWithBackend(ALWAYS)
     compiled = torch.compile(block, backend=counter, dynamic=True)
     w, b = (randn(*shape, dtype=torch.bfloat16, device=device) for shape in ((72, 40), (72,)))
     for rows in (3, 7), (5, 130):
@@ -433,7 +378,7 @@ def test_inductor_reads_and_writes_a_changed_input_in_order(device):
 
     inputs = [x.to(device) for x in (randn(10, 24), randn(24, 18), randn(10, 18), torch.tensor([1, 3]))]
     copies = [x.clone() for x in inputs]
-    ours = torch.compile(step, backend="falchion", fullgraph=True)(*copies)
+    ours = torch.compile(step, backend=ALWAYS, fullgraph=True)(*copies)
     torch.testing.assert_close((ours, copies), (step(*inputs), inputs), rtol=1e-4, atol=1e-3)
 
 
@@ -441,7 +386,8 @@ def test_inductor_reads_and_writes_a_changed_input_in_order(device):
 def test_training_in_inductors_cuda_graphs():
     """The bias's gradient needs workspace, which must come from the graph's pool and go back to it."""
     model = nn.Sequential(nn.Linear(24, 40), nn.Tanh(), fl.torch.Linear(40, 16, activation="silu")).cuda()
-    compiled = torch.compile(model, backend="falchion", mode="reduce-overhead", fullgraph=True)
+    options = {"triton.cudagraphs": True, "falchion.offload": "always"}
+    compiled = torch.compile(model, backend="falchion", options=options, fullgraph=True)
     for _ in range(4):  # A warm-up, the capture, and replays.
         torch.compiler.cudagraph_mark_step_begin()
         x = randn(300, 24, device="cuda")

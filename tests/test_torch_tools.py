@@ -314,3 +314,8 @@ def test_tf32_without_fp32_precision(allowed, monkeypatch):
     matmul, cudnn = SimpleNamespace(allow_tf32=allowed), SimpleNamespace(allow_tf32=not allowed)
     monkeypatch.setattr(torch, "backends", SimpleNamespace(cuda=SimpleNamespace(matmul=matmul), cudnn=cudnn))
     assert (allows_tf32(like_cudnn=False), allows_tf32(like_cudnn=True)) == (allowed, not allowed)
+
+
+def test_a_huge_integer_argument_is_named():
+    with pytest.raises(fl.ArgumentError, match=r"args\['s'\] is 1000.*fits in int64"):
+        fl.torch.matmul(torch.ones(2, 3), torch.ones(3, 4), epilogue=lambda y, s: y * s, args={"s": 10**400})

@@ -14,7 +14,7 @@ from falchion.core.target import TYPICAL
 from falchion.devices import cache
 from falchion.devices.cuda import driver, nvrtc
 from falchion.lowering import lower
-from falchion.tuner import bundle, records
+from falchion.tuner import bundle, records, verdicts
 from falchion.tuner.trials import cores
 
 # Cards of one architecture differ in size and clock, so the runners-up are built too.
@@ -52,7 +52,7 @@ def describe() -> str:
 def _clear(options: argparse.Namespace) -> str:
     removed = _count(cache.clear())
     if options.records:
-        paths = records.paths()
+        paths = records.paths() + verdicts.paths()
         for path in paths:
             path.unlink(missing_ok=True)
         removed += f" and {_plural(len(paths), 'record')}"

@@ -18,6 +18,7 @@ _ENVIRONMENT = os.environ._data  # type: ignore[attr-defined]
 _DEVICE_VARIABLE = os.environ.encodekey("FALCHION_DEVICE")
 # Stands for the fingerprint of a function that has none.
 RETRACE = object()
+INT64 = range(-(2**63), 2**63)
 FEW_ARRAYS = 8  # More than these are quicker to read together.
 
 
@@ -43,6 +44,10 @@ def array_names(operator: Operator, args: tuple[Any, ...], out: tuple[bool, ...]
         *(names.entry(key) for key, scalar_type in args if scalar_type is None),
         *(names.output(index, len(out)) for index, given in enumerate(out) if given),
     ]
+
+
+def too_large(name: str, value: int) -> ArgumentError:
+    return ArgumentError(f"{name} is {value}; expected an integer that fits in int64")
 
 
 def read_call(
@@ -127,10 +132,8 @@ def _read_args(args: Any, arrays: list[Any], scalars: list[Any], functions: Any)
             scalar_type = float
         elif isinstance(value, int):
             scalar_type = bool if isinstance(value, bool) else int
-            if not -(2**63) <= value < 2**63:
-                raise ArgumentError(
-                    f"{names_of(functions).entry(name)} is {value}; expected an integer that fits in int64"
-                )
+            if not INT64.start <= value < INT64.stop:
+                raise too_large(names_of(functions).entry(name), value)
         (arrays if scalar_type is None else scalars).append(value)
         names.append((name, scalar_type))
     return tuple(names)

@@ -11,8 +11,10 @@ import torch
 
 from falchion.core.dtypes import as_dtype
 from falchion.core.errors import ArgumentError, ArgumentTypeError
+from falchion.fusion.dynamo import in_dynamo
 from falchion.fusion.recipe import Recipe
 from falchion.ops.definitions import DEFINITIONS
+from falchion.ops.signature import INT64, too_large
 from falchion.torch.fake import Invocation
 from falchion.torch.registry import define
 from falchion.torch.sites import CallSite
@@ -33,6 +35,8 @@ def sorted_args(args: Mapping[str, Any]) -> tuple[tuple[str, ...], list[list[Any
         fitting = [group for group, kind in zip(groups, _KINDS, strict=True) if isinstance(_value(x), kind)]
         if not fitting:
             raise ArgumentTypeError(f"args[{name!r}] is a {type(x).__name__}; expected a tensor or a number")
+        if not in_dynamo() and type(x) is int and x not in INT64:
+            raise too_large(f"args[{name!r}]", x)
         fitting[0][name] = x
     return tuple([name for group in groups for name in group]), [list(group.values()) for group in groups]
 
@@ -125,18 +129,28 @@ def fused_arguments(
 
 
 def add_node(
-    graph: torch.fx.Graph, operation: str, operands: Sequence[Any], **keywords: Any
+    graph: torch.fx.Graph, operation: str, operands: Sequence[Any], target: Any = FUSED, **keywords: Any
 ) -> list[torch.fx.Node]:
     """Adds such a call at the graph's insertion point. Returns a node for each result, with a fake value."""
     arguments = fused_arguments(operation, operands, **keywords)
     values: Any = torch.fx.node.map_arg(arguments, _value)
     with values[0][0].fake_mode:
-        results = FUSED(*values)
-    node = graph.call_function(FUSED, arguments)
+        results = target(*values)
+    node = graph.call_function(target, arguments)
     items = [graph.call_function(operator.getitem, (node, position)) for position in range(len(results))]
     for each, value in zip((node, *items), (results, *results), strict=True):
         each.meta["val"] = value
     return items
+
+
+def invocation_of(node: torch.fx.Node) -> tuple[CallSite, Invocation]:
+    """What such a node calls, on its fake values."""
+    values: Any = torch.fx.node.map_arg(node.args, _value)
+    tensors, bools, ints, floats, shape, call = values
+    site = site_of(call)
+    return site, site.describe(
+        *tensors, tuple(shape), len(bools), len(ints), scalars=[*bools, *ints, *floats]
+    )
 
 
 def _value(x: Any) -> Any:

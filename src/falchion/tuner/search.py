@@ -19,6 +19,7 @@ _ANY = Config()
 
 class Choice(NamedTuple):
     config: Config
+    seconds: float  # The cost model's estimate, for the main GEMM.
     explain: Callable[[], str]  # Most calls never ask why.
     record: records.Record | None = None
 
@@ -41,8 +42,8 @@ def choose(lowered: Lowered | LoweredList, wanted: Config | None = None) -> Choi
             continue
         if is_exact or tuned.seconds <= NEAR_RECORD_LIMIT * best.seconds:
             sizes = "these sizes" if is_exact else f"the near {records.title(record.key, record.sizes)}"
-            return Choice(tuned.config, partial("Tuned for {}.".format, sizes), record)
-    return Choice(best.config, partial(_reason, lowered, wanted, best, ranking))
+            return Choice(tuned.config, tuned.seconds, partial("Tuned for {}.".format, sizes), record)
+    return Choice(best.config, best.seconds, partial(_reason, lowered, wanted, best, ranking))
 
 
 def _reason(lowered: Lowered | LoweredList, wanted: Config, best: Candidate, ranking: Ranking) -> str:

@@ -7,6 +7,7 @@ import os
 import re
 import time
 from collections.abc import Mapping
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from dataclasses import dataclass
 from typing import Any
 
@@ -18,6 +19,7 @@ from falchion.devices import cache
 from falchion.devices.cuda import diagnosis, driver
 
 _log = logging.getLogger("falchion")
+_ahead: dict[tuple[str, Target], Future[bytes]] = {}  # The compiles that are under way.
 # With these ptxas says that it serialised wgmma or ignored setmaxnreg: the kernel is right, but slow.
 _SLOWDOWN = re.compile(r"^.*\bC75\d\d\b.*$", re.MULTILINE)
 # Said of every kernel for the V100, whatever its source, and no option turns it off.
@@ -91,8 +93,26 @@ def has_imports(target: Target) -> bool:
     return any(any(cache.folder().glob(f"*.{label}.falchion")) for label in _loadable_imports(target))
 
 
+def compile_ahead(source: str, target: Target) -> None:
+    """Fills the cache in the background. A failure is met again, and raised, when the kernel is loaded."""
+    if (source, target) not in _ahead:
+        _ahead[source, target] = future = _compilers().submit(_loadable_cubin, source, target)
+        future.add_done_callback(lambda _: _ahead.pop((source, target), None))
+
+
+@functools.cache
+def _compilers() -> ThreadPoolExecutor:
+    return ThreadPoolExecutor(os.cpu_count(), "falchion-nvrtc")
+
+
 def loadable_cubin(source: str, target: Target) -> bytes:
     """One that was imported for this very source and these very headers, or else `compile_cubin`'s."""
+    if future := _ahead.get((source, target)):
+        wait([future])
+    return _loadable_cubin(source, target)
+
+
+def _loadable_cubin(source: str, target: Target) -> bytes:
     key_digest = cache.digest(_key(source, read_headers(source), target))
     for label in _loadable_imports(target):
         if cubin := cache.read(cache.entry_path(key_digest, label)):

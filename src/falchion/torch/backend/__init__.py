@@ -6,9 +6,12 @@ from typing import Any
 
 import torch
 
+from falchion.core.errors import ArgumentError
 from falchion.torch.backend.report import fusion_report
 
 __all__ = ["compile_graph", "fusion_report"]
+
+POLICIES = ("auto", "always", "never")
 
 
 def compile_graph(
@@ -17,20 +20,38 @@ def compile_graph(
     mode: str | None = None,
     options: Mapping[str, Any] | None = None,
 ) -> Any:
-    """`mode` and `options` are Inductor's."""
+    """`mode` and `options` are Inductor's, but for the option `falchion.offload`."""
     # Importing Inductor takes a second, which those who only use the operators are spared.
     from torch._inductor import list_mode_options
     from torch._inductor.compile_fx import compile_fx
 
+    from falchion.torch.backend.inlining import inline_operators
     from falchion.torch.backend.rewrite import FuseEpilogues
 
+    given = {name.replace("-", "_"): setting for name, setting in (options or {}).items()}
+    policy = _policy(given)
     settings = {
-        "shape_padding": False,  # It would pad operands for cuBLAS's sake, and time cuBLAS to decide.
+        "shape_padding": policy == "never",  # It pads operands for cuBLAS's sake, and times cuBLAS to decide.
         **list_mode_options(mode or "default"),
-        **{name.replace("-", "_"): setting for name, setting in (options or {}).items()},
-        "post_grad_custom_pre_pass": FuseEpilogues(),
+        **given,
+        "post_grad_custom_pre_pass": FuseEpilogues(policy),
     }
+    if policy != "never":
+        inline_operators(graph)
     return compile_fx(graph, example_inputs, config_patches=settings)
+
+
+def _policy(options: dict[str, Any]) -> str:
+    """Takes our option out of Inductor's."""
+    ours = {name: options.pop(name) for name in list(options) if name.lower().startswith("falchion")}
+    policy = "auto"
+    for name, value in ours.items():
+        policy = str({True: "always", False: "never"}[value] if isinstance(value, bool) else value).lower()
+        if name.lower() not in ("falchion.offload", "falchion_offload") or policy not in POLICIES:
+            raise ArgumentError(
+                f"options has {name!r}: {value!r}; expected 'falchion.offload', with one of {POLICIES}"
+            )
+    return policy
 
 
 # PyTorch registers an entry point itself, and refuses a name that it has already.

@@ -1,4 +1,4 @@
-"""Finds the matmuls and convolutions of an ATen graph."""
+"""Finds the matmuls, grouped GEMMs and convolutions of an ATen graph."""
 
 import operator
 from dataclasses import dataclass, field
@@ -7,10 +7,12 @@ from typing import Any
 from torch.fx import Node
 
 from falchion.torch.backend.nodes import FLOATS, aten, example, is_tensor, memory_format, value
+from falchion.torch.matmul_ops import GROUPED_MATMUL
 
 _PLAIN = (aten.mm.default, aten.bmm.default)
 _WITH_BIAS = (aten.addmm.default, aten.baddbmm.default)
-TARGETS = (*_PLAIN, *_WITH_BIAS, aten.convolution.default, aten.convolution_backward.default)
+_GROUPED = (aten._grouped_mm.default, GROUPED_MATMUL.operator)
+TARGETS = (*_PLAIN, *_WITH_BIAS, *_GROUPED, aten.convolution.default, aten.convolution_backward.default)
 
 
 @dataclass(frozen=True)
@@ -25,11 +27,23 @@ class GemmNode:
     beta: Any = 1
     geometry: dict[str, Any] = field(default_factory=dict)  # A convolution's keywords.
     like: Node | None = None  # What a convolution's gradient takes its shape from.
-    transposed: bool = False
+    offsets: Node | None = None
+    refusal: str | None = None  # What Falchion lacks for it.
+
+    @property
+    def is_ours(self) -> bool:
+        return self.node.target is GROUPED_MATMUL.operator
+
+    @property
+    def splits_m(self) -> bool:
+        """If so, our kernel stores zero in rows past the last offset, whatever the epilogue is."""
+        return bool(self.offsets) and value(self.node).ndim == 2
 
     def why_not(self) -> str | None:
-        """The reason to leave it to PyTorch."""
-        tensors = [self.node, *self.operands, *filter(None, [self.bias, self.like])]
+        """The reason that Falchion cannot run it."""
+        tensors = [self.node, *self.operands, *filter(None, [self.bias, self.like, self.offsets])]
+        if self.refusal:
+            return self.refusal
         if not all(map(is_tensor, tensors)):
             return "a tensor is sparse, or has sizes that depend on data"
         result = value(self.node)
@@ -39,8 +53,6 @@ class GemmNode:
             return "its operands are not floats of the result's type"
         if any(0 in map(example, value(x).shape) for x in tensors):
             return "it is empty"
-        if self.geometry and (self.transposed or result.ndim != 4):
-            return "it is transposed, or not two-dimensional"
         numbers = [self.alpha, self.beta]
         for setting in self.geometry.values():
             numbers += setting if isinstance(setting, list) else [setting]
@@ -57,7 +69,9 @@ def as_gemm(node: Node) -> GemmNode | None:
         alpha, beta = node.kwargs.get("alpha", 1), node.kwargs.get("beta", 1)
         return GemmNode(node, "matmul", args[1:], None if beta == 0 else args[0], alpha, beta)
     if node.target is aten.convolution.default:
-        return GemmNode(node, "conv2d", args[:2], args[2], geometry=_geometry(args[3:]), transposed=args[6])
+        return GemmNode(node, "conv2d", args[:2], args[2], **_convolution(args[0], args[3:]))
+    if node.target in _GROUPED:
+        return _grouped(node, *args, **node.kwargs)
     if (
         node.target is operator.getitem
         and args[0].target is aten.convolution_backward.default
@@ -65,11 +79,31 @@ def as_gemm(node: Node) -> GemmNode | None:
     ):
         dy, x, w, _, *settings = args[0].args
         function, other, like = ("conv2d_wgrad", x, w) if args[1] else ("conv2d_dgrad", w, x)
-        geometry = _geometry(settings)
-        return GemmNode(node, function, (dy, other), geometry=geometry, like=like, transposed=settings[3])
+        return GemmNode(node, function, (dy, other), like=like, **_convolution(dy, settings))
     return None
 
 
-def _geometry(settings: Any) -> dict[str, Any]:
-    stride, padding, dilation, _, _, groups = settings[:6]
-    return {"stride": list(stride), "padding": list(padding), "dilation": list(dilation), "groups": groups}
+def _convolution(first: Node, settings: Any) -> dict[str, Any]:
+    stride, padding, dilation, transposed, _, groups = settings[:6]
+    geometry = {
+        "stride": list(stride),
+        "padding": list(padding),
+        "dilation": list(dilation),
+        "groups": groups,
+    }
+    is_other = transposed or value(first).ndim != 4
+    return {"geometry": geometry, "refusal": "it is transposed, or not two-dimensional" if is_other else None}
+
+
+def _grouped(
+    node: Node, a: Any, b: Any, offs: Any = None, bias: Any = None, out_dtype: Any = None
+) -> GemmNode:
+    refusal = "it has a bias" if bias else "its groups split N" if offs and value(a).ndim == 3 else None
+    return GemmNode(node, "grouped_matmul" if offs else "matmul", (a, b), offsets=offs, refusal=refusal)
+
+
+def drop_unused_gradients(node: Node) -> None:
+    """So that PyTorch's backward convolution does not also compute those that were taken from it."""
+    if node.target is aten.convolution_backward.default and not node._erased:
+        wanted = {user.args[1] for user in node.users}
+        node.update_arg(10, [position in wanted for position in range(3)])

@@ -1,14 +1,15 @@
-"""Questions about the nodes of an ATen graph. None adds a guard, so none causes a recompile."""
+"""Questions about the nodes of an ATen graph, and edits. None adds a guard, so none causes a recompile."""
 
 from collections.abc import Sequence
 from typing import Any
 
 import torch
-from torch.fx import Node
+from torch.fx import Node, map_arg
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 aten = torch.ops.aten
 FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
+CAST = torch.ops.prims.convert_element_type.default
 RESHAPES = (aten.view.default, aten.reshape.default, aten._unsafe_view.default)
 _AXES_FROM_INNERMOST = {torch.channels_last: (1, 3, 2, 0)}
 
@@ -60,3 +61,24 @@ def is_view(node: Node) -> bool:
 def readers(node: Node) -> list[Node]:
     """The users that need more than its sizes."""
     return [user for user in node.users if user.target is not aten.sym_size.int]
+
+
+def is_pointwise(node: Node) -> bool:
+    return node.target is CAST or torch.Tag.pointwise in getattr(node.target, "tags", ())
+
+
+def add_call(target: Any, tensor: Node, *args: Any, **kwargs: Any) -> Node:
+    """Adds a node at the insertion point, with its fake value."""
+    node = tensor.graph.call_function(target, (tensor, *args), kwargs)
+    with value(tensor).fake_mode:
+        node.meta["val"] = target(*map_arg(node.args, value), **kwargs)
+    return node
+
+
+def erase_if_unused(node: Node) -> None:
+    """Erases its dead inputs too, which would otherwise count as users of other nodes."""
+    if not (node.users or node._erased or node.is_impure()):
+        inputs = node.all_input_nodes
+        node.graph.erase_node(node)
+        for source in inputs:
+            erase_if_unused(source)

@@ -10,9 +10,8 @@ from torch.fx import Node, map_arg
 
 from falchion.core.dtypes import as_dtype
 from falchion.fusion import functions as fl
-from falchion.torch.backend.nodes import FLOATS, aten, is_tensor, value
+from falchion.torch.backend.nodes import CAST, FLOATS, RESHAPES, aten, is_pointwise, is_tensor, is_view, value
 
-CAST = torch.ops.prims.convert_element_type.default
 Rule = Callable[..., Any]
 
 
@@ -60,6 +59,7 @@ _LOGIC = _table(
 _RULES = _ARITHMETIC | _ROUNDING | _COMPARISONS | _LOGIC | {aten.where.self: fl.where}
 JUMPS = {*_ROUNDING, *_COMPARISONS}  # The least change in an input can change their results.
 _FILLS: dict[Any, int] = {aten.full.default: 1, aten.scalar_tensor.default: 0}  # Where the number is.
+_ZERO_IF_ALL_ARE = set("add sub neg abs erf relu sqrt tanh maximum minimum".split())
 _INTEGERS = {torch.bool, torch.int8, torch.uint8, torch.int32, torch.int64}
 
 
@@ -88,6 +88,27 @@ def is_supported(node: Node, gemm: Node) -> bool:
     if node.target in _COMPARISONS:
         return len(types) == 1 and types <= floats
     return result in floats and types <= floats | _INTEGERS
+
+
+def why_unsupported(node: Node) -> str:
+    if node.target in _RULES or node.target is CAST:
+        return "has an integer or f64 result, or an input that is not a tensor on this device"
+    if is_view(node):
+        return "rearranges the result"
+    return "is not among an epilogue's operations" if is_pointwise(node) else "is not pointwise"
+
+
+def keeps_zero(node: Node, zeros: Container[Node]) -> bool:
+    """Whether it is zero wherever `zeros` are, if its other inputs are finite."""
+    is_zero = [bool(x in zeros or constant(x) == 0 if isinstance(x, Node) else x == 0) for x in node.args]
+    if node.target is aten.where.self:
+        return all(is_zero[1:])
+    if node.target is CAST or node.target in RESHAPES:
+        return is_zero[0]
+    name = node.target.overloadpacket.__name__  # type: ignore[union-attr]
+    if name == "mul":
+        return any(is_zero)
+    return all(is_zero) if name in _ZERO_IF_ALL_ARE else name == "div" and is_zero[0]
 
 
 def evaluate(node: Node, values: Mapping[Node, Any], rounded: Container[Node]) -> Any:

@@ -8,7 +8,16 @@ from torch.fx import Node
 
 from falchion.torch.backend import pointwise
 from falchion.torch.backend.gemms import TARGETS, GemmNode, as_gemm
-from falchion.torch.backend.nodes import RESHAPES, example, is_view, memory_format, readers, same_shape, value
+from falchion.torch.backend.nodes import (
+    CAST,
+    RESHAPES,
+    example,
+    is_view,
+    memory_format,
+    readers,
+    same_shape,
+    value,
+)
 
 # Well inside an epilogue's own limits: each array takes registers or shared memory from the GEMM.
 MAX_OPERATIONS = 64
@@ -26,6 +35,7 @@ class Region:
     nodes: list[Node]  # The GEMM's, and those that depend on it. Each has `shape` or the GEMM's shape.
     # What the epilogue computes, in order: `nodes`, and operations that make their other inputs.
     computed: list[Node]
+    stop: tuple[Node, str] | None = None  # The first operation that was not fused, and why.
 
     @property
     def view(self) -> Node | None:
@@ -61,19 +71,49 @@ def region_of(gemm: GemmNode) -> Region:
     def stored_bytes(region: Region) -> int:
         return sum(value(x).element_size() for x in region.outputs if not is_stored_anyway(x))
 
-    def fits(region: Region) -> bool:
-        return len(region.outputs) <= MAX_OUTPUTS and len({x for x, _ in region.arguments}) <= MAX_ARGUMENTS
-
-    regions = [region for region in map(_without_repeats, _growing(gemm)) if fits(region)]
+    refusals: dict[Node, str] = {}
+    regions = []
+    for region in map(_without_repeats, _growing(gemm, refusals)):
+        misfit = _why_unfit(region)
+        regions += [] if misfit else [region]
+        refusals[region.nodes[-1]] = misfit or "would make the GEMM store more bytes"
     best = min(reversed(regions), key=stored_bytes)
     for node in reversed(best.nodes[1:]):
         if node.target in RESHAPES and node.users.keys().isdisjoint(best.nodes):
             best.nodes.remove(node)
             best.computed.remove(node)
+    best.stop = _stop(best.nodes[-1], best, refusals)
     return best
 
 
-def _growing(gemm: GemmNode) -> Iterator[Region]:
+def _why_unfit(region: Region) -> str | None:
+    if len(region.outputs) > MAX_OUTPUTS or len({x for x, _ in region.arguments}) > MAX_ARGUMENTS:
+        return f"would pass the limit of {MAX_ARGUMENTS} arrays read or {MAX_OUTPUTS} written"
+    if region.gemm.splits_m:
+        zeros = {region.gemm.node}
+        for node in region.nodes[1:]:
+            zeros |= {node} if pointwise.keeps_zero(node, zeros) else set()
+        if not zeros.issuperset(region.outputs):
+            return "would not leave rows past the last offset zero"
+    return None
+
+
+def _stop(node: Node, region: Region, refusals: dict[Node, str]) -> tuple[Node, str] | None:
+    """Looks through the views that could have been fused."""
+    for user in sorted(readers(node)):
+        if user.op == "output" or user in region.nodes:
+            continue
+        if user.target in RESHAPES and (_can_view(region, value(user).shape) or is_stored_anyway(user)):
+            if found := _stop(user, region, refusals):
+                return found
+        elif user.target in TARGETS or _is_ours(user):
+            return user, "needs it in memory"
+        else:
+            return user, refusals.get(user, "comes after a change in place")
+    return None
+
+
+def _growing(gemm: GemmNode, refusals: dict[Node, str]) -> Iterator[Region]:
     node, region = gemm.node, Region(gemm, [gemm.node], [gemm.node])
     yield region
     # A node cannot join if it depends on an unfused user of this region, or on a later GEMM.
@@ -81,34 +121,39 @@ def _growing(gemm: GemmNode) -> Iterator[Region]:
     while unseen and not (node := node.next).is_impure():
         if as_gemm(node) or not unavailable.isdisjoint(node.all_input_nodes):
             unavailable.add(node)
+            refusals[node] = "also reads a value that is computed later"
         elif node in unseen:
-            if longer := _joined(region, node):
+            if isinstance(longer := _joined(region, node), Region):
                 yield (region := longer)
                 unseen.update(node.users)
             else:
                 unavailable.add(node)
+                refusals[node] = longer
         unseen.discard(node)
 
 
-def _joined(region: Region, node: Node) -> Region | None:
+def _joined(region: Region, node: Node) -> Region | str:
+    """The region with one more node, or the reason that it cannot join."""
     gemm = region.gemm.node
     if node.target in RESHAPES:
         earlier = []
         if not _can_view(region, value(node).shape):
-            return None
+            return "regroups the result's columns"
     else:
         if not pointwise.is_supported(node, gemm):
-            return None
+            return pointwise.why_unsupported(node)
         inputs = node.all_input_nodes
         if not all(same_shape(value(x).shape, value(node).shape) for x in inputs if x in region.nodes):
-            return None
+            return "broadcasts the result"
         earlier = [y for x in inputs if x not in region.computed for y in _worth_computing(x, node, gemm)]
     # Eager's strides are restored by a memory format, and a reshape is free only in C order.
     if memory_format(node) not in (torch.contiguous_format, region.gemm.geometry and torch.channels_last):
-        return None
+        return "has another order in memory"
     computed = list(dict.fromkeys([*region.computed, *earlier, node]))
+    if len(computed) > MAX_OPERATIONS:
+        return f"would pass the limit of {MAX_OPERATIONS} operations"
     longer = Region(region.gemm, [*region.nodes, node], computed)
-    return None if len(computed) > MAX_OPERATIONS or _makes_small_batches(longer) else longer
+    return "would split the GEMM into a batch of short ones" if _makes_small_batches(longer) else longer
 
 
 def _without_repeats(region: Region) -> Region:
@@ -120,7 +165,7 @@ def _without_repeats(region: Region) -> Region:
     for node in reversed(region.computed):
         if private.issuperset(readers(node)):
             private.add(node)
-        is_exact = node.target is pointwise.CAST or value(node).dtype == torch.bool
+        is_exact = node.target is CAST or value(node).dtype == torch.bool
         if (node in private or is_exact) and not kept.isdisjoint(node.users):
             kept.add(node)
     return Region(region.gemm, region.nodes, [node for node in region.computed if node in kept])
@@ -128,7 +173,12 @@ def _without_repeats(region: Region) -> Region:
 
 def _can_view(region: Region, shape: Sequence[int]) -> bool:
     own = value(region.gemm.node).shape
-    if region.gemm.geometry or len(shape) < len(own) or not same_shape(shape[1 - len(own) :], own[1:]):
+    if (
+        region.gemm.geometry
+        or region.gemm.offsets
+        or len(shape) < len(own)
+        or not same_shape(shape[1 - len(own) :], own[1:])
+    ):
         return False
     return region.view is None or same_shape(shape, own) or same_shape(shape, region.shape)
 
@@ -176,9 +226,12 @@ def _worth_computing(node: Node, user: Node, gemm: Node) -> list[Node]:
 def is_stored_anyway(node: Node) -> bool:
     """Whether a user needs it in memory, whatever Inductor fuses."""
     for user in node.users:
-        is_ours = getattr(user.target, "namespace", None) == "falchion"
-        if user.op == "output" or user.target in TARGETS or is_ours:
+        if user.op == "output" or user.target in TARGETS or _is_ours(user):
             return True
         if is_view(user) and is_stored_anyway(user):
             return True
     return False
+
+
+def _is_ours(node: Node) -> bool:
+    return getattr(node.target, "namespace", None) == "falchion"

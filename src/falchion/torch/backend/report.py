@@ -3,7 +3,19 @@
 import logging
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Any
 
+import torch
+from torch.fx import Node
+
+from falchion.torch.backend.nodes import RESHAPES, aten, value
+from falchion.torch.backend.regions import Region
+from falchion.torch.fused import FUSED, invocation_of
+
+_NAMES = {"to_copy": "cast", "native_batch_norm_legit_no_training": "batch_norm"}
+_QUANTISED = "scaled_mm scaled_mm_v2 scaled_grouped_mm int_mm weight_int4pack_mm weight_int8pack_mm".split()
+_DECOMPOSED = "mm bmm addmm baddbmm mv addmv dot vdot".split()
+_OURS = "linear mlp conv2d matmul linear_forward linear_backward conv2d_forward conv2d_backward".split()
 _log = logging.getLogger("falchion")
 # Not per thread, since autograd compiles a backward graph on a thread of its own.
 _reports: dict[int, list[str]] = {}
@@ -27,7 +39,48 @@ def is_wanted() -> bool:
     return bool(_reports) or _log.isEnabledFor(logging.INFO)
 
 
-def add(line: str) -> None:
+def add(operation: str, operands: Any, outcome: str) -> None:
+    """The first two tensors among `operands`, which may be nodes, are named."""
+    values = [value(x) if isinstance(x, Node) else x for x in operands]
+    first, second = [x for x in values if isinstance(x, torch.Tensor)][:2]
+    dtype = str(first.dtype).removeprefix("torch.")
+    line = f"{operation} {dtype} {tuple(first.shape)} x {tuple(second.shape)} {outcome}"
     _log.info("torch.compile: %s", line)
     for lines in list(_reports.values()):
         lines.append(line)
+
+
+def fusion_of(region: Region) -> str:
+    names = dict.fromkeys(_name(x) for x in region.computed[1:] if x.target not in RESHAPES)
+    outcome = f"fuses {', '.join(['bias'] * bool(region.gemm.bias) + [*names]) or 'nothing'}"
+    outcome += f", with {len(region.outputs)} outputs" if len(region.outputs) > 1 else ""
+    return outcome + (f"; stops at {_name(region.stop[0])}, which {region.stop[1]}" if region.stop else "")
+
+
+def add_other(node: Node) -> None:
+    """A line for a product that the backend does not rewrite, if this is one."""
+    name, is_ours = _name(node, decomposed=True), getattr(node.target, "namespace", None) == "falchion"
+    if node.target is FUSED:
+        invocation = invocation_of(node)[1]
+        add(invocation.operation, invocation.operands[:2], "runs on Falchion as it was written")
+    elif is_ours and name in _OURS:
+        add(name, node.args, "runs on Falchion as it was written")
+    elif name in _QUANTISED:
+        add(name, node.args, "is left to PyTorch: its operands are quantised")
+    elif name.startswith("scaled_dot_product"):
+        add(name, node.args, "is left to PyTorch: it is attention")
+    elif name == "addbmm":
+        add(name, node.args[1:3], "is left to PyTorch: it sums over its batch")
+    elif node.target is aten.mul.Tensor and _name(node) in _DECOMPOSED and all(map(_is_tensor, node.args)):
+        add(_name(node), node.args, "is left to PyTorch: Inductor has made it a multiplication and a sum")
+
+
+def _is_tensor(x: Any) -> bool:
+    return isinstance(x, Node) and isinstance(value(x), torch.Tensor)
+
+
+def _name(node: Node, decomposed: bool = False) -> str:
+    """By default, as it was before Inductor decomposed it."""
+    target = node.target if decomposed else node.meta.get("original_aten") or node.target
+    name = getattr(target, "__name__", "").partition(".")[0].strip("_")
+    return _NAMES.get(name, name)

@@ -1,6 +1,5 @@
 """Replaces each GEMM and its region by one call of our operator."""
 
-from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -12,55 +11,93 @@ from torch.fx.experimental.symbolic_shapes import is_concrete_int
 
 from falchion.fusion import functions as fl
 from falchion.fusion.recipe import Recipe, record
-from falchion.torch.backend import pointwise, report, rounding
-from falchion.torch.backend.gemms import GemmNode, as_gemm
-from falchion.torch.backend.nodes import RESHAPES, aten, example, is_dense, memory_format, same_shape, value
+from falchion.torch.backend import offload, pointwise, report, rounding
+from falchion.torch.backend.alignment import align_operands
+from falchion.torch.backend.direct import DIRECT
+from falchion.torch.backend.gemms import GemmNode, as_gemm, drop_unused_gradients
+from falchion.torch.backend.nodes import (
+    RESHAPES,
+    add_call,
+    aten,
+    erase_if_unused,
+    example,
+    is_dense,
+    memory_format,
+    same_shape,
+    value,
+)
 from falchion.torch.backend.regions import Region, base, region_of
-from falchion.torch.fused import add_node
+from falchion.torch.fused import FUSED, add_node
 
 _BIAS = "bias"
-_NAMES = {"to_copy": "cast", "native_batch_norm_legit_no_training": "batch_norm"}
 _UNCOPIED = "falchion_uncopied"  # In the meta of a copy that only restores eager's strides: its source.
 
 
 class FuseEpilogues(CustomGraphPass):
     """Runs on the forward graph and on the backward one, after decomposition and partitioning."""
 
+    def __init__(self, policy: str = "auto") -> None:
+        self.policy = policy
+
     def __call__(self, graph: Graph) -> None:
         rounding.mark_sensitive(graph)
         for node in list(graph.nodes):
-            gemm = as_gemm(node)
-            if gemm and (reason := gemm.why_not()):
-                report.add(f"{_title(gemm)} is left to PyTorch: {reason}")
-            elif gemm:
-                region = region_of(gemm)
-                report.add(_describe(region))
-                rounding.mark_arguments(region)
-                with graph.inserting_before(node):
-                    _replace(region)
-                # An argument may have been made after the GEMM.
-                stable_topological_sort(graph)
+            if gemm := as_gemm(node):
+                operands = list(map(value, gemm.operands))
+                report.add(gemm.function, operands, self._rewrite(gemm))
+            elif not node._erased:
+                report.add_other(node)
+        for node in graph.find_nodes(op="call_function", target=FUSED):
+            with graph.inserting_before(node):
+                node.replace_all_uses_with(graph.call_function(DIRECT, node.args), propagate_meta=True)
+            graph.erase_node(node)
+        align_operands(graph)
+        for node in graph.nodes:
+            drop_unused_gradients(node)
+            if node.target is DIRECT:
+                node.meta["eager_input_vals"] = (
+                    map_arg(node.args, value),
+                    {},
+                )  # Inductor keeps to these strides.
+                offload.compile_ahead(node)
+
+    def _rewrite(self, gemm: GemmNode) -> str:
+        """Returns what the report says of it."""
+        if reason := gemm.why_not():
+            return f"is left to PyTorch: {reason}"
+        region, graph = region_of(gemm), gemm.node.graph
+        outcome = report.fusion_of(region)
+        with graph.inserting_before(gemm.node):
+            results = _fused_results(region)
+            if reason := offload.why_not(region, results[0].all_input_nodes[0], self.policy):
+                for result in results:
+                    erase_if_unused(result)
+                return f"is left to PyTorch: {reason}"
+            rounding.mark_arguments(region)
+            _reconnect(region, dict(zip(region.outputs, results, strict=True)))
+        stable_topological_sort(graph)  # An argument may have been made after the GEMM.
+        return outcome
 
     def uuid(self) -> bytes | None:
         """Part of the keys of PyTorch's caches. None bypasses them, since a hit would report nothing."""
-        package = Path(__file__).parents[2]
-        files = [str(file) for folder in ("torch", "fusion") for file in (package / folder).rglob("*.py")]
-        return None if report.is_wanted() else get_hash_for_files(tuple(sorted(files)))
+        files = tuple(sorted(map(str, Path(__file__).parents[2].rglob("*.py"))))
+        return None if report.is_wanted() else get_hash_for_files(files, self.policy)
 
 
-def _replace(region: Region) -> None:
+def _fused_results(region: Region) -> list[Node]:
+    """Returns a node for each of the region's outputs."""
     gemm, view = region.gemm, region.view
     own = value(gemm.node).shape
     leading = list(view.args[1][: len(region.shape) - len(own) + 1]) if view else []  # type: ignore[arg-type, index]
 
     def split(node: Node) -> Node:
         """A recipe holds no sizes, so the view is applied to the GEMM's inputs instead."""
-        return _call(aten.reshape.default, node, leading + _sizes(node)[1:]) if view else node
+        return add_call(aten.reshape.default, node, leading + _sizes(node)[1:]) if view else node
 
     def as_argument(node: Node, reader: Node) -> Node:
         node, shape = _uncopied(node), value(node).shape
         if gemm.geometry:
-            return _call(aten.unsqueeze.default, node, 0) if len(shape) == 1 else node
+            return add_call(aten.unsqueeze.default, node, 0) if len(shape) == 1 else node
         has_rows = len(shape) == len(own) and example(shape[0]) != 1
         return split(node) if has_rows and same_shape(value(reader).shape, own) else node
 
@@ -76,16 +113,14 @@ def _replace(region: Region) -> None:
             names[node] = f"x{len(names)}"
             args[names[node]] = as_argument(node, reader)
     if gemm.bias and gemm.geometry:
-        args[_BIAS] = _call(aten.reshape.default, gemm.bias, [-1, 1, 1])
+        args[_BIAS] = add_call(aten.reshape.default, gemm.bias, [-1, 1, 1])
     elif gemm.bias:
         args[_BIAS] = as_argument(gemm.bias, gemm.node)
     keywords = {"epilogue": _recipe(region, names), "args": args, **gemm.geometry}
     keywords |= {"like_cudnn": True} if gemm.geometry else {}
     shape = _sizes(gemm.like) if gemm.like else []
-    results = add_node(gemm.node.graph, gemm.function, (first, second), shape=shape, **keywords)
-    call = results[0].all_input_nodes[0]
-    call.meta["eager_input_vals"] = map_arg(call.args, value), {}  # Inductor then keeps to these strides.
-    _reconnect(region, dict(zip(region.outputs, results, strict=True)))
+    operands = (first, second, gemm.offsets) if gemm.offsets else (first, second)
+    return add_node(gemm.node.graph, gemm.function, operands, DIRECT, shape=shape, **keywords)
 
 
 def _recipe(region: Region, names: dict[Node, str]) -> Recipe:
@@ -119,36 +154,19 @@ def _reconnect(region: Region, results: dict[Node, Node]) -> None:
         result = results.get(base(node)) or next(iter(results.values()))
         if not same_shape(value(result).shape, value(node).shape):
             first, second = gemm.operands
-            result = _call(aten.reshape.default, result, [*_sizes(first)[:-1], _sizes(second)[-1]])
+            result = add_call(aten.reshape.default, result, [*_sizes(first)[:-1], _sizes(second)[-1]])
         if (order := memory_format(node)) and not is_dense(result, order):
-            result, source = _call(aten.clone.default, result, memory_format=order), result
+            result, source = add_call(aten.clone.default, result, memory_format=order), result
             result.meta[_UNCOPIED] = source
         node.replace_all_uses_with(result, lambda user: user not in region.nodes)
     for node in reversed(region.nodes):
-        _erase_if_unused(node)
-
-
-def _erase_if_unused(node: Node) -> None:
-    """Erases its dead inputs too, which would otherwise count as users of other regions' nodes."""
-    if not (node.users or node._erased or node.is_impure()):
-        inputs = node.all_input_nodes
-        node.graph.erase_node(node)
-        for source in inputs:
-            _erase_if_unused(source)
-
-
-def _call(target: Any, tensor: Node, *args: Any, **kwargs: Any) -> Node:
-    """Adds a node at the insertion point, with its fake value."""
-    node = tensor.graph.call_function(target, (tensor, *args), kwargs)
-    with value(tensor).fake_mode:
-        node.meta["val"] = target(*map_arg(node.args, value), **kwargs)
-    return node
+        erase_if_unused(node)
 
 
 def _sizes(node: Node) -> list[Any]:
     """Inductor refuses a node for a size that has turned out to be fixed."""
     return [
-        example(size) if is_concrete_int(size) else _call(aten.sym_size.int, node, axis)
+        example(size) if is_concrete_int(size) else add_call(aten.sym_size.int, node, axis)
         for axis, size in enumerate(value(node).shape)
     ]
 
@@ -162,20 +180,4 @@ def _channels_last(node: Node) -> Node:
     """Inductor can fuse this copy into the kernel before it. Our own copy would be an extra launch."""
     if is_dense(node, torch.channels_last):
         return node
-    return _call(aten.clone.default, node, memory_format=torch.channels_last)
-
-
-def _title(gemm: GemmNode) -> str:
-    first, second = map(value, gemm.operands)
-    name = str(first.dtype).removeprefix("torch.")
-    return f"{gemm.function} {name} {tuple(first.shape)} x {tuple(second.shape)}"
-
-
-def _describe(region: Region) -> str:
-    """Operations are named as they were before Inductor decomposed them."""
-    operations = [x for x in region.computed[1:] if x.target not in RESHAPES]
-    targets: Sequence[Any] = [x.meta.get("original_aten") or x.target for x in operations]
-    names = [target.__name__.partition(".")[0].strip("_") for target in targets]
-    fused = [_BIAS] * bool(region.gemm.bias) + [_NAMES.get(name, name) for name in dict.fromkeys(names)]
-    outputs = f", with {len(region.outputs)} outputs" if len(region.outputs) > 1 else ""
-    return f"{_title(region.gemm)} fuses {', '.join(fused) or 'nothing'}{outputs}"
+    return add_call(aten.clone.default, node, memory_format=torch.channels_last)

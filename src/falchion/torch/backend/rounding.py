@@ -3,12 +3,11 @@
 Rounding costs instructions, so a value stays in f32 if it only leads smoothly to one rounded result.
 """
 
-import torch
 from torch._inductor import config
 from torch.fx import Graph, Node
 
-from falchion.torch.backend.nodes import is_view, value
-from falchion.torch.backend.pointwise import CAST, JUMPS
+from falchion.torch.backend.nodes import CAST, is_pointwise, is_view, value
+from falchion.torch.backend.pointwise import JUMPS
 from falchion.torch.backend.regions import Region, is_stored_anyway
 
 # Inductor's mark, in a node's meta, for an operation that it must round as eager PyTorch does.
@@ -41,8 +40,7 @@ def _mark(node: Node, stop_at_stored: bool) -> None:
     while waiting:
         if _AS_EAGER not in (node := waiting.pop()).meta:
             node.meta[_AS_EAGER] = True
-            is_pointwise = node.target is CAST or torch.Tag.pointwise in getattr(node.target, "tags", ())
-            if is_view(node) or (is_pointwise and not (stop_at_stored and is_stored_anyway(node))):
+            if is_view(node) or (is_pointwise(node) and not (stop_at_stored and is_stored_anyway(node))):
                 waiting += node.all_input_nodes
 
 

@@ -1,0 +1,79 @@
+"""Decides whether a GEMM, with all that it fuses, is faster on Falchion than on PyTorch."""
+
+from typing import Any
+
+from torch._inductor import config
+from torch.fx import Node
+
+from falchion import devices
+from falchion.core.errors import Error
+from falchion.core.target import Target
+from falchion.devices.cuda import nvrtc
+from falchion.ops.request import Request
+from falchion.torch.backend import expected, measured
+from falchion.torch.backend.nodes import example, value
+from falchion.torch.backend.regions import Region, is_stored_anyway
+from falchion.torch.fused import invocation_of
+
+# Times nearer than this count as equal, and then ours wins: it costs the host less.
+TOLERANCE = 1.03
+# For a pointwise kernel to start and end.
+_KERNEL_MICROSECONDS = 2.0
+_MEMORY_EFFICIENCY = 0.85
+
+
+def why_not(region: Region, call: Node, policy: str) -> str | None:
+    """The reason to leave the region to PyTorch, given the node that would replace it."""
+    gemm = region.gemm
+    if gemm.is_ours or policy == "always":
+        return None
+    if policy == "never":
+        return "falchion.offload is 'never'"
+    if not (request := _request(call)):
+        return None
+    target = _target(request)
+    if config.max_autotune or config.max_autotune_gemm or not expected.is_known(target):
+        how, (ours, theirs) = "measured", measured.verdict(gemm, call, target)
+    else:
+        how, (ours, theirs) = "expected", expected.verdict(request, target)
+    theirs += _saved_microseconds(region, target)
+    if ours <= TOLERANCE * theirs:
+        return None
+    return f"it is {how} to take {ours:,.1f} µs on Falchion and {theirs:,.1f} µs there, fusion counted"
+
+
+def compile_ahead(call: Node) -> None:
+    """Starts on its kernels, so that a graph's are compiled together and while Inductor compiles its own."""
+    try:
+        request = _request(call)
+        program = request and request.generate()[1]
+    except Error:  # The call itself will raise it.
+        return
+    for launch in program.launches if request and program else ():
+        nvrtc.compile_ahead(launch.source, _target(request))
+
+
+def _request(call: Node) -> Request | None:
+    """For the graph's example sizes. None unless it runs on a GPU."""
+    site, invocation = invocation_of(call)
+    first = invocation.operands[0]
+    if not first.is_cuda:
+        return None
+    invocation.keywords.setdefault("precision", site.setting(first))
+    return invocation.request(first.device.index)
+
+
+def _target(request: Any) -> Target:
+    target = devices.get_target(request.device)
+    assert target
+    return target
+
+
+def _saved_microseconds(region: Region, target: Target) -> float:
+    """Unfused, the GEMM's result is written and read back, by a kernel that may have had to run anyway."""
+    result = value(region.gemm.node)
+    if not any(map(is_stored_anyway, {*region.outputs} - {region.gemm.node})):
+        return 0
+    passes = 1 if region.gemm.node in region.outputs else 2
+    moved = passes * example(result.numel()) * result.itemsize
+    return float(_KERNEL_MICROSECONDS + 1e6 * moved / (_MEMORY_EFFICIENCY * target.memory_bytes_per_second))

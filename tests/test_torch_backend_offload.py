@@ -1,0 +1,307 @@
+"""What the backend takes, what it leaves, and how its generated code reaches a launch."""
+
+import json
+import re
+import threading
+
+import pytest
+import torch
+from backend_helpers import ALWAYS, DEVICES, STRICT, assert_agrees, fused, randn, results
+from torch import nn
+from torch._inductor.utils import run_and_get_code
+from torch.nn import functional as F
+from torch.utils.checkpoint import checkpoint
+
+import falchion as fl
+import falchion.torch as ft
+from falchion.ops import arguments
+from falchion.torch import sites
+from falchion.torch.backend import compile_graph, offload
+from falchion.torch.backend.inlining import inline_operators
+from falchion.tuner import verdicts
+
+BF16 = {"rtol": 2**-6, "atol": 2**-4}
+
+
+@pytest.fixture(autouse=True)
+def fresh_compiler():
+    torch._dynamo.reset()
+    torch.manual_seed(0)
+    with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
+        yield
+
+
+@pytest.fixture
+def reads(monkeypatch):
+    """A list that grows whenever a call's signature is read."""
+    seen = []
+    monkeypatch.setattr(sites, "read_arguments", lambda *x: seen.append(x) or arguments.read_arguments(*x))
+    return seen
+
+
+def report_of(function, *inputs, backend=STRICT, **options):
+    with ft.fusion_report() as report:
+        results(torch.compile(function, backend=backend, fullgraph=True, **options), inputs)
+    return report
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_generated_code_goes_straight_to_a_launch(device, dynamic, reads):
+    model = nn.Sequential(*[m for _ in range(3) for m in (nn.Linear(24, 24), nn.ReLU())]).to(device)
+    compiled = torch.compile(model.requires_grad_(False), backend=ALWAYS, dynamic=dynamic)
+    _, (code,) = run_and_get_code(compiled, randn(10, 24, device=device))
+    assert code.count("= GraphCall(") == 1 and not re.search(r"buf\d+ = torch\.ops", code)
+    for rows in (10, 17, 10, 17) if dynamic else (10, 10):
+        assert_agrees(compiled, model, randn(rows, 24, device=device), rtol=1e-4, atol=1e-4)
+    assert len(reads) == 1 + dynamic
+
+
+@pytest.mark.parametrize("where", ["emulator", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_one_graph_follows_its_inputs_alignment_and_strides(where, monkeypatch):
+    monkeypatch.setenv("FALCHION_DEVICE", where)
+    device = "cuda" if where == "cuda" else "cpu"
+    memory, w = (randn(*shape, dtype=torch.float16, device=device) for shape in ((4000,), (24, 16)))
+    compiled = torch.compile(torch.mm, backend=ALWAYS, dynamic=True)
+    for offset, pitch in (8, 32), (3, 32), (8, 40), (8, 27), (8, 32):
+        x = memory.as_strided((20, 24), (pitch, 1), offset)
+        torch.testing.assert_close(compiled(x, w).float(), x.float() @ w.float(), rtol=2**-10, atol=1e-3)
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_a_custom_epilogue_keeps_its_scalars(device):
+    def function(a, b, count):
+        args = {"count": count, "scale": 0.5, "on": True}
+        return ft.matmul(a, b, epilogue=lambda y, count, scale, on: y * scale + count * on, args=args)
+
+    compiled = torch.compile(function, backend=ALWAYS, dynamic=True, fullgraph=True)
+    a, b = randn(10, 24, device=device), randn(24, 18, device=device)
+    for count in 3, 4, 9:
+        torch.testing.assert_close(compiled(a, b, count), a @ b * 0.5 + count, rtol=1e-4, atol=1e-4)
+
+
+def test_eager_layers_read_a_signature_once_for_each_layout(reads):
+    layer, plain = ft.Linear(24, 40, activation="tanh"), nn.Sequential(nn.Linear(24, 40), nn.Tanh())
+    plain[0].load_state_dict(layer.state_dict())
+    counts = []
+    for x in (
+        randn(3, 5, 24),
+        randn(3, 5, 24),
+        randn(5, 3, 24).transpose(0, 1),
+        randn(5, 3, 24).transpose(0, 1),
+    ):
+        torch.testing.assert_close(results(layer, [x.requires_grad_()]), results(plain, [x]))
+        counts.append(len(reads))
+    # The transposed input is copied for the weight's gradient, so that call is never kept.
+    assert counts == [4, 4, 6, 7]
+
+
+def test_a_profiler_sees_the_operators():
+    layer, x = ft.Linear(24, 40), randn(10, 24)
+    layer(x).sum().backward()
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+        layer(x).sum().backward()
+    names = {event.name for event in profile.events()}
+    assert {"falchion::linear", "falchion::linear_forward", "falchion::linear_backward"} <= names
+
+
+def test_an_eager_backward_pass_runs_below_a_compiled_function():
+    layer, x = ft.Linear(24, 40, activation="silu"), randn(10, 24, grad=True)
+    y = layer(x)
+    (gradient,) = torch.compile(lambda y: torch.autograd.grad(y.sum(), x), backend="eager")(y)
+    expected = torch.autograd.grad(F.silu(F.linear(x, layer.weight, layer.bias)).sum(), x)
+    torch.testing.assert_close(gradient, expected[0])
+
+
+def grouped_inputs(device, ends):
+    a, b = (randn(*shape, dtype=torch.bfloat16, device=device) for shape in ((48, 32), (3, 24, 32)))
+    return a.requires_grad_(), b.div(4).requires_grad_(), torch.tensor(ends, dtype=torch.int32, device=device)
+
+
+def by_loop(a, b, offs):
+    ends = [0, *offs.tolist()]
+    rows = [a[ends[g] : ends[g + 1]] @ b[g] for g in range(len(b))]
+    return torch.cat([*rows, a.new_zeros(len(a) - ends[-1], b.shape[2])])
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("grouped", [torch._grouped_mm, ft.grouped_matmul], ids=["pytorch", "ours"])
+def test_grouped_gemms_and_their_gradients(device, grouped):
+    inputs = grouped_inputs(device, [16, 16, 48])
+    compiled = torch.compile(
+        lambda a, b, offs: F.silu(grouped(a, b.mT, offs)), backend=ALWAYS, fullgraph=True
+    )
+    with ft.fusion_report() as report:
+        ours = results(compiled, inputs)
+    torch.testing.assert_close(
+        ours, results(lambda a, b, offs: F.silu(by_loop(a, b.mT, offs)), inputs), **BF16
+    )
+    assert [line.split()[0] for line in report] == ["grouped_matmul"] * 3
+    assert "fuses" in report[0] and "silu" in report[0] and not any("PyTorch" in line for line in report)
+
+
+@pytest.mark.parametrize(
+    ("after", "outcome"),
+    [
+        (lambda y, r, mask: y.masked_fill(mask, 0) * r, "fuses masked_fill, mul"),
+        (lambda y, r, mask: y.masked_fill(mask, 0) + r, "fuses masked_fill; stops at add, which would not"),
+        (lambda y, r, mask: y.masked_fill(mask, 2), "fuses nothing; stops at masked_fill, which would not"),
+    ],
+)
+def test_rows_past_the_last_offset_keep_what_the_graph_gives_them(after, outcome):
+    a, b, offs = (x.detach() for x in grouped_inputs("cpu", [16, 16, 32]))
+    others = randn(48, 24, dtype=torch.bfloat16), torch.arange(48)[:, None] >= 32
+    compiled = torch.compile(lambda *x: after(torch._grouped_mm(a, b.mT, offs), *x), backend=STRICT)
+    with ft.fusion_report() as report:
+        torch.testing.assert_close(compiled(*others), after(by_loop(a, b.mT, offs), *others), **BF16)
+    assert outcome in report[0]
+
+
+def inlined(graph, example_inputs):
+    inline_operators(graph)
+    return STRICT(graph, example_inputs)
+
+
+def test_our_own_layers_fuse_as_pytorchs_do():
+    def block(layers):
+        conv, mlp, linear = layers
+        return lambda x: checkpoint(linear, mlp(conv(x).relu()) + 1, use_reentrant=False).sigmoid()
+
+    ours = ft.Conv2d(4, 6, 3, padding=(1, 0)), ft.MLP(5, 16, 8), ft.Linear(8, 24, activation="silu")
+    mlp = nn.Sequential(nn.Linear(5, 16), nn.GELU("tanh"), nn.Linear(16, 8))
+    theirs = nn.Conv2d(4, 6, 3, padding=(1, 0)), mlp, nn.Sequential(nn.Linear(8, 24), nn.SiLU())
+    x = randn(2, 4, 9, 7, grad=True)
+    report = fused(block(ours), x, backend=inlined)
+    assert report == fused(block(theirs), x) and "sigmoid" in report[3]
+
+
+def test_operators_with_no_equivalent_run_as_they_were_written():
+    x, w = randn(2, 4, 9, 7), randn(6, 4, 3, 3)
+    report = fused(lambda x, w: ft.conv2d(x, w, padding=((1, 0), (0, 2))), x, w, backend=inlined)
+    assert report == ["conv2d runs on Falchion as it was written"]
+    a, b = (torch.randint(-9, 9, shape, dtype=torch.int8) for shape in ((10, 24), (24, 18)))
+    assert fused(ft.matmul, a, b, backend=inlined) == ["matmul runs on Falchion as it was written"]
+
+
+@pytest.mark.parametrize(
+    ("after", "stop"),
+    [
+        (lambda y: y.relu(), "relu"),
+        (lambda y: y.relu().sum(1), "relu; stops at sum, which is not pointwise"),
+        (lambda y: y.sin(), "nothing; stops at sin, which is not among an epilogue's operations"),
+        (lambda y: y.T + 1, "nothing; stops at permute, which rearranges the result"),
+        (lambda y: y.view(10, 2, 9) + 1, "nothing; stops at view, which regroups the result's columns"),
+        (lambda y: y.view(2, 5, 18).cumsum(2), "nothing; stops at cumsum, which is not pointwise"),
+        (lambda y: y @ torch.ones(18, 8), "nothing; stops at mm, which needs it in memory"),
+        (lambda y: y + torch.arange(2).view(2, 1, 1), "nothing; stops at add, which broadcasts the result"),
+        (lambda y: y.half().float().sum(), "cast; stops at cast, which would make the GEMM store more bytes"),
+    ],
+)
+def test_the_report_says_what_stopped_a_fusion(after, stop):
+    line = report_of(lambda a, b: after(a @ b), randn(10, 24), randn(24, 18))[0]
+    assert line == f"matmul float32 (10, 24) x (24, 18) fuses {stop}"
+
+
+def test_the_report_has_the_products_that_are_not_rewritten():
+    def function(a, b, v, q):
+        attention = F.scaled_dot_product_attention(q, q, q)
+        return torch._int_mm(a, b), a.float() @ v, attention, ft.matmul(q, q.mT, epilogue=fl.relu)
+
+    a, b = (torch.randint(-9, 9, shape, dtype=torch.int8) for shape in ((32, 24), (24, 16)))
+    outcomes = [line.rpartition(") ")[2] for line in report_of(function, a, b, randn(24), randn(1, 2, 5, 8))]
+    assert sorted(outcomes) == [
+        "is left to PyTorch: Inductor has made it a multiplication and a sum",
+        "is left to PyTorch: it is attention",
+        "is left to PyTorch: its operands are quantised",
+        "runs on Falchion as it was written",
+    ]
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_an_odd_width_gradient_is_written_aligned(device):
+    head = nn.Linear(16, 203).to(device, torch.bfloat16)
+    x, target = (
+        randn(4, 10, 16, dtype=torch.bfloat16, device=device, grad=True),
+        torch.arange(40, device=device),
+    )
+
+    def loss(x):
+        return F.cross_entropy(head(x).flatten(0, 1).float(), target, reduction="sum")
+
+    def gradients(function):
+        return torch.autograd.grad(function(x), [x, *head.parameters()])
+
+    ours, (_, backward) = run_and_get_code(gradients, torch.compile(loss, backend=ALWAYS))
+    torch.testing.assert_close(ours, gradients(loss), **BF16)
+    assert "(40, 203), (256, 1), torch.bfloat16" in backward
+    assert "(40, 203), (203, 1), torch.bfloat16" not in backward
+
+
+@pytest.mark.parametrize("given", [{"falchion.offload": "Never"}, {"falchion-offload": False}])
+def test_the_option_leaves_everything(given):
+    inputs = randn(10, 24), randn(24, 18)
+    (line,) = report_of(torch.mm, *inputs, backend="falchion", options=given)
+    assert line.endswith("is left to PyTorch: falchion.offload is 'never'")
+
+
+@pytest.mark.parametrize("given", [{"falchion.offload": "sometimes"}, {"falchion.force": True}])
+def test_a_wrong_option_is_refused(given):
+    with pytest.raises(fl.ArgumentError, match=r"expected 'falchion\.offload', with one of"):
+        compile_graph(None, [], options=given)
+
+
+def test_a_gradient_that_is_left_is_the_only_one_that_pytorch_computes(monkeypatch):
+    monkeypatch.setattr(
+        offload, "why_not", lambda region, *_: "slow" if "wgrad" in region.gemm.function else None
+    )
+    model, x = nn.Sequential(nn.Conv2d(4, 6, 3, bias=False), nn.Tanh()), randn(2, 4, 9, 7, grad=True)
+    compiled = torch.compile(model, backend=STRICT)
+    assert_agrees(compiled, model, x, rtol=1e-4, atol=1e-4)
+    with torch.profiler.profile(record_shapes=True) as profile:
+        results(compiled, [x])
+    (event,) = [event for event in profile.events() if event.name == "aten::convolution_backward"]
+    assert event.concrete_inputs[-1] == [False, True, False]
+
+
+def test_a_verdict_is_measured_once_and_again_if_it_is_damaged(tmp_path, monkeypatch):
+    monkeypatch.setenv("FALCHION_CACHE_DIR", str(tmp_path))
+    times = iter([verdicts.Verdict(1.0, 2.0), verdicts.Verdict(3.0, 4.0), verdicts.Verdict(5.0, 6.0)])
+    assert [verdicts.recorded({"gpu": "a"}, times.__next__).ours for _ in range(2)] == [1, 1]
+    (path,) = verdicts.paths()
+    assert json.loads(path.read_text()) == {"version": 1, "key": {"gpu": "a"}, "ours": 1, "theirs": 2}
+    assert verdicts.recorded({"gpu": "b"}, times.__next__).ours == 3
+    path.write_text(path.read_text()[:20])
+    assert verdicts.recorded({"gpu": "a"}, times.__next__).ours == 5
+
+
+@pytest.mark.gpu
+def test_an_unknown_gpu_times_both_and_follows_the_record(tmp_path, monkeypatch):
+    monkeypatch.setenv("FALCHION_CACHE_DIR", str(tmp_path))
+    monkeypatch.setattr(offload.expected, "is_known", lambda target: False)
+    conv, (a, b, offs) = nn.Conv2d(8, 16, 3).cuda(), grouped_inputs("cuda", [16, 32, 48])
+
+    def function(x, a, b):
+        return conv(x).relu(), torch._grouped_mm(a, b.mT, offs), (a @ b[0].T).tanh()
+
+    inputs, state = (randn(2, 8, 9, 7, device="cuda", grad=True), a, b), torch.cuda.get_rng_state()
+    assert len(fused(function, *inputs, backend="falchion", **BF16)) == len(verdicts.paths()) == 9
+    assert torch.equal(state, torch.cuda.get_rng_state())
+    for ours, outcome in (1e6, "measured to take 1,000,000.0 µs on Falchion"), (1e-3, "fuses"):
+        for path in verdicts.paths():
+            path.write_text(json.dumps(json.loads(path.read_text()) | {"ours": ours}))
+        torch._dynamo.reset()
+        assert all(outcome in line for line in fused(function, *inputs, backend="falchion", **BF16))
+
+
+@pytest.mark.gpu
+def test_a_graphs_kernels_are_compiled_ahead_and_only_once(tmp_path, monkeypatch):
+    monkeypatch.setenv("FALCHION_CACHE_DIR", str(tmp_path))
+    fl.reload()
+    built, build = [], offload.nvrtc.build
+    monkeypatch.setattr(
+        offload.nvrtc, "build", lambda *x: built.append((x[0], threading.current_thread().name)) or build(*x)
+    )
+    model = nn.Sequential(nn.Linear(24, 40), nn.Tanh(), nn.Linear(40, 16), nn.SiLU()).cuda().half()
+    report_of(model, randn(300, 24, dtype=torch.float16, device="cuda", grad=True), backend=ALWAYS)
+    assert len(dict(built)) == len(built) > 2
+    assert all(name.startswith("falchion-nvrtc") for _, name in built)
