@@ -12,11 +12,11 @@ import torch
 
 import falchion as fl
 from falchion.cli import main
-from falchion.cli.bench import cases, command, host, measure, models
+from falchion.cli.bench import cases, command, host, jobs, measure, models, steps, whole_models
 from falchion.cli.bench.epilogues import EPILOGUES
 from falchion.cli.bench.report import Result, summarise
 from falchion.cli.bench.timing import Rotating, time_alternating
-from falchion.cli.bench.workloads import Row, hardware_limit, select
+from falchion.cli.bench.workloads import Model, Row, hardware_limit, select, select_models
 from falchion.cli.spelling import TYPES
 from falchion.core.target import TYPICAL
 from falchion.torch import timing
@@ -64,7 +64,7 @@ class FakeGpu:
                 self.work(*work)
 
         return SimpleNamespace(
-            capture_begin=lambda: setattr(self, "capturing", held),
+            capture_begin=lambda capture_error_mode: setattr(self, "capturing", held),
             capture_end=lambda: setattr(self, "capturing", None),
             replay=replay,
         )
@@ -342,18 +342,23 @@ def bench_models(bench, monkeypatch):
     for name, given in sizes.items():
         monkeypatch.setitem(rows, name, functools.partial(rows[name], **given))
     monkeypatch.setattr(
-        torch, "compile", lambda f, backend=None, **given: compile_(f, backend="aot_eager", **given)
+        torch,
+        "compile",
+        lambda f, backend=None, options=None, **given: compile_(f, backend="aot_eager", **given),
     )
     monkeypatch.setattr(models, "measure_model", functools.partial(models.measure_model, device="cpu"))
     monkeypatch.setattr(command, "select", lambda *_, **__: [])
+    monkeypatch.setattr(whole_models, "find_spec", lambda package: None)
     monkeypatch.setenv("FALCHION_DEVICE", "cpu")
     return bench
 
 
 def test_the_models_pass_their_checks(bench_models):
     status, report, lines = bench_models("models")
-    *compared, emit = report["models"]
-    assert [(row["error"], row["notes"]) for row in report["models"]] == [(None, [])] * 4
+    *compared, emit = report["models"][:4]
+    assert [(row["error"], row["notes"]) for row in report["models"][:4]] == [(None, [])] * 4
+    assert len(report["models"]) == 4 + 15 and lines.count("Fix: pip install") == 15
+    assert "models.llama1b.lora: skipped" in lines and "pip install transformers peft" in lines
     assert [(row["speedup"], list(row["peers"])) for row in compared] == [
         (1.5, ["eager"]),
         (1.5, ["eager", "compiled"]),
@@ -374,6 +379,112 @@ def test_a_model_with_one_wrong_gradient_fails_alone(bench_models, monkeypatch):
     assert "result 2 is wrong in 1 of" in lines
 
 
+def test_whole_models_are_selected_by_name():
+    assert len(select_models(["models"])) == 15 and select_models(["models"]) == select_models(
+        ["models.whole"]
+    )
+    assert list(select_models(["models.llama8b"])) == ["models.llama8b.train", "models.llama8b.infer"]
+    assert list(select_models(["models.llama8b.infer", "gemm"])) == ["models.llama8b.infer"]
+    assert [model.phase for model in select_models(["models.first_step"]).values()] == ["train"] * 3
+
+
+def test_jobs_are_all_prepared_before_any_is_timed_and_fail_alone(tmp_path):
+    log = tmp_path / "log"
+    faults = [None, "raises before it is prepared", "exits before it is timed", None]
+    given = [jobs.Job("bench_helpers:logged", (log, name, fault)) for name, fault in enumerate(faults)]
+    assert list(jobs.run_in_turn(given, timeout=120)) == [
+        {"prepared": True, "timed": True},
+        {"error": "ValueError: broken"},
+        {"prepared": True, "error": "its process ended with status 3"},
+        {"prepared": True, "timed": True},
+    ]
+    *prepared, first, second = log.read_text().splitlines()
+    assert (len(prepared), first, second) == (3, "0 timed", "3 timed")
+
+
+def test_a_job_that_hangs_is_ended(tmp_path):
+    job = jobs.Job("bench_helpers:logged", (tmp_path / "log", 0, "hangs before it is prepared"))
+    (figures,) = jobs.run_in_turn([job], timeout=0.5)
+    assert "timed out" in figures["error"]
+
+
+@pytest.fixture
+def bench_whole(bench_models, monkeypatch):
+    monkeypatch.setattr(whole_models, "find_spec", lambda package: True)
+    monkeypatch.setattr(whole_models, "STEPS", "bench_helpers")
+    return bench_models
+
+
+def test_whole_models_have_both_times_their_share_and_summaries(bench_whole):
+    status, report, lines = bench_whole("models.bert", "models.llama1b", "--offload", "never", "--profile")
+    lora, train, infer = report["models"]
+    assert (status, lora["speedup"], lora["graph"]["speedup"]) == (1, None, None)
+    assert (train["speedup"], train["graph"]["speedup"], train["notes"]) == (8, 1.5, ["never True"])
+    assert (infer["taken"], infer["products"], len(infer["fusion_report"])) == (2, 3, 4)
+    assert [list(summary.values())[1:] for summary in report["model_summaries"]] == [
+        [3, 2, pytest.approx(2), 0.5, "models.bert.infer"],
+        [3, 1, pytest.approx(1.5), 1.5, "models.bert.train"],
+    ]
+    assert "took 2 of 3 products (67%)" in lines and "no graph" in lines and "FAILED: ValueError" in lines
+
+
+def test_first_steps_share_no_cache_and_are_compared(bench_whole):
+    status, report, lines = bench_whole("models.first_step.bert", "models.first_step.resnet")
+    assert (status, [row["multiple"] for row in report["models"]]) == (1, [1.5, None])
+    assert "1.50 times Inductor's" in lines and "gradients differ" in lines
+
+
+@pytest.fixture
+def small_model(monkeypatch):
+    def build(model, device):
+        x = torch.randn(model.batch, model.size, device=device).bfloat16()
+        network = torch.nn.Sequential(torch.nn.Linear(model.size, 40), torch.nn.ReLU())
+        return network.to(device).bfloat16(), lambda network: network(x).float().square().mean()
+
+    monkeypatch.setitem(steps.BUILDERS, "torch", build)
+    monkeypatch.setattr(torch.backends.cudnn, "benchmark", False)  # So that it is restored.
+    torch.compiler.reset()
+    return Model("torch", "", {}, 24, 16, "train")
+
+
+def test_a_whole_model_is_timed_and_profiled_unless_it_is_wrong(small_model, monkeypatch):
+    monkeypatch.setattr(torch, "compile", lambda network, **_: network)
+    _, wall, profiled = steps.steady(small_model, "cpu", "auto", True)
+    assert wall["microseconds"] > 0 and profiled["kernels"]["ours"]["aten::addmm"] > 0
+    assert len(list(steps.first(small_model, "cpu", "auto", "falchion"))[1]["norms"]) == 3
+    monkeypatch.setattr(
+        torch, "compile", lambda f, backend=None, **_: (lambda x: 1.1 * f(x)) if backend else f
+    )
+    with pytest.raises(cases.WrongResult):
+        next(steps.steady(small_model, "cpu", "auto", False))
+
+
+@pytest.mark.gpu
+def test_a_whole_model_on_a_gpu(small_model):
+    with torch.cuda.stream(torch.cuda.current_stream()):  # The job changes the stream.
+        prepared, _, replayed, profiled = steps.steady(small_model, "cuda", "always", True)
+    assert prepared["launches"] and prepared["fusion_report"] and replayed["graph"].speedup
+    assert any("falchion" in name for name in profiled["kernels"]["ours"])
+
+
+def test_the_small_host_rows_are_checked(bench_models, monkeypatch):
+    parts = [host.compiled_layer, host.eager_linear, host.plan_run]
+    monkeypatch.setitem(host.PARTS, "host", [functools.partial(part, device="cpu") for part in parts])
+    monkeypatch.setattr(host, "_medians", lambda *_, **__: [40, 80])
+    status, report, _ = bench_models("host")
+    assert (
+        status,
+        {name: (row["microseconds"], row["speedup"]) for name, row in report["host"].items()},
+    ) == (
+        0,
+        {"compiled_layer": (1, 2)}
+        | dict.fromkeys(["linear_inference", "linear_training", "plan_run"], (40, 2)),
+    )
+    monkeypatch.setattr(fl.op.Gemm, "run", lambda *_, **__: None)
+    with pytest.raises(cases.WrongResult):
+        next(host.plan_run({}, "cpu"))
+
+
 def test_the_network_is_resnet_50():
     with torch.device("meta"):
         layers = list(models.resnet().modules())
@@ -387,6 +498,7 @@ def test_the_network_is_resnet_50():
     [
         (["gemm.huge"], "no suite or shape"),
         (["models.huge"], "no suite or shape"),
+        (["models.decode.train"], "no suite or shape"),
         (["0x4x4"], "no suite or shape"),
         (["1..4x4x4"], "expected fixed sizes"),
         (["gemm.small", "--type", "f64"], "no row of gemm.small"),

@@ -1,1 +1,1 @@
-"""`falchion bench`. Only `cases`, `epilogues`, `timing`, `measure` and `host` need PyTorch."""
+"""`falchion bench`. `command`, `jobs`, `report`, `whole_models` and `workloads` import without PyTorch."""

@@ -10,8 +10,8 @@ from typing import Any
 from rich.progress import MofNCompleteColumn, Progress
 
 from falchion import ops
-from falchion.cli.bench import report
-from falchion.cli.bench.workloads import MODELS, choices, select, suites
+from falchion.cli.bench import report, whole_models
+from falchion.cli.bench.workloads import MODELS, choices, select, select_models, suites
 from falchion.cli.console import make_console
 from falchion.cli.spelling import LAYOUTS, TYPES, sizes, type_name
 from falchion.core.config import FAMILY_NAMES, SCHEDULES, Config
@@ -28,6 +28,22 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--compile", action="store_true", help="add torch.compile to the fused peers (slow)")
     parser.add_argument("--tune", action="store_true", help="tune each row first, and keep its record")
     parser.add_argument("--json", action="store_true", help="write JSON to stdout, and the tables to stderr")
+    models = parser.add_argument_group("for the models")
+    models.add_argument(
+        "--offload",
+        type=str.lower,
+        choices=("always", "auto", "never"),
+        default="auto",
+        help="the backend's option falchion.offload (default: auto)",
+    )
+    models.add_argument("--profile", action="store_true", help="add each side's kernels to the JSON")
+    models.add_argument(
+        "--job-timeout",
+        type=_seconds,
+        default=400,
+        metavar="SECONDS",
+        help="to prepare the whole models, and to time each (default: 400)",
+    )
     rows = parser.add_argument_group("to describe a shape, or keep only some rows of a suite")
     rows.add_argument(
         "--layout", type=str.lower, choices=LAYOUTS, help="of A and B: r is row-major (for a shape: rc)"
@@ -46,8 +62,15 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         config.add_argument(name, action=argparse.BooleanOptionalAction)
 
 
+def _seconds(text: str) -> float:
+    if not 0 < float(text) <= 86400:
+        raise argparse.ArgumentTypeError(f"{text} is not a positive number of seconds, up to a day")
+    return float(text)
+
+
 def run(options: argparse.Namespace) -> int:
-    names = [name for name in options.what if name not in ("host", "tuning", "models", *MODELS)]
+    names = [name for name in options.what if name not in ("host", "tuning", *MODELS)]
+    names = [name for name in names if not select_models([name])]
     rows = select(names, layout=options.layout, type=options.type, epilogue=options.epilogue)
     forced = Config(**{field.name: getattr(options, field.name, None) for field in fields(Config)})
     config = forced if forced.given() else None
@@ -82,14 +105,21 @@ def run(options: argparse.Namespace) -> int:
                 report.print_suite(console, results[first:])
     if not options.compile and any(row.epilogue for row in rows):
         console.print("torch.compile was not among the peers; --compile adds it.")
+    whole: list[report.ModelResult] = []  # They go first, while this process holds the least GPU memory.
+    wanted = select_models(options.what) if usable else {}
+    for result in whole_models.measure(wanted, options.offload, options.profile, options.job_timeout):
+        whole.append(result)
+        report.print_model(console, result)
+    report.print_summaries(console, report.summarise_models(whole))
     for name in MODELS:
         if usable and {name, "models"} & {*options.what}:
             from falchion.cli.bench.models import measure_model  # Slow: it imports PyTorch's compiler.
 
             with tuned():
-                models.append(measure_model(name))
+                models.append(measure_model(name, offload=options.offload))
             report.print_model(console, models[-1])
             usable = measure.release_memory()
+    models += whole
     for name, parts in host.PARTS.items():
         for part in parts if usable and name in options.what else ():
             try:
@@ -101,7 +131,12 @@ def run(options: argparse.Namespace) -> int:
     if not usable:
         console.print("Stopped: CUDA is unusable after that fault.", style="red")
     if options.json:
-        more = {**setup, "forced": forced.given(), "torch_compile": options.compile}
+        more = {
+            **setup,
+            "forced": forced.given(),
+            "torch_compile": options.compile,
+            "offload": options.offload,
+        }
         more |= {name: measured or None for name, measured in figures.items()}
         print(json.dumps(report.as_json(results, models, **more), indent=1))
     return int(failed or not usable or any(result.error for result in (*results, *models)))

@@ -3,6 +3,7 @@
 Each part adds its figures to a dictionary, for the JSON, and yields its lines of text.
 """
 
+import copy
 import os
 import random
 import statistics
@@ -10,20 +11,22 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
 from typing import Any
 
 import torch
 
 import falchion as fl
+import falchion.torch as ft
 from falchion.cli.bench.calls import RowCall
-from falchion.cli.bench.cases import Case
+from falchion.cli.bench.cases import Case, as_tuple, compare, poison, reset_compiler
 from falchion.cli.bench.measure import compile_ahead
 from falchion.cli.bench.timing import Rotating
 from falchion.cli.bench.workloads import Row
 
 _ROUNDS = 25
+_SIDE, _LAYERS = 64, 40  # Small enough that the GPU waits for the host.
 # Each row at its largest size, and how many smaller sizes to time. It is the first axis of A that varies.
 NEW_SIZES = {
     "matmul": (Row((4096, 4096, 4096)), 1000),
@@ -62,6 +65,79 @@ def repeated_call(figures: dict[str, Any]) -> Iterator[str]:
     yield f"repeated matmul(a, b, out=d) {ours:.1f} µs, {ours / peer:.2f} of torch.mm's {peer:.1f} µs"
 
 
+def compiled_layer(figures: dict[str, Any], device: str = "cuda") -> Iterator[str]:
+    torch.manual_seed(0)
+    x, layers = _small(device), [torch.nn.Linear(_SIDE, _SIDE) for _ in range(_LAYERS)]
+    network = torch.nn.Sequential(*(part for layer in layers for part in (layer, torch.nn.ReLU())))
+    network.requires_grad_(False)
+    for layer in layers:  # Near the identity, so that the result still depends on x and on every layer.
+        layer.weight.div_(8).add_(torch.eye(_SIDE))
+    network.to(device, torch.bfloat16)
+    expected = copy.deepcopy(network).double()(x.double())
+    reset_compiler()
+    compiled = partial(torch.compile, network, dynamic=False, fullgraph=True)
+    sides = compiled(backend="falchion", options={"falchion.offload": "always"}), compiled(backend="inductor")
+    with torch.no_grad():
+        times = _checked_times([partial(side, x) for side in sides], expected, 2**-4, calls=10)
+    label = f"a compiled layer of {_LAYERS} x (Linear, ReLU)"
+    yield _record(figures, "compiled_layer", label, "Inductor", *(time / _LAYERS for time in times))
+
+
+def eager_linear(figures: dict[str, Any], device: str = "cuda") -> Iterator[str]:
+    x, dy = _small(device).requires_grad_(), _small(device)
+    ours, peer = (kind(_SIDE, _SIDE).to(device, torch.bfloat16) for kind in (ft.Linear, torch.nn.Linear))
+    ours.load_state_dict(peer.state_dict())
+
+    def train(layer: Any, x: torch.Tensor, dy: torch.Tensor) -> tuple[torch.Tensor, ...]:
+        y = layer(x)
+        return y.detach(), *torch.autograd.grad(y, (x, layer.weight, layer.bias), dy)
+
+    expected = train(copy.deepcopy(peer).double(), x.double(), dy.double())
+    with torch.no_grad():
+        times = _checked_times([partial(side, x.detach()) for side in (ours, peer)], expected[0], 2**-8)
+    yield _record(figures, "linear_inference", "eager Linear without gradients", "nn.Linear", *times)
+    times = _checked_times([partial(train, side, x, dy) for side in (ours, peer)], expected, 2**-8)
+    yield _record(figures, "linear_training", "eager Linear, forward and backward", "nn.Linear", *times)
+
+
+def plan_run(figures: dict[str, Any], device: str = "cuda") -> Iterator[str]:
+    a = _small(device)
+    b, c, d, peer_d = (torch.randn_like(a) for _ in range(4))
+    plan = fl.op.Gemm(element=a.dtype, element_accumulator=torch.float32, layout=fl.LayoutType.RowMajor)
+
+    def ours() -> torch.Tensor:
+        plan.run(a, b, c, d, sync=False)
+        return d
+
+    times = _checked_times([ours, lambda: torch.mm(a, b, out=peer_d)], a.double() @ b.double(), 2**-8)
+    yield _record(figures, "plan_run", "plan.run(sync=False)", "torch.mm", *times)
+
+
+def _small(device: str) -> torch.Tensor:
+    return torch.randn(_SIDE, _SIDE, dtype=torch.bfloat16, device=device)
+
+
+def _checked_times(
+    sides: Sequence[Callable[[], Any]], expected: Any, tolerance: float, calls: int = 200
+) -> list[float]:
+    """Of ours and the peer. Ours is checked afterwards, on the path that repeated calls take."""
+    for side in sides:
+        side()
+    times = _medians(sides, calls, wait=True)
+    poison(as_tuple(sides[0]()))  # The next call may return the same memory.
+    launches, results = fl.stats().launches, as_tuple(sides[0]())
+    if results[0].is_cuda and fl.stats().launches == launches:
+        raise RuntimeError("none of Falchion's kernels ran, so the time would be PyTorch's")
+    for position, pair in enumerate(zip(results, as_tuple(expected), strict=True)):
+        compare(f"result {position}", *pair, relative=tolerance, of_typical=tolerance)
+    return times
+
+
+def _record(figures: dict[str, Any], key: str, label: str, peer: str, ours: float, theirs: float) -> str:
+    figures[key] = {"microseconds": ours, "peers": {peer: theirs}, "speedup": theirs / ours}
+    return f"{label} {ours:.1f} µs, speed-up {theirs / ours:.2f} ({peer} {theirs:.1f} µs)"
+
+
 def first_call(figures: dict[str, Any]) -> Iterator[str]:
     cold, warm = run_in_new_processes(_FIRST_CALL, _FIRST_CALL)
     figures.update(first_call_cold_seconds=cold, first_call_warm_seconds=warm)
@@ -88,7 +164,7 @@ def _loop(a: list[torch.Tensor], b: list[torch.Tensor]) -> list[torch.Tensor]:
     return list(map(torch.mm, a, b))
 
 
-def _medians(runs: list[partial[Any]], calls: int, wait: bool) -> list[float]:
+def _medians(runs: Sequence[Callable[[], object]], calls: int, wait: bool) -> list[float]:
     rounds = [[_microseconds(run, calls, wait) for run in runs] for _ in range(_ROUNDS)]
     return [statistics.median(times) for times in zip(*rounds, strict=True)]
 
@@ -156,7 +232,10 @@ def tuning(figures: dict[str, Any]) -> Iterator[str]:
     yield f"{compiles:.0f} compiles while M goes from 1 to 4096 at N = K = 4096"
 
 
-PARTS = {"host": [repeated_call, first_call, lists, new_sizes], "tuning": [tuning]}
+PARTS: dict[str, list[Callable[[dict[str, Any]], Iterator[str]]]] = {
+    "host": [repeated_call, compiled_layer, eager_linear, plan_run, first_call, lists, new_sizes],
+    "tuning": [tuning],
+}
 
 
 def run_in_new_processes(*scripts: str) -> list[float]:

@@ -86,7 +86,7 @@ def mlp(device: str, tokens: int = 8192, width: int = 768, hidden: int = 3072) -
     return Workload(new_inputs, ours, {"eager": eager, "compiled": compiled}, eager, 2**-5)
 
 
-def resnet50(device: str, batch: int = 128, side: int = 224, **sizes: Any) -> Workload:
+def resnet50(device: str, batch: int = 128, side: int = 224, offload: str = "auto", **sizes: Any) -> Workload:
     with torch.device(device):
         network: Any = resnet(**sizes).half().requires_grad_(False).eval()
     network.to(memory_format=torch.channels_last)
@@ -96,22 +96,21 @@ def resnet50(device: str, batch: int = 128, side: int = 224, **sizes: Any) -> Wo
         images = _random(device, batch, side, side, 3) + _random(device, batch, 1, 1, 3)
         return [images.half().permute(0, 3, 1, 2)]
 
-    ours, peer = (
-        partial(with_cudnn, torch.compile(network, backend=backend, dynamic=False, fullgraph=True))
-        for backend in ("falchion", "inductor")
-    )
+    compiled = partial(torch.compile, network, dynamic=False, fullgraph=True)
+    ours = partial(with_cudnn, compiled(backend="falchion", options={"falchion.offload": offload}))
+    peer = partial(with_cudnn, compiled(backend="inductor"))
     reference = partial(with_cudnn, copy.deepcopy(network).float(), benchmark=False)
     return Workload(new_inputs, ours, {"compiled": peer}, reference, 2**-6)
 
 
-WORKLOADS: dict[str, Callable[[str], Workload]] = {
+WORKLOADS: dict[str, Callable[..., Workload]] = {
     "models.head": head,
     "models.mlp": mlp,
     "models.resnet50": resnet50,
 }
 
 
-def measure_model(name: str, device: str = "cuda") -> ModelResult:
+def measure_model(name: str, device: str = "cuda", offload: str = "auto") -> ModelResult:
     """A row that is refused, faults or comes out wrong has `error` set, and no time."""
     result = ModelResult(name)
     try:
@@ -120,13 +119,16 @@ def measure_model(name: str, device: str = "cuda") -> ModelResult:
         else:
             reset_compiler()
             torch.manual_seed(0)
-            _measure(result, WORKLOADS[name](device))
+            options = {"offload": offload} if name == "models.resnet50" else {}
+            _measure(
+                result, WORKLOADS[name](device, **options), may_decline=offload != "always" and bool(options)
+            )
     except Exception as error:  # PyTorch's compilers raise every kind.
         result.error = f"{type(error).__name__}: {error}"
     return result
 
 
-def _measure(result: ModelResult, workload: Workload) -> None:
+def _measure(result: ModelResult, workload: Workload, may_decline: bool) -> None:
     inputs = [workload.new_inputs()]
     if inputs[0][0].is_cuda:
         l2_bytes = torch.cuda.get_device_properties(inputs[0][0].device).L2_cache_size
@@ -145,5 +147,7 @@ def _measure(result: ModelResult, workload: Workload) -> None:
     ours, launches = rotating(workload.ours), fl.stats().launches
     ours()
     if inputs[0][0].is_cuda and fl.stats().launches == launches:
-        raise RuntimeError("none of Falchion's kernels ran, so the time would be PyTorch's")
+        if not may_decline:
+            raise RuntimeError("none of Falchion's kernels ran, so the time would be PyTorch's")
+        result.notes.append("the backend left every product to PyTorch")
     time_and_verify(result, ours, {name: rotating(peer) for name, peer in workload.peers.items()}, verify)

@@ -42,6 +42,23 @@ class ModelResult(Timed):
     name: str
 
 
+@dataclass
+class WholeResult(ModelResult):
+    """Its own times are by the wall clock."""
+
+    graph: Timed = field(default_factory=Timed)  # The same step, replayed from a CUDA graph.
+    products: int = 0
+    taken: int = 0  # How many of the products run on Falchion.
+    launches: int = 0  # Of our kernels, in one step.
+    fusion_report: list[str] = field(default_factory=list)
+    kernels: dict[str, dict[str, float]] | None = None  # Microseconds in one step, by side and name.
+
+
+@dataclass
+class FirstStepResult(ModelResult):
+    multiple: float | None = None  # Our time over the peer's.
+
+
 class Summary(NamedTuple):
     name: str
     rows: int
@@ -63,10 +80,26 @@ def summarise(results: Sequence[Result]) -> list[Summary]:
         if 0 < len(wide) < len(groups[suite]):
             groups[f"{suite} without 3 channels"] = wide
         for name, group in groups.items():
-            if compared := [(result.speedup, str(result.row)) for result in group if result.speedup]:
-                mean = statistics.geometric_mean(speedup for speedup, _ in compared)
-                summaries.append(Summary(name, len(group), len(compared), mean, *min(compared)))
+            summaries += _summary(name, [(result.speedup, str(result.row)) for result in group])
     return summaries
+
+
+def summarise_models(results: Sequence[ModelResult]) -> list[Summary]:
+    whole = [result for result in results if isinstance(result, WholeResult)]
+    first = [result for result in results if isinstance(result, FirstStepResult)]
+    return [
+        *_summary("models by the wall clock", [(result.speedup, result.name) for result in whole]),
+        *_summary("models in a graph", [(result.graph.speedup, result.name) for result in whole]),
+        *_summary("first steps' speed-up", [(result.speedup, result.name) for result in first]),
+    ]
+
+
+def _summary(name: str, speedups: Sequence[tuple[float | None, str]]) -> list[Summary]:
+    """Empty unless some row was compared."""
+    if not (compared := [(speedup, row) for speedup, row in speedups if speedup]):
+        return []
+    mean = statistics.geometric_mean(speedup for speedup, _ in compared)
+    return [Summary(name, len(speedups), len(compared), mean, *min(compared))]
 
 
 def print_suite(console: Console, results: Sequence[Result]) -> None:
@@ -97,29 +130,50 @@ def print_suite(console: Console, results: Sequence[Result]) -> None:
     for result in results:
         for note in filter(None, [result.error, *result.notes]):
             console.print(f"{result.row}: {note}", style="red" if result.error else "yellow", soft_wrap=True)
-    for name, rows, compared, mean, worst, worst_row in summarise(results):
+    print_summaries(console, summarise(results))
+
+
+def print_summaries(console: Console, summaries: Sequence[Summary]) -> None:
+    for name, rows, compared, mean, worst, worst_row in summaries:
         partial = "" if compared == rows else f", over only {compared} of {rows} rows"
         line = f"{name}: geometric mean {mean:.3f}, worst {worst:.3f} ({worst_row}){partial}"
         console.print(line, style="bold", soft_wrap=True)
 
 
 def print_model(console: Console, result: ModelResult) -> None:
-    line = f"FAILED: {result.error}" if result.microseconds is None else f"{result.microseconds / 1e3:.3f} ms"
-    if result.speedup:
-        peers = ", ".join(f"{name} {time / 1e3:.3f} ms" for name, time in result.peers.items())
-        line += f", speed-up {result.speedup:.3f} ({peers})"
-    for text, style in [(line, "red" if result.error else "bold"), *((x, "yellow") for x in result.notes)]:
-        console.print(f"{result.name}: {text}", style=style, soft_wrap=True)
+    line, notes = f"FAILED: {result.error}" if result.error else _times(result), result.notes
+    if isinstance(result, WholeResult) and result.speedup:
+        line += f"; in a graph {_times(result.graph) or 'not timed'}"
+        line += f"; took {result.taken} of {result.products} products"
+        line += f" ({result.taken / result.products:.0%})" if result.products else ""
+        notes = notes + result.graph.notes
+    if isinstance(result, FirstStepResult) and result.multiple:
+        line += f"; {result.multiple:.2f} times Inductor's time"
+    for text, style in [(line, "red" if result.error else "bold"), *((x, "yellow") for x in notes)]:
+        if text:
+            console.print(f"{result.name}: {text}", style=style, soft_wrap=True)
+
+
+def _times(timed: Timed) -> str:
+    line = "" if timed.microseconds is None else f"{timed.microseconds / 1e3:.3f} ms"
+    peers = ", ".join(f"{name} {time / 1e3:.3f} ms" for name, time in timed.peers.items())
+    return f"{line}, speed-up {timed.speedup:.3f} ({peers})" if timed.speedup else line
 
 
 def as_json(results: Sequence[Result], models: Sequence[ModelResult], **more: Any) -> dict[str, Any]:
     return {
         "version": JSON_VERSION,
         **more,
-        "results": [asdict(result) | {"speedup": result.speedup} for result in results],
+        "results": [_as_dict(result) for result in results],
         "summaries": [summary._asdict() for summary in summarise(results)],
-        "models": [asdict(result) | {"speedup": result.speedup} for result in models],
+        "models": [_as_dict(result) for result in models],
+        "model_summaries": [summary._asdict() for summary in summarise_models(models)],
     }
+
+
+def _as_dict(timed: Timed) -> dict[str, Any]:
+    graph = {"graph": _as_dict(timed.graph)} if isinstance(timed, WholeResult) else {}
+    return asdict(timed) | {"speedup": timed.speedup} | graph
 
 
 def _ratio(top: float | None, bottom: float | None) -> float | None:

@@ -65,8 +65,45 @@ class Row:
         return " ".join(filter(None, words))
 
 
+@dataclass(frozen=True)
+class Model:
+    """One phase of an entry of models.toml."""
+
+    library: str
+    architecture: str
+    config: dict[str, Any]
+    batch: int
+    size: int
+    phase: str  # "train", "lora" or "infer"
+
+    @property
+    def trains(self) -> bool:
+        return self.phase != "infer"
+
+    @property
+    def packages(self) -> list[str]:
+        return [self.library, "peft"] if self.phase == "lora" else [self.library]
+
+
+def _read(name: str) -> dict[str, Any]:
+    return tomllib.loads(Path(__file__).with_name(name).read_text(encoding="utf-8"))
+
+
+def select_models(names: Sequence[str]) -> dict[str, Model]:
+    """The whole models' rows that any of `names` selects. First steps are slow, so "models" has none."""
+    rows = {}
+    for name, table in _read("models.toml").items():
+        phases, first_step = table.pop("phases"), table.pop("first_step", None)
+        for phase in phases:
+            if {"models", "models.whole", f"models.{name}", f"models.{name}.{phase}"} & {*names}:
+                rows[f"models.{name}.{phase}"] = Model(**table, phase=phase)
+        if first_step and {"models.first_step", f"models.first_step.{name}"} & {*names}:
+            rows[f"models.first_step.{name}"] = Model(**table, phase=first_step)
+    return rows
+
+
 def suites() -> dict[str, list[Row]]:
-    tables = tomllib.loads(Path(__file__).with_name("workloads.toml").read_text(encoding="utf-8"))
+    tables = _read("workloads.toml")
     layers = [tuple(shape) for shape in tables.pop("conv")["rows"]]
     known = {
         suite: [
@@ -86,7 +123,8 @@ def suites() -> dict[str, list[Row]]:
 
 def choices() -> str:
     """All that the command can measure."""
-    return ", ".join(["gemm", "conv", *suites(), "models", *MODELS, "host", "tuning", "MxNxK or BxMxNxK"])
+    models = ["models", *MODELS, "models.whole", *select_models(["models"]), "models.first_step"]
+    return ", ".join(["gemm", "conv", *suites(), *models, "host", "tuning", "MxNxK or BxMxNxK"])
 
 
 def _random_suites() -> dict[str, list[Row]]:
