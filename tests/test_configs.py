@@ -91,7 +91,9 @@ def test_a_new_family_needs_only_its_class_and_its_name(monkeypatch):
     monkeypatch.setattr(config_module, "FAMILY_NAMES", tuple(FAMILIES))
     a, wanted = np.zeros((256, 256), np.float16), fl.Config(family="sm100")
     found = fl.explain(fl.matmul, a, a, config=wanted, device="emulator:sm100")
-    assert found.program.launches[0].name == "falchion_sm100" and "mainloop/sm100.cuh" in found.source
+    assert (
+        found.program.launches[0].name.startswith("falchion_sm100_") and "mainloop/sm100.cuh" in found.source
+    )
 
 
 def test_a_tile_is_found_in_whichever_family_has_it():
@@ -177,3 +179,22 @@ def test_3xtf32_keeps_the_largest_numbers_and_infinities(kernel_device):
     got = fl.matmul(a, b, precision="3xtf32", device=kernel_device)
     assert np.array_equal(got[7], np.inf * np.sign(b[9]))
     assert_product(got[:7], a[:7], b, "3xtf32")
+
+
+def test_kernel_names_tell_the_operation_tile_and_fusion_apart():
+    def name(function, *shapes, **keywords):
+        operands = [np.zeros(x, np.float16) for x in shapes[:2]]
+        config = fl.Config(tile=keywords.pop("tile", (128, 64, 64)), swap=False)
+        found = fl.explain(function, *operands, *shapes[2:], config=config, device="emulator", **keywords)
+        return found.program.launches[0].name.removeprefix("falchion_sm90_")
+
+    a, b, x, w, y = (256, 64), (64, 128), (2, 9, 9, 64), (64, 3, 3, 64), (2, 7, 7, 64)
+    assert name(fl.matmul, a, b, tile=(64, 128, 64)) == "gemm_f16_64x128x64"
+    assert name(fl.matmul, a, b, epilogue=lambda y: fl.gelu(y + 1)) == "gemm_f16_128x64x64_add_gelu"
+    assert name(fl.matmul, a, b, epilogue=lambda y: (y, fl.sum(y, 0))) == "gemm_f16_128x64x64_sum_2_outputs"
+    assert name(fl.grouped_matmul, a, (2, *b), offsets=[9, 256]) == "grouped_m_f16_128x64x64"
+    assert name(fl.conv2d, x, w) == "fprop_f16_128x64x64"
+    assert name(fl.conv2d_dgrad, y, w, x) == "dgrad_f16_128x64x64"
+    assert name(fl.conv2d_wgrad, y, x, w) == "wgrad_f16_128x64x64"
+    long = [lambda y, last=last: last(((y + 1) * 3 + 2) * 5 * y + y - 1) for last in (fl.exp, fl.tanh)]
+    assert len({name(fl.matmul, a, b, epilogue=epilogue) for epilogue in long}) == 2

@@ -181,7 +181,7 @@ def test_a_strided_dgrad_runs_its_classes_of_pixels_side_by_side(kernel_device, 
     for stride in (2, 3):
         layer = Layer((5, 13, 10, 88), (72, 4, 3, 88), stride=stride, padding=1)
         plan = layer.call("dgrad", kernel_device, function=fl.explain, config=config)
-        assert [launch.name.removeprefix("falchion_") for launch in plan.program.launches] == kernels
+        assert [launch.name.split("_")[1] for launch in plan.program.launches] == kernels
         layer.check("dgrad", kernel_device, config=config)
 
 

@@ -118,7 +118,7 @@ def test_a_large_pass_has_wide_chunks(kernel_device, rng, monkeypatch):
     keywords = {"prologue_a": lambda a, scale: a * scale + fl.index(0), "args": args, "out": out.array}
     operands = place(a, kernel_device), place(b, kernel_device)
     first = fl.explain(fl.matmul, *operands, device=kernel_device, **keywords).program.launches[0]
-    assert (first.name, constant(first, "chunk_columns")) == ("falchion_epilogue", "64")
+    assert (first.name.split("_")[1], constant(first, "chunk_columns")) == ("epilogue", "64")
     fl.matmul(*operands, device=kernel_device, **keywords)
     np.testing.assert_array_equal(out.read(), (a * scale + np.arange(37)[:, None]) @ b.astype(float))
 

@@ -4,6 +4,7 @@ from functools import lru_cache
 
 from falchion.codegen.epilogue import FusionWriter, epilogue_members, tma_output_class
 from falchion.codegen.kernel import Kernel
+from falchion.codegen.names import kernel_name
 from falchion.codegen.params import Member, ParameterBlock, Pointer, bound_member, divisor, int32
 from falchion.codegen.program import EntryPoint, Launch, Outline, render
 from falchion.codegen.schedule import schedule_for
@@ -43,8 +44,8 @@ def gemm_launches(
     chunks, staging_bytes = schedule.split_chunks, kernel.staging.bytes
     if not gemm.k:
         warps = _warps_of_pass(kernel)
-        return [launch("falchion_epilogue", ceil_div(chunks, warps), 32 * warps, warps * staging_bytes)]
-    name, threads = f"falchion_{kernel.family}", kernel.threads.total
+        return [launch(kernel_name(kernel), ceil_div(chunks, warps), 32 * warps, warps * staging_bytes)]
+    name, threads = kernel_name(kernel), kernel.threads.total
     launches = [launch(name, schedule.blocks, threads, kernel.shared_bytes, kernel.cluster_size)]
     if chunks:
         threads = kernel.chunk_columns // 8 * 32
@@ -84,12 +85,12 @@ def _outline(kernel: Kernel, ragged_k: bool, ragged_rows: bool) -> Outline:
         if kernel.transform:
             struct = transform_source(kernel.transform, kernel.tile[2])
             includes += f'\n#include "mainloop/transform.cuh"\n\n{struct}'
-        parts += [includes, EntryPoint(f"falchion_{kernel.family}", "Config::threads", tuple(statements))]
+        parts += [includes, EntryPoint(kernel_name(kernel), "Config::threads", tuple(statements))]
         parts += ['#include "epilogue/finish.cuh"', _REDUCE] if kernel.has_split_tiles else []
     else:
         warps = _warps_of_pass(kernel)
         call = f"epilogue_alone<{scheduler}, Fusion, {warps}>(p);"
-        parts += ['#include "epilogue/alone.cuh"', EntryPoint("falchion_epilogue", f"32 * {warps}", (call,))]
+        parts += ['#include "epilogue/alone.cuh"', EntryPoint(kernel_name(kernel), f"32 * {warps}", (call,))]
     return Outline((_config_struct(kernel, ragged_k, ragged_rows),), tuple(parts))
 
 

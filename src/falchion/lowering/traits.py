@@ -52,6 +52,7 @@ class PatchTraits(NamedTuple):
     corners: tuple[int, ...]  # Where each axis's first and last patches start, from the image's edges.
     stride: int  # The larger of the two axes'.
     reach: int  # Likewise, from the filter's first tap to its last.
+    is_reversed: bool  # Whether the filter runs backwards, as in dgrad.
 
     @staticmethod
     def of(patches: Patches) -> "PatchTraits":
@@ -68,6 +69,7 @@ class PatchTraits(NamedTuple):
             (down.lowest, across.lowest, *upper),
             max(down.stride, across.stride),
             max((window.taps - 1) * abs(window.dilation) for window in patches.windows),
+            down.dilation < 0,
         )
 
 

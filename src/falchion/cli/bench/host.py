@@ -191,17 +191,18 @@ def new_sizes(figures: dict[str, Any]) -> Iterator[str]:
         compile_ahead(_shrunk(call, size) for size in warm)
         for size in warm:
             _shrunk(call, size)()
-        unseen = unseen[: count + count // 10]
         means[name] = _mean_without_compiles((_shrunk(call, size) for size in unseen), count)
         case.check()  # The largest size is new too.
         line = f"{name} at a new size {means[name]:.0f} µs, the mean of {count} calls"
         if name == "matmul":
             (a, b), (d,) = call.inputs, case.outputs[0]
-            for size in {*range(1, most)} - {*unseen}:  # cuBLAS loads each kernel at its first use.
+            for size in warm:
                 torch.mm(a[:size], b, out=d[:size])
+            # cuBLAS has many kernels and loads each at its first use, so its later sizes cost it less.
             peers = (partial(torch.mm, a[:size], b, out=d[:size]) for size in unseen)
-            peer = means["torch.mm"] = _mean_without_compiles(peers, count)
-            line += f"; torch.mm {peer:.0f} µs, so the speed-up is {peer / means[name]:.2f}"
+            for peer in ("torch.mm", "torch.mm on further sizes"):
+                means[peer] = _mean_without_compiles(peers, count)
+                line += f"; {peer} {means[peer]:.0f} µs, a speed-up of {means[peer] / means[name]:.2f}"
         yield line
 
 
