@@ -26,6 +26,7 @@ from falchion.core.files import write_atomically
 from falchion.core.target import Target
 from falchion.lowering import lower
 from falchion.tuner import cost, ranking
+from falchion.tuner.workload import workload_of
 
 VERSION = 1
 SOFTNESS = 0.025  # Predictions whose log ratio is below this count as nearly tied.
@@ -77,7 +78,7 @@ class Row:
     def predictions(self):
         for swap in (False, True):
             if kernels := [kernel for kernel in self.kernels if kernel.config.swap == swap]:
-                gemm, model = self.lowered.main(swap), cost.CostModel(kernels)
+                gemm, model = workload_of(self.lowered.main(swap), swap), cost.CostModel(kernels)
                 schedule = Schedule(gemm.extents, model.tiling, cost.ARRAYS)
                 schedule.split(np.array([kernel.config.split_k for kernel in kernels]))
                 yield from model.estimate(gemm, model.tile_costs(gemm.extents, schedule)).seconds

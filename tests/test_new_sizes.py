@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import falchion as fl
-from falchion import fusion
+from falchion import fusion, tuner
 from falchion.arrays import Layout
 from falchion.codegen.kernel import Kernel
 from falchion.core.dtypes import BF16, F32, I8
@@ -17,7 +17,7 @@ from falchion.core.target import TYPICAL
 from falchion.core.tensor import Tensor, dense_strides
 from falchion.fusion import tracer
 from falchion.lowering import lower
-from falchion.tuner import cost, ranking
+from falchion.tuner import cost, ranking, search
 
 
 def bias_gelu(x, bias):
@@ -40,28 +40,31 @@ def calls_made(function):
 
 
 def test_a_new_m_traces_nothing_builds_no_kernel_and_generates_no_source():
-    first = calls_made(lambda: matmul(3001))
+    matmul(3001)
     later = calls_made(lambda: matmul(3002))
     assert matmul(3001).source is matmul(3002).source
-    assert first[cost.CostModel.tile_costs.__code__]
-    for function in (bias_gelu, Kernel.__init__, cost.CostModel.tile_costs):
+    for function in (bias_gelu, Kernel.__init__):
         assert not later[function.__code__]
     assert not [code for code in later if code.co_name in ("_config_struct", "_add_struct", "digest")]
 
 
+def test_a_nearby_m_ranks_nothing():
+    first, later = (lower(matmul(m).problem, TYPICAL[90]) for m in (3001, 3002))
+    search._defaults.clear()
+    assert calls_made(lambda: tuner.choose(first))[cost.CostModel.estimate.__code__]
+    assert not calls_made(lambda: tuner.choose(later))[cost.CostModel.estimate.__code__]
+
+
 @pytest.mark.parametrize("column_major", [False, True])
 @pytest.mark.parametrize("dtype", [BF16, I8])
-def test_sizes_that_share_tile_costs_are_ranked_as_if_alone(monkeypatch, dtype, column_major):
-    def predictions(m):
+def test_a_kept_choice_is_the_best_of_a_fresh_ranking(dtype, column_major):
+    generator = random.Random(0)
+    for m in [0, 1, 17, 18, 121, 127, 128, 257, 288, 2**31 - 2**12, *generator.sample(range(1, 700), 60)]:
         a = Layout(dtype, (m, 1000), (dtype.size, 8192)) if column_major else Layout.dense(dtype, (m, 1024))
-        problem = fl.explain(fl.matmul, a, Layout.dense(BF16, (a.shape[1], 776)), device="cpu").problem
-        found = ranking.Ranking(lower(problem, TYPICAL[90]), "sm90", fl.Config())
-        return [(x.config, x.seconds) for x in found]
-
-    sizes = [1, 63, 129, 255, 256, 257, 320, 321, *random.Random(0).sample(range(1, 4096), 6)]
-    shared = list(map(predictions, sizes))
-    monkeypatch.setattr(cost.CostModel, "equivalent", lambda self, extents: extents)
-    assert shared == list(map(predictions, sizes))
+        b = Layout.dense(BF16, (a.shape[1], generator.choice([136, 776])))
+        lowered = lower(fl.explain(fl.matmul, a, b, device="cpu").problem, TYPICAL[90])
+        best, _ = next(ranking.rankings(lowered, fl.Config()))
+        assert tuner.choose(lowered)[:2] == (best.config, best.seconds)
 
 
 FUNCTIONS = [

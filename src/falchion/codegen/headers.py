@@ -7,6 +7,7 @@ import re
 from collections.abc import Sequence
 from pathlib import Path
 
+from falchion.core.environment import variable
 from falchion.core.errors import CompileError
 
 PACKAGED = Path(__file__).parent.parent / "kernels"
@@ -15,7 +16,7 @@ INCLUDE = re.compile(r'^\s*#\s*include\s*"([^"]+)"', re.MULTILINE)
 
 def user_folders() -> tuple[Path, ...]:
     """The folders of FALCHION_KERNEL_PATH, in order."""
-    return parse_folders(os.environ.get("FALCHION_KERNEL_PATH", ""))
+    return parse_folders(variable("FALCHION_KERNEL_PATH") or "")
 
 
 @functools.cache  # So that a relative path keeps its meaning when the working directory changes.

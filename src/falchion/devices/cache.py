@@ -10,6 +10,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
+from falchion.core.environment import variable
 from falchion.core.files import LEFTOVER, write_atomically
 from falchion.core.stats import COUNTERS
 
@@ -31,7 +32,7 @@ class Entry(NamedTuple):
 
 
 def folder() -> Path:
-    return _folder(*map(os.environ.get, ("FALCHION_CACHE_DIR", "XDG_CACHE_HOME", "HOME")))
+    return _folder(variable("FALCHION_CACHE_DIR"), variable("XDG_CACHE_HOME"), variable("HOME"))
 
 
 @functools.lru_cache(maxsize=16)  # Every new size looks for tuning records.

@@ -1,11 +1,11 @@
 """Runs a pure elementwise function once for all the sizes whose extents are equal in the same places."""
 
-import threading
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any
 
 from falchion.core.dtypes import DType
+from falchion.core.memo import Memo
 from falchion.core.tensor import Tensor
 from falchion.fusion import tracer
 from falchion.fusion.builder import Read
@@ -15,8 +15,7 @@ from falchion.fusion.tracer import Output, ScalarArgument, Trace
 from falchion.fusion.views import Route, Shape, View
 
 MAX_TRACES = 256
-_traces: dict[object, tuple[Trace, Shape]] = {}  # Each with its distinct extents.
-_lock = threading.Lock()
+_traces: Memo[tuple[Trace, Shape]] = Memo(MAX_TRACES)  # Each with its distinct extents.
 
 
 def trace(
@@ -43,10 +42,7 @@ def trace(
         return _resized(kept[0], dict(zip(kept[1], labels, strict=True)), arrays, run)
     found = run()
     if found.tape().is_elementwise and not any(result.halved for result in found.graph.results):
-        with _lock:
-            _traces[key] = found, tuple(labels)
-            if len(_traces) > MAX_TRACES:
-                del _traces[next(iter(_traces))]
+        _traces.keep(key, (found, tuple(labels)))
     return found
 
 

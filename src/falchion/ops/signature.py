@@ -7,14 +7,13 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from falchion.arrays import READERS, Form, Loan, kind_of, read_many, reader_for
+from falchion.core.environment import ENCODED
 from falchion.core.errors import ArgumentError, ArgumentTypeError, DeviceError
 from falchion.fusion import fingerprint
 from falchion.ops.names import Names
 from falchion.ops.operator import Operator
 from falchion.ops.prologues import Hooks, names_of
 
-# os.environ.get costs a tenth of a whole call; the dictionary beneath it, nothing.
-_ENVIRONMENT = os.environ._data  # type: ignore[attr-defined]
 _DEVICE_VARIABLE = os.environ.encodekey("FALCHION_DEVICE")
 # Stands for the fingerprint of a function that has none.
 RETRACE = object()
@@ -105,7 +104,7 @@ def read_call(
 
     if epilogue is not None:
         epilogue = functions_key(epilogue)
-    variable = _ENVIRONMENT.get(_DEVICE_VARIABLE)
+    variable = ENCODED.get(_DEVICE_VARIABLE)
     signature = operator, out_dtype, precision, config, device, variable, epilogue, names, given, (*forms,)
     return signature, pointers, scalars, loans
 

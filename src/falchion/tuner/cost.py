@@ -17,9 +17,10 @@ from numpy.typing import NDArray
 
 from falchion.codegen.kernel import Kernel
 from falchion.codegen.schedule import Arithmetic, Schedule, tiling_of
-from falchion.core.tensor import Tensor, ceil_div, round_up
-from falchion.lowering.gemm import Extents, Gemm
+from falchion.core.tensor import ceil_div
+from falchion.lowering.gemm import Extents
 from falchion.lowering.traits import Access
+from falchion.tuner.workload import Workload
 
 Array = NDArray[Any]
 
@@ -194,10 +195,6 @@ def columns(rows: Sequence[Mapping[str, Any]]) -> Any:
     return SimpleNamespace(**{key: np.ascontiguousarray(array.T) for key, array in arrays.items()})
 
 
-def _bytes(*tensors: Tensor) -> int:
-    return sum([x.distinct_elements * x.dtype.size for x in tensors])
-
-
 class CostModel:
     """For kernels that have the same traits and target."""
 
@@ -212,16 +209,6 @@ class CostModel:
         self._has_transform = any(kernel.transform for kernel in kernels)
         self._has_copies = bool(self._loaders.is_copied.any())
         self._dram_rate = DRAM_EFFICIENCY * first.target.memory_bytes_per_second / first.target.clock_hz
-        # If the loader skips the rows past the end of M, then all that counts is the number of tiles.
-        heights, skips_rows = [kernel.tile[0] for kernel in kernels], not self._loaders.overhang[0].any()
-        self._row_granule = math.gcd(*heights) if skips_rows else 0
-        self._tallest = max(heights)
-
-    def equivalent(self, gemm: Extents) -> Extents:
-        """Extents with the same `tile_costs`, which many values of M share."""
-        if gemm.m < self._tallest or gemm.grouped_axis or not self._row_granule:
-            return gemm
-        return gemm._replace(m=round_up(gemm.m, self._row_granule))
 
     def tile_costs(self, gemm: Extents, schedule: Schedule) -> TileCosts:
         """Whole tiles run first, then the shares of split ones: some arrays have an axis for the two."""
@@ -254,22 +241,21 @@ class CostModel:
         reads = 1 + REREAD_COST - REREAD_COST / np.array([schedule.columns, schedule.rows])
         return TileCosts(rounds[0] + rounds[1], overhead, reads / self._dram_rate, limits, items)
 
-    def estimate(self, gemm: Gemm, costs: TileCosts) -> Estimates:
+    def estimate(self, gemm: Workload, costs: TileCosts) -> Estimates:
         """Adds the DRAM traffic, and the staging copies and prologues that run as kernels of their own."""
         if not all(gemm.extents[:3]):
             return Estimates(costs.busy, costs.busy, costs)
         rates, dram_rate = self._rates, self._dram_rate
-        sizes = self._loaders.size * np.array([[x.tensor.distinct_elements] for x in (gemm.a, gemm.b)], float)
-        if self._has_transform and gemm.transform:
-            sizes[0] += (rates.transform > 0) * _bytes(gemm.transform.source)
+        sizes = self._loaders.size * np.array(gemm.elements, float)[:, None]
+        if self._has_transform:
+            sizes[0] += (rates.transform > 0) * gemm.transform_bytes
         reads = sizes * costs.dram_per_byte
-        dram = reads[0] + reads[1] + _bytes(*gemm.epilogue.arrays) / dram_rate
+        dram = reads[0] + reads[1] + gemm.epilogue_bytes / dram_rate
         total = _overlapped(DRAM_SHARPNESS, costs.busy, dram) + costs.overhead
         if self._has_copies:
             total += (self._loaders.is_copied * (COPY_CLOCKS + 2 * sizes / dram_rate)).sum(0)
-        for prologue, is_absorbed in ((gemm.a.prologue, rates.runs_prologue), (gemm.b.prologue, 0)):
-            if prologue:
-                moved = _bytes(prologue.source, prologue.result, *prologue.inputs)
+        for moved, is_absorbed in zip(gemm.prologue_bytes, (rates.runs_prologue, 0), strict=True):
+            if moved:
                 total += (1 - is_absorbed) * (COPY_CLOCKS + moved / dram_rate)
         return Estimates(total / self._target.clock_hz, dram, costs)
 

@@ -17,6 +17,7 @@ from falchion.lowering import Lowered, LoweredList
 from falchion.lowering.gemm import Extents, Gemm
 from falchion.lowering.traits import Traits
 from falchion.tuner.cost import ARRAYS, Array, CostModel, Estimates, TileCosts, columns
+from falchion.tuner.workload import Workload, workload_of
 
 # A band of tiles is about this many rows of the result, so that a wave is roughly square.
 BAND_ROWS = 2048
@@ -68,9 +69,9 @@ class _Table:
         if self.kernels:
             self._model, self._conditions = CostModel(self.kernels), columns(rows)
 
-    def ranks(self, gemm: Gemm) -> tuple[Array, Array, Estimates]:
+    def ranks(self, gemm: Workload) -> tuple[Array, Array, Estimates]:
         """Also each one's split-K. A split that would put no idle SM to work has an infinite rank."""
-        penalties, split_k, costs = _weighed(self, self._model.equivalent(gemm.extents))
+        penalties, split_k, costs = self.weigh(gemm.extents)
         estimates = self._model.estimate(gemm, costs)
         return estimates.seconds * self._conditions.bias + penalties, split_k, estimates
 
@@ -90,7 +91,6 @@ class _Table:
 
 
 table_for = lru_cache(maxsize=512)(_Table)
-_weighed = lru_cache(maxsize=256)(_Table.weigh)  # Each takes up to about 40 KB.
 
 
 def _conditions(kernel: Kernel, whole: Kernel, wanted: Config) -> dict[str, float]:
@@ -142,9 +142,8 @@ class Ranking:
 
     def __init__(self, lowered: Lowered | LoweredList, family: str, wanted: Config) -> None:
         self.family, self.refusal = family, None
-        self._found: list[tuple[Gemm, _Table, Array, Array, Estimates]] = []
-        for swap in _or(wanted.swap, (False, True) if _may_gain_from_swap(lowered.main()) else (False,)):
-            gemm = lowered.main(swap)
+        self._found: list[tuple[Workload, _Table, Array, Array, Estimates]] = []
+        for swap, gemm in workloads(lowered, wanted):
             table = table_for(gemm.traits, lowered.target, family, swap, wanted)
             self.refusal = self.refusal or table.refusal
             if table.kernels:
@@ -182,12 +181,18 @@ def rankings(lowered: Lowered | LoweredList, wanted: Config) -> Iterator[tuple[C
         raise ConfigError(str(refusal))
 
 
+def workloads(lowered: Lowered | LoweredList, wanted: Config) -> list[tuple[bool, Workload]]:
+    """For each value of `swap` to consider. Besides the target, a ranking sees nothing else of a call."""
+    swaps = _or(wanted.swap, (False, True) if _may_gain_from_swap(lowered.main()) else (False,))
+    return [(swap, workload_of(lowered.main(swap), swap)) for swap in swaps]
+
+
 def _may_gain_from_swap(gemm: Gemm) -> bool:
     """A tile can be narrow but not short, the epilogue is fastest along rows, and only A is transformed."""
-    if gemm.listed or gemm.why_not_swapped:
-        return False
-    by_columns = (x.strides[-2] == 1 and not x.has_contiguous_rows for x in gemm.epilogue.arrays)
-    if gemm.m < min(128, gemm.n) or any(by_columns):
-        return True
+    may_gain = gemm.m < min(128, gemm.n)
+    for x in gemm.epilogue.arrays:
+        may_gain = may_gain or (x.strides[-2] == 1 and not x.has_contiguous_rows)
     may_transform_b = gemm.b.prologue or gemm.b.tensor.dtype.size < gemm.a.tensor.dtype.size
-    return bool(may_transform_b) and can_transform(gemm.oriented(True).traits)
+    if not (may_gain or may_transform_b) or gemm.listed or gemm.why_not_swapped:
+        return False
+    return may_gain or can_transform(gemm.oriented(True).traits)

@@ -8,13 +8,15 @@ from typing import NamedTuple
 from falchion.codegen.families import FAMILIES
 from falchion.core.config import Config
 from falchion.core.errors import ConfigError
+from falchion.core.memo import Memo
 from falchion.lowering import Lowered, LoweredList
 from falchion.tuner import records
-from falchion.tuner.ranking import Candidate, Ranking, rankings
+from falchion.tuner.ranking import rankings, workloads
 
 # A record for other sizes is passed over if it is predicted to take this many times the default's time.
 NEAR_RECORD_LIMIT = 1.15
 _ANY = Config()
+_defaults: Memo[tuple[Config, float]] = Memo(4096)
 
 
 class Choice(NamedTuple):
@@ -31,7 +33,7 @@ class Choice(NamedTuple):
 def choose(lowered: Lowered | LoweredList, wanted: Config | None = None) -> Choice:
     """The best config that agrees with `wanted`, from a record or else the first family that has any."""
     wanted = wanted or _ANY
-    best, ranking = next(rankings(lowered, wanted))
+    config, seconds = _default(lowered, wanted)
     for record in records.near(lowered, wanted):
         is_exact = record.sizes == records.sizes_of(lowered)
         try:
@@ -40,14 +42,23 @@ def choose(lowered: Lowered | LoweredList, wanted: Config | None = None) -> Choi
             if is_exact:
                 records.report_skipped(record.path, refusal)
             continue
-        if is_exact or tuned.seconds <= NEAR_RECORD_LIMIT * best.seconds:
+        if is_exact or tuned.seconds <= NEAR_RECORD_LIMIT * seconds:
             sizes = "these sizes" if is_exact else f"the near {records.title(record.key, record.sizes)}"
             return Choice(tuned.config, tuned.seconds, partial("Tuned for {}.".format, sizes), record)
-    return Choice(best.config, best.seconds, partial(_reason, lowered, wanted, best, ranking))
+    return Choice(config, seconds, partial(_reason, lowered, wanted))
 
 
-def _reason(lowered: Lowered | LoweredList, wanted: Config, best: Candidate, ranking: Ranking) -> str:
-    reasons = []
+def _default(lowered: Lowered | LoweredList, wanted: Config) -> tuple[Config, float]:
+    # The families are told apart by the traits as they are before any swap.
+    key = lowered.target, wanted, wanted.swap and lowered.main().traits, *workloads(lowered, wanted)
+    if found := _defaults.get(key):
+        return found
+    best, _ = next(rankings(lowered, wanted))
+    return _defaults.keep(key, (best.config, best.seconds))
+
+
+def _reason(lowered: Lowered | LoweredList, wanted: Config) -> str:
+    (best, ranking), reasons = next(rankings(lowered, wanted)), []
     for family, kind in FAMILIES.items():
         if wanted.family or family == ranking.family:
             break
