@@ -14,6 +14,9 @@ from torch.utils.checkpoint import checkpoint
 
 import falchion as fl
 import falchion.torch as ft
+from falchion.arrays import Layout
+from falchion.core.dtypes import as_dtype
+from falchion.core.target import TYPICAL
 from falchion.ops import arguments
 from falchion.torch import sites
 from falchion.torch.backend import compile_graph, offload
@@ -235,6 +238,35 @@ def test_an_odd_width_gradient_is_written_aligned(device):
     torch.testing.assert_close(ours, gradients(loss), **BF16)
     assert "(40, 203), (256, 1), torch.bfloat16" in backward
     assert "(40, 203), (203, 1), torch.bfloat16" not in backward
+
+
+@pytest.mark.parametrize("where", ["cpu", "emulator", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_an_odd_width_input_is_realigned_once(where, monkeypatch):
+    def function(dy, w, x, r):
+        rows = dy.flatten(0, 1)
+        return (rows @ w).view(r.shape) + r, rows.T @ x
+
+    monkeypatch.setenv("FALCHION_DEVICE", where)
+    shapes, device = [(4, 10, 203), (203, 16), (40, 16), (4, 10, 16)], "cuda" if where == "cuda" else "cpu"
+    inputs = [randn(*shape, dtype=torch.bfloat16, device=device) / 2 for shape in shapes]
+    ours, (code,) = run_and_get_code(torch.compile(function, backend=ALWAYS), *inputs)
+    torch.testing.assert_close(ours, function(*inputs), **BF16)
+    assert len(re.findall(r"buf\d+ = torch.ops.falchion.aligned", code)) == 1
+    assert "(2560, 256, 1)" in code and "(203, 40), (1, 256)" in code
+
+
+def expected_speedup(function, *shapes, dtype="bf16", **keywords):
+    layouts = tuple(Layout.dense(as_dtype(dtype, "dtype"), shape) for shape in shapes)
+    request = arguments.read_arguments(function, layouts, keywords | {"device": "emulator:sm90"}).request()
+    ours, theirs = offload.expected.verdict(request, TYPICAL[90])
+    return theirs / ours
+
+
+def test_large_and_unaligned_gemms_are_expected_to_win_and_f32_to_lose(monkeypatch):
+    monkeypatch.setattr(offload.devices, "get_target", lambda device: TYPICAL[90])
+    assert expected_speedup(fl.matmul, (8192, 4096), (4096, 4096)) > 1 / offload.TOLERANCE
+    assert expected_speedup(fl.matmul, (8, 512, 768), (768, 50257)) > 1 / offload.TOLERANCE
+    assert expected_speedup(fl.matmul, (4096, 4096), (4096, 4096), dtype="f32") < 1 / offload.TOLERANCE
 
 
 @pytest.mark.parametrize("given", [{"falchion.offload": "Never"}, {"falchion-offload": False}])

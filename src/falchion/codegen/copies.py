@@ -16,15 +16,17 @@ TILE_SIDE = 64
 VECTORS_PER_THREAD = 4
 
 
+def aligned_pitch(width: int, size: int) -> int:
+    """In elements of this size. TMA is fastest on rows that start on a cache line."""
+    return round_up(width * size, 128 if width * size > 256 else VECTOR_BYTES) // size
+
+
 def repack(stored: Tensor, dtype: DType, workspace: Workspace) -> tuple[Tensor, Launch]:
     """A staging copy with aligned rows, and the launch that fills it."""
     # Matrices that are broadcast are copied once.
     batch = [(extent if stride else 1, stride) for extent, stride in stored.axes[:-2]]
     source = stored.with_axes(batch + stored.axes[-2:])
-    row_bytes = source.shape[-1] * dtype.size
-    # TMA is fastest on rows that start on a cache line.
-    pitch = round_up(row_bytes, 128 if row_bytes > 256 else VECTOR_BYTES) // dtype.size
-    padded = workspace.allocate(dtype, (*source.shape[:-1], pitch))
+    padded = workspace.allocate(dtype, (*source.shape[:-1], aligned_pitch(source.shape[-1], dtype.size)))
     copy = padded.with_axes([*padded.axes[:-1], (source.shape[-1], 1)])
     realigns = source.dtype is dtype and source.has_contiguous_rows
     if realigns and padded.elements * dtype.size // VECTOR_BYTES < MAX_EXTENT:

@@ -29,7 +29,7 @@ def why_not(region: Region, call: Node, policy: str) -> str | None:
         return None
     if policy == "never":
         return "falchion.offload is 'never'"
-    if not (request := _request(call)):
+    if not (request := _request(call, epilogue=None, args=None)):
         return None
     target = _target(request)
     if config.max_autotune or config.max_autotune_gemm or not expected.is_known(target):
@@ -53,13 +53,13 @@ def compile_ahead(call: Node) -> None:
         nvrtc.compile_ahead(launch.source, _target(request))
 
 
-def _request(call: Node) -> Request | None:
+def _request(call: Node, **changes: Any) -> Request | None:
     """For the graph's example sizes. None unless it runs on a GPU."""
     site, invocation = invocation_of(call)
     first = invocation.operands[0]
     if not first.is_cuda:
         return None
-    invocation.keywords.setdefault("precision", site.setting(first))
+    invocation.keywords = {"precision": site.setting(first)} | invocation.keywords | changes
     return invocation.request(first.device.index)
 
 

@@ -109,7 +109,7 @@ def _stop(node: Node, region: Region, refusals: dict[Node, str]) -> tuple[Node, 
         elif user.target in TARGETS or _is_ours(user):
             return user, "needs it in memory"
         else:
-            return user, refusals.get(user, "comes after a change in place")
+            return user, refusals.get(user, "comes after a random or in-place operation")
     return None
 
 
