@@ -357,7 +357,7 @@ def tiled_maps_are_encoded_with_the_drivers_enums(driver):
         assert driver.tiled_maps == [
             (
                 getattr(kinds, f"CU_TENSOR_MAP_DATA_TYPE_{name if x.tensor.slot < 2 else 'UINT32'}"),
-                *(x.extents, x.byte_strides, x.box_extents),
+                *(x.extents, x.byte_strides, x.box[::-1] + (1,) * (len(x.extents) - 2)),
                 cuda.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE,
                 getattr(swizzles, f"CU_TENSOR_MAP_SWIZZLE_{x.swizzle_bytes}B"),
                 cuda.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_128B,

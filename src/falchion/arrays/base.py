@@ -9,7 +9,7 @@ import numpy as np
 
 from falchion.core.blocked import Blocked, Encoding
 from falchion.core.dtypes import DType
-from falchion.core.tensor import VECTOR_BYTES, Tensor, dense_strides, round_up
+from falchion.core.tensor import VECTOR_BYTES, Tensor, reach, round_up
 from falchion.devices.cuda.memory import get_pool
 
 # A reading is (address, form, loan). The form is a plain tuple, cheap to make and to hash, that starts
@@ -48,9 +48,10 @@ class Layout(NamedTuple):
         dtype: DType, shape: Sequence[int], gpu: int | None = None, order: Sequence[int] = ()
     ) -> "Layout":
         """`order` lists the axes in memory, slowest first. The default is C order."""
-        axes = range(len(shape))
-        steps = dict(zip(order or axes, dense_strides([shape[axis] for axis in order or axes]), strict=True))
-        return Layout(dtype, tuple(shape), tuple(steps[axis] * dtype.size for axis in axes), gpu)
+        strides, step = [0] * len(shape), dtype.size
+        for axis in reversed(order or range(len(shape))):
+            strides[axis], step = step, step * shape[axis]
+        return Layout(dtype, tuple(shape), tuple(strides), gpu)
 
     @property
     def is_empty(self) -> bool:
@@ -68,18 +69,21 @@ class Layout(NamedTuple):
     @property
     def span(self) -> tuple[int, int]:
         """The lowest byte and one past the highest, counted from the address."""
-        reach = [(extent - 1) * stride for extent, stride in self.axes]
-        return sum(min(r, 0) for r in reach), sum(max(r, 0) for r in reach) + self.dtype.size
+        low, high = (0, 0) if 0 in self.shape else reach(self.shape, self.strides)
+        return low, high + self.dtype.size
 
     @property
     def is_native(self) -> bool:
         """Whether every element is aligned and in the machine's byte order, as kernels need."""
+        size = self.dtype.size
+        if not (self.swapped or math.gcd(self.misalignment, *self.strides) % size):
+            return True
         steps = [self.misalignment, *(stride for _, stride in self.axes)]
-        return self.is_empty or not (self.swapped or any(step % self.dtype.size for step in steps))
+        return self.is_empty or not (self.swapped or any(step % size for step in steps))
 
     def tensor(self, slot: int) -> Tensor:
-        strides = tuple(stride // self.dtype.size for stride in self.strides)
-        tensor = Tensor(slot, self.dtype, self.shape, strides, slot_aligned=not self.misalignment)
+        strides = tuple(map(self.dtype.size.__rfloordiv__, self.strides))
+        tensor = Tensor(slot, self.dtype, self.shape, strides, not self.misalignment)
         return Blocked.of(tensor, self.encoding) if self.encoding else tensor
 
     def view(self, address: int, owner: object = None) -> np.ndarray[Any, Any]:

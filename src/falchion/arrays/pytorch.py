@@ -8,11 +8,12 @@ from operator import attrgetter
 from typing import Any
 
 from falchion.arrays.base import LOW_BITS, Allocator, Form, Kind, Layout, Loan, Memory, Reading
-from falchion.core.dtypes import as_dtype
+from falchion.core.dtypes import DType, as_dtype
 from falchion.core.errors import ArgumentError, ArgumentTypeError
 from falchion.devices.cuda.context import LEGACY_STREAM
 
 _DTYPE, _SHAPE, _DEVICE = map(attrgetter, ("dtype", "shape", "device"))
+_DTYPES: dict[object, DType] = {}  # By PyTorch's own.
 
 
 class TorchKind(Kind):
@@ -75,15 +76,16 @@ class TorchKind(Kind):
 
     def layout(self, form: Form, name: str) -> Layout:
         _, torch_dtype, shape, strides, device, low_bits, writable = form
-        if low_bits is None or self._torch.jit.is_tracing():
+        if low_bits is None or self._torch._C._is_tracing():
             self.refuse_tracing(name)
-        if device.type not in (("cpu",) if self._torch.version.hip else ("cpu", "cuda")):
+        place = device.type
+        if place != "cpu" and (place != "cuda" or self._torch.version.hip):
             raise ArgumentError(f"{name} is on the device {device}; expected the CPU or an NVIDIA GPU")
         if low_bits is None and 0 not in shape:
             raise ArgumentTypeError(f"{name} is a tensor with no memory of its own; expected a dense tensor")
-        dtype = as_dtype(torch_dtype, name)
-        strides = tuple(stride * dtype.size for stride in strides)
-        gpu = device.index if device.type == "cuda" else None
+        dtype = _DTYPES.get(torch_dtype) or _DTYPES.setdefault(torch_dtype, as_dtype(torch_dtype, name))
+        strides = tuple(map(dtype.size.__mul__, strides))
+        gpu = device.index if place == "cuda" else None
         return Layout(dtype, tuple(shape), strides, gpu, low_bits or 0, writable)
 
     def before_write(self, array: Any, name: str) -> None:

@@ -7,7 +7,7 @@ from falchion.codegen.kernel import Kernel
 from falchion.codegen.names import kernel_name
 from falchion.codegen.params import Member, ParameterBlock, Pointer, bound_member, divisor, int32
 from falchion.codegen.program import EntryPoint, Launch, Outline, render
-from falchion.codegen.schedule import schedule_for
+from falchion.codegen.schedule import packed_schedule
 from falchion.codegen.transform import stored_type, transform_members, transform_source
 from falchion.core.tensor import Tensor, Workspace, ceil_div
 from falchion.lowering.gemm import Gemm
@@ -20,7 +20,7 @@ def gemm_launches(
     gemm: Gemm, kernel: Kernel, operands: list[Tensor], outputs: list[Tensor], workspace: Workspace
 ) -> list[Launch]:
     """`operands` are as the mainloop reads them, with aligned rows."""
-    schedule, accumulator = schedule_for(gemm.extents, kernel), kernel.accumulator
+    (schedule, schedule_member), accumulator = packed_schedule(gemm, kernel), kernel.accumulator
     partials = workspace.allocate(accumulator, (schedule.partial_buffers, *kernel.tile[:2]))
     members: dict[str, Member] = {}
     if gemm.k:
@@ -28,7 +28,7 @@ def gemm_launches(
     members |= {
         "m": int32(gemm.m),
         "n": int32(gemm.n),
-        "schedule": schedule.members(gemm),
+        "schedule": schedule_member,
         "partials": Pointer(partials, writable=True),
         **epilogue_members(kernel, gemm.epilogue.inputs, outputs),
         **_optional_members(gemm, kernel),

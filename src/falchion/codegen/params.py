@@ -63,12 +63,9 @@ class TensorMap:
     @property
     def byte_strides(self) -> tuple[int, ...]:
         """Of every axis but the innermost."""
-        size = self.tensor.dtype.size
-        return tuple([stride * size if extent > 1 else 0 for extent, stride in self.tensor.axes[-2::-1]])
-
-    @property
-    def box_extents(self) -> tuple[int, ...]:
-        return self.box[::-1] + (1,) * (len(self.extents) - 2)
+        tensor = self.tensor
+        shape, strides, size = tensor.shape, tensor.strides, tensor.dtype.size
+        return tuple([strides[i] * size if shape[i] > 1 else 0 for i in range(len(shape) - 2, -1, -1)])
 
     @property
     def swizzle_bytes(self) -> int:
@@ -110,7 +107,23 @@ class GroupMap(TensorMap):
         return super().byte_strides[:1] * 2
 
 
-Member: TypeAlias = "Constant | Divisor | Scalar | Pointer | TensorMap | Mapping[str, Member] | list[Member]"
+class Packed(NamedTuple):
+    """A member that has been taken apart in advance, so that many blocks can share the work."""
+
+    field: "_Field"
+    values: tuple[int, ...]
+    patched: tuple[Any, ...]
+
+    @staticmethod
+    def of(member: "Member") -> "Packed":
+        values: list[int] = []
+        patched: list[Any] = []
+        return Packed(_field(member, values, patched), tuple(values), tuple(patched))
+
+
+Member: TypeAlias = (
+    "Constant | Divisor | Scalar | Pointer | TensorMap | Packed | Mapping[str, Member] | list[Member]"
+)
 
 
 # These caches are small, since entries that live long bring on full garbage collections.
@@ -158,15 +171,35 @@ def bound_member(bound: Bound) -> Member:
 # one element, and an array's length. The code of what a device fills in is padding.
 _Field: TypeAlias = tuple[Any, str, int | None]
 _INT, _LONG = ("i32", "i", None), ("i64", "q", None)
+_TENSOR_MAP = "TensorMap", f"{TENSOR_MAP_BYTES}x", None
 _DIVISOR = (("value", _INT), ("multiplier", ("u32", "I", None)), ("shift", _INT)), "", None
 
 
 def _field(member: Any, values: list[int], patched: list[Any]) -> _Field:
     """Also collects the constants' values, and the members that a device fills in."""
     kind = type(member)
+    if kind is dict:
+        fields: list[tuple[str, _Field]] = []
+        for name, x in member.items():  # The commonest members are spared a call.
+            if type(x) is Constant and type(x.value) is int:
+                values.append(x.value)
+                fields.append((name, _INT if x.dtype is I32 else _LONG))
+            elif type(x) is TensorMap:
+                patched.append(x)
+                fields.append((name, _TENSOR_MAP))
+            else:
+                fields.append((name, _field(x, values, patched)))
+        return tuple(fields), "", None
+    if isinstance(member, TensorMap):
+        patched.append(member)
+        return _TENSOR_MAP
     if kind is Divisor:
         values += member
         return _DIVISOR
+    if kind is Packed:
+        values += member.values
+        patched += member.patched
+        return member.field  # type: ignore[no-any-return]
     if kind is Constant:
         field = _INT if member.dtype is I32 else _LONG
         if type(member.value) is not tuple:
@@ -174,17 +207,13 @@ def _field(member: Any, values: list[int], patched: list[Any]) -> _Field:
             return field
         values += member.value
         return field[0], field[1], len(member.value)
-    if kind is dict:
-        return tuple([(name, _field(x, values, patched)) for name, x in member.items()]), "", None
     if kind is list:
         items = [_field(x, values, patched) for x in member]
         return items[0][0], items[0][1], len(items)
     patched.append(member)
     if kind is Pointer:
-        return f"{'' if member.writable else 'const '}{member.tensor.dtype}*", "8x", None
-    if kind is Scalar:
-        return member.dtype.name, f"{member.dtype.size}x", None
-    return "TensorMap", f"{TENSOR_MAP_BYTES}x", None
+        return f"{'' if member.writable else 'const '}{member.tensor.dtype.name}*", "8x", None
+    return member.dtype.name, f"{member.dtype.size}x", None
 
 
 class _Layout:
@@ -247,7 +276,13 @@ class ParameterBlock:
         self.declaration, self.paths = layout.declaration, layout.paths
         self.template = bytearray(layout.packer.pack(*values))  # With the constants in place.
         # What a device fills in, each with its byte offset in the block.
-        places = list(zip(layout.patched, patched, strict=True))
-        self.scalars: list[tuple[int, Scalar]] = [x for x in places if type(x[1]) is Scalar]
-        self.pointers: list[tuple[int, Pointer]] = [x for x in places if type(x[1]) is Pointer]
-        self.maps = [(at, x) for at, x in places if isinstance(x, TensorMap) and all(x.box)]
+        self.scalars: list[tuple[int, Scalar]] = []
+        self.pointers: list[tuple[int, Pointer]] = []
+        self.maps: list[tuple[int, TensorMap]] = []
+        for place in zip(layout.patched, patched, strict=True):
+            if type(member := place[1]) is Pointer:
+                self.pointers.append(place)
+            elif type(member) is Scalar:
+                self.scalars.append(place)
+            elif all(member.box):
+                self.maps.append(place)

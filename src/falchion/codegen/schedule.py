@@ -10,9 +10,10 @@ from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 from falchion.codegen.kernel import Kernel
-from falchion.codegen.params import Member, Pointer, divisor, int32, int64
+from falchion.codegen.params import Member, Packed, Pointer, divisor, int32, int64
 from falchion.codegen.staging import CHUNK_ROWS
 from falchion.core.errors import ConfigError
+from falchion.core.memo import Memo
 from falchion.core.problem import MAX_EXTENT
 from falchion.core.tensor import ceil_div
 from falchion.lowering.gemm import Extents, Gemm
@@ -115,3 +116,16 @@ class KernelSchedule(Schedule):
 
 # The ranking checks the schedule that code generation then needs.
 schedule_for = lru_cache(maxsize=8)(KernelSchedule)
+_packed: Memo[tuple[KernelSchedule, Packed]] = Memo(256)
+
+
+def packed_schedule(gemm: Gemm, kernel: Kernel) -> tuple[KernelSchedule, Member]:
+    """With its members. Without groups, both depend on M only through the number of rows of tiles."""
+    if gemm.groups:
+        schedule = schedule_for(gemm.extents, kernel)
+        return schedule, schedule.members(gemm)
+    key = kernel, gemm.batch, ceil_div(gemm.m, tiling_of(kernel).m), gemm.extents[2:]
+    if found := _packed.get(key):
+        return found
+    schedule = schedule_for(gemm.extents, kernel)
+    return _packed.keep(key, (schedule, Packed.of(schedule.members(gemm))))

@@ -3,6 +3,8 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from itertools import compress
+from operator import mul
 
 from falchion.core.dtypes import DType
 
@@ -13,7 +15,7 @@ WORKSPACE = -1
 
 
 def round_up(value: int, multiple: int) -> int:
-    return ceil_div(value, multiple) * multiple
+    return value + -value % multiple
 
 
 def ceil_div(value: int, divisor: int) -> int:
@@ -21,7 +23,19 @@ def ceil_div(value: int, divisor: int) -> int:
 
 
 def dense_strides(shape: Sequence[int]) -> tuple[int, ...]:
-    return tuple([math.prod(shape[axis + 1 :]) for axis in range(len(shape))])
+    strides, step = [], 1
+    for extent in reversed(shape):
+        strides.append(step)
+        step *= extent
+    return tuple(strides[::-1])
+
+
+def reach(shape: Sequence[int], strides: Sequence[int]) -> tuple[int, int]:
+    """The least and the greatest `dot(index, strides)` in an array that is not empty."""
+    total, low = sum(map(mul, shape, strides)) - sum(strides), 0
+    if strides and min(strides) < 0:
+        low = sum((extent - 1) * stride for extent, stride in zip(shape, strides, strict=True) if stride < 0)
+    return low, total - low
 
 
 @dataclass(unsafe_hash=True)  # Never modified, but a frozen one takes four times as long to make.
@@ -42,21 +56,14 @@ class Tensor:
     @property
     def distinct_elements(self) -> int:
         """Without the repeats of broadcast axes."""
-        if all(self.strides):
-            return self.elements
-        return math.prod([extent for extent, stride in self.axes if stride or not extent])
+        return 0 if 0 in self.shape else math.prod(compress(self.shape, self.strides))
 
     @property
     def span(self) -> tuple[int, int]:
         """The lowest byte and one past the highest, counted from the slot's pointer."""
-        low = high = 0
         if 0 in self.shape:
             return self.offset, self.offset
-        for extent, stride in self.axes:
-            if stride < 0:
-                low += (extent - 1) * stride
-            else:
-                high += (extent - 1) * stride
+        low, high = reach(self.shape, self.strides)
         return self.offset + low * self.dtype.size, self.offset + (high + 1) * self.dtype.size
 
     @property
@@ -89,7 +96,8 @@ class Tensor:
         return self.viewed(tuple([axis[0] for axis in axes]), tuple([axis[1] for axis in axes]))
 
     def permuted(self, order: Sequence[int]) -> "Tensor":
-        return self.viewed(tuple([self.shape[i] for i in order]), tuple([self.strides[i] for i in order]))
+        shape, strides = map(self.shape.__getitem__, order), map(self.strides.__getitem__, order)
+        return self.viewed(tuple(shape), tuple(strides))
 
     def sliced(self, axis: int, start: int, step: int) -> "Tensor":
         """With `start::step` of that axis."""

@@ -39,6 +39,7 @@ def get_target(name: str) -> Target | None:
     return emulated_target(number)
 
 
+@functools.lru_cache(maxsize=64)
 def _with_number(name: str) -> tuple[str, int]:
     family, number = parse_name(name)
     default = 90 if family == "emulator" else 0

@@ -1,6 +1,7 @@
 """Runs a pure elementwise function once for all the sizes whose extents are equal in the same places."""
 
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -42,6 +43,7 @@ def trace(
         return _resized(kept[0], dict(zip(kept[1], labels, strict=True)), arrays, run)
     found = run()
     if found.tape().is_elementwise and not any(result.halved for result in found.graph.results):
+        found = replace(found, suits_any_size=True)
         _traces.keep(key, (found, tuple(labels)))
     return found
 
@@ -57,4 +59,4 @@ def _resized(
 
     reads = [Read(arrays[x.tensor.slot], route(x.route)) for x in old.reads]
     results = [Output(resize(x.shape), x.dtype, route(x.route), x.converted, x.is_typed) for x in old.results]
-    return Trace(old.graph, tuple(reads), tuple(results), old.single, lambda: run().tape())
+    return Trace(old.graph, tuple(reads), tuple(results), old.single, lambda: run().tape(), True)

@@ -52,6 +52,7 @@ class Trace:
     results: tuple[Output, ...]
     single: bool  # Whether the function returned one value and no tuple.
     tape: Callable[[], "TypedTape"] = field(compare=False, repr=False)  # A reused trace must run again.
+    suits_any_size: bool = field(default=False, compare=False)  # Whether `reuse` may resize it.
 
     @property
     def terms(self) -> Mapping[str, Term]:

@@ -2,13 +2,13 @@
 
 import math
 from dataclasses import dataclass, replace
-from functools import cached_property
 from typing import NamedTuple
 
 from falchion.core.blocked import blocks_of, stored
 from falchion.core.dtypes import HALF, DType
 from falchion.core.errors import ConfigError
 from falchion.core.graph import Graph, Node, Result
+from falchion.core.memo import cached_property
 from falchion.core.problem import MAX_EXTENT, Epilogue, Groups
 from falchion.core.prologue import Bound, Prologue
 from falchion.core.tensor import Tensor

@@ -1,9 +1,10 @@
 """Runs a call: one look-up finds it prepared, or else it is prepared and kept."""
 
-import contextlib
+import functools
 import os
 import threading
 from collections.abc import Callable, Sequence
+from itertools import compress
 from typing import Any
 
 from falchion import devices
@@ -14,9 +15,11 @@ from falchion.core.errors import ArgumentTypeError
 from falchion.devices.cuda.context import LEGACY_STREAM, get_context
 from falchion.devices.cuda.memory import get_pool
 from falchion.fusion.dynamo import has_recent_torch, in_dynamo, untraced
+from falchion.ops import resizing
 from falchion.ops.operator import Operator
+from falchion.ops.overlap import check_apart
 from falchion.ops.prologues import names_of
-from falchion.ops.request import Request, make_request
+from falchion.ops.request import Request
 from falchion.ops.signature import RETRACE, Signature, read_call
 from falchion.ops.staging import Staged
 
@@ -35,42 +38,56 @@ if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_calls.clear)
 
 
+@functools.lru_cache(maxsize=256)
+class Frameworks:
+    """What the arrays' frameworks need around a launch. Calls that differ only in sizes share it."""
+
+    def __init__(
+        self, kinds: tuple[Kind, ...], names: tuple[str, ...], on_gpu: tuple[bool, ...], written: range
+    ) -> None:
+        """`written` are the slots of the outputs that are given. Those to allocate follow."""
+        self.names = names
+        self.tracing_checks = [
+            (hint, kind, names[kinds.index(kind)]) for kind in set(kinds) for hint in kind.tracing_hints
+        ]
+        hooks = [(slot, kinds[slot].before_write) for slot in written]
+        self.before_writes = [(slot, hook, names[slot]) for slot, hook in hooks if hook]
+        exports = [(slot, kinds[slot].export) for slot in range(written.stop, len(kinds))]
+        self.exports = [(slot, export) for slot, export in exports if export]
+        # The first framework that has streams lends its stream and its memory. Any others are guests.
+        with_streams = [kind for kind in dict.fromkeys(compress(kinds, on_gpu)) if kind.current_stream]
+        self.lender = with_streams[0] if with_streams else None
+        self.guests: list[Any] = [kind.current_stream for kind in with_streams[1:]]
+
+
 class Call:
     """All that can be worked out from a signature, laid out so that `dispatch` has little left to do."""
 
     def __init__(self, request: Request) -> None:
         problem, given, gpu = request.problem, request.given, request.gpu
-        kinds, layouts = request.kinds, request.layouts
+        kinds, layouts = request.kinds, tuple(request.layouts)
         device, self.gpu = devices.get_device(request.device), gpu
         # Capped, so that the longest lists cannot evict each other, or everything else, on every call.
         self.weight = min(len(layouts), MAX_PREPARED_ARRAYS // 4)
         self.pairs = request.pairs()
-        self.tracing_checks = [
-            (hint, kind, request.names[kinds.index(kind)])
-            for kind in set(kinds)
-            for hint in kind.tracing_hints
-        ]
-        hooks = [(slot, kinds[slot].before_write) for slot in range(request.first_output, given)]
-        self.before_writes = [(slot, hook, request.names[slot]) for slot, hook in hooks if hook]
-        self.allocators = [kinds[slot].allocator(layouts[slot]) for slot in range(given, len(layouts))]
-        exports = [(slot, kinds[slot].export) for slot in range(given, len(layouts))]
-        self.exports = [(slot, export) for slot, export in exports if export]
-        self.output_slots = request.output_slots
+        self.layouts = layouts if self.pairs else ()
+        on_gpu = tuple([x.gpu is not None for x in layouts])
+        shared = Frameworks(tuple(kinds), tuple(request.names), on_gpu, range(request.first_output, given))
+        self.names, self.tracing_checks, self.guests = shared.names, shared.tracing_checks, shared.guests
+        self.before_writes, self.exports, lender = shared.before_writes, shared.exports, shared.lender
+        self.current_stream: Any = lender and lender.current_stream
+        self.allocators = tuple([kinds[slot].allocator(layouts[slot]) for slot in range(given, len(layouts))])
+        self.output_slots = tuple(request.output_slots)
         self.single_slot = self.output_slots[0] if request.single else None
 
-        # The first framework that has streams lends its stream and its memory. Any others are guests.
-        on_gpu = dict.fromkeys(kind for kind, x in zip(kinds, layouts, strict=True) if x.gpu is not None)
-        frameworks: list[Kind] = [kind for kind in on_gpu if kind.current_stream]
-        self.current_stream: Any = frameworks[0].current_stream if frameworks else None
-        self.guests: list[Any] = [kind.current_stream for kind in frameworks[1:]]
-
-        prepared = device.prepare(problem, request.generate()[1])
+        prepared = device.prepare(problem, resizing.program_for(request))
         if request.staged:
             prepared = Staged(prepared, problem, request.staged, request.first_output, gpu)
         self.run, self.workspace_bytes = request.guarded(prepared).__call__, prepared.workspace_bytes
-        self.memory: Memory = HostMemory()
         if gpu is not None and self.workspace_bytes:
-            self.memory = workspace_memory(gpu, frameworks[0].workspace(gpu) if frameworks else get_pool(gpu))
+            self.memory: Memory = workspace_memory(gpu, lender.workspace(gpu) if lender else get_pool(gpu))
+        elif self.workspace_bytes:
+            self.memory = HostMemory()
 
     def queue(self, arrays: list[Any], pointers: list[int], scalars: Sequence[Any], stream: int) -> None:
         """Allocates the results, appends them to `arrays`, and launches. The caller has checked the rest."""
@@ -88,9 +105,15 @@ class Call:
 
 
 def prepared_call(signature: tuple[Any, ...], epilogue: Any) -> Call:
-    with contextlib.suppress(KeyError, TypeError):  # If something is unhashable, Request says what.
+    try:
         return _calls[signature]
-    request = make_request(Signature(*signature), epilogue)
+    except (KeyError, TypeError):  # If something is unhashable, Request says what.
+        pass
+    return _prepare(signature, epilogue)
+
+
+def _prepare(signature: tuple[Any, ...], epilogue: Any) -> Call:
+    request = resizing.request_for(Signature(*signature), epilogue)
     is_retraced = request.signature.epilogue is RETRACE
     key = (signature, names_of(epilogue), *request.traced) if is_retraced else signature
     try:
@@ -170,14 +193,14 @@ def launch(
         if preparers := PREPARERS[-1:]:
             call = preparers[0](signature, epilogue, pointers, scalars, loans, stream)
         else:
-            call = prepared_call(signature, epilogue)
+            call = _prepare(signature, epilogue)
 
     for hint, kind, name in call.tracing_checks:
         if hint():
             kind.refuse_tracing(name)
-    for output, other, low, high, pair in call.pairs:
-        if low < pointers[output] - pointers[other] < high:
-            pair.check(pointers[output] - pointers[other])
+    for output, other, low, high, may_coincide in call.pairs:
+        if low < (distance := pointers[output] - pointers[other]) < high and (distance or not may_coincide):
+            check_apart(call.names, call.layouts, output, other, distance)
     for slot, before_write, name in call.before_writes:
         before_write(arrays[slot], name)
 
@@ -233,6 +256,7 @@ def forget_calls() -> None:
     """Makes every call choose its config again."""
     with _calls_lock:
         _calls.clear()
+        resizing.forget()
 
 
 def reload() -> None:

@@ -40,6 +40,8 @@ class _Matmul(Operator):
             raise refusal(f"as many columns in a, {k}, as rows in b, {b_rows}{advice}")
         if max(m, n, k) > MAX_EXTENT:
             raise refusal(f"at most {MAX_EXTENT} rows and columns")
+        if len(a.shape) == len(b.shape) == 2:
+            return Matmul(a, b), rows + columns
         if any(x != y and 1 not in (x, y) for x, y in zip(a.shape[-3::-1], b.shape[-3::-1], strict=False)):
             raise refusal("leading axes that broadcast together")
         batch = _batch(a.shape, b.shape)

@@ -1,6 +1,5 @@
 """`grouped_matmul`, and the operator of its forms with offsets."""
 
-import functools
 import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
@@ -12,6 +11,7 @@ from falchion.core.blocked import Blocked, blocks_of, stored
 from falchion.core.config import Config
 from falchion.core.dtypes import I32, I64
 from falchion.core.errors import ArgumentError, ArgumentTypeError
+from falchion.core.memo import cached_property
 from falchion.core.problem import MAX_EXTENT, Epilogue, Groups, Matmul, Problem
 from falchion.core.prologue import Prologue
 from falchion.core.tensor import Tensor
@@ -34,7 +34,7 @@ class _OffsetsRequest(Request):
         assert isinstance(self.operation, Matmul) and self.operation.groups
         return self.operation.groups
 
-    @functools.cached_property
+    @cached_property
     def _group_strides(self) -> dict[int, int]:
         """By slot, of the arguments that have a matrix for each group and were traced as their first."""
         return {}
@@ -78,7 +78,7 @@ class _OffsetsRequest(Request):
         turned = prologue.transposed() if (side, self._groups.axis) == (0, "k") else prologue
         return replace(turned.mapped(self._for_each_group), offsets=self._groups.offsets)
 
-    @functools.cached_property
+    @cached_property
     def problem(self) -> Problem:
         problem = self._traced_problem()
         for source, _ in problem.copies_before:

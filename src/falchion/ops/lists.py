@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 from falchion import fusion
 from falchion.core.errors import ArgumentError, ArgumentTypeError
+from falchion.core.memo import cached_property
 from falchion.core.problem import Matmul, Operation, ProblemList, check_precision
 from falchion.core.tensor import Tensor
 from falchion.devices.base import Guarded, Prepared
@@ -94,7 +95,7 @@ class _ListRequest(Request):
                 )
         self.signature = self.signature._replace(out_dtype=tuple(x for x in dtypes for _ in range(count)))
 
-    @functools.cached_property
+    @cached_property
     def problem(self) -> ProblemList:
         count, problems = len(self._traced), []
         for i, (hooks, operation, trace, _) in enumerate(self._traced):
@@ -102,8 +103,8 @@ class _ListRequest(Request):
             problems.append(hooks.problem(trace, operation, outputs, self.signature.precision))
         return ProblemList(tuple(problems), tuple(scalars for *_, scalars in self._traced))
 
-    def pairs(self) -> list[tuple[int, int, int, int, Pair]]:
-        return []
+    def pairs(self) -> tuple[Pair, ...]:
+        return ()
 
     def guarded(self, prepared: Prepared) -> Prepared:
         if self.first_output == self.given:

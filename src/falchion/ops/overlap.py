@@ -3,12 +3,13 @@
 import functools
 from collections import defaultdict
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
 from falchion.arrays import Layout
 from falchion.core.errors import ArgumentError
+from falchion.core.memo import cached_property
 from falchion.core.problem import Problem
 from falchion.core.tensor import Tensor
 
@@ -27,7 +28,7 @@ def _share_memory(first: Layout, second: Layout, distance: int) -> bool:
 
 
 def overlaps_itself(layout: Layout) -> bool:
-    if layout.is_empty:
+    if layout.is_empty or _is_in_c_order(layout):
         return False
     # Two elements that collide differ first along some axis, and can be slid until one has index 0 there.
     shape: tuple[int, ...] = ()
@@ -42,47 +43,48 @@ def overlaps_itself(layout: Layout) -> bool:
     return False
 
 
-class Pair(NamedTuple):
-    """An output and another array that it must keep clear of."""
+def _is_in_c_order(layout: Layout) -> bool:
+    """Whether each axis steps over the whole of the later ones."""
+    reach = layout.dtype.size
+    for extent, stride in zip(layout.shape[::-1], layout.strides[::-1]):  # noqa: B905
+        if stride < reach:
+            return False
+        reach = extent * stride
+    return True
 
-    output_name: str
-    other_name: str
-    output: Layout
-    other: Layout
-    may_coincide: bool  # Whether each element is read, if at all, by the thread that then writes it.
 
-    def check(self, distance: int) -> None:
-        if not (self.may_coincide and distance == 0) and _share_memory(self.output, self.other, distance):
-            raise ArgumentError(
-                f"{self.output_name} overlaps {self.other_name}; expected an output to share memory with "
-                "nothing, or to be exactly the same view as an array that the epilogue reads"
-            )
+# An output's slot and another's, the open interval of distances at which their ranges meet, and whether they
+# may coincide: whether each element is read, if at all, by the thread that then writes it.
+Pair = tuple[int, int, int, int, bool]
+
+
+def check_apart(
+    names: Sequence[str], layouts: Sequence[Layout], output: int, other: int, distance: int
+) -> None:
+    if _share_memory(layouts[output], layouts[other], distance):
+        raise ArgumentError(
+            f"{names[output]} overlaps {names[other]}; expected an output to share memory with "
+            "nothing, or to be exactly the same view as an array that the epilogue reads"
+        )
 
 
 class Overlaps:
     """Keeps a call's outputs, which are its last slots, clear of its other arrays."""
 
     def __init__(
-        self, problems: Sequence[Problem], names: Sequence[str], layouts: Sequence[Layout], first_output: int
+        self, problems: Sequence[Problem], names: Sequence[str], layouts: Sequence[Layout], arguments: range
     ) -> None:
-        self._names, self._layouts, self._first_output = names, layouts, first_output
-        self._spans = [(slot, *x.span) for slot, x in enumerate(layouts) if not x.is_empty]
-        self._operands = {slot for problem in problems for slot in problem.slots_read_apart}
-        self._users: dict[int, list[Problem]] = defaultdict(list)
-        for problem in problems:
-            for slot in {tensor.slot for tensor in problem.epilogue.inputs}:
-                self._users[slot].append(problem)
+        """`arguments` are the slots between the operands and the outputs."""
+        self._problems, self._names, self._layouts, self._arguments = problems, names, layouts, arguments
+        self._spans = [(slot, *x.span) for slot, x in enumerate(layouts) if 0 not in x.shape]
         self._passed: Sequence[int] = ()
 
-    def pairs(self) -> list[tuple[int, int, int, int, Pair]]:
-        """Two slots, the open interval of distances at which their ranges meet, and the exact test."""
-        return [
-            (output, other, low - end, high - start, self._pair(output, other))
-            for output, start, end in self._spans
-            if output >= self._first_output
-            for other, low, high in self._spans
-            if other < output
-        ]
+    def pairs(self) -> tuple[Pair, ...]:
+        pairs = []
+        for position, (output, start, end) in enumerate(self._spans):
+            for other, low, high in self._spans[:position] if output >= self._arguments.stop else ():
+                pairs.append((output, other, low - end, high - start, self._may_coincide(output, other)))
+        return tuple(pairs)
 
     def sweep(self, pointers: Sequence[int]) -> None:
         """For more arrays than can be checked in pairs: sorting finds those whose ranges meet."""
@@ -93,20 +95,38 @@ class Overlaps:
         begun: tuple[list[tuple[int, int]], ...] = ([], [])
         ranges = [(pointers[slot] + low, pointers[slot] + high, slot) for slot, low, high in self._spans]
         for low, high, slot in sorted(ranges):
-            is_output = slot >= self._first_output
+            is_output = slot >= self._arguments.stop
             for others in begun[not is_output :]:
                 others[:] = [other for other in others if other[0] > low]
                 for earlier, later in (sorted((slot, other)) for _, other in others):
-                    self._pair(later, earlier).check(pointers[later] - pointers[earlier])
+                    distance = pointers[later] - pointers[earlier]
+                    if distance or not self._may_coincide(later, earlier):
+                        check_apart(self._names, self._layouts, later, earlier, distance)
             begun[is_output].append((high, slot))
         self._passed = pointers
 
-    def _pair(self, output: int, other: int) -> Pair:
-        first, second = self._layouts[output], self._layouts[other]
-        same = other < self._first_output and other not in self._operands
-        same = same and sorted(first.axes) == sorted(second.axes)
-        same = same and all(_in_step(problem, output, other) for problem in self._users[other])
-        return Pair(self._names[output], self._names[other], first, second, same)
+    def _may_coincide(self, output: int, other: int) -> bool:
+        if other not in self._arguments:
+            return False
+        if (
+            sorted(self._layouts[output].axes) != sorted(self._layouts[other].axes)
+            or other in self._read_apart
+        ):
+            return False
+        return all(_in_step(problem, output, other) for problem in self._users[other])
+
+    @cached_property
+    def _read_apart(self) -> set[int]:
+        return {slot for problem in self._problems for slot in problem.slots_read_apart}
+
+    @cached_property
+    def _users(self) -> dict[int, list[Problem]]:
+        """By slot, the problems whose epilogues read it."""
+        users = defaultdict(list)
+        for problem in self._problems:
+            for slot in {tensor.slot for tensor in problem.epilogue.inputs}:
+                users[slot].append(problem)
+        return users
 
 
 def _in_step(problem: Problem, output: int, other: int) -> bool:

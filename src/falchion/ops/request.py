@@ -1,6 +1,5 @@
 """Checks a call and turns it into a Problem. It sees only the signature, so nothing else can go stale."""
 
-import functools
 import itertools
 import logging
 import os
@@ -14,11 +13,12 @@ from falchion.core.config import Config
 from falchion.core.convolution import CHANNELS_LAST, Convolution
 from falchion.core.dtypes import BF16, FP8, HALF, I32, INT8, DType, as_dtype
 from falchion.core.errors import ArgumentError, ArgumentTypeError
+from falchion.core.memo import cached_property
 from falchion.core.problem import Problem, ProblemList, accumulator_type, check_precision, problems_in
 from falchion.core.tensor import Tensor
 from falchion.devices.base import Prepared
 from falchion.fusion.tracer import Output
-from falchion.lowering import lower
+from falchion.lowering import Lowered, LoweredList, lower
 from falchion.ops.names import indexed
 from falchion.ops.overlap import Overlaps, Pair, overlaps_itself
 from falchion.ops.prologues import Tracing, covering, names_of
@@ -38,6 +38,8 @@ def default_output_type(a: DType, b: DType) -> DType:
 
 class Request:
     """`names`, `kinds` and `layouts` are by slot: the arrays that were given, then those to allocate."""
+
+    template: object = None  # `resizing` gives the same one to requests that differ only in their rows.
 
     def __init__(self, signature: Signature, epilogue: Any) -> None:
         self.signature = signature
@@ -61,7 +63,7 @@ class Request:
         self.results, self.single = self._trace(epilogue)
         self.output_slots = self._place_results()
 
-    @functools.cached_property
+    @cached_property
     def problem(self) -> Problem | ProblemList:
         return self._traced_problem()
 
@@ -69,23 +71,27 @@ class Request:
         outputs = [self.tensors[slot] for slot in self.output_slots]
         return self.hooks.problem(self.trace, self.operation, outputs, self.signature.precision)
 
-    def pairs(self) -> list[tuple[int, int, int, int, Pair]]:
+    def pairs(self) -> tuple[Pair, ...]:
         """The arrays whose overlap is checked on every call."""
-        return self._overlaps().pairs() if self.first_output < self.given else []
+        return self._overlaps().pairs() if self.first_output < self.given else ()
 
     def _overlaps(self) -> Overlaps:
-        return Overlaps(problems_in(self.problem), self.names, self.layouts[: self.given], self.first_output)
+        arguments = range(len(self.signature.operator.operands), self.first_output)
+        return Overlaps(problems_in(self.problem), self.names, self.layouts[: self.given], arguments)
 
     def guarded(self, prepared: Prepared) -> Prepared:
         """With any further check that each call needs before it launches."""
         return prepared
 
+    @cached_property
+    def lowered(self) -> Lowered | LoweredList | None:
+        target = devices.get_target(self.device)
+        return lower(self.problem, target) if target else None
+
     def generate(self) -> tuple[tuner.Choice, Program] | tuple[None, None]:
         """The config and the launches. The cpu device has neither."""
-        target = devices.get_target(self.device)
-        if target is None:
+        if (lowered := self.lowered) is None:
             return None, None
-        lowered = lower(self.problem, target)
         choice = tuner.choose(lowered, self.signature.config)
         if _log.isEnabledFor(logging.INFO):
             _log.info("%s: %s %s", tuner.title(lowered), choice.reason, choice.config)

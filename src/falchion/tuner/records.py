@@ -179,6 +179,11 @@ def near(lowered: Lowered | LoweredList, wanted: Config) -> Iterator[Record]:
     return filter(None, (read(path) for *_, path in sorted(found)))
 
 
+def may_have(key: dict[str, str]) -> bool:
+    """False if there is no record with this key, for any sizes."""
+    return os.access(_folder_of(key), os.F_OK)
+
+
 def paths() -> list[Path]:
     return sorted(path for group in folder().glob("[0-9a-f]" * 16) for path in _files(group))
 

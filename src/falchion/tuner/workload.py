@@ -51,7 +51,9 @@ def workload_of(gemm: Gemm, swapped: bool = False) -> Workload:
             total += x.distinct_elements * x.dtype.size * (rounded if grows else rows)
         return total // rows
 
-    elements = a.tensor.distinct_elements * rounded // rows, b.tensor.distinct_elements
+    first = a.tensor
+    growth = rounded if patches or first.strides[-2] else rows
+    elements = first.distinct_elements * growth // rows, b.tensor.distinct_elements
     moved = (0, 0)
     if a.prologue or b.prologue:
         moved_a, moved_b = (

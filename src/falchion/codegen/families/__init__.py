@@ -10,7 +10,7 @@ from falchion.core.config import Config
 from falchion.core.target import Target
 from falchion.lowering.traits import Traits
 
-__all__ = ["FAMILIES", "Simt", "kernel_for"]
+__all__ = ["FAMILIES", "Simt", "Sm90", "kernel_for"]
 
 # From the fastest. `core.config.FAMILY_NAMES` has the same names.
 FAMILIES: dict[str, type[Kernel]] = {kind.family: kind for kind in (Sm90, Sm80, Simt)}
