@@ -125,14 +125,7 @@ def _prepare(signature: tuple[Any, ...], epilogue: Any) -> Call:
     return call
 
 
-find_call = _calls.get
-
-
-def add_alias(key: object, signature: tuple[Any, ...]) -> None:
-    """Lets `find_call` reach a signature's call by a cheaper key, until calls are next forgotten."""
-    with _calls_lock:
-        if call := _calls.get(signature):
-            _keep(key, call)
+find_call = _calls.get  # By a signature, or by an alias that `launch` was given.
 
 
 def _keep(key: object, call: Call) -> None:
@@ -183,10 +176,14 @@ def launch(
     scalars: list[Any],
     loans: list[Loan],
     stream: Any,
+    alias: object = None,
 ) -> Any:
-    """Runs what `read_call` has read. Each function call here is a few percent of a GEMM's host time."""
+    """Runs what `read_call` has read. Each function call here is a few percent of a GEMM's host time.
+
+    `alias` is a key that stands for the signature, and is cheaper to hash.
+    """
     try:
-        call = _calls.get(signature)
+        call = _calls.get(alias or signature)
     except TypeError:
         call = None
     if call is None:
@@ -194,6 +191,10 @@ def launch(
             call = preparers[0](signature, epilogue, pointers, scalars, loans, stream)
         else:
             call = _prepare(signature, epilogue)
+        if alias:
+            with _calls_lock:
+                if _calls.get(signature) is call:
+                    _keep(alias, call)
 
     for hint, kind, name in call.tracing_checks:
         if hint():

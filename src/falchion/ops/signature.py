@@ -17,6 +17,7 @@ from falchion.ops.prologues import Hooks, names_of
 _DEVICE_VARIABLE = os.environ.encodekey("FALCHION_DEVICE")
 # Stands for the fingerprint of a function that has none.
 RETRACE = object()
+_NUMBERS = (float, int)
 INT64 = range(-(2**63), 2**63)
 FEW_ARRAYS = 8  # More than these are quicker to read together.
 
@@ -45,7 +46,7 @@ def array_names(operator: Operator, args: tuple[Any, ...], out: tuple[bool, ...]
     ]
 
 
-def too_large(name: str, value: int) -> ArgumentError:
+def too_large(name: str, value: object) -> ArgumentError:
     return ArgumentError(f"{name} is {value}; expected an integer that fits in int64")
 
 
@@ -126,13 +127,13 @@ def _read_args(args: Any, arrays: list[Any], scalars: list[Any], functions: Any)
             continue
         if isinstance(value, np.generic):
             value = value.item()
-        scalar_type: type | None = None
-        if isinstance(value, float):
-            scalar_type = float
-        elif isinstance(value, int):
-            scalar_type = bool if isinstance(value, bool) else int
-            if not INT64.start <= value < INT64.stop:
-                raise too_large(names_of(functions).entry(name), value)
-        (arrays if scalar_type is None else scalars).append(value)
+        if not isinstance(value, _NUMBERS):
+            arrays.append(value)
+            names.append((name, None))
+            continue
+        scalar_type = float if isinstance(value, float) else bool if isinstance(value, bool) else int
+        if scalar_type is int and not INT64.start <= value < INT64.stop:
+            raise too_large(names_of(functions).entry(name), value)
+        scalars.append(value)
         names.append((name, scalar_type))
     return tuple(names)

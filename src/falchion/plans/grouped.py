@@ -23,7 +23,7 @@ class _ListRunner(Runner):
         with self._bound._undone_on_error():
             if not (prepared := self._prepare(inputs)):
                 return RunResult([], tuple([] for _ in self.settings.epilogue.outputs), None)
-            (call, _, gpu, current_stream, warnings), keywords = prepared
+            (call, _, gpu, current_stream, warnings, _), keywords = prepared
             results = ops.grouped_matmul(inputs.A, inputs.B, **keywords)
         self.latest = call
         self.warn(warnings, reads_c="C" in keywords["args"])

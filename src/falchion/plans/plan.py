@@ -182,7 +182,7 @@ class Plan:
     def _inputs(
         self, A: Any, B: Any, C: Any, D: Any, alpha: Any, beta: Any, visitor_args: Any, stream: Any
     ) -> Inputs:
-        return Inputs(
+        given = (
             self.A if A is None else A,
             self.B if B is None else B,
             self.C if C is None else C,
@@ -191,7 +191,9 @@ class Plan:
             self.beta if beta is None else beta,
             visitor_args,
             None if stream is None else stream_handle(stream),
+            None,
         )
+        return tuple.__new__(Inputs, given)  # In half the time of the constructor.
 
     def _run(self, runner: Runner, inputs: Inputs, sync: bool, print_module: bool) -> RunResult:
         result = runner.run(inputs)

@@ -41,6 +41,7 @@ class _Checked(NamedTuple):
     gpu: int | None  # None if all arrays are on the host, so that the call itself waits.
     current_stream: Any  # The getter of a framework that has streams and an array in the call, if any.
     warnings: dict[str, str]  # Not logged yet, by the array's name.
+    alias: object  # For the signature, whose config is slow to hash.
 
 
 class Runner:
@@ -88,8 +89,8 @@ class Runner:
         arrays = [A, B]
         try:
             checked, pointers, scalars, loans = self.read(arrays, variant, args, out, stream)
-            call, signature, gpu, current_stream, warnings = checked
-            results = launch(signature, call.epilogue, arrays, pointers, scalars, loans, stream)
+            call, signature, gpu, current_stream, warnings, alias = checked
+            results = launch(signature, call.epilogue, arrays, pointers, scalars, loans, stream, alias)
         except (ArgumentError, ArgumentTypeError):
             if self._ignores_c(args, beta):  # Nothing was launched.
                 return self.run(inputs._replace(C=None))
@@ -142,12 +143,13 @@ class Runner:
         if checked is None:
             if len(self._checked) >= MAX_CALLS:
                 self._checked.clear()
-            call, *rest = self._check(arrays[:2], variant, args, out, stream)
-            checked = self._checked[key] = _Checked(call, call.signature(Signature(*key)), *rest)
+            call, gpu, current_stream, warnings = self._check(arrays[:2], variant, args, out, stream)
+            signature = call.signature(Signature(*key))
+            checked = self._checked[key] = _Checked(call, signature, gpu, current_stream, warnings, object())
         return checked, pointers, scalars, loans
 
     def _check(self, operands: Any, variant: Any, args: Any, out: Any, stream: int | None) -> tuple[Any, ...]:
-        """The fields of `_Checked` but the signature."""
+        """The fields of `_Checked` but the signature and its alias."""
         epilogue, on_gpu, warnings = self.settings.epilogue, [], {}
 
         def read(name: str, array: Any, declared: Declared | None) -> Layout:

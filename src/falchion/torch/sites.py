@@ -13,7 +13,7 @@ from falchion.devices.cuda.context import LEGACY_STREAM
 from falchion.fusion.dynamo import untraced
 from falchion.ops.arguments import read_arguments
 from falchion.ops.definitions import DEFINITIONS
-from falchion.ops.dispatch import Call, add_alias, find_call, launch
+from falchion.ops.dispatch import Call, find_call, launch
 from falchion.torch.fake import Invocation, fake_results
 
 _read = reader_for(torch.Tensor)
@@ -38,15 +38,16 @@ class CallSite:
         first = tensors[0]
         if is_fake(first):
             return fake_results(self._described(tensors, constants, scalars))
-        key, pointers = [self, constants, self.setting(first)], []
+        key, pointers, previous = [self, constants, self.setting(first)], [], None
         try:
             for x in tensors:
                 if x is None:
                     key.append(None)
-                else:
-                    pointer, form, _ = _read(x, None)
-                    pointers.append(pointer)
-                    key.append(form)
+                    continue
+                if x is not previous:
+                    (pointer, form, _), previous = _read(x, None), x
+                pointers.append(pointer)
+                key.append(form)
         except RuntimeError:  # The tensor has no memory, as `prepare` will explain.
             return self.prepare(None, [], tensors, constants, scalars)
         if call := find_call(tuple(key)):
@@ -72,9 +73,8 @@ class CallSite:
         given = read_arguments(DEFINITIONS[invocation.operation].function, (), keywords)
         same = zip(given.pointers, pointers, given.arrays, strict=True)
         is_in_place = key and not given.loans and all(p == q or not x.numel() for p, q, x in same)
-        results = launch(given.signature, given.functions, given.arrays, *given[2:6])
-        if is_in_place:
-            add_alias(key, given.signature)
+        alias = key if is_in_place else None
+        results = launch(given.signature, given.functions, given.arrays, *given[2:6], alias)
         return list(results) if isinstance(results, tuple) else [results]
 
 
