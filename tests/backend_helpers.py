@@ -13,6 +13,7 @@ from torch.utils._pytree import tree_leaves
 
 from falchion.torch import fusion_report
 from falchion.torch.backend import compile_graph
+from falchion.torch.backend.options import Options
 from falchion.torch.backend.rewrite import FuseEpilogues
 
 ALWAYS = partial(compile_graph, options={"falchion.offload": "always"})
@@ -20,7 +21,7 @@ DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
 
 
 def rewritten(graph, example_inputs):
-    FuseEpilogues("always")(graph.graph)
+    FuseEpilogues(Options("always"))(graph.graph)
     graph.graph.lint()
     assert not any(
         type(node.meta.get("val")) is int for node in graph.graph.nodes if node.args

@@ -337,3 +337,21 @@ def test_a_graphs_kernels_are_compiled_ahead_and_only_once(tmp_path, monkeypatch
     report_of(model, randn(300, 24, dtype=torch.float16, device="cuda", grad=True), backend=ALWAYS)
     assert len(dict(built)) == len(built) > 2
     assert all(name.startswith("falchion-nvrtc") for _, name in built)
+
+
+@pytest.mark.parametrize("where", ["emulator", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_batch_invariant_rows_have_the_same_bits_in_any_batch(where, monkeypatch, tmp_path):
+    monkeypatch.setenv("FALCHION_DEVICE", where)
+    monkeypatch.setenv("FALCHION_CACHE_DIR", str(tmp_path))
+    shapes = [(3000 if where == "cuda" else 300, 4096), (24, 4096)]
+    x, w = (randn(*shape, device="cuda" if where == "cuda" else "cpu").half() for shape in shapes)
+    options = {"falchion.batch_invariant": True}
+    compiled = torch.compile(lambda x: F.linear(x, w).float() * 3, backend="falchion", options=options)
+    whole = compiled(x)
+    torch.testing.assert_close(whole, x.float() @ w.float().T * 3, rtol=2**-10, atol=0.05)
+    with fl.tuning(mode="first") as tunings:
+        for rows in 1, 130:
+            assert torch.equal(compiled(x[:rows]), whole[:rows])
+    assert {(tuning.config.split_k, tuning.config.stream_k) for tuning in tunings} == {(1, False)}
+    with pytest.raises(fl.ArgumentError, match="expected 'always' with"):
+        compile_graph(None, [], options=options | {"falchion.offload": "auto"})

@@ -16,6 +16,7 @@ from torch._inductor.decomposition import select_decomp_table
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.nn import functional as F
 
+from falchion.torch.backend.options import Options
 from falchion.torch.backend.rewrite import FuseEpilogues
 
 FLOATS = {"bf16": torch.bfloat16, "f16": torch.float16, "f32": torch.float32, "f64": torch.float64}
@@ -210,7 +211,7 @@ def traced(function, inputs):
 def with_our_pass(function, inputs):
     """What is not fused runs eagerly, which spares Inductor's compile."""
     module = traced(function, inputs)
-    FuseEpilogues()(module.graph)
+    FuseEpilogues(Options())(module.graph)
     module.graph.lint()
     module.recompile()
     return module

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from falchion.core.config import Config
 from falchion.core.dtypes import as_dtype
 from falchion.core.errors import ArgumentError, ArgumentTypeError
 from falchion.fusion.dynamo import in_dynamo
@@ -20,7 +21,7 @@ from falchion.torch.registry import define
 from falchion.torch.sites import CallSite
 
 _HOOKS = ("epilogue", "prologue_a", "prologue_b")
-_KEYWORDS = (*_HOOKS, "out_dtype", "precision", "like_cudnn", "device")
+_KEYWORDS = (*_HOOKS, "out_dtype", "precision", "like_cudnn", "device", "config")
 
 
 # The operator has a list for each, since torch.export cannot save one of mixed scalars.
@@ -72,6 +73,8 @@ def site_of(call: str) -> CallSite:
     """Its constants are a gradient's shape, and how many of the scalars are bools and how many ints."""
     operation, names, given = parse_call(call)
     keywords = {name: value for name, value in given.items() if name != "like_cudnn"}
+    if "config" in keywords:
+        keywords["config"] = Config(**keywords["config"])
 
     def describe(*given: Any, scalars: Sequence[Any] = ()) -> Invocation:
         *tensors, shape, _, _ = given

@@ -6,12 +6,10 @@ from typing import Any
 
 import torch
 
-from falchion.core.errors import ArgumentError
+from falchion.torch.backend.options import Options
 from falchion.torch.backend.report import fusion_report
 
 __all__ = ["compile_graph", "fusion_report"]
-
-POLICIES = ("auto", "always", "never")
 
 
 def compile_graph(
@@ -20,7 +18,7 @@ def compile_graph(
     mode: str | None = None,
     options: Mapping[str, Any] | None = None,
 ) -> Any:
-    """`mode` and `options` are Inductor's, but for the option `falchion.offload`."""
+    """`mode` and `options` are Inductor's, but for the options that start with `falchion.`."""
     # Importing Inductor takes a second, which those who only use the operators are spared.
     from torch._inductor import list_mode_options
     from torch._inductor.compile_fx import compile_fx
@@ -29,29 +27,17 @@ def compile_graph(
     from falchion.torch.backend.rewrite import FuseEpilogues
 
     given = {name.replace("-", "_"): setting for name, setting in (options or {}).items()}
-    policy = _policy(given)
+    ours = Options.taken_from(given)
     settings = {
-        "shape_padding": policy == "never",  # It pads operands for cuBLAS's sake, and times cuBLAS to decide.
+        "shape_padding": ours.offload
+        == "never",  # It pads operands for cuBLAS's sake, and times cuBLAS to decide.
         **list_mode_options(mode or "default"),
         **given,
-        "post_grad_custom_pre_pass": FuseEpilogues(policy),
+        "post_grad_custom_pre_pass": FuseEpilogues(ours),
     }
-    if policy != "never":
+    if ours.offload != "never":
         inline_operators(graph)
     return compile_fx(graph, example_inputs, config_patches=settings)
-
-
-def _policy(options: dict[str, Any]) -> str:
-    """Takes our option out of Inductor's."""
-    ours = {name: options.pop(name) for name in list(options) if name.lower().startswith("falchion")}
-    policy = "auto"
-    for name, value in ours.items():
-        policy = str({True: "always", False: "never"}[value] if isinstance(value, bool) else value).lower()
-        if name.lower() not in ("falchion.offload", "falchion_offload") or policy not in POLICIES:
-            raise ArgumentError(
-                f"options has {name!r}: {value!r}; expected 'falchion.offload', with one of {POLICIES}"
-            )
-    return policy
 
 
 # PyTorch registers an entry point itself, and refuses a name that it has already.

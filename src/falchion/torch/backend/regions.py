@@ -65,8 +65,11 @@ def base(node: Node) -> Node:
     return base(node.all_input_nodes[0]) if node.target in RESHAPES else node
 
 
-def region_of(gemm: GemmNode) -> Region:
-    """The region that stores the fewest bytes beyond what Inductor would. Of equals, the longest."""
+def region_of(gemm: GemmNode, batch_invariant: bool) -> Region:
+    """The region that stores the fewest bytes beyond what Inductor would. Of equals, the longest.
+
+    What is fused decides what is rounded, so with `batch_invariant` the number of rows has no say.
+    """
 
     def stored_bytes(region: Region) -> int:
         return sum(value(x).element_size() for x in region.outputs if not is_stored_anyway(x))
@@ -75,6 +78,8 @@ def region_of(gemm: GemmNode) -> Region:
     regions = []
     for region in map(_without_repeats, _growing(gemm, refusals)):
         misfit = _why_unfit(region)
+        if not batch_invariant and _makes_small_batches(region):
+            misfit = "would split the GEMM into a batch of short ones"
         regions += [] if misfit else [region]
         refusals[region.nodes[-1]] = misfit or "would make the GEMM store more bytes"
     best = min(reversed(regions), key=stored_bytes)
@@ -152,8 +157,7 @@ def _joined(region: Region, node: Node) -> Region | str:
     computed = list(dict.fromkeys([*region.computed, *earlier, node]))
     if len(computed) > MAX_OPERATIONS:
         return f"would pass the limit of {MAX_OPERATIONS} operations"
-    longer = Region(region.gemm, [*region.nodes, node], computed)
-    return "would split the GEMM into a batch of short ones" if _makes_small_batches(longer) else longer
+    return Region(region.gemm, [*region.nodes, node], computed)
 
 
 def _without_repeats(region: Region) -> Region:

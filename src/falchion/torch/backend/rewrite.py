@@ -26,6 +26,7 @@ from falchion.torch.backend.nodes import (
     same_shape,
     value,
 )
+from falchion.torch.backend.options import Options
 from falchion.torch.backend.regions import Region, base, region_of
 from falchion.torch.fused import FUSED, add_node
 
@@ -36,8 +37,8 @@ _UNCOPIED = "falchion_uncopied"  # In the meta of a copy that only restores eage
 class FuseEpilogues(CustomGraphPass):
     """Runs on the forward graph and on the backward one, after decomposition and partitioning."""
 
-    def __init__(self, policy: str = "auto") -> None:
-        self.policy = policy
+    def __init__(self, options: Options) -> None:
+        self.options = options
 
     def __call__(self, graph: Graph) -> None:
         rounding.mark_sensitive(graph)
@@ -65,11 +66,11 @@ class FuseEpilogues(CustomGraphPass):
         """Returns what the report says of it."""
         if reason := gemm.why_not():
             return f"is left to PyTorch: {reason}"
-        region, graph = region_of(gemm), gemm.node.graph
+        region, graph = region_of(gemm, self.options.batch_invariant), gemm.node.graph
         outcome = report.fusion_of(region)
         with graph.inserting_before(gemm.node):
-            results = _fused_results(region)
-            if reason := offload.why_not(region, results[0].all_input_nodes[0], self.policy):
+            results = _fused_results(region, self.options)
+            if reason := offload.why_not(region, results[0].all_input_nodes[0], self.options.offload):
                 for result in results:
                     erase_if_unused(result)
                 return f"is left to PyTorch: {reason}"
@@ -81,10 +82,10 @@ class FuseEpilogues(CustomGraphPass):
     def uuid(self) -> bytes | None:
         """Part of the keys of PyTorch's caches. None bypasses them, since a hit would report nothing."""
         files = tuple(sorted(map(str, Path(__file__).parents[2].rglob("*.py"))))
-        return None if report.is_wanted() else get_hash_for_files(files, self.policy)
+        return None if report.is_wanted() else get_hash_for_files(files, repr(self.options))
 
 
-def _fused_results(region: Region) -> list[Node]:
+def _fused_results(region: Region, options: Options) -> list[Node]:
     """Returns a node for each of the region's outputs."""
     gemm, view = region.gemm, region.view
     own = value(gemm.node).shape
@@ -118,6 +119,7 @@ def _fused_results(region: Region) -> list[Node]:
         args[_BIAS] = as_argument(gemm.bias, gemm.node)
     keywords = {"epilogue": _recipe(region, names), "args": args, **gemm.geometry}
     keywords |= {"like_cudnn": True} if gemm.geometry else {}
+    keywords |= {"config": {"split_k": 1, "stream_k": False}} if options.batch_invariant else {}
     shape = _sizes(gemm.like) if gemm.like else []
     operands = (first, second, gemm.offsets) if gemm.offsets else (first, second)
     return add_node(gemm.node.graph, gemm.function, operands, DIRECT, shape=shape, **keywords)
