@@ -145,7 +145,6 @@ def _quantised(row: Row, new: Arrays) -> RowCall:
 
 
 def _convolution(row: Row, new: Arrays) -> RowCall:
-    """On channels-last tensors."""
     batch, side, channels, filters, taps, stride, padding = row.shape
     x, w = (batch, channels, side, side), (filters, channels, taps, taps)
     y = batch, filters, row.output_side, row.output_side
@@ -155,18 +154,21 @@ def _convolution(row: Row, new: Arrays) -> RowCall:
         "wgrad": (fl.conv2d_wgrad, y, x, w, batch * row.output_side**2),
     }
     function, first, second, result, terms = kinds[row.conv]
-    a, b = _channels_last(new.random(*first)), _channels_last(new.random(*second))
-    out = torch.empty_like(new.result(*result), memory_format=torch.channels_last)
+    order, tf32 = torch.channels_last if row.layout == "nhwc" else torch.contiguous_format, row.type == "tf32"
+    a, b = (new.random(*shape).contiguous(memory_format=order) for shape in (first, second))
+    out = torch.empty_like(new.result(*result), memory_format=order)
     b /= math.sqrt(terms)  # Keeps results near 1, well within f16.
     operands = (a, b) if row.conv == "fprop" else (a, b, result)
     plain = partial(function, *operands, stride=stride, padding=padding, out=out)
+    plain = partial(plain, precision="tf32") if tf32 else plain
     unread_bytes = 0
     if taps < stride and row.conv != "dgrad":  # The filter skips pixels of x.
         unread_bytes = batch * channels * (side**2 - min(side, row.output_side * taps) ** 2) * a.itemsize
     if not row.epilogue:
         eager = partial(_convolve, row, out)
-        return RowCall(plain, (a, b), eager, {"cuDNN": partial(with_cudnn, eager)}, terms, None, unread_bytes)
-    args = {"bias": new.random(filters, 1, 1), "residual": _channels_last(new.random(*y))}
+        cudnn = partial(with_cudnn, eager, tf32=tf32)
+        return RowCall(plain, (a, b), eager, {"cuDNN": cudnn}, terms, None, unread_bytes)
+    args = {"bias": new.random(filters, 1, 1), "residual": new.random(*y).contiguous(memory_format=order)}
     ours = partial(plain, epilogue=_bias_residual_relu, args=args, out=torch.empty_like(out))
     eager = partial(_eager_block, row)
     peers: Any = {"cuDNN": partial(with_cudnn, eager), "cuDNN fused": partial(with_cudnn, _fused_block, row)}
@@ -196,10 +198,6 @@ def _bias_residual_relu(accum: Any, bias: Any, residual: Any) -> Any:
     return fl.relu(accum + bias + residual)
 
 
-def _channels_last(array: Tensor) -> Tensor:
-    return array.contiguous(memory_format=torch.channels_last)
-
-
 def _convolve(row: Row, result: Tensor, a: Tensor, b: Tensor) -> Tensor:
     """`result` gives only its shape and layout."""
     stride, padding = ([value] * 2 for value in row.shape[-2:])
@@ -221,7 +219,9 @@ def _fused_block(row: Row, x: Tensor, w: Tensor, bias: Tensor, residual: Tensor)
     return torch.cudnn_convolution_add_relu(x, w, residual, 1, bias.flatten(), stride, padding, [1, 1], 1)
 
 
-def with_cudnn(function: Callable[..., Any], *arguments: Any, benchmark: bool = True) -> Any:
+def with_cudnn(
+    function: Callable[..., Any], *arguments: Any, benchmark: bool = True, tf32: bool = False
+) -> Any:
     """Calls `function` with cuDNN choosing its kernels by timing them."""
-    with torch.backends.cudnn.flags(enabled=True, benchmark=benchmark, allow_tf32=False):
+    with torch.backends.cudnn.flags(enabled=True, benchmark=benchmark, allow_tf32=tf32):
         return function(*arguments)

@@ -55,7 +55,7 @@ class Case:
         compiled: Callable[..., Any] = torch.compile(
             self.calls[0].eager, mode=mode, dynamic=False, fullgraph=True
         )
-        compiled = partial(with_cudnn, compiled) if self.row.conv else compiled
+        compiled = partial(with_cudnn, compiled, tf32=self.row.type == "tf32") if self.row.conv else compiled
         return Rotating([partial(compiled, *call.inputs) for call in self.calls])
 
     def check(self, config: Config | None = None) -> None:

@@ -30,9 +30,10 @@ _OPERATIONS_PER_CLOCK = {
     100: (8192, 8192, 16384, 16384, 4096, 256, 128),
     120: (1024, 1024, 2048, 2048, 512, 256, 4),
 }
+_KINDS = ("fprop", "dgrad", "wgrad")
 _CONVOLUTION_SUITES = {
     "prologue.masks": ("fprop", None),
-    **{f"conv.{kind}": (kind, None) for kind in ("fprop", "dgrad", "wgrad")},
+    **{f"conv.{kind}": (kind, None) for kind in _KINDS},
     "conv.fused": ("fprop", "bias_residual_relu"),
 }
 
@@ -105,6 +106,7 @@ def select_models(names: Sequence[str]) -> dict[str, Model]:
 def suites() -> dict[str, list[Row]]:
     tables = _read("workloads.toml")
     layers = [tuple(shape) for shape in tables.pop("conv")["rows"]]
+    other_layers = tables.pop("layers")
     known = {
         suite: [
             Row(tuple(shape), layout, element, epilogue, suite)
@@ -118,6 +120,12 @@ def suites() -> dict[str, list[Row]]:
         known[suite] = [replace(row, suite=suite) for row in known["gemm.small"] if row.shape[0] <= 64]
     for suite, (kind, epilogue) in _CONVOLUTION_SUITES.items():
         known[suite] = [Row(shape, "nhwc", "f16", epilogue, suite, kind) for shape in layers]
+    for suite, table in other_layers.items():
+        known[suite] = [
+            Row(tuple(shape), table["layout"], table["type"], None, suite, kind)
+            for shape in table["rows"]
+            for kind in _KINDS
+        ]
     return known | _random_suites()
 
 
@@ -138,7 +146,7 @@ def _random_suites() -> dict[str, list[Row]]:
     for unit in ([1, 8, 64] * 14)[:40]:
         shape = tuple(size(least, 8192, unit) for least in (16, 256, 256))
         gemms.append(Row(shape, generator.choice(LAYOUTS[:3]), suite="random.gemm"))
-    for kind in (["fprop", "dgrad", "wgrad"] * 7)[:20]:
+    for kind in (_KINDS * 7)[:20]:
         taps, stride = generator.choice([1, 3, 3, 5]), generator.choice([1, 1, 2])
         shape = (size(8, 128), size(7, 96), size(16, 512, 8), size(16, 512, 8), taps, stride, taps // 2)
         layers.append(Row(shape, "nhwc", "f16", None, "random.conv", kind))
