@@ -5,10 +5,10 @@ M then reaches only a few constants and the arrays' shapes. tests/test_new_sizes
 """
 
 import struct
-from dataclasses import replace
+from typing import Any, TypeVar
 
 from falchion.codegen.families import Sm90
-from falchion.codegen.params import ParameterBlock, Pointer, TensorMap
+from falchion.codegen.params import Pointer, TensorMap
 from falchion.codegen.program import Program
 from falchion.core.config import Config
 from falchion.core.problem import Matmul
@@ -22,6 +22,15 @@ ROW_GRANULE = 64
 FEWEST_ROWS = 128
 _CONSTANTS = ("m", "a.extent", "schedule.total")
 _INT = struct.Struct("<i")
+
+T = TypeVar("T")
+
+
+def _copy(original: T, **changes: Any) -> T:
+    """`dataclasses.replace` takes several times as long."""
+    copy = object.__new__(type(original))
+    copy.__dict__ = original.__dict__ | changes
+    return copy
 
 
 def suits(lowered: Lowered, config: Config, program: Program) -> bool:
@@ -57,8 +66,8 @@ class ResizableProgram:
         def has_rows(x: Tensor) -> bool:
             return x.shape[-2:-1] == (self._m,) and x.slot != WORKSPACE
 
-        params, program = object.__new__(ParameterBlock), self._program
-        vars(params).update(vars(self._params), template=self._params.template[:], members={}, maps=[])
+        program = self._program
+        params = _copy(self._params, template=self._params.template[:], members={}, maps=[])
         for at in self._constants:
             _INT.pack_into(params.template, at, m)
         params.pointers = [
@@ -72,5 +81,5 @@ class ResizableProgram:
                 params.maps.append(
                     (self._edge, TensorMap(x.tensor, (m % x.box[0], x.box[1]), x.round_to_tf32))
                 )
-        launches = [replace(launch, params=params) for launch in program.launches]
+        launches = [_copy(launch, params=params) for launch in program.launches]
         return Program(tuple(launches), program.workspace_bytes, program.source, program.copies)

@@ -60,7 +60,7 @@ class PreparedProgram:
         self.launches: list[tuple[Any, Any, int]] = []  # The arguments of cuLaunchKernelEx.
         self._scalar_fields: list[tuple[Any, int]] = []
         self._pointer_fields: list[tuple[int, int, int]] = []  # The word in the buffer, slot and offset.
-        self._maps: list[tuple[int, int, int, int, Any]] = []  # The same, and `Encoder.describe`.
+        self._maps: list[tuple[int, int, int, int, int, Any]] = []  # Its address too, and `Encoder.describe`.
         self._kept: dict[bytes, int] = {}  # Where graphs read their tables from.
 
         # Tables lie together at the end of the workspace, so one copy moves them all.
@@ -96,8 +96,9 @@ class PreparedProgram:
         for at, pointer in params.pointers:
             self._pointer_fields.append(((block + at) // 8, pointer.tensor.slot, pointer.tensor.offset))
         for at, declared in params.maps:
-            tensor, word = declared.tensor, (block + at) // 8
-            self._maps.append((word, tensor.slot, tensor.offset, *self._encoder.describe(declared)))
+            tensor, (mask, description) = declared.tensor, self._encoder.describe(declared)
+            word, address = (block + at) // 8, self._address + block + at
+            self._maps.append((word, tensor.slot, tensor.offset, address, mask, description))
 
     def __call__(self, pointers: Sequence[int], scalars: Sequence[float], stream: int) -> None:
         cuda = self._context.cuda
@@ -126,12 +127,14 @@ class PreparedProgram:
         words, previous, self._pointers = self._words, self._pointers, ()  # In case this is interrupted.
         for word, slot, offset in self._pointer_fields:
             words[word] = pointers[slot] + offset
-        for word, slot, offset, mask, description in self._maps:
+        replace_address = self._encoder.replace_address
+        for word, slot, offset, address, mask, description in self._maps:
+            pointer = pointers[slot]
             if not previous:
-                self._encoder.encode(self._address + 8 * word, description, pointers[slot] + offset)
-            elif previous[slot] == pointers[slot]:
+                self._encoder.encode(address, description, pointer + offset)
+            elif previous[slot] == pointer:
                 continue
-            elif status := self._encoder.replace_address(self._address + 8 * word, pointers[slot] + offset):
+            elif status := replace_address(address, pointer + offset):
                 check((status,), "moving a tensor map")
             if mask:
                 words[word + 1] &= mask
