@@ -9,6 +9,8 @@ import torch
 from backend_helpers import ALWAYS, DEVICES, STRICT, assert_agrees, fused, randn, results
 from torch import nn
 from torch._inductor.utils import run_and_get_code
+from torch._subclasses.fake_tensor import FakeTensorMode
+from torch.fx.experimental.proxy_tensor import make_fx
 from torch.nn import functional as F
 from torch.utils.checkpoint import checkpoint
 
@@ -21,6 +23,8 @@ from falchion.ops import arguments
 from falchion.torch import sites
 from falchion.torch.backend import compile_graph, offload
 from falchion.torch.backend.inlining import inline_operators
+from falchion.torch.backend.options import Options
+from falchion.torch.backend.rewrite import FuseEpilogues
 from falchion.tuner import verdicts
 
 BF16 = {"rtol": 2**-6, "atol": 2**-4}
@@ -81,6 +85,22 @@ def test_a_custom_epilogue_keeps_its_scalars(device):
     a, b = randn(10, 24, device=device), randn(24, 18, device=device)
     for count in 3, 4, 9:
         torch.testing.assert_close(compiled(a, b, count), a @ b * 0.5 + count, rtol=1e-4, atol=1e-4)
+
+
+def test_a_cpp_wrapper_is_refused():
+    with pytest.raises(fl.ArgumentError, match="cpp_wrapper cannot call"):
+        compile_graph(None, [], options={"cpp_wrapper": True})
+
+
+@pytest.mark.parametrize("where", ["cpu", "emulator", pytest.param("cuda", marks=pytest.mark.gpu)])
+@pytest.mark.parametrize("after", [torch.sgn, lambda y: torch._neg_view(y.transpose(0, 1))])
+def test_a_gradient_whose_values_are_not_in_memory(where, after, monkeypatch):
+    monkeypatch.setenv("FALCHION_DEVICE", where)
+    device = "cuda" if where == "cuda" else "cpu"
+    inputs = randn(4, 3, 7, device=device, grad=True), randn(9, 7, device=device, grad=True)
+    for _ in range(2):
+        ours, theirs = (results(lambda *x, f=f: after(f(*x)), inputs) for f in (ft.linear, F.linear))
+        torch.testing.assert_close(ours, theirs)
 
 
 def test_eager_layers_read_a_signature_once_for_each_layout(reads):
@@ -186,6 +206,90 @@ def test_operators_with_no_equivalent_run_as_they_were_written():
     assert fused(ft.matmul, a, b, backend=inlined) == ["matmul runs on Falchion as it was written"]
 
 
+@pytest.mark.parametrize("size", [3, 2])
+def test_same_padding_has_an_equivalent(size):
+    def function(x, w):
+        return ft.conv2d(x, w, padding="same", activation="tanh")
+
+    (line,) = fused(function, randn(2, 4, 9, 7), randn(6, 4, size, 3), backend=inlined)
+    assert line == "conv2d fuses tanh"
+
+
+def test_mixed_operands_under_autocast_have_an_equivalent():
+    function = torch.autocast("cpu", torch.bfloat16)(lambda a, b: ft.matmul(a, b).relu())
+    inputs = randn(10, 24, dtype=torch.bfloat16), randn(24, 18)
+    assert fused(function, *inputs, backend=inlined, **BF16) == ["matmul fuses relu"]
+
+
+@pytest.mark.parametrize(
+    ("function", "shapes"),
+    [
+        (lambda a, b, keep: ft.matmul(a[keep], b, epilogue=fl.relu), [(10, 7), (7, 9)]),
+        (lambda a, b, keep: ft.matmul(a, b[:, keep]), [(3, 5, 7), (7, 10)]),
+        (lambda x, w, keep: ft.conv2d(x[keep].permute(0, 3, 1, 2), w), [(10, 5, 7, 3), (4, 3, 2, 2)]),
+        (lambda x, w, keep: ft.conv2d(x, w), [(2, 0, 5, 7), (4, 0, 2, 2)]),
+        (lambda a, b, keep: ft.grouped_matmul(a[keep], b, keep[:3].cumsum(0).int()), [(10, 7), (3, 7, 9)]),
+    ],
+)
+def test_sizes_that_are_zero_or_depend_on_data_run_as_they_were_written(function, shapes):
+    inputs = *[randn(*shape) for shape in shapes], torch.arange(10) % 3 > 0
+    with torch._dynamo.config.patch(capture_dynamic_output_shape_ops=True):
+        (line,) = fused(function, *inputs, backend=inlined)
+    assert line.endswith("runs on Falchion as it was written")
+
+
+def rewrite_on_fakes(function, *specs, device="cpu"):
+    """The report and the operators that are left, for tensors too large to make or on an absent GPU."""
+    with FakeTensorMode(), ft.fusion_report() as report:
+        inputs = [torch.empty(shape, dtype=dtype, device=device) for shape, dtype in specs]
+        graph = make_fx(function)(*inputs).graph
+        FuseEpilogues(Options())(graph)
+    return report, [node.target for node in graph.nodes if node.op == "call_function"]
+
+
+def test_a_gemm_past_our_limits_is_left_with_nothing_added():
+    specs = ((4096, 8, 1024, 1024), torch.float16), ((8, 8, 1, 3), torch.float16)
+    (line,), targets = rewrite_on_fakes(F.conv2d, *specs)
+    assert "is left to PyTorch: Falchion refuses it" in line
+    assert targets == [torch.ops.aten.convolution.default]
+
+
+def test_a_gemm_that_there_is_no_memory_to_time_is_left(monkeypatch):
+    def measure(*args):
+        raise torch.OutOfMemoryError
+
+    monkeypatch.setattr(offload.devices, "get_target", lambda device: TYPICAL[80])
+    monkeypatch.setattr(offload.measured, "_measure", measure)
+    specs = ((40, 24), torch.float16), ((24, 16), torch.float16)
+    (line,), _ = rewrite_on_fakes(torch.ops.aten.mm, *specs, device="cuda:0")
+    assert line.endswith("is left to PyTorch: there is too little free memory to time it")
+
+
+def test_a_few_rows_are_timed_in_groups_that_hold_them_all(monkeypatch):
+    offsets = []
+
+    def verdict(gemm, call, target):
+        offsets.append(offload.measured.equal_groups(gemm))
+        return verdicts.Verdict(9.0, 1.0)
+
+    monkeypatch.setattr(offload.devices, "get_target", lambda device: TYPICAL[80])
+    monkeypatch.setattr(offload.measured, "verdict", verdict)
+    specs = ((6, 32), torch.bfloat16), ((4, 32, 16), torch.bfloat16), ((4,), torch.int32)
+    rewrite_on_fakes(torch.ops.aten._grouped_mm, *specs, device="cuda:0")
+    assert offsets == [[1, 3, 4, 6]]
+
+
+def test_the_report_has_gemms_with_another_result_type_and_bilinear_layers():
+    def function(c, a, b, w):
+        return torch.ops.aten.addmm.dtype(c, a, b, torch.float32), F.bilinear(a, c, w)
+
+    specs = [(shape, torch.float16) for shape in ((40, 16), (40, 24), (24, 16), (5, 24, 16))]
+    assert rewrite_on_fakes(function, *specs)[0] == [
+        "addmm float16 (40, 24) x (24, 16) is left to PyTorch: it has an out_dtype",
+        "trilinear float16 (40, 24) x (5, 24, 16) is left to PyTorch: it has three operands",
+    ]
+
+
 @pytest.mark.parametrize(
     ("after", "stop"),
     [
@@ -194,6 +298,14 @@ def test_operators_with_no_equivalent_run_as_they_were_written():
         (lambda y: y.sin(), "nothing; stops at sin, which is not among an epilogue's operations"),
         (lambda y: y.T + 1, "nothing; stops at permute, which rearranges the result"),
         (lambda y: y.view(10, 2, 9) + 1, "nothing; stops at view, which regroups the result's columns"),
+        (
+            lambda y: (z := y.view(10, 2, 9), z + 1),
+            "nothing; stops at view, which regroups the result's columns",
+        ),
+        (
+            lambda y: y.long(),
+            "nothing; stops at cast, which has a type, or a mix of types, that an epilogue lacks",
+        ),
         (lambda y: y.view(2, 5, 18).cumsum(2), "nothing; stops at cumsum, which is not pointwise"),
         (lambda y: y @ torch.ones(18, 8), "nothing; stops at mm, which needs it in memory"),
         (lambda y: y + torch.arange(2).view(2, 1, 1), "nothing; stops at add, which broadcasts the result"),

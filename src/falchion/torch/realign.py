@@ -12,7 +12,7 @@ from falchion.core.dtypes import as_dtype
 from falchion.core.tensor import VECTOR_BYTES, Tensor, Workspace
 from falchion.devices.base import Prepared
 from falchion.ops.dispatch import MAX_PREPARED_CALLS
-from falchion.torch.sites import device_of, is_fake
+from falchion.torch.sites import device_of, is_fake, is_lazy
 
 
 def realigned(matrix: torch.Tensor) -> torch.Tensor:
@@ -20,7 +20,7 @@ def realigned(matrix: torch.Tensor) -> torch.Tensor:
     if is_fake(matrix) or column_stride != 1 or not row_stride * matrix.itemsize % VECTOR_BYTES:
         return matrix
     device: Any = devices.get_device(str(matrix.device) if matrix.is_cuda else device_of(matrix))
-    if device.target is None or min(matrix.shape) <= 1 or matrix.is_neg():
+    if device.target is None or min(matrix.shape) <= 1 or is_lazy(matrix):
         return matrix
     copy, strides = _prepared(device, matrix.dtype, tuple(matrix.shape), row_stride)
     # The workspace holds nothing but the aligned copy.

@@ -67,12 +67,14 @@ class CallSite:
         self, key: object, pointers: list[int], tensors: Sequence[Any], constants: Any, scalars: Sequence[Any]
     ) -> list[Any]:
         """Makes the call the long way, and keeps it under `key` unless it reads a copy of a tensor."""
+        if any(map(is_lazy, tensors)):
+            key, tensors = None, [x.clone() if is_lazy(x) else x for x in tensors]
         invocation, first = self._described(tensors, constants, scalars), tensors[0]
         defaults = {"device": "cuda", "precision": self.setting(first)}
         keywords = (defaults if first.is_cuda else {"device": device_of(first)}) | invocation.by_name()
         given = read_arguments(DEFINITIONS[invocation.operation].function, (), keywords)
         same = zip(given.pointers, pointers, given.arrays, strict=True)
-        is_in_place = key and not given.loans and all(p == q or not x.numel() for p, q, x in same)
+        is_in_place = key and all(p == q or not x.numel() for p, q, x in same)
         alias = key if is_in_place else None
         results = launch(given.signature, given.functions, given.arrays, *given[2:6], alias)
         return list(results) if isinstance(results, tuple) else [results]
@@ -96,6 +98,11 @@ def allows_tf32(like_cudnn: bool) -> bool:
 
 def is_fake(x: torch.Tensor) -> bool:
     return type(x) is FakeTensor or x.is_meta
+
+
+def is_lazy(x: torch.Tensor | None) -> bool:
+    """Whether its values are not in memory: a negated view, or the zeros that some gradients are."""
+    return x is not None and (x.is_neg() or x._is_zerotensor())
 
 
 def device_of(x: torch.Tensor) -> str:

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from falchion.core.errors import ArgumentError
 from falchion.torch.backend.options import Options
 from falchion.torch.backend.report import fusion_report
 
@@ -20,7 +21,7 @@ def compile_graph(
 ) -> Any:
     """`mode` and `options` are Inductor's, but for the options that start with `falchion.`."""
     # Importing Inductor takes a second, which those who only use the operators are spared.
-    from torch._inductor import list_mode_options
+    from torch._inductor import config, list_mode_options
     from torch._inductor.compile_fx import compile_fx
 
     from falchion.torch.backend.inlining import inline_operators
@@ -29,13 +30,18 @@ def compile_graph(
     given = {name.replace("-", "_"): setting for name, setting in (options or {}).items()}
     ours = Options.taken_from(given)
     settings = {
-        "shape_padding": ours.offload
-        == "never",  # It pads operands for cuBLAS's sake, and times cuBLAS to decide.
+        # It pads operands for cuBLAS's sake, and times cuBLAS to decide.
+        "shape_padding": ours.offload == "never",
         **list_mode_options(mode or "default"),
         **given,
         "post_grad_custom_pre_pass": FuseEpilogues(ours),
     }
     if ours.offload != "never":
+        # It pastes a call's text into C++ unescaped, and misreads a list of one result.
+        if settings.get("cpp_wrapper", config.cpp_wrapper):
+            raise ArgumentError(
+                "Inductor's cpp_wrapper cannot call Falchion's kernels; expected it to be off"
+            )
         inline_operators(graph)
     return compile_fx(graph, example_inputs, config_patches=settings)
 

@@ -91,8 +91,9 @@ def _convolution(first: Node, settings: Any) -> dict[str, Any]:
         "dilation": list(dilation),
         "groups": groups,
     }
-    is_other = transposed or value(first).ndim != 4
-    return {"geometry": geometry, "refusal": "it is transposed, or not two-dimensional" if is_other else None}
+    axes = value(first).ndim - 2
+    refusal = "it is transposed" if transposed else f"it is a {axes}-D convolution" if axes != 2 else None
+    return {"geometry": geometry, "refusal": refusal}
 
 
 def _grouped(

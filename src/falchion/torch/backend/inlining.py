@@ -10,7 +10,7 @@ from torch.fx.proxy import GraphAppendingTracer
 from torch.nn import functional as F
 
 from falchion.torch.activations import activated_by_torch
-from falchion.torch.backend.nodes import FLOATS
+from falchion.torch.backend.nodes import FLOATS, example
 from falchion.torch.conv_ops import CONV2D
 from falchion.torch.linear_ops import LINEAR, MLP
 from falchion.torch.matmul_ops import MATMUL
@@ -25,7 +25,7 @@ def _mlp(x: Any, w1: Any, b1: Any, w2: Any, b2: Any, activation: str | None) -> 
 
 
 def _conv2d(x: Any, weight: Any, bias: Any, activation: Any, stride: Any, padding: Any, *others: Any) -> Any:
-    return activated_by_torch(F.conv2d(x, weight, bias, stride, padding[::2], *others), activation)
+    return activated_by_torch(F.conv2d(x, weight, bias, stride, padding[::2] or "same", *others), activation)
 
 
 _EQUIVALENTS: dict[Any, Callable[..., Any]] = {
@@ -47,21 +47,24 @@ def inline_operators(root: GraphModule) -> None:
 def _has_equivalent(node: Node) -> bool:
     if node.op != "call_function" or node.target not in _EQUIVALENTS or node.kwargs:
         return False
-    examples: list[Any] = [x.meta.get("example_value") for x in (node, *node.all_input_nodes)]
-    result, *inputs = examples
-    if not all(type(x) is FakeTensor and x.dtype in FLOATS for x in examples):
+    tensors: list[Any] = [x.meta.get("example_value") for x in (node, *node.all_input_nodes)]
+    if not all(type(x) is FakeTensor and x.dtype in FLOATS for x in tensors):
+        return False
+    # PyTorch's operators refuse or mishandle some sizes that are zero or depend on data.
+    if not all(example(size) for x in tensors for size in x.shape):
         return False
     if node.target is not CONV2D.operator:
-        return len({x.dtype for x in inputs}) == 1 or node.target is not MATMUL.operator
+        return True
     # PyTorch pads both sides alike, and its f32 convolutions would use TF32 where ours do not.
-    padding: Any = node.args[5]
-    is_symmetric = len(padding) == 4 and padding[::2] == padding[1::2]
-    return is_symmetric and not (result.is_cuda and result.dtype is torch.float32)
+    arguments: Any = node.args
+    stride, padding = arguments[4:6]
+    has_padding = len(padding) == 4 and padding[::2] == padding[1::2] if padding else set(stride) == {1}
+    return has_padding and not (tensors[0].is_cuda and tensors[0].dtype is torch.float32)
 
 
 def _inline(node: Node) -> None:
-    tracer, example = GraphAppendingTracer(node.graph), node.meta["example_value"]
-    order = torch.contiguous_format if example.is_contiguous() else torch.channels_last
+    tracer, eager = GraphAppendingTracer(node.graph), node.meta["example_value"]
+    order = torch.contiguous_format if eager.is_contiguous() else torch.channels_last
     with node.graph.inserting_before(node):
         arguments = [Proxy(x, tracer) if isinstance(x, Node) else x for x in node.args]
         result = _EQUIVALENTS[node.target](*arguments).contiguous(memory_format=order).node

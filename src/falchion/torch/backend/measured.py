@@ -47,6 +47,14 @@ def _layout(node: Node) -> Any:
     return x.dtype, tuple(map(example, x.shape)), tuple(map(example, x.stride()))
 
 
+def equal_groups(gemm: GemmNode) -> list[int]:
+    """Their offsets. Unless groups are whole rows, PyTorch may need them to start on aligned addresses."""
+    a, count = value(gemm.operands[0]), example(value(gemm.offsets).shape[0])
+    extent = example(a.shape[0 if gemm.splits_m else -1])
+    step = 1 if gemm.splits_m and example(a.stride(1)) == 1 else 16
+    return [(group + 1) * extent // count // step * step for group in range(count)]
+
+
 def _measure(gemm: GemmNode, sides: list[Any], target: Target) -> Verdict:
     device = value(gemm.node).device
     operand_bytes = sum(example(value(x).numel()) * value(x).itemsize for x in gemm.operands)
@@ -54,14 +62,13 @@ def _measure(gemm: GemmNode, sides: list[Any], target: Target) -> Verdict:
     nodes: list[Node] = []
     map_arg([side[1:] for side in sides], nodes.append)
     layouts = {node: _layout(node) for node in nodes}
-    split = example(value(gemm.operands[0]).shape[0 if gemm.splits_m else -1])
 
     def random(node: Node) -> Any:
         if not isinstance(layouts[node], tuple):
             return layouts[node]
         dtype, shape, strides = layouts[node]
-        if node is gemm.offsets:  # Equal groups, in multiples that PyTorch takes.
-            return (torch.arange(1, shape[0] + 1, device=device) * split // shape[0] // 16 * 16).to(dtype)
+        if node is gemm.offsets:
+            return torch.tensor(equal_groups(gemm), dtype=dtype, device=device)
         span = 1 + sum((extent - 1) * stride for extent, stride in zip(shape, strides, strict=True))
         memory = torch.empty(span, dtype=dtype, device=device)
         memory = memory.normal_(generator=generator) if dtype.is_floating_point else memory.fill_(1)

@@ -39,12 +39,14 @@ def same_shape(first: Sequence[Any], second: Sequence[Any]) -> bool:
 
 
 def is_dense(node: Node, order: torch.memory_format) -> bool:
-    tensor, step = value(node), 1
+    """False if a size that depends on data leaves it unknown."""
+    tensor = value(node)
+    step: int | None = 1
     for axis in _AXES_FROM_INNERMOST.get(order, reversed(range(tensor.ndim))):
         extent = example(tensor.shape[axis])
-        if extent != 1 and example(tensor.stride(axis)) != step:
+        if extent != 1 and (step is None or example(tensor.stride(axis)) != step):
             return False
-        step *= extent
+        step = None if step is None or extent is None else step * extent
     return True
 
 

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import torch
 from torch._inductor import config
 from torch.fx import Node
 
@@ -33,7 +34,10 @@ def why_not(region: Region, call: Node, policy: str) -> str | None:
         return None
     target = _target(request)
     if config.max_autotune or config.max_autotune_gemm or not expected.is_known(target):
-        how, (ours, theirs) = "measured", measured.verdict(gemm, call, target)
+        try:
+            how, (ours, theirs) = "measured", measured.verdict(gemm, call, target)
+        except torch.OutOfMemoryError:
+            return "there is too little free memory to time it"
     else:
         how, (ours, theirs) = "expected", expected.verdict(request, target)
     theirs += _saved_microseconds(region, target)

@@ -71,31 +71,31 @@ def constant(node: Node) -> Any:
     return _rounded(node.args[position], value(node).dtype)
 
 
-def is_supported(node: Node, gemm: Node) -> bool:
-    """Whether the epilogue of `gemm` computes it as PyTorch does, shapes aside."""
+def why_unsupported(node: Node, gemm: Node) -> str | None:
+    """None if the epilogue of `gemm` computes it as PyTorch does, shapes aside."""
     inputs = node.all_input_nodes
-    if (node.target not in _RULES and node.target is not CAST) or not all(map(is_tensor, [node, *inputs])):
-        return False
+    if is_view(node):
+        return "rearranges the result"
+    if node.target not in _RULES and node.target is not CAST:
+        return "is not among an epilogue's operations" if is_pointwise(node) else "is not pointwise"
+    if not all(map(is_tensor, [node, *inputs])):
+        return "reads a number that changes between calls, or a tensor that is sparse or sized by data"
     if any(value(x).device != value(gemm).device for x in [node, *inputs]):
-        return False
+        return "reads a tensor on another device"
     if all(constant(x) is not None for x in inputs):
-        return False
+        return "is a constant"
+    return None if _has_our_types(node, gemm) else "has a type, or a mix of types, that an epilogue lacks"
+
+
+def _has_our_types(node: Node, gemm: Node) -> bool:
     # Integers wrap, saturate and divide by other rules than ours, so they can only be read as floats.
     floats = {dtype for dtype in FLOATS if dtype != torch.float64 or value(gemm).dtype == dtype}
-    result, types = value(node).dtype, {value(x).dtype for x in inputs}
+    result, types = value(node).dtype, {value(x).dtype for x in node.all_input_nodes}
     if node.target in _LOGIC:
         return {result, *types} == {torch.bool}
     if node.target in _COMPARISONS:
         return len(types) == 1 and types <= floats
     return result in floats and types <= floats | _INTEGERS
-
-
-def why_unsupported(node: Node) -> str:
-    if node.target in _RULES or node.target is CAST:
-        return "has an integer or f64 result, or an input that is not a tensor on this device"
-    if is_view(node):
-        return "rearranges the result"
-    return "is not among an epilogue's operations" if is_pointwise(node) else "is not pointwise"
 
 
 def keeps_zero(node: Node, zeros: Container[Node]) -> bool:

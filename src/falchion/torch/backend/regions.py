@@ -25,6 +25,7 @@ MAX_ARGUMENTS = 12
 MAX_OUTPUTS = 4
 # With fewer rows in each matrix of a batch, most of a tile would be idle.
 MIN_BATCHED_ROWS = 64
+_IN_MEMORY = "needs it in memory"
 
 
 @dataclass
@@ -108,13 +109,15 @@ def _stop(node: Node, region: Region, refusals: dict[Node, str]) -> tuple[Node, 
     for user in sorted(readers(node)):
         if user.op == "output" or user in region.nodes:
             continue
-        if user.target in RESHAPES and (_can_view(region, value(user).shape) or is_stored_anyway(user)):
-            if found := _stop(user, region, refusals):
+        if user.target in TARGETS or _is_ours(user):
+            return user, _IN_MEMORY
+        if user.target in RESHAPES:
+            found = _stop(user, region, refusals)
+            if not found:
+                continue
+            if found[1] == _IN_MEMORY or _can_view(region, value(user).shape):
                 return found
-        elif user.target in TARGETS or _is_ours(user):
-            return user, "needs it in memory"
-        else:
-            return user, refusals.get(user, "comes after a random or in-place operation")
+        return user, refusals.get(user, "is or follows a random operation, a mutation or an assertion")
     return None
 
 
@@ -145,8 +148,8 @@ def _joined(region: Region, node: Node) -> Region | str:
         if not _can_view(region, value(node).shape):
             return "regroups the result's columns"
     else:
-        if not pointwise.is_supported(node, gemm):
-            return pointwise.why_unsupported(node)
+        if reason := pointwise.why_unsupported(node, gemm):
+            return reason
         inputs = node.all_input_nodes
         if not all(same_shape(value(x).shape, value(node).shape) for x in inputs if x in region.nodes):
             return "broadcasts the result"
@@ -213,7 +216,7 @@ def _worth_computing(node: Node, user: Node, gemm: Node) -> list[Node]:
     def visit(x: Node, depth: int) -> None:
         if x in operations or pointwise.constant(x) is not None:
             return
-        can_compute = depth < MAX_OPERATIONS and pointwise.is_supported(x, gemm) and is_full(x)
+        can_compute = depth < MAX_OPERATIONS and not pointwise.why_unsupported(x, gemm) and is_full(x)
         if not can_compute or is_stored_anyway(x):
             sources.add(x)
             return

@@ -7,13 +7,29 @@ from typing import Any
 
 import torch
 from torch.fx import Node
+from torch.utils._pytree import tree_leaves
 
+from falchion.torch.backend.gemms import GemmNode
 from falchion.torch.backend.nodes import RESHAPES, aten, value
 from falchion.torch.backend.regions import Region
 from falchion.torch.fused import FUSED, invocation_of
 
 _NAMES = {"to_copy": "cast", "native_batch_norm_legit_no_training": "batch_norm"}
-_QUANTISED = "scaled_mm scaled_mm_v2 scaled_grouped_mm int_mm weight_int4pack_mm weight_int8pack_mm".split()
+_AS_WRITTEN = "runs on Falchion as it was written"
+# Why each is left to PyTorch. The plain overloads of `mm` and its kin never come here.
+_LEFT = {
+    name: reason
+    for reason, names in {
+        "its operands are quantised": "scaled_mm scaled_mm_v2 scaled_grouped_mm scaled_grouped_mm_v2 int_mm "
+        "weight_int4pack_mm weight_int4pack_mm_for_cpu weight_int8pack_mm dyn_quant_matmul_4bit",
+        "it has an out_dtype": "mm bmm addmm baddbmm",
+        "it sums over its batch": "addbmm",
+        "it has three operands": "trilinear",
+        "it is a recurrent layer": "cudnn_rnn cudnn_rnn_backward mkldnn_rnn_layer mkldnn_rnn_layer_backward",
+    }.items()
+    for name in names.split()
+}
+_ADDEND_FIRST = ("addmm", "baddbmm", "addbmm")
 _DECOMPOSED = "mm bmm addmm baddbmm mv addmv dot vdot".split()
 _OURS = "linear mlp conv2d matmul linear_forward linear_backward conv2d_forward conv2d_backward".split()
 _log = logging.getLogger("falchion")
@@ -41,13 +57,17 @@ def is_wanted() -> bool:
 
 def add(operation: str, operands: Any, outcome: str) -> None:
     """The first two tensors among `operands`, which may be nodes, are named."""
-    values = [value(x) if isinstance(x, Node) else x for x in operands]
-    first, second = [x for x in values if isinstance(x, torch.Tensor)][:2]
-    dtype = str(first.dtype).removeprefix("torch.")
-    line = f"{operation} {dtype} {tuple(first.shape)} x {tuple(second.shape)} {outcome}"
+    values = [value(x) if isinstance(x, Node) else x for x in tree_leaves(operands)]
+    tensors = [x for x in values if isinstance(x, torch.Tensor)][:2]
+    dtypes = [str(x.dtype).removeprefix("torch.") for x in tensors[:1]]
+    line = " ".join([operation, *dtypes, " x ".join(str(tuple(x.shape)) for x in tensors), outcome])
     _log.info("torch.compile: %s", line)
     for lines in list(_reports.values()):
         lines.append(line)
+
+
+def left(gemm: GemmNode, reason: str) -> str:
+    return _AS_WRITTEN if gemm.is_ours else f"is left to PyTorch: {reason}"
 
 
 def fusion_of(region: Region) -> str:
@@ -59,18 +79,16 @@ def fusion_of(region: Region) -> str:
 
 def add_other(node: Node) -> None:
     """A line for a product that the backend does not rewrite, if this is one."""
-    name, is_ours = _name(node, decomposed=True), getattr(node.target, "namespace", None) == "falchion"
+    name, namespace = _name(node, decomposed=True), getattr(node.target, "namespace", None)
     if node.target is FUSED:
         invocation = invocation_of(node)[1]
-        add(invocation.operation, invocation.operands[:2], "runs on Falchion as it was written")
-    elif is_ours and name in _OURS:
-        add(name, node.args, "runs on Falchion as it was written")
-    elif name in _QUANTISED:
-        add(name, node.args, "is left to PyTorch: its operands are quantised")
-    elif name.startswith("scaled_dot_product"):
+        add(invocation.operation, invocation.operands[:2], _AS_WRITTEN)
+    elif namespace == "falchion" and name in _OURS:
+        add(name, node.args, _AS_WRITTEN)
+    elif namespace == "aten" and name in _LEFT:
+        add(name, node.args[name in _ADDEND_FIRST :], f"is left to PyTorch: {_LEFT[name]}")
+    elif namespace in ("aten", "higher_order") and "attention" in name:
         add(name, node.args, "is left to PyTorch: it is attention")
-    elif name == "addbmm":
-        add(name, node.args[1:3], "is left to PyTorch: it sums over its batch")
     elif node.target is aten.mul.Tensor and _name(node) in _DECOMPOSED and all(map(_is_tensor, node.args)):
         add(_name(node), node.args, "is left to PyTorch: Inductor has made it a multiplication and a sum")
 

@@ -9,6 +9,7 @@ from torch._inductor.pattern_matcher import stable_topological_sort
 from torch.fx import Graph, Node, map_arg
 from torch.fx.experimental.symbolic_shapes import is_concrete_int
 
+from falchion.core.errors import ArgumentError
 from falchion.fusion import functions as fl
 from falchion.fusion.recipe import Recipe, record
 from falchion.torch.backend import offload, pointwise, report, rounding
@@ -43,10 +44,13 @@ class FuseEpilogues(CustomGraphPass):
     def __call__(self, graph: Graph) -> None:
         rounding.mark_sensitive(graph)
         for node in list(graph.nodes):
+            if node._erased:
+                continue
             if gemm := as_gemm(node):
-                operands = list(map(value, gemm.operands))
-                report.add(gemm.function, operands, self._rewrite(gemm))
-            elif not node._erased:
+                operands, reason = list(map(value, gemm.operands)), gemm.why_not()
+                outcome = report.left(gemm, reason) if reason else self._rewrite(gemm)
+                report.add(gemm.function, operands, outcome)
+            else:
                 report.add_other(node)
         for node in graph.find_nodes(op="call_function", target=FUSED):
             with graph.inserting_before(node):
@@ -56,24 +60,24 @@ class FuseEpilogues(CustomGraphPass):
         for node in graph.nodes:
             drop_unused_gradients(node)
             if node.target is DIRECT:
-                node.meta["eager_input_vals"] = (
-                    map_arg(node.args, value),
-                    {},
-                )  # Inductor keeps to these strides.
+                # Inductor keeps to these strides.
+                node.meta["eager_input_vals"] = map_arg(node.args, value), {}
                 offload.compile_ahead(node)
 
     def _rewrite(self, gemm: GemmNode) -> str:
         """Returns what the report says of it."""
-        if reason := gemm.why_not():
-            return f"is left to PyTorch: {reason}"
         region, graph = region_of(gemm, self.options.batch_invariant), gemm.node.graph
-        outcome = report.fusion_of(region)
+        outcome, previous = report.fusion_of(region), gemm.node.prev
         with graph.inserting_before(gemm.node):
-            results = _fused_results(region, self.options)
-            if reason := offload.why_not(region, results[0].all_input_nodes[0], self.options.offload):
-                for result in results:
-                    erase_if_unused(result)
-                return f"is left to PyTorch: {reason}"
+            try:
+                results = _fused_results(region, self.options)
+                reason = offload.why_not(region, results[0].all_input_nodes[0], self.options.offload)
+            except ArgumentError as error:  # It is past a limit that PyTorch does not have.
+                reason = f"Falchion refuses it: {error}"
+            if reason:
+                while gemm.node.prev is not previous:
+                    graph.erase_node(gemm.node.prev)
+                return report.left(gemm, reason)
             rounding.mark_arguments(region)
             _reconnect(region, dict(zip(region.outputs, results, strict=True)))
         stable_topological_sort(graph)  # An argument may have been made after the GEMM.
