@@ -85,16 +85,17 @@ def test_other_gpus(name, capability):
     assert_compiles_cleanly(PROBLEMS[name], capability)
 
 
-def convolution(kind, side, channels, filters, taps, stride=1, groups=1, dtype=F16, fused=False):
+def convolution(kind, side, channels, filters, taps, stride=1, groups=1, dtype=F16, fused=False, nchw=False):
     out = (side - 1) // stride + 1
     shapes = (128, side, side, channels), (filters, taps, taps, channels // groups), (128, out, out, filters)
-    x, w, y = (Layout.dense(dtype, shape) for shape in shapes)
+    x, w, y = (Layout.dense(dtype, shape, order=(0, 3, 1, 2) if nchw else ()) for shape in shapes)
     call = {
         "fprop": (fl.conv2d, x, w),
         "dgrad": (fl.conv2d_dgrad, y, w, x.shape),
         "wgrad": (fl.conv2d_wgrad, y, x, w.shape),
     }[kind]
     keywords = {"stride": stride, "padding": taps // 2, "groups": groups, "device": "cpu"}
+    keywords["out"] = {"fprop": y, "dgrad": x, "wgrad": w}[kind]
     if fused:
         keywords["args"] = {"bias": Layout.dense(dtype, (filters,)), "residual": y}
         keywords["epilogue"] = lambda accum, bias, residual: fl.relu(accum + bias + residual)
@@ -114,6 +115,16 @@ LAYERS = {
 @pytest.mark.parametrize("name", LAYERS)
 def test_hopper_convolutions(name, kind):
     assert_compiles_cleanly(convolution(kind, **LAYERS[name], fused=kind == "fprop"), 90)
+
+
+@pytest.mark.parametrize("kind", ["fprop", "dgrad", "wgrad"])
+@pytest.mark.parametrize(
+    ("side", "taps", "dtype"),
+    [(28, 1, F16), (28, 3, F16), (14, 1, F16), (7, 3, F16), (28, 1, F32), (14, 3, F32)],
+)
+def test_hopper_convolutions_in_nchw(side, taps, dtype, kind):
+    layer = convolution(kind, side, 128, 256, taps, dtype=dtype, fused=kind == "fprop", nchw=True)
+    assert_compiles_cleanly(layer._replace(precision="tf32" if dtype is F32 else None), 90)
 
 
 @pytest.mark.parametrize("kind", ["fprop", "dgrad", "wgrad"])

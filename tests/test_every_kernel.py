@@ -5,7 +5,7 @@ compute-sanitizer --tool racecheck --report-api-errors no python -m pytest tests
 
 import numpy as np
 import pytest
-from conv_helpers import KINDS, Layer
+from conv_helpers import KINDS, NCHW_MEMORY, Layer
 from grouped_helpers import check_list, check_split_k, check_split_m
 from helpers import (
     Strided,
@@ -76,6 +76,20 @@ def test_copied_operands(fields, rng):
 def test_convolution(fields, kind, channels):
     layer = Layer((2, 9, 11, channels), (40, 3, 3, channels), stride=2, padding=1)
     layer.check(kind, DEVICE, config=fl.Config(**fields))
+
+
+@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize(("size", "taps"), [((9, 8), 1), ((7, 7), 1), ((18, 20), 3)], ids=str)
+def test_nchw_convolution(fields, kind, size, taps):
+    layer = Layer((3, *size, 72), (40, taps, taps, 72), padding=taps // 2)
+    config = fl.Config(**fields | {"swap": kind != "wgrad"})
+    layer.check(kind, DEVICE, (NCHW_MEMORY,) * 3, config=config)
+
+
+@pytest.mark.parametrize("taps", [1, 3])
+def test_tf32_wgrad(fields, taps):
+    layer = Layer((2, 9, 11, 24), (40, taps, taps, 24), np.float32, "tf32", padding=taps // 2)
+    layer.check("wgrad", DEVICE, config=fl.Config(**fields | {"tile": (*fields["tile"][:2], 32)}))
 
 
 @pytest.mark.parametrize("kind", KINDS)

@@ -1,4 +1,4 @@
-"""Launches of kernels/copy.cuh."""
+"""Launches of kernels/copy.cuh and kernels/copy_tiles.cuh."""
 
 import math
 from collections.abc import Sequence
@@ -8,12 +8,14 @@ from falchion.codegen.program import Launch, helper_launch
 from falchion.core.dtypes import DType
 from falchion.core.problem import MAX_EXTENT
 from falchion.core.tensor import VECTOR_BYTES, Tensor, Workspace, ceil_div, round_up
-from falchion.lowering.axes import merge_axes, with_leading_axis
+from falchion.lowering.axes import merge_axes, vector_length, with_leading_axis
 from falchion.lowering.matmul import FoldRows, PadRows
 
 THREADS = 256
 TILE_SIDE = 64
 VECTORS_PER_THREAD = 4
+# A smaller transposition takes as long as its launch, so one kernel serves it whatever its alignment.
+MIN_VECTORISED_ELEMENTS = 2**16
 
 
 def aligned_pitch(width: int, size: int) -> int:
@@ -113,8 +115,10 @@ def copy_launch(source: Tensor, destination: Tensor) -> Launch:
         source, destination = source.permuted(order), destination.permuted(order)
 
     extents = (*source.shape[:-2], *(ceil_div(extent, TILE_SIDE) for extent in source.shape[-2:]))
-    types = f"{source.dtype}, {destination.dtype}"
-    call = f"copy_tiles<{types}, {THREADS}, {TILE_SIDE}, {str(transposes).lower()}>"
+    types, runs = f"{source.dtype}, {destination.dtype}", "1, 1"
+    if transposes and source.elements >= MIN_VECTORISED_ELEMENTS:
+        runs = f"{vector_length(source.transposed())}, {vector_length(destination)}"
+    call = f"copy_tiles<{types}, {THREADS}, {TILE_SIDE}, {str(transposes).lower()}, {runs}>"
     shared_bytes = TILE_SIDE * (TILE_SIDE * destination.dtype.size + 8) * transposes
     members = _members(source, destination, extents)
-    return helper_launch("copy.cuh", call, members, math.prod(extents), THREADS, shared_bytes)
+    return helper_launch("copy_tiles.cuh", call, members, math.prod(extents), THREADS, shared_bytes)

@@ -84,7 +84,8 @@ class FusionWriter:
             return f"DirectOutput<{common}>"
         if by_tma := tma_output_class(self._kernel, array):
             return f"{by_tma}<{common}, {offset}>"
-        piece = "Bytes16" if array.access is Access.WRITE_VECTORS else array.dtype
+        elements = f"Vector<{array.dtype}, {array.pixel_run}>" if array.pixel_run else array.dtype
+        piece = "Bytes16" if array.access is Access.WRITE_VECTORS else elements
         return f"CoalescedOutput<{common}, {offset}, {piece}>"
 
     def source(self) -> str:
@@ -103,7 +104,9 @@ class FusionWriter:
             *_block(f"FL_DEVICE Inputs read({arguments})", ["Inputs inputs = {};", *reads, "return inputs;"]),
             *_block(f"FL_DEVICE void apply({arguments}, {values})", self._apply()),
         ]
-        return "\n".join(_block("struct Fusion", body, "};"))
+        has_pixel_columns = any(array.pixel_run for array in self._kernel.arrays)
+        includes = ['#include "epilogue/pixel_columns.cuh"', ""] if has_pixel_columns else []
+        return "\n".join(includes + _block("struct Fusion", body, "};"))
 
     def _for_each_input(self, statement: str) -> list[str]:
         nodes = self.graph.nodes

@@ -99,8 +99,8 @@ def _config_struct(kernel: Kernel, ragged_k: bool, ragged_rows: bool) -> str:
     types = {"A": kernel.a.dtype, "B": kernel.b.dtype, "Sum": kernel.accumulator}
     types["StoredA"] = stored_type(kernel.transform) if kernel.transform else kernel.a.dtype
     values: dict[str, int] = {
-        "a_mn_major": kernel.a.mn_major,
-        "b_mn_major": kernel.b.mn_major,
+        "a_mn_major": kernel.a.mn_major and not kernel.a.is_transposed,
+        "b_mn_major": kernel.b.mn_major and not kernel.b.is_transposed,
         "a_widest_box": kernel.widest_box(0),
         "b_widest_box": kernel.widest_box(1),
         "a_packing": kernel.a_packing,

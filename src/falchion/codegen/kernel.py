@@ -265,11 +265,13 @@ class Kernel(ABC):
     def _loaders(self, suffix: str) -> tuple[str, str]:
         """The header in kernels/load/, and the two loader classes, which end in `Tma` or `Async`."""
         traits, types = self.traits, []
-        for name, x in zip("ab", traits.operands, strict=True):
+        for name, x, placement in zip("ab", traits.operands, self.operands, strict=True):
             kind = "Patch" if x.patches else "Filter" if x.is_filters else "Matrix"
             kind = "Group" if traits.grouped_axis == "k" else kind
             source = f", decltype(Params::{name})" if self.uses_tma or not x.is_plain else ""
-            types.append(f"{suffix}{kind}Loader<Operand{name.upper()}{source}>")
+            operand = f"Operand{name.upper()}"
+            operand = f"sm90::Transposed<{operand}>" if placement.is_transposed else operand
+            types.append(f"{suffix}{kind}Loader<{operand}{source}>")
         header = "matrix" if traits.a.is_plain and traits.b.is_plain else "convolution"
         header = "groups" if traits.grouped_axis == "k" else header
         return f"load/{header}_{suffix.lower()}.cuh", ", ".join(types)

@@ -15,6 +15,7 @@ class Placement(NamedTuple):
     mn_major: bool  # Whether M or N is the contiguous axis, and not K.
     rows: Rows  # Of the user's array, along that axis.
     why_copied: str | None = None
+    is_transposed: bool = False  # Whether the kernel makes its MN-major tiles K-major, in shared memory.
 
 
 def _why_widened(x: OperandTraits, dtype: DType) -> str | None:

@@ -12,7 +12,7 @@ from falchion.core.dtypes import I32, I64, DType
 from falchion.core.graph import Graph
 from falchion.core.prologue import Bound
 from falchion.core.tensor import Tensor, ceil_div
-from falchion.lowering.im2col import PixelRows
+from falchion.lowering.im2col import PixelColumns, PixelRows
 
 TENSOR_MAP_BYTES, TENSOR_MAP_ALIGNMENT = 128, 64
 MAX_PARAMETER_BYTES = 32764  # From CUDA 12.1 on.
@@ -146,11 +146,15 @@ def strided(tensor: Tensor, writable: bool = False) -> dict[str, Member]:
         rows = {"pixel_strides": int64(strides), "pixels": [divisor(extent) for extent in extents]}
     if isinstance(tensor, Blocked):
         rows["blocks"] = [divisor(block) for block in tensor.blocks]
+    columns: Member = int64(column)
+    if isinstance(tensor, PixelColumns):
+        (_, image), (pixels, pixel) = tensor.pixel_axes
+        columns = {"image_stride": int64(image), "pixel_stride": int64(pixel), "pixels": divisor(pixels)}
     return {
         "data": Pointer(tensor, writable),
         "batch_strides": int64(tuple(batch)),
         **rows,
-        "column_stride": int64(column),
+        "column_stride": columns,
     }
 
 

@@ -32,6 +32,9 @@ def fitted(array: ArrayTraits, chunk_columns: int) -> ArrayTraits:
 def choose_chunk_columns(arrays: Arrays, run: int, spare_registers: int) -> int:
     """The widest chunk that divides a run of columns, fits the registers and stages in a single box."""
     columns = math.gcd(64, run)
+    for x in arrays:  # Pixels have no one stride, so the lanes must cover a row in one access each.
+        if x.pixel_run and x.access is Access.WRITE_ELEMENTS:
+            columns = min(columns, 32 * x.pixel_run)
     # One output takes over the accumulators' registers.
     live = [x for x in arrays if x.access is not Access.READ_PER_ROW][:-1]
     while columns > 16 and (

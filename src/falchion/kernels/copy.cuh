@@ -61,46 +61,6 @@ FL_DEVICE void realign(const P& p) {
       hw::store_global(reinterpret_cast<Bytes16*>(to[i]), shifted(low[i], high[i], skip[i]));
 }
 
-// Copies with any strides and types. The last two axes count square tiles. Adjacent threads write along the
-// last axis and, if `Transposes`, read along the one before, so that both sides are coalesced.
-template <class From, class To, int Threads, int Side, bool Transposes, class P>
-FL_DEVICE void copy_tiles(const P& p) {
-  constexpr int passes = Side * Side / Threads;
-  constexpr int pitch = Side * size_of<To> + greater(4, size_of<To>);  // Padded against bank conflicts.
-  int at[copy_rank];
-  unravel(own_block_index(p), p.extents, at);
-  const int rows = p.rows - (at[copy_rank - 2] *= Side), columns = p.columns - (at[copy_rank - 1] *= Side);
-  const From* from = p.from + dot(at, p.from_strides);
-  To* to = p.to + dot(at, p.to_strides);
-  const int along = hw::thread_index() % Side, first_across = hw::thread_index() / Side;
-  hw::await_earlier_kernels();
-
-  From values[passes];
-  FL_UNROLL
-  for (int pass = 0; pass < passes; ++pass) {
-    const int across = first_across + pass * (Threads / Side);
-    const int row = Transposes ? along : across, column = Transposes ? across : along;
-    const From* element = from + row * p.from_strides[copy_rank - 2] + column * p.from_strides[copy_rank - 1];
-    values[pass] = row < rows && column < columns ? hw::load_global(element) : From{};
-  }
-  if (Transposes) {
-    FL_UNROLL
-    for (int pass = 0; pass < passes; ++pass) {
-      const int column = first_across + pass * (Threads / Side);
-      hw::store_shared(hw::shared_base() + along * pitch + column * size_of<To>, convert<To>(values[pass]));
-    }
-    hw::sync_block();
-  }
-  FL_UNROLL
-  for (int pass = 0; pass < passes; ++pass) {
-    const int row = first_across + pass * (Threads / Side);
-    const To value = Transposes ? hw::load_shared<To>(hw::shared_base() + row * pitch + along * size_of<To>)
-                                : convert<To>(values[pass]);
-    if (row < rows && along < columns)
-      hw::store_global(to + row * p.to_strides[copy_rank - 2] + along * p.to_strides[copy_rank - 1], value);
-  }
-}
-
 // Copies image rows with few channels to aligned rows, with zero padding after each pixel's channels and at
 // both ends. The last of `extents` counts vectors.
 template <class T, int Threads, class P>

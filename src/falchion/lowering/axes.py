@@ -1,9 +1,10 @@
 """Merges the axes of tensors without moving any data. Each axis costs a kernel a division."""
 
+import math
 from collections.abc import Sequence
 
 from falchion.core.problem import MAX_EXTENT
-from falchion.core.tensor import Tensor
+from falchion.core.tensor import VECTOR_BYTES, Tensor
 
 
 def _joined(tensor: Tensor, axis: int) -> Tensor | None:
@@ -33,6 +34,14 @@ def with_leading_axis(tensor: Tensor) -> Tensor:
     if type(tensor) is Tensor:
         return tensor.viewed((1, *tensor.shape), (0, *tensor.strides))
     return tensor.broadcast_to((1, *tensor.shape))
+
+
+def vector_length(tensor: Tensor) -> int:
+    """The elements in the widest aligned access that divides all its rows."""
+    if not tensor.slot_aligned or tensor.strides[-1] != 1:
+        return 1
+    size, strides = tensor.dtype.size, [stride for extent, stride in tensor.axes[:-1] if extent > 1]
+    return math.gcd(VECTOR_BYTES // size, tensor.offset // size, tensor.shape[-1], *strides)
 
 
 def memory_order(tensor: Tensor) -> list[int]:

@@ -16,6 +16,7 @@ from falchion.lowering.axes import join_axis
 from falchion.lowering.gemm import Gemm, Operand
 from falchion.lowering.im2col import Filters, Patches, PixelRows, pointwise
 from falchion.lowering.matmul import FoldRows, Helper, Lowered, PadRows, gemm_of, pass_of
+from falchion.lowering.planes import batched_over_images, summed_over_images
 
 # The most GEMMs that one launch runs.
 SIDE_BY_SIDE = 16
@@ -23,6 +24,8 @@ SIDE_BY_SIDE = 16
 MAX_PHASES = 8 * SIDE_BY_SIDE
 # A TMA box holds one tap, and is this many 16-bit channels wide. Wide boxes load fastest.
 BOX_CHANNELS = (64, 32, 16)
+# TF32 has boxes of one width only. Channels that fill under half of one are faster on sm80.
+TF32_BOX_CHANNELS = 32
 # A wider box may pad wgrad's N by up to this factor.
 MAX_PADDING = 1.34
 # In elements of K: a tile's least cost, which its epilogue sets, and its fixed overhead.
@@ -60,14 +63,41 @@ class _Lowering:
             w = self._padded(w, "w", 0, w.shape[2], patches.channels // w.shape[2])
             w = w.with_axes([*w.axes[:2], (1, 0), (patches.channels, 1)])
         filters = w.split(0, self._conv.groups).permuted((0, 2, 3, 1, 4))
-        return [self._over_taps(self._pixel_epilogue(whole=True), patches, filters)]
+        return [self._in_place(self._over_taps(self._pixel_epilogue(whole=True), patches, filters))]
+
+    def _in_place(self, gemm: Gemm) -> Gemm:
+        """Tuning records describe one GEMM over all the pixels, even if each image has its own."""
+        if batched := batched_over_images(gemm):
+            self.recorded_as = gemm
+        return batched or gemm
 
     def dgrad(self, dy: Tensor, w: Tensor) -> list[Gemm]:
         """Tuning records describe the longest phase, however the dgrad runs."""
-        if math.prod(_phase_counts(self._conv.windows, self._conv.result)) > 1:
-            scratch = _Lowering(self._problem, self._conv, self._target)
-            (self.recorded_as,) = scratch.dgrad_by_phase(dy, w, only_longest=True)
-        return [self._patch_dgrad(dy, w)] if self._suits_patch_dgrad() else self.dgrad_by_phase(dy, w)
+        if math.prod(_phase_counts(self._conv.windows, self._conv.result)) == 1:
+            gemms = [self._patch_dgrad(dy, w)] if self._suits_patch_dgrad() else self.dgrad_by_phase(dy, w)
+            return [self._in_place(gemm) for gemm in gemms]
+        scratch = _Lowering(self._problem, self._conv, self._target)
+        (self.recorded_as,) = scratch.dgrad_by_phase(dy, w, only_longest=True)
+        copies = [] if dy.has_contiguous_rows or self._joins_taps(w) else self._stage_outputs()
+        gemms = [self._patch_dgrad(dy, w)] if self._suits_patch_dgrad() else self.dgrad_by_phase(dy, w)
+        self.after += copies
+        return gemms
+
+    def _stage_outputs(self) -> list[Copy]:
+        """Phases would each write a part of every sector of an NCHW output. They get an NHWC one instead."""
+        epilogue, copies = self._channels_last(), []
+        if not epilogue.is_elementwise or self._conv.is_depthwise:
+            return []
+        outputs = list(self._problem.epilogue.outputs)
+        for i, output in enumerate(epilogue.outputs):
+            if not output.has_contiguous_rows:
+                staged = self.workspace.allocate(output.dtype, output.shape)
+                outputs[i] = staged.permuted(CHANNELS_FIRST) if self._conv.channels_first else staged
+                copies.append(Copy(staged, output))
+                self.notes.append("a result is copied: a strided dgrad writes it channels-last")
+        epilogue = self._problem.epilogue._replace(outputs=tuple(outputs))
+        self._problem = self._problem._replace(epilogue=epilogue)
+        return copies
 
     def _suits_patch_dgrad(self) -> bool:
         conv = self._conv
@@ -197,16 +227,26 @@ class _Lowering:
         return gemms
 
     def wgrad(self, dy: Tensor, x: Tensor) -> list[Gemm]:
-        """A tile may span taps, each of which starts on a TMA box or at least on a vector."""
-        conv, patches = self._conv, self._patches(x)
-        if conv.is_depthwise:
+        patches, has_tma = self._patches(x), self._target.has_wgmma
+        if self._conv.is_depthwise:
             return [self._depthwise_wgrad(dy, patches)]
-        size = max(x.dtype.size, 2)  # 8-bit operands are widened.
-        by_tma = self._target.has_wgmma and size == 2 and self._problem.accumulator.is_float
-        granule = BOX_CHANNELS[0] if by_tma else VECTOR_BYTES // size
+        boxes: Sequence[int] = ()
+        if has_tma and x.dtype.size <= 2 and self._problem.accumulator.is_float:
+            boxes = BOX_CHANNELS
+        elif has_tma and self._problem.precision == "tf32" and 2 * patches.channels >= TF32_BOX_CHANNELS:
+            boxes = (TF32_BOX_CHANNELS,)
+            if patches.channels % TF32_BOX_CHANNELS:  # Tuning records leave this padding out.
+                self.recorded_as = _Lowering(self._problem, self._conv, self._target).dense_wgrad(dy, patches)
+        return [summed_over_images(self.dense_wgrad(dy, patches, boxes))]
+
+    def dense_wgrad(self, dy: Tensor, patches: Patches, boxes: Sequence[int] = ()) -> Gemm:
+        """A tile may span taps, each of which starts on one of TMA's `boxes` or at least on a vector."""
+        conv, by_tma = self._conv, bool(boxes)
+        size = max(patches.image.dtype.size, 2)  # 8-bit operands are widened.
+        granule = boxes[0] if by_tma else VECTOR_BYTES // size
         pitch = round_up(patches.channels, granule)
         if by_tma and patches.taps > 1:
-            pitches = [round_up(patches.channels, box) for box in BOX_CHANNELS]
+            pitches = [round_up(patches.channels, box) for box in boxes]
             pitch = next(pitch for pitch in pitches if pitch <= MAX_PADDING * pitches[-1])
         m, n = conv.result[0] // conv.groups, (patches.taps - 1) * pitch + patches.channels
         shape = (conv.groups, m, patches.taps * patches.channels)
@@ -214,7 +254,7 @@ class _Lowering:
         is_deferred = not self._problem.epilogue.is_elementwise or is_padded or (has_gaps and not by_tma)
         patches = patches._replace(pitch=pitch, has_gaps=has_gaps and not is_deferred)
         gradient = Patches(dy.split(3, conv.groups), pointwise(dy), round_up(m, granule))
-        a, b = Operand("dy", _matrix(gradient, m)), Operand("x", _matrix(patches, n))
+        a, b = _image_operand("dy", gradient, m), _image_operand("x", patches, n)
         epilogue = self._channels_last()
         if is_deferred:
             columns = conv.result[2]
@@ -225,7 +265,7 @@ class _Lowering:
             epilogue = epilogue.mapped(lambda array: array.reshaped(shape) or array)
         else:  # Only rows may be unevenly spaced, so the GEMM is transposed.
             epilogue, a, b, m, n = self._filters_as_columns(), b, a, n, m
-        return [self._gemm(conv.groups, m, n, patches.positions, a, b, epilogue)]
+        return self._gemm(conv.groups, m, n, patches.positions, a, b, epilogue)
 
     def _depthwise_wgrad(self, dy: Tensor, patches: Patches) -> Gemm:
         """Its rows are the taps, and its columns the filters."""
@@ -306,7 +346,7 @@ class _Lowering:
             return self._unreached(groups, m, n, epilogue)
         k = patches.taps * channels
         plain = filters.reshaped((groups, n, k)) if patches.taps == 1 and may_be_plain else None
-        a = Operand(self._names[0], _matrix(patches, k, may_be_plain))
+        a = _image_operand(self._names[0], patches, k, may_be_plain)
         return self._gemm(groups, m, n, k, a, Operand("w", plain or Filters(filters)), epilogue)
 
     def _depthwise(self, epilogue: Epilogue, patches: Patches, factors: Tensor, names: Sequence[str]) -> Gemm:
@@ -375,14 +415,10 @@ def _may_be_in_place(epilogue: Epilogue) -> bool:
     return any(array.distinct_elements == array.elements for array in epilogue.inputs)
 
 
-def _matrix(patches: Patches, columns: int, may_be_plain: bool = True) -> Tensor | Patches:
-    """The image itself as an operand, if every pixel is one patch and the strides allow it."""
-    image = patches.image
-    is_pointwise = may_be_plain and all(
-        (window.positions, window.taps, window.first) == (extent, 1, 0) and 1 in (window.stride, extent)
-        for window, extent in zip(patches.windows, image.shape[1:3], strict=True)
-    )
-    shape = (image.shape[3], patches.positions, columns)
-    if is_pointwise and (plain := image.permuted((3, 0, 1, 2, 4)).reshaped(shape)):
-        return plain.transposed() if patches.pitch else plain
-    return patches
+def _image_operand(name: str, patches: Patches, columns: int, may_be_plain: bool = True) -> Operand:
+    """The image itself is the matrix, if every pixel is one patch and the strides allow it."""
+    source: Tensor | Patches = patches
+    image, shape = patches.image, (patches.image.shape[3], patches.positions, columns)
+    if may_be_plain and patches.is_pointwise and (plain := image.permuted((3, 0, 1, 2, 4)).reshaped(shape)):
+        source = plain.transposed() if patches.pitch else plain
+    return Operand(name, source, is_hardly_reused=True)

@@ -34,6 +34,8 @@ class Operand(NamedTuple):
     name: str  # The user's, for `explain`.
     source: Tensor | Patches | Filters
     prologue: Prologue | None = None  # What makes `source`, if that is in the workspace.
+    # Whether few tiles read each element, as with a convolution's images. A copy then costs the most.
+    is_hardly_reused: bool = False
 
     @property
     def tensor(self) -> Tensor:
@@ -85,11 +87,14 @@ class Gemm:
     def extents(self) -> Extents:
         patches = self.a.patches or self.b.patches
         taps = patches.taps if patches and not (patches.pitch or patches.depthwise) else 1
+        if isinstance(self.a.source, Filters):
+            taps = math.prod(self.a.tensor.shape[1:3])
         return Extents(*self.sizes, taps, self.groups and self.groups.axis)
 
     @cached_property
     def traits(self) -> Traits:
-        a, b, groups = OperandTraits.of(self.a.source), OperandTraits.of(self.b.source), self.groups
+        a = OperandTraits.of(self.a.source, self.a.is_hardly_reused)
+        b, groups = OperandTraits.of(self.b.source, self.b.is_hardly_reused), self.groups
         arrays = array_traits(self.epilogue, b.patches.channels if b.patches and b.patches.has_gaps else 0)
         if self.listed:
             pairs = zip(arrays, self.listed.accesses, strict=True)
@@ -135,7 +140,8 @@ class Gemm:
     def why_not_swapped(self) -> str | None:
         if any(node.halved for node in self.epilogue.graph.nodes):
             return "an epilogue that pairs neighbouring columns"
-        if any(isinstance(array, PixelRows) for array in self.epilogue.arrays):
+        is_wgrad = self.a.patches and self.a.patches.pitch
+        if any(isinstance(x, PixelRows) and (is_wgrad or not x.as_columns()) for x in self.epilogue.arrays):
             return "an epilogue on pixels that are not evenly spaced"
         if self.groups and self.groups.axis == "m":
             return "groups that split M"
@@ -150,8 +156,12 @@ class Gemm:
         if why := self.why_not_swapped:
             raise ConfigError(f"swap=True cannot run {why}")
         graph = self.epilogue.graph.with_axes_moved({-1: -2, -2: -1})
-        epilogue = self.epilogue.mapped(Tensor.transposed)._replace(graph=graph)
+        epilogue = self.epilogue.mapped(_transposed)._replace(graph=graph)
         return replace(self, m=self.n, n=self.m, a=self.b, b=self.a, epilogue=epilogue)
+
+
+def _transposed(array: Tensor) -> Tensor:
+    return (isinstance(array, PixelRows) and array.as_columns()) or array.transposed()
 
 
 def _widening(a: Tensor, dtype: DType) -> Prologue:

@@ -5,7 +5,8 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from falchion.core.convolution import Window
-from falchion.core.tensor import Tensor
+from falchion.core.tensor import VECTOR_BYTES, Tensor
+from falchion.lowering.axes import join_axis, vector_length
 
 
 class Patches(NamedTuple):
@@ -32,9 +33,17 @@ class Patches(NamedTuple):
     def channels(self) -> int:
         return self.image.shape[-1]
 
+    @property
+    def is_pointwise(self) -> bool:
+        """Whether the patches are the image's own pixels."""
+        return all(
+            (window.positions, window.taps, window.first) == (extent, 1, 0) and 1 in (window.stride, extent)
+            for window, extent in zip(self.windows, self.image.shape[1:3], strict=True)
+        )
+
 
 class Filters(NamedTuple):
-    """A matrix for each tap. K runs through them in turn."""
+    """A matrix for each tap, or in an NCHW wgrad for each image. K runs through them in turn."""
 
     taps: Tensor  # (groups, taps down, taps across, results, channels)
 
@@ -66,6 +75,40 @@ class PixelRows(Tensor):
     @property
     def span(self) -> tuple[int, int]:
         return self.image.span
+
+    def as_columns(self) -> "PixelColumns | None":
+        """Its transpose, if the pixels within an image are evenly spaced."""
+        joined = join_axis([self.image], len(self.shape) - 1)
+        if not joined:
+            return None
+        shape, strides = ((*x[:-2], x[-1], x[-2]) for x in (self.shape, self.strides))
+        pixel_axes = tuple(joined[0].axes[-3:-1])
+        return PixelColumns(self.slot, self.dtype, shape, strides, self.slot_aligned, self.offset, pixel_axes)
+
+
+@dataclass(unsafe_hash=True)
+class PixelColumns(Tensor):
+    """Matrices whose columns run through the pixels of one image after another, as NCHW wants them."""
+
+    pixel_axes: tuple[tuple[int, int], ...] = ()  # The extent and stride of images, and of their pixels.
+
+    @property
+    def planes(self) -> Tensor:
+        """(*batch, channels, images, pixels)."""
+        return self.with_axes([*self.axes[:-1], *self.pixel_axes])
+
+    @property
+    def span(self) -> tuple[int, int]:
+        return self.planes.span
+
+    @property
+    def has_contiguous_rows(self) -> bool:
+        return self.planes.has_contiguous_rows
+
+    @property
+    def has_aligned_rows(self) -> bool:
+        """Whether rows divide into aligned vectors, none of which spans two images."""
+        return vector_length(self.planes) * self.dtype.size == VECTOR_BYTES
 
 
 def pointwise(image: Tensor) -> tuple[Window, Window]:

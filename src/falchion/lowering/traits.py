@@ -14,7 +14,8 @@ from falchion.core.graph import Graph, Result
 from falchion.core.problem import MAX_EXTENT, Epilogue
 from falchion.core.prologue import Prologue, arriving_type
 from falchion.core.tensor import VECTOR_BYTES, Tensor
-from falchion.lowering.im2col import Filters, Patches, PixelRows
+from falchion.lowering.axes import vector_length
+from falchion.lowering.im2col import Filters, Patches, PixelColumns, PixelRows
 
 MAX_TMA_STRIDE_BYTES = 2**40
 
@@ -79,10 +80,11 @@ class OperandTraits(NamedTuple):
     mn_major: Rows = Rows()
     patches: PatchTraits | None = None
     is_filters: bool = False
+    is_hardly_reused: bool = False  # As in `Operand`.
 
     @staticmethod
     @lru_cache(maxsize=32)  # The weights are the same at every size.
-    def of(source: Tensor | Patches | Filters) -> "OperandTraits":
+    def of(source: Tensor | Patches | Filters, is_hardly_reused: bool = False) -> "OperandTraits":
         if isinstance(source, Patches):
             channels = Rows.of(source.image, source.image.strides[-3])
             return OperandTraits(source.image.dtype, channels, patches=PatchTraits.of(source))
@@ -90,7 +92,7 @@ class OperandTraits(NamedTuple):
         by_rows = Rows.of(x, x.strides[-2]) if x.has_contiguous_rows else Rows()
         has_columns = x.strides[-2] == 1 or x.shape[-2] == 1
         by_columns = Rows.of(x.transposed(), x.strides[-1]) if has_columns else Rows()
-        return OperandTraits(x.dtype, by_rows, by_columns, None, x is not source)
+        return OperandTraits(x.dtype, by_rows, by_columns, None, x is not source, is_hardly_reused)
 
     @property
     def is_plain(self) -> bool:
@@ -151,6 +153,7 @@ class ArrayTraits(NamedTuple):
     halved: bool
     has_pixel_rows: bool = False
     suits_tma: bool = True  # TMA stores pixel rows in im2col mode, which has no axis for a batch.
+    pixel_run: int = 0  # If its columns are pixels, how many an aligned access can take. Otherwise 0.
 
 
 def array_traits(epilogue: Epilogue, gap_channels: int) -> tuple[ArrayTraits, ...]:
@@ -160,16 +163,22 @@ def array_traits(epilogue: Epilogue, gap_channels: int) -> tuple[ArrayTraits, ..
         """Whether every chunk's rows start on a vector."""
         return x.has_aligned_rows and not gap_channels * x.dtype.size % VECTOR_BYTES
 
+    def pixel_run(x: Tensor) -> int:
+        return vector_length(x.planes) if isinstance(x, PixelColumns) else 0
+
     graph, found = epilogue.graph, []
     for node in graph.nodes:
         if node.op == "input":
             x = epilogue.inputs[node.detail]
-            found.append(ArrayTraits(_read_access(x, is_aligned(x)), x.dtype, node.halved))
+            access = _read_access(x, is_aligned(x))
+            found.append(ArrayTraits(access, x.dtype, node.halved, pixel_run=pixel_run(x)))
     for x, result in zip(epilogue.outputs, graph.results, strict=True):
         dtype = graph.nodes[result.node].dtype if result.reduction else x.dtype
         traits = ArrayTraits(_write_access(x, is_aligned(x), result), dtype, result.halved)
         if isinstance(x, PixelRows):
             traits = traits._replace(has_pixel_rows=True, suits_tma=x.shape[0] == 1 and is_readable(x.image))
+        elif isinstance(x, PixelColumns):
+            traits = traits._replace(suits_tma=False, pixel_run=pixel_run(x))
         found.append(traits)
     return tuple(found)
 

@@ -20,6 +20,11 @@ MAX_CLUSTER_SIZE = 8
 TRANSFORM_STAGES = 5
 # What a convolution with stream-K keeps alive through its epilogue.
 STREAM_K_REGISTERS = 24
+# TF32 tiles are transposed in square boxes of this side. The warps that do it need some of each consumer's
+# registers.
+TRANSPOSED_BOX = 32
+TRANSPOSING_REGISTERS = {1: 255, 2: 216, 3: 144}
+MAX_TRANSPOSING_ACCUMULATORS = 160
 # For the cost model: 16-bit multiply-adds in a clock of one SM,
 MULTIPLY_ADDS = 2090.0
 # and what promoting fp8 accumulators costs when no other warpgroup multiplies meanwhile.
@@ -128,6 +133,8 @@ class Sm90(Kernel):
         needed = (rows // 64 + promotes) * n // 2
         # What setmaxnreg can give, once the producer has kept its own.
         registers = {1: 255, 2: 240, 3: 160, 4: 112}[consumers]
+        if self._transposes(0) or self._transposes(1):
+            registers = TRANSPOSING_REGISTERS[consumers]
         free = registers - WORKING_REGISTERS
         require(needed <= free, tile, f"its accumulators need {needed} registers, and {free} are free")
         # ptxas also wants one wgmma to fit in the registers that a thread starts with.
@@ -137,14 +144,18 @@ class Sm90(Kernel):
     def _widest_chunk(self, kept_registers: int = 0) -> int:
         return super()._widest_chunk(STREAM_K_REGISTERS * bool(self.config.stream_k and self.traits.patches))
 
+    @property
+    def _stage_barrier_bytes(self) -> int:
+        return 24 if self.a.is_transposed or self.b.is_transposed else 16
+
     def _bytes_needed(self, stages: int, buffers: Buffers) -> int:
-        barriers = 16 * stages + 16
+        barriers = self._stage_barrier_bytes * stages + 16
         return stages * self.stage_bytes + self._staging_bytes(buffers) * self.has_whole_tiles + barriers
 
     def _most_useful_stages(self) -> int:
         """The epilogue's stores are double-buffered if that leaves four stages."""
         room = (self.target.shared_bytes - self._bytes_needed(0, Buffers(stores=n)) for n in (2, 1))
-        double, single = (size // (self.stage_bytes + 16) for size in room)
+        double, single = (size // (self.stage_bytes + self._stage_barrier_bytes) for size in room)
         most = TRANSFORM_STAGES if self.transform else MAX_STAGES
         return max(2, min(most, double if double >= 4 else single))
 
@@ -172,12 +183,38 @@ class Sm90(Kernel):
         return whole * (16 // self.cluster_size) + rest // self.cluster_size
 
     def _may_be_mn_major(self, dtype: DType, side: int) -> bool:
-        return dtype.size == 2 and self.tile[side] % 16 == 0
+        return (dtype.size == 2 and self.tile[side] % 16 == 0) or self._takes_mn_major_tf32(side)
+
+    @property
+    def gathers_a(self) -> bool:
+        """Whether the consumers load an MN-major TF32 A into registers."""
+        return self._takes_mn_major_tf32(0) and not self.pingpong
+
+    def _transposes(self, side: int) -> bool:
+        return self._takes_mn_major_tf32(side) and bool(side or not self.gathers_a)
+
+    def _takes_mn_major_tf32(self, side: int) -> bool:
+        """Whether it has such an operand, and makes it K-major itself. Otherwise that takes a copy."""
+        x = self.traits.operands[side]
+        if x.dtype is not F32 or self.tile[2] != TRANSPOSED_BOX or self.tile[side] % TRANSPOSED_BOX:
+            return False
+        m, n, _ = self.tile
+        strips = m // 64 if self.pingpong else ceil_div(m, 192)
+        if strips * n // 2 > MAX_TRANSPOSING_ACCUMULATORS:
+            return False
+        if x.patches:
+            return bool(x.patches.pitch)
+        return x.is_hardly_reused and x.mn_major.are_readable and not x.k_major.are_readable
 
     def _place(self, dtype: DType, side: int) -> Placement:
         x, tile = self.traits.operands[side], self.tile
         if x.patches and x.patches.pitch:
             require(tile[side] % 16 == 0, tile, "a weight gradient takes multiples of 16 for M and N")
+            rule = (
+                f"a TF32 weight gradient takes a K of {TRANSPOSED_BOX}, multiples of that for M and N, "
+                f"and at most {MAX_TRANSPOSING_ACCUMULATORS} accumulators in a thread"
+            )
+            require(dtype is not F32 or self._takes_mn_major_tf32(side), tile, rule)
         elif x.patches and x.patches.has_groups:
             channels = x.patches.channels
             require(channels % tile[2] == 0, tile, f"K must divide a group's {channels} channels")
@@ -192,7 +229,7 @@ class Sm90(Kernel):
                 f"cluster {self.cluster} cannot share tile {tile}: "
                 f"{rows} rows do not give each of {sharers} CTAs a multiple of 8"
             )
-        return placement
+        return placement._replace(is_transposed=True) if self._transposes(side) else placement
 
     def widest_box(self, side: int) -> int:
         """TMA fills a box from one tap, so in wgrad it must divide a tap's columns."""
@@ -239,9 +276,20 @@ class Sm90(Kernel):
     def mainloop(self, scheduler: str) -> tuple[str, list[str]]:
         (header, loaders), transform = self._loaders("Tma"), ", Transform" if self.transform else ""
         includes = [f'#include "{header}"', '#include "hw/wgmma.cuh"', _wgmma_variant(self)]
+        before, after = [], []
+        if self.a.is_transposed or self.b.is_transposed:
+            sides = f"{self.a.is_transposed}, {self.b.is_transposed}".lower()
+            includes.append('#include "mainloop/sm90_transpose.cuh"')
+            before.append("sm90::initialise_transposed_barriers();")
+            after.append(f"sm90::transpose_stages<{scheduler}, {sides}>(p);")
+        if self.gathers_a:
+            includes.append('#include "mainloop/sm90_gather.cuh"')
+            transform = ", sm90::GatheredA"
         return "\n".join([*includes, '#include "mainloop/sm90.cuh"']), [
+            *before,
             "using Epilogue = WarpEpilogue<Fusion, sm90::strips, 64, Config::tile_n>;",
             f"sm90::run<{scheduler}, {loaders}, Epilogue{transform}>(p);",
+            *after,
         ]
 
     @property
@@ -256,14 +304,14 @@ class Sm90(Kernel):
     @property
     def feed_bytes(self) -> int:
         m, n, k = self.tile
-        return m // 64 * (64 + n) * k * self.a.dtype.size
+        transposed = m * self.a.is_transposed + n * self.b.is_transposed  # Each is read and written.
+        return (m // 64 * (64 + n) + 2 * transposed) * k * self.a.dtype.size
 
 
 def _beyond_im2col(patches: PatchTraits, dtype: DType) -> str | None:
-    if patches.pitch and dtype.size != 2:
-        return "it accumulates over an image's pixels only in 16-bit types"
-    if patches.pitch and patches.taps > 1 and patches.pitch % 16:
-        return "a group's channels are no multiple of 16, so a TMA box would span two taps"
+    box = TRANSPOSED_BOX if dtype is F32 else 16
+    if patches.pitch and (patches.taps > 1 or dtype is F32) and patches.pitch % box:
+        return f"a group's channels are no multiple of {box}, so a TMA box would span two taps"
     if not patches.pitch and patches.has_groups and patches.channels * dtype.size % 32:
         return "a group's channels are no multiple of 32 bytes, so TMA would read into the next group"
     if patches.stride > 8 or patches.reach > 255 or not all(-128 <= x <= 127 for x in patches.corners):
@@ -271,7 +319,7 @@ def _beyond_im2col(patches: PatchTraits, dtype: DType) -> str | None:
     return None
 
 
-def _wgmma_variant(kernel: Kernel) -> str:
+def _wgmma_variant(kernel: Sm90) -> str:
     """Spells out the one wgmma instruction that a kernel uses, for FL_WGMMA_VARIANT in hw/wgmma.cuh."""
     a, b, n = kernel.a, kernel.b, kernel.tile[1]
     accumulator, count = kernel.accumulator, n // 2
@@ -279,12 +327,12 @@ def _wgmma_variant(kernel: Kernel) -> str:
     shape = f"m64n{n}k{32 // a.dtype.size}"
     opcode = f"wgmma.mma_async.sync.aligned.{shape}.{'s32' if accumulator is I32 else 'f32'}.{types}"
     registers = ", ".join(f'"+{"r" if accumulator is I32 else "f"}"(d[{i}])' for i in range(count))
-    if kernel.transform:
-        variant = f"FL_WGMMA_REGISTER_VARIANT({n}, {a.dtype}, {str(b.mn_major).lower()}"
+    a_major, b_major = (str(x.mn_major and not x.is_transposed).lower() for x in (a, b))
+    if kernel.transform or kernel.gathers_a:
+        variant = f"FL_WGMMA_REGISTER_VARIANT({n}, {a.dtype}, {b_major}"
         setup, operands, from_shared = "", [_operands(count, 4), f"%{count + 4}", "1"], [b]
     else:
-        majors = f"{a.mn_major}, {b.mn_major}".lower()
-        variant = f"FL_WGMMA_VARIANT({n}, {accumulator}, {a.dtype}, {b.dtype}, {majors}"
+        variant = f"FL_WGMMA_VARIANT({n}, {accumulator}, {a.dtype}, {b.dtype}, {a_major}, {b_major}"
         setup = f"setp.ne.b32 keep, %{count + 2}, 0; "
         operands, from_shared = [f"%{count}", f"%{count + 1}", "keep"], [a, b]
     if accumulator is F32:

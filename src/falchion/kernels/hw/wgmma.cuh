@@ -30,6 +30,7 @@ struct Wgmma;
 
 // The same, always accumulating, with 16-bit floats and A in registers, which must stay as they are until the
 // wait. a[i] holds columns 2 * (l % 4) + 8 * (i / 2) and the next, of row 16 * w + l / 4 + 8 * (i % 2).
+// In TF32 it holds that row's column l % 4 + 4 * (i / 2).
 template <int N, class T, bool MnMajorB>
 struct RegisterWgmma;
 

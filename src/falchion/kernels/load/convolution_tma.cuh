@@ -8,32 +8,50 @@
 template <class Operand, class Source>
 struct TmaPatchLoader : TmaLoader<Operand> {
   using Tile = typename Operand::Tile;
+  // Where a box lies within a patch.
+  struct Place {
+    int channel;
+    u32 offsets;  // Across in the lower half, and down in the upper.
+  };
+  // An MN-major tile's boxes stay in place from step to step. Finding each takes two divisions, with which
+  // the producer cannot keep up. So it keeps as many as its registers allow.
+  static constexpr int kept = Tile::mn_major ? lesser(Tile::boxes, size_of<Config::A> == 4 ? 8 : 4) : 0;
+
   const Source& source;
   Corner corner;
   Tap tap;
+  Place places[greater(1, kept)];
 
   FL_DEVICE TmaPatchLoader(const Source& source, const Work& work)
       : TmaLoader<Operand>(work),
         source(source),
         corner(source, this->next.row),
-        tap(source, this->next.column) {}
+        tap(source, this->next.column) {
+    FL_UNROLL
+    for (int box = 0; box < kept; ++box) places[box] = place_of(box);
+  }
+
+  FL_DEVICE Place place_of(int box) const {
+    Tap own = tap;
+    if constexpr (Tile::mn_major) {
+      // Columns past the last tap are never stored, but their offsets must stay in range.
+      own = Tap(source, this->next.column + box * Tile::box_columns);
+      own.at[0] = lesser(own.at[0], source.taps[0].value - 1);
+    } else {
+      own.channel += box * Tile::box_columns;
+    }
+    return {this->next.batch[0] * source.group_step + own.channel,
+            u32(own.offset(source, 1) + (own.offset(source, 0) << 16))};
+  }
 
   template <class Into>
   FL_DEVICE void load_step(Into into) {
     Position& next = this->next;
     FL_UNROLL
     for (int box = 0; box < Tile::boxes; ++box) {
-      Tap own = tap;
-      if constexpr (Tile::mn_major) {
-        // Columns past the last tap are never stored, but their offsets must stay in range.
-        own = Tap(source, next.column + box * Tile::box_columns);
-        own.at[0] = lesser(own.at[0], source.taps[0].value - 1);
-      } else {
-        own.channel += box * Tile::box_columns;
-      }
-      const int at[4] = {next.batch[0] * source.group_step + own.channel, corner.at[1], corner.at[0],
-                         corner.image};
-      const u16 across = own.offset(source, 1), down = own.offset(source, 0);
+      const Place place = box < kept ? places[box] : place_of(box);
+      const int at[4] = {place.channel, corner.at[1], corner.at[0], corner.image};
+      const u16 across = place.offsets, down = place.offsets >> 16;
       if constexpr (same<Into, IntoL2>)
         hw::tma_prefetch_im2col(source.map, at, across, down);
       else if constexpr (Operand::sharers == 1)

@@ -29,7 +29,8 @@ struct Wgmma {
 template <int N, class T, bool MnMajorB>
 struct RegisterWgmma {
   static void multiply(f32 (&d)[N / 2], const u32 (&a)[4], u64 b, FL_SITE) {
-    static_assert((same<T, f16> || same<T, bf16>) && N >= 8 && N <= 256 && N % 8 == 0, "wgmma lacks this");
+    constexpr bool has_type = same<T, f16> || same<T, bf16> || (same<T, f32> && !MnMajorB);
+    static_assert(has_type && N >= 8 && N <= 256 && N % 8 == 0, "wgmma lacks this");
     constexpr auto element = fl_emulator::element_of<T>;
     fl_emulator::wgmma(d, N, {0, element, false, a}, {b, element, MnMajorB}, true, site);
   }
