@@ -532,3 +532,15 @@ def test_sync_as_a_fake_driver_sees_it(tmp_path):
 
 if __name__ == "__main__":
     waits_for_the_stream_that_it_ran_on(FakeDriver(sys.argv[1]))
+
+
+def test_a_repeated_run_follows_its_arrays_and_scalars_and_is_still_checked(where):
+    plan, generator = fl.Gemm(element=np.float32), np.random.default_rng(0)
+    for alpha, beta in (1.0, 0.0), (2.0, 0.5), (-1.0, 3.0):
+        a, b, c = (generator.integers(-4, 5, (8, 8)).astype(np.float32) for _ in "abc")
+        d = np.full((8, 8), np.nan, np.float32)
+        assert plan.run(a, b, c, d, alpha, beta).D is d
+        np.testing.assert_array_equal(d, alpha * a @ b + beta * c)
+    assert len(plan._runner._plain_runs) == 1
+    with pytest.raises(fl.ArgumentError, match="overlap"):
+        plan.run(a, b, c, a, 1.0, 1.0)

@@ -206,10 +206,10 @@ def test_a_side_stream_is_ordered_and_not_waited_for(torch, explicit):
         a.copy_(values)
     with torch.cuda.stream(None if explicit else side):
         keywords = {"config": SPLIT, "stream": side if explicit else None}
-        got, wait = fl.matmul(a, b, **keywords), ops.waiter(fl.matmul, a, b, **keywords)
+        got, handle = fl.matmul(a, b, **keywords), ops.stream_of(fl.matmul, a, b, **keywords)
     assert not side.query()
-    wait()
-    assert side.query()
+    assert handle == side.cuda_stream
+    side.synchronize()
     assert_product(to_numpy(got), A, B)
 
 

@@ -4,7 +4,7 @@ import argparse
 from collections.abc import Sequence
 
 from falchion.cli import cache, demo, doctor, kernels, tune
-from falchion.cli.bench import command as bench
+from falchion.cli.bench import command as bench_command
 from falchion.cli.console import make_console
 from falchion.core.errors import ArgumentError, ArgumentTypeError, Error
 from falchion.core.version import __version__
@@ -12,7 +12,7 @@ from falchion.core.version import __version__
 _COMMANDS = {
     "demo": (demo, "multiply two matrices, check the result, and say where it ran"),
     "doctor": (doctor, "check the driver, the GPUs, the compiler and the cache, and say how to fix them"),
-    "bench": (bench, "measure speed beside PyTorch"),
+    "bench": (bench_command, "measure speed beside PyTorch"),
     "kernels": (kernels, "copy the kernels' source out, to edit it"),
     "tune": (tune, "measure configs for shapes, and record the best"),
     "cache": (cache, "show, clear, export, import or build the compiled kernels and tuning records"),

@@ -5,7 +5,7 @@ from falchion.ops.conv import conv2d, conv2d_dgrad, conv2d_wgrad
 from falchion.ops.dispatch import reload
 from falchion.ops.gemm import matmul
 from falchion.ops.grouped import grouped_matmul
-from falchion.ops.inspection import Explanation, explain, waiter
+from falchion.ops.inspection import Explanation, explain, stream_of
 from falchion.ops.tuning import tune, tuning
 
 __all__ = [
@@ -18,7 +18,7 @@ __all__ = [
     "matmul",
     "reload",
     "set_allocator",
+    "stream_of",
     "tune",
     "tuning",
-    "waiter",
 ]

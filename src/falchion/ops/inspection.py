@@ -11,7 +11,6 @@ from falchion.core.config import Config
 from falchion.core.convolution import CHANNELS_FIRST, Convolution
 from falchion.core.problem import Problem, ProblemList, problems_in
 from falchion.devices import edits
-from falchion.devices.cuda.context import get_context
 from falchion.ops.arguments import read_arguments
 from falchion.ops.dispatch import choose_stream, prepared_call
 from falchion.ops.operator import Operator
@@ -79,9 +78,7 @@ def explain(function: Callable[..., Any] | Operator, *operands: Any, **keywords:
     return Explanation(request.device, config, reason, copies, request.problem, program)
 
 
-def waiter(function: Callable[..., Any] | Operator, *operands: Any, **keywords: Any) -> Callable[[], None]:
-    """A function that waits for the stream on which this call would be queued now."""
+def stream_of(function: Callable[..., Any] | Operator, *operands: Any, **keywords: Any) -> int:
+    """The stream on which this call would be queued now."""
     given = read_arguments(function, operands, keywords)
-    call = prepared_call(given.signature, given.functions)
-    gpu, handle = call.gpu, choose_stream(call, given.loans, given.stream)[0]
-    return lambda: None if gpu is None else get_context(gpu).synchronize(handle)
+    return choose_stream(prepared_call(given.signature, given.functions), given.loans, given.stream)[0]

@@ -1,5 +1,6 @@
 """Reads a call's arguments. Every call does this, so it makes only plain tuples and lists."""
 
+import functools
 import os
 from collections.abc import Mapping
 from typing import Any, NamedTuple
@@ -14,7 +15,7 @@ from falchion.ops.names import Names
 from falchion.ops.operator import Operator
 from falchion.ops.prologues import Hooks, names_of
 
-_DEVICE_VARIABLE = os.environ.encodekey("FALCHION_DEVICE")
+device_variable = functools.partial(ENCODED.get, os.environ.encodekey("FALCHION_DEVICE"))
 # Stands for the fingerprint of a function that has none.
 RETRACE = object()
 _NUMBERS = (float, int)
@@ -105,7 +106,7 @@ def read_call(
 
     if epilogue is not None:
         epilogue = functions_key(epilogue)
-    variable = ENCODED.get(_DEVICE_VARIABLE)
+    variable = device_variable()
     signature = operator, out_dtype, precision, config, device, variable, epilogue, names, given, (*forms,)
     return signature, pointers, scalars, loans
 

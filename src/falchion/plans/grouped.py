@@ -10,7 +10,7 @@ from falchion.core.errors import ArgumentError
 from falchion.ops.lists import checked_list, list_rules
 from falchion.plans.gemm import TYPICAL_EXTENT, Gemm
 from falchion.plans.linear_combination import LinearCombination, read_number
-from falchion.plans.operation import RunResult, waiter
+from falchion.plans.operation import RunResult
 from falchion.plans.plan import Alignments
 from falchion.plans.runner import FunctionCall, Inputs, Runner
 from falchion.tuner.trials import Tuning
@@ -22,17 +22,19 @@ class _ListRunner(Runner):
     def run(self, inputs: Inputs) -> RunResult:
         with self._bound._undone_on_error():
             if not (prepared := self._prepare(inputs)):
-                return RunResult([], tuple([] for _ in self.settings.epilogue.outputs), None)
+                return RunResult([], tuple([] for _ in self.settings.epilogue.outputs), None, None)
             (call, _, gpu, current_stream, warnings, _), keywords = prepared
             results = ops.grouped_matmul(inputs.A, inputs.B, **keywords)
         self.latest = call
         self.warn(warnings, reads_c="C" in keywords["args"])
-        wait = None
-        if gpu is not None:
-            wait = waiter(gpu, current_stream, inputs.stream) or ops.waiter(
-                ops.grouped_matmul, inputs.A, inputs.B, **keywords
-            )
-        return RunResult(results[self.main_output] if type(results) is tuple else results, results, wait)
+        stream = inputs.stream
+        if stream is None and current_stream:
+            stream = current_stream(gpu)
+        elif stream is None and gpu is not None:
+            stream = ops.stream_of(ops.grouped_matmul, inputs.A, inputs.B, **keywords)
+        return RunResult(
+            results[self.main_output] if type(results) is tuple else results, results, gpu, stream
+        )
 
     def function_call(self, inputs: Inputs) -> FunctionCall:
         if not (prepared := self._prepare(inputs)):

@@ -115,6 +115,11 @@ class LinearCombination:
         # The type that a user's activation receives.
         self.float_type = F64 if self._needs_f64 or accumulator is F64 else F32
 
+    @property
+    def takes_floats(self) -> bool:
+        """Whether `bind` passes on a float alpha and beta as they are, and no other scalar."""
+        return not (self._may_be_whole or self._needs_f64) and self.argument is None and "C" in self.declared
+
     def bind(
         self, C: Any, D: Any, alpha: Any, beta: Any, visitor_args: Any
     ) -> tuple[Any, dict[str, Any], Any]:

@@ -1,7 +1,6 @@
 """What `construct` and `compile` return, which CUTLASS calls an operation, and what `run` returns."""
 
-from collections.abc import Callable
-from functools import cached_property, partial
+from functools import cached_property
 from typing import Any
 
 from falchion import codegen
@@ -57,28 +56,17 @@ class PlanOperation:
 class RunResult:
     """The result of a run. `D` is the output: with a visitor, the one named D, or else the first."""
 
-    __slots__ = ("D", "_outputs", "_wait")
+    __slots__ = ("D", "_gpu", "_outputs", "_stream")
 
-    def __init__(self, D: Any, outputs: Any, wait: Callable[[], None] | None) -> None:
-        self.D, self._outputs, self._wait = D, outputs, wait
+    def __init__(self, D: Any, outputs: Any, gpu: int | None, stream: Any) -> None:
+        """With no `gpu` the run has finished. Otherwise waiting for `stream` waits for its kernels."""
+        self.D, self._outputs, self._gpu, self._stream = D, outputs, gpu, stream
 
     def sync(self) -> None:
         """Waits until the outputs are written."""
-        if self._wait is not None:
-            self._wait()
-            self._wait = None  # The stream may be destroyed from now on.
-
-
-def waiter(gpu: int, current_stream: Any, stream: int | None) -> Callable[[], None] | None:
-    """Waits for the given stream, or else the framework's. None if there is neither."""
-    if stream is None and not current_stream:
-        return None
-    # If the kernels went to another framework's stream, this one has been made to wait for them.
-    return partial(_wait_for, gpu, current_stream(gpu) if stream is None else stream)
-
-
-def _wait_for(gpu: int, stream: int) -> None:
-    context = get_context(gpu)
-    # Nothing runs while a graph is captured, and waiting would end the capture.
-    if not context.is_capturing(stream):
-        context.synchronize(stream)
+        if self._gpu is not None:
+            context = get_context(self._gpu)
+            # Nothing runs while a graph is captured, and waiting would end the capture.
+            if not context.is_capturing(self._stream):
+                context.synchronize(self._stream)
+            self._gpu = None  # The stream may be destroyed from now on.

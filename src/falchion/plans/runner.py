@@ -3,17 +3,17 @@
 from typing import Any, NamedTuple
 
 from falchion import ops
-from falchion.arrays import Layout
+from falchion.arrays import READERS, Layout
 from falchion.core.errors import ArgumentError, ArgumentTypeError
 from falchion.fusion.dynamo import in_dynamo, untraced
 from falchion.ops.dispatch import launch
 from falchion.ops.prologues import Hooks, hooks
-from falchion.ops.signature import Signature, read_call
+from falchion.ops.signature import Signature, device_variable, read_call
 from falchion.plans.bindings import Bindings
 from falchion.plans.calls import PlanCall, Settings
 from falchion.plans.environment import logger
 from falchion.plans.linear_combination import ACTIVATIONS, LinearCombination
-from falchion.plans.operation import PlanOperation, RunResult, waiter
+from falchion.plans.operation import PlanOperation, RunResult
 from falchion.plans.tensors import NOT_ARRAYS, Declared, layout_of, order_of
 from falchion.plans.visitor import Visitor
 
@@ -55,6 +55,9 @@ class Runner:
         own = epilogue.fn if isinstance(epilogue, Visitor) else epilogue.activation
         # Fingerprinted on every run, as what they read may change. A named activation cannot.
         self._users_functions = hooks(None if own in ACTIVATIONS.values() else own, *settings.prologues)
+        is_plain = isinstance(epilogue, LinearCombination) and epilogue.takes_floats
+        self._is_plain = is_plain and self._users_functions is None
+        self._plain_runs: dict[object, _Checked] = {}  # By the forms of A, B, C and D.
         self.main_output = epilogue.outputs.index("D") if "D" in epilogue.outputs else 0
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -78,7 +81,10 @@ class Runner:
         if in_dynamo():  # As in `dispatch`.
             return untraced(self.run)(inputs)  # type: ignore[no-any-return]
         A, B, C, D, alpha, beta, visitor_args, stream, named = inputs
+        is_plain = self._is_plain and type(alpha) is type(beta) is float and visitor_args is None
         if not self._bound._given and not named:
+            if is_plain and self._plain_runs and (result := self._run_again(A, B, C, D, alpha, beta, stream)):
+                return result
             variant, args, out = self.settings.epilogue.bind(C, D, alpha, beta, visitor_args)
         elif self._bound._args is None:
             with self._bound._undone_on_error():
@@ -99,12 +105,41 @@ class Runner:
         self.latest = call
         if warnings:
             self.warn(warnings, reads_c=bool(beta))
-        wait = None
-        if gpu is not None:
-            wait = waiter(gpu, current_stream, stream) or ops.waiter(
-                self.settings.rules, A, B, out=out, args=args, **call.keywords
+        elif is_plain and list(args) == ["alpha", "beta", "C"] and D is not None and not loans:
+            if current_stream or gpu is None:
+                self._plain_runs[(*signature.forms, device_variable())] = checked
+        if stream is None and current_stream:
+            stream = current_stream(gpu)
+        elif stream is None and gpu is not None:
+            stream = ops.stream_of(self.settings.rules, A, B, out=out, args=args, **call.keywords)
+        return RunResult(
+            results[self.main_output] if type(results) is tuple else results, results, gpu, stream
+        )
+
+    def _run_again(
+        self, A: Any, B: Any, C: Any, D: Any, alpha: float, beta: float, stream: Any
+    ) -> RunResult | None:
+        """The usual run, with no `args` to build and read. None leaves it to `run`, to check or to refuse."""
+        try:
+            a, b = READERS[type(A)](A, stream), READERS[type(B)](B, stream)
+            c, d = READERS[type(C)](C, stream), READERS[type(D)](D, stream)
+            checked = self._plain_runs[a[1], b[1], c[1], d[1], device_variable()]
+        except (LookupError, TypeError, ValueError, RuntimeError, BufferError):
+            return None
+        if a[2] or b[2] or c[2] or d[2]:
+            return None
+        call, signature, gpu, current_stream, _, alias = checked
+        pointers = [a[0], b[0], c[0], d[0]]
+        try:
+            results = launch(
+                signature, call.epilogue, [A, B, C, D], pointers, [alpha, beta], [], stream, alias
             )
-        return RunResult(results[self.main_output] if type(results) is tuple else results, results, wait)
+        except ArgumentError:  # Nothing was launched.
+            return None
+        self.latest = call
+        return RunResult(
+            D, results, gpu, current_stream(gpu) if stream is None and current_stream else stream
+        )
 
     def function_call(self, inputs: Inputs) -> FunctionCall:
         """What `run` would ask of `ops`."""
@@ -143,6 +178,7 @@ class Runner:
         if checked is None:
             if len(self._checked) >= MAX_CALLS:
                 self._checked.clear()
+                self._plain_runs.clear()
             call, gpu, current_stream, warnings = self._check(arrays[:2], variant, args, out, stream)
             signature = call.signature(Signature(*key))
             checked = self._checked[key] = _Checked(call, signature, gpu, current_stream, warnings, object())

@@ -99,5 +99,5 @@ class _Conv2d(torch.autograd.Function):
 CONV2D = Shortcut(
     f"conv2d(Tensor x, Tensor weight, Tensor? bias, str? activation, {_GEOMETRY}) -> Tensor",
     lambda x, weight, bias, *others: _forward(x, weight, bias, False, *others)[0],
-    _Conv2d.apply,
+    _Conv2d,
 )

@@ -5,14 +5,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from falchion.core.tensor import VECTOR_BYTES
 from falchion.ops.gemm import as_matrix
 from falchion.torch.activations import backward_recipe, forward_recipe
 from falchion.torch.checks import check_linear
 from falchion.torch.fake import Invocation
-from falchion.torch.gradients import before_activation, check_first_order, kept, shaped
+from falchion.torch.gradients import before_activation, check_first_order, kept
 from falchion.torch.realign import realigned
 from falchion.torch.registry import Shortcut
-from falchion.torch.sites import CallSite
+from falchion.torch.sites import CallSite, is_fake
 
 
 @CallSite
@@ -47,12 +48,14 @@ def _backward(dz: Tensor, x: Any, weight: Any, slope: Any, with_sum: bool) -> tu
 
     If x came from an activation with this slope, dx goes on through it, and is summed for its bias.
     """
-    rows, dx, dweight, dx_sum = dz.shape[:-1], None, None, None
-    if x is not None and weight is not None:
-        dz = realigned(as_matrix(dz))
+    dx, dweight, dx_sum, shape = None, None, None, dz.shape
+    if x is not None and weight is not None and not is_fake(dz):
+        if shape[-1] * dz.itemsize % VECTOR_BYTES or not dz.is_contiguous():
+            dz = realigned(as_matrix(dz))
     if weight is not None:
         results = _input_gradient((dz, weight, slope), with_sum)
-        dx, dx_sum = shaped(results[0], (*rows, weight.shape[1])), results[1] if with_sum else None
+        dx = results[0] if len(shape) == 2 else results[0].view(*shape[:-1], weight.shape[1])
+        dx_sum = results[1] if with_sum else None
     if x is not None:
         (dweight,) = _weight_gradient((dz, x))
     return dx, dweight, dx_sum
@@ -81,7 +84,7 @@ class _Linear(torch.autograd.Function):
     def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Any, activation: str | None) -> Any:
         y, slope = LINEAR_FORWARD.below_autograd(x, weight, bias, activation is not None, activation)
         needs = ctx.needs_input_grad
-        ctx.save_for_backward(kept(x, needs[1]), kept(weight, needs[0]), slope)
+        ctx.save_for_backward(x if needs[1] else None, weight if needs[0] else None, slope)
         return y
 
     @staticmethod
@@ -124,8 +127,8 @@ def _mlp(x: Tensor, w1: Tensor, b1: Any, w2: Tensor, b2: Any, activation: str | 
 
 
 LINEAR = Shortcut(
-    "linear(Tensor x, Tensor weight, Tensor? bias, str? activation) -> Tensor", _linear, _Linear.apply
+    "linear(Tensor x, Tensor weight, Tensor? bias, str? activation) -> Tensor", _linear, _Linear
 )
 MLP = Shortcut(
-    "mlp(Tensor x, Tensor w1, Tensor? b1, Tensor w2, Tensor? b2, str? activation) -> Tensor", _mlp, _Mlp.apply
+    "mlp(Tensor x, Tensor w1, Tensor? b1, Tensor w2, Tensor? b2, str? activation) -> Tensor", _mlp, _Mlp
 )

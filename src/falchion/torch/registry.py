@@ -80,12 +80,12 @@ def define(
 class Shortcut:
     """Calls an operator's kernel directly where nothing would notice, which saves half of the host's time."""
 
-    def __init__(
-        self, schema: str, kernel: Callable[..., Any], differentiable: Callable[..., Any] | None = None
-    ) -> None:
-        self.operator = define(schema, kernel, differentiable)
+    def __init__(self, schema: str, kernel: Callable[..., Any], function: Any = None) -> None:
+        """`function` is its `torch.autograd.Function`, unless only other such functions call it."""
+        self.operator = define(schema, kernel, function and function.apply)
         self._kernel: Any = kernel
-        self._differentiable: Any = differentiable
+        # Below the Python wrapper that serves torch.func, which `_is_watched` has ruled out.
+        self._differentiable: Any = function and super(torch.autograd.Function, function).apply  # type: ignore[misc]
 
     def __call__(self, *args: Any) -> Any:
         if is_dynamo_compiling() or _is_watched(args):
