@@ -103,6 +103,15 @@ def test_a_gradient_whose_values_are_not_in_memory(where, after, monkeypatch):
         torch.testing.assert_close(ours, theirs)
 
 
+@pytest.mark.parametrize("device", DEVICES)
+def test_a_prepared_call_is_not_given_a_gradient_of_lazy_zeros(device):
+    compiled = torch.compile(torch.mm, backend=ALWAYS)
+    inputs = randn(10, 24, device=device, grad=True), randn(24, 16, device=device)
+    for after in torch.sin, torch.sgn:
+        ours, theirs = (results(lambda *x, f=f, g=after: g(f(*x)), inputs) for f in (compiled, torch.mm))
+        torch.testing.assert_close(ours, theirs, rtol=1e-4, atol=1e-4)
+
+
 def test_eager_layers_read_a_signature_once_for_each_layout(reads):
     layer, plain = ft.Linear(24, 40, activation="tanh"), nn.Sequential(nn.Linear(24, 40), nn.Tanh())
     plain[0].load_state_dict(layer.state_dict())
@@ -281,11 +290,11 @@ def test_a_few_rows_are_timed_in_groups_that_hold_them_all(monkeypatch):
 
 def test_the_report_has_gemms_with_another_result_type_and_bilinear_layers():
     def function(c, a, b, w):
-        return torch.ops.aten.addmm.dtype(c, a, b, torch.float32), F.bilinear(a, c, w)
+        return torch.ops.aten.mm.dtype(a, b, torch.float32), F.bilinear(a, c, w)
 
     specs = [(shape, torch.float16) for shape in ((40, 16), (40, 24), (24, 16), (5, 24, 16))]
     assert rewrite_on_fakes(function, *specs)[0] == [
-        "addmm float16 (40, 24) x (24, 16) is left to PyTorch: it has an out_dtype",
+        "mm float16 (40, 24) x (24, 16) is left to PyTorch: it has an out_dtype",
         "trilinear float16 (40, 24) x (5, 24, 16) is left to PyTorch: it has three operands",
     ]
 

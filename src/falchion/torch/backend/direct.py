@@ -32,7 +32,8 @@ class GraphCall:
 
     def __call__(self, tensors: list[Any], scalars: list[Any], shape: tuple[int, ...]) -> list[Any]:
         pointers = [*map(_address, tensors)]
-        key: tuple[Any, ...] = (self, shape, *[pointer & LOW_BITS for pointer in pointers])
+        # A gradient of lazy zeros has no address.
+        key: tuple[Any, ...] = (self, shape, *[p & LOW_BITS if p else None for p in pointers])
         for position in self._dynamic:
             key += tensors[position].shape, tensors[position].stride()
         if self._has_setting:
