@@ -20,6 +20,7 @@ from falchion.torch.registry import autocast
 
 Epilogue = Callable[..., Any] | None
 Args = Mapping[str, Any] | None
+_OPTIONAL = (Tensor, type(None))
 
 
 def matmul(a: Tensor, b: Tensor, *, epilogue: Epilogue = None, args: Args = None) -> Any:
@@ -57,8 +58,10 @@ def linear(
 
     activation  "relu", "gelu", "gelu_tanh", "silu", "sigmoid", "tanh" or None
     """
-    check_activation(activation)
-    if tracer := _check_tensors({"x": x, "weight": weight, "bias": bias}, ("bias",)):
+    if activation is not None:
+        check_activation(activation)
+    are_tensors = isinstance(x, Tensor) and isinstance(weight, Tensor) and isinstance(bias, _OPTIONAL)
+    if not are_tensors and (tracer := _check_tensors({"x": x, "weight": weight, "bias": bias}, ("bias",))):
         return _fx_node(tracer, linear, (x, weight, bias, activation), epilogue, args)
     if epilogue is None and not args:
         return LINEAR(x, weight, bias, activation)

@@ -10,7 +10,7 @@ from falchion.ops.gemm import as_matrix
 from falchion.torch.activations import backward_recipe
 from falchion.torch.fake import Invocation
 from falchion.torch.registry import Shortcut
-from falchion.torch.sites import CallSite, is_fake
+from falchion.torch.sites import CallSite
 
 # Up to this many elements a sum is bound by the host, and PyTorch's takes one launch where ours takes two.
 _SMALL = 2**20
@@ -39,16 +39,16 @@ def _epilogue_alone(a: Tensor, b: Tensor, dy: Tensor, slope: Tensor | None, with
     )
 
 
-def _activation_backward(dy: Tensor, slope: Tensor | None, with_sum: bool) -> tuple[Any, Any]:
+def activation_backward(dy: Tensor, slope: Tensor | None, with_sum: bool) -> tuple[Any, Any]:
     """`dy * slope` if there is a slope, and its sum over all axes but the last: the bias's gradient."""
-    if slope is None and not is_fake(dy) and dy.ndim > 1 and dy.numel() <= _SMALL and dy.itemsize > 1:
-        return None, dy.sum(tuple(range(dy.ndim - 1)))
+    if slope is None and type(dy) is Tensor and dy.numel() <= _SMALL and dy.itemsize > 1 and dy.ndim > 1:
+        return None, dy.sum(0 if dy.ndim == 2 else tuple(range(dy.ndim - 1)))
     results = _epilogue_alone((dy, dy, dy, slope), with_sum)
     return None if slope is None else results[0].view(dy.shape), results[-1] if with_sum else None
 
 
 ACTIVATION_BACKWARD = Shortcut(
-    "activation_backward(Tensor dy, Tensor? slope, bool with_sum) -> (Tensor, Tensor)", _activation_backward
+    "activation_backward(Tensor dy, Tensor? slope, bool with_sum) -> (Tensor, Tensor)", activation_backward
 )
 
 

@@ -10,10 +10,10 @@ from falchion.ops.gemm import as_matrix
 from falchion.torch.activations import backward_recipe, forward_recipe
 from falchion.torch.checks import check_linear
 from falchion.torch.fake import Invocation
-from falchion.torch.gradients import before_activation, check_first_order, kept
+from falchion.torch.gradients import activation_backward, before_activation, check_first_order, kept
 from falchion.torch.realign import realigned
-from falchion.torch.registry import Shortcut
-from falchion.torch.sites import CallSite, is_fake
+from falchion.torch.registry import Shortcut, is_watched
+from falchion.torch.sites import CallSite
 
 
 @CallSite
@@ -49,7 +49,7 @@ def _backward(dz: Tensor, x: Any, weight: Any, slope: Any, with_sum: bool) -> tu
     If x came from an activation with this slope, dx goes on through it, and is summed for its bias.
     """
     dx, dweight, dx_sum, shape = None, None, None, dz.shape
-    if x is not None and weight is not None and not is_fake(dz):
+    if x is not None and weight is not None and type(dz) is Tensor:
         if shape[-1] * dz.itemsize % VECTOR_BYTES or not dz.is_contiguous():
             dz = realigned(as_matrix(dz))
     if weight is not None:
@@ -89,10 +89,16 @@ class _Linear(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, dy: Any) -> Any:
-        check_first_order("linear")
-        (x, weight, slope), needs = ctx.saved_tensors, ctx.needs_input_grad
-        dz, dbias = before_activation(dy, slope, needs[2])
-        dx, dweight, _ = _gradients(dz, x, weight)
+        (x, weight, slope), with_sum = ctx.saved_tensors, ctx.needs_input_grad[2]
+        if torch.is_grad_enabled() or is_watched((dy, x, weight, slope)):
+            check_first_order("linear")
+            dz, dbias = before_activation(dy, slope, with_sum)
+            dx, dweight, _ = _gradients(dz, x, weight)
+        else:  # The same kernels. Every Python call here is slow, as autograd's thread has cold caches.
+            dz, dbias = (
+                activation_backward(dy, slope, with_sum) if with_sum or slope is not None else (dy, None)
+            )
+            dx, dweight, _ = _backward(dy if slope is None else dz, x, weight, None, False)
         return dx, dweight, dbias, None
 
 

@@ -84,11 +84,11 @@ class Shortcut:
         """`function` is its `torch.autograd.Function`, unless only other such functions call it."""
         self.operator = define(schema, kernel, function and function.apply)
         self._kernel: Any = kernel
-        # Below the Python wrapper that serves torch.func, which `_is_watched` has ruled out.
+        # Below the Python wrapper that serves torch.func, which `is_watched` has ruled out.
         self._differentiable: Any = function and super(torch.autograd.Function, function).apply  # type: ignore[misc]
 
     def __call__(self, *args: Any) -> Any:
-        if is_dynamo_compiling() or _is_watched(args):
+        if is_dynamo_compiling() or is_watched(args):
             return self.operator(*args)
         given = autocast(*args) if _C._is_any_autocast_enabled() else args
         if not (torch.is_grad_enabled() and _C._any_requires_grad(*given)):
@@ -99,13 +99,13 @@ class Shortcut:
 
     def below_autograd(self, *args: Any) -> Any:
         """As a forward or a backward pass calls it."""
-        if not _is_watched(args):
+        if not is_watched(args):
             return self._kernel(*args)
         with _C._AutoDispatchBelowAutograd():
             return self.operator(*args)
 
 
-def _is_watched(args: Sequence[Any]) -> Any:
+def is_watched(args: Sequence[Any]) -> Any:
     """Whether a tensor subclass, a mode, a transform, a tracer or a profiler expects to see operators."""
     return (
         not _ORDINARY.issuperset(map(type, args))

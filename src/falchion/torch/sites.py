@@ -13,7 +13,7 @@ from falchion.devices.cuda.context import LEGACY_STREAM
 from falchion.fusion.dynamo import untraced
 from falchion.ops.arguments import read_arguments
 from falchion.ops.definitions import DEFINITIONS
-from falchion.ops.dispatch import Call, find_call, launch
+from falchion.ops.dispatch import find_call, launch
 from falchion.torch.fake import Invocation, fake_results
 
 _read = reader_for(torch.Tensor)
@@ -36,9 +36,10 @@ class CallSite:
             results: list[Any] = untraced(self.__call__)(tensors, *constants, scalars=scalars)
             return results
         first = tensors[0]
-        if is_fake(first):
+        if type(first) is FakeTensor:
             return fake_results(self._described(tensors, constants, scalars))
-        key, pointers, previous = [self, constants, self.setting(first)], [], None
+        setting = None if first.is_cuda and first.itemsize != 4 else self.setting(first)
+        key, pointers, previous = [self, constants, setting], [], None
         try:
             for x in tensors:
                 if x is None:
@@ -51,7 +52,11 @@ class CallSite:
         except RuntimeError:  # The tensor has no memory, as `prepare` will explain.
             return self.prepare(None, [], tensors, constants, scalars)
         if call := find_call(tuple(key)):
-            return run(call, pointers, scalars)
+            results, current_stream = [], call.current_stream
+            call.queue(
+                results, pointers, scalars, current_stream(call.gpu) if current_stream else LEGACY_STREAM
+            )
+            return results
         return self.prepare(tuple(key), pointers, tensors, constants, scalars)
 
     def setting(self, first: torch.Tensor) -> Any:
@@ -67,6 +72,8 @@ class CallSite:
         self, key: object, pointers: list[int], tensors: Sequence[Any], constants: Any, scalars: Sequence[Any]
     ) -> list[Any]:
         """Makes the call the long way, and keeps it under `key` unless it reads a copy of a tensor."""
+        if tensors[0].is_meta:
+            return fake_results(self._described(tensors, constants, scalars))
         if any(map(is_lazy, tensors)):
             key, tensors = None, [x.clone() if is_lazy(x) else x for x in tensors]
         invocation, first = self._described(tensors, constants, scalars), tensors[0]
@@ -78,14 +85,6 @@ class CallSite:
         alias = key if is_in_place else None
         results = launch(given.signature, given.functions, given.arrays, *given[2:6], alias)
         return list(results) if isinstance(results, tuple) else [results]
-
-
-def run(call: Call, pointers: list[int], scalars: Sequence[Any]) -> list[Any]:
-    results: list[Any] = []
-    call.queue(
-        results, pointers, scalars, call.current_stream(call.gpu) if call.current_stream else LEGACY_STREAM
-    )
-    return results
 
 
 def allows_tf32(like_cudnn: bool) -> bool:

@@ -10,10 +10,10 @@ from torch._inductor.lowering import fallback_handler, register_lowering
 from torch._inductor.virtualized import V
 
 from falchion.arrays.base import LOW_BITS
+from falchion.devices.cuda.context import LEGACY_STREAM
 from falchion.ops.dispatch import find_call
 from falchion.torch.fused import SCHEMA, run_fused, site_of
 from falchion.torch.registry import define
-from falchion.torch.sites import run
 
 # `FUSED` under another name, so that only graphs whose cache key covers our source refer to this module.
 DIRECT = define(f"direct{SCHEMA}", run_fused)
@@ -39,7 +39,10 @@ class GraphCall:
         if self._has_setting:
             key += (self._site.setting(tensors[0]),)
         if call := find_call(key):
-            return run(call, pointers, scalars)
+            results: list[Any] = []
+            stream = call.current_stream(call.gpu) if call.current_stream else LEGACY_STREAM
+            call.queue(results, pointers, scalars, stream)
+            return results
         return self._site.prepare(key, pointers, tensors, (shape, *self._counts), scalars)
 
 
