@@ -311,7 +311,10 @@ def test_new_sizes_times_only_sizes_that_were_not_run_before(bench, small_new_si
     monkeypatch.setattr(host, "_microseconds", clocked)
     status, report, lines = bench("host")
     means = report["host"]["new_size_microseconds"]
-    assert (status, means) == (0, dict.fromkeys(host.NEW_SIZES, 3) | {"torch.mm": 6})
+    assert (status, means) == (
+        0,
+        dict.fromkeys(host.NEW_SIZES, 3) | {"torch.mm": 6, "torch.mm on further sizes": 6},
+    )
     assert "the speed-up is 2.00" in lines
 
 
