@@ -315,7 +315,7 @@ def test_new_sizes_times_only_sizes_that_were_not_run_before(bench, small_new_si
         0,
         dict.fromkeys(host.NEW_SIZES, 3) | {"torch.mm": 6, "torch.mm on further sizes": 6},
     )
-    assert "the speed-up is 2.00" in lines
+    assert "torch.mm 6 µs, a speed-up of 2.00" in lines
 
 
 def test_new_sizes_that_keep_compiling_get_no_time(bench, small_new_sizes, monkeypatch):
