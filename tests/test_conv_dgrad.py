@@ -40,6 +40,14 @@ def test_launches_do_not_grow_with_the_stride(name):
     assert len(plan.program.launches) == CASES[name][-1]
 
 
+@pytest.mark.parametrize("name", ["2x2", "rgb"])
+def test_small_patches_are_stored_by_tma(name):
+    assert (
+        "PixelTmaOutput"
+        in layer_of(name).call("dgrad", "emulator", function=fl.explain, config=NO_SPLIT).source
+    )
+
+
 @pytest.mark.parametrize("name", CASES)
 def test_values(device, name):
     layer_of(name).check("dgrad", device)

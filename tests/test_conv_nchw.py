@@ -50,9 +50,11 @@ def test_results_are_stored_along_pixels(kernel_device, family, size):
     assert "CoalescedOutput" in explain(layer, "fprop", config=config).source
 
 
-def test_the_default_config_stores_along_pixels():
-    layer = Layer((16, 14, 14, 64), (128, 3, 3, 64), padding=1)
-    assert all("DirectOutput" not in explain(layer, kind).source for kind in ("fprop", "dgrad"))
+@pytest.mark.parametrize("shape", [(16, 64, 14, 14), (8, 320, 64, 64), (2, 160, 17, 17)], ids=str)
+def test_the_default_config_stores_along_pixels(shape):
+    x, w = np.empty(shape, np.float16), np.empty((shape[1], shape[1], 3, 3), np.float16)
+    plan = fl.explain(fl.conv2d, x, w, padding=1, layout="NCHW", device="emulator")
+    assert "DirectOutput" not in plan.source
 
 
 def block(accum, bias, residual, gate):

@@ -86,6 +86,14 @@ def test_nchw_convolution(fields, kind, size, taps):
     layer.check(kind, DEVICE, (NCHW_MEMORY,) * 3, config=config)
 
 
+@pytest.mark.parametrize("cluster", [(1, 1), (2, 1)], ids=str)
+def test_wgrad_with_a_halo(cluster):
+    if not get_device(DEVICE).target.has_wgmma:
+        pytest.skip("this GPU lacks the family")
+    config = fl.Config(tile=(64, 192, 64), cluster=cluster, swap=False)
+    Layer((2, 8, 16, 56), (72, 3, 3, 56), padding=1).check("wgrad", DEVICE, config=config)
+
+
 @pytest.mark.parametrize("taps", [1, 3])
 def test_tf32_wgrad(fields, taps):
     layer = Layer((2, 9, 11, 24), (40, taps, taps, 24), np.float32, "tf32", padding=taps // 2)

@@ -1,5 +1,6 @@
 """A kernel's parameters, declared once: the C++ struct and the packed bytes both come from here."""
 
+import dataclasses
 import struct
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -52,8 +53,9 @@ class TensorMap:
     """A tiled TMA descriptor. The driver encodes it; its address is patched in at each launch."""
 
     tensor: Tensor  # With aligned rows.
-    box: tuple[int, int]  # Rows and columns; one along every other axis. With none, the map stays blank.
+    box: tuple[int, int]  # Rows and columns; with none, the map stays blank.
     round_to_tf32: bool = False
+    depth: int = dataclasses.field(default=1, kw_only=True)  # The box's extent along the next axis.
 
     # As the driver takes them: innermost axis first.
     @property

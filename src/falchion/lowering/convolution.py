@@ -74,12 +74,12 @@ class _Lowering:
     def dgrad(self, dy: Tensor, w: Tensor) -> list[Gemm]:
         """Tuning records describe the longest phase, however the dgrad runs."""
         if math.prod(_phase_counts(self._conv.windows, self._conv.result)) == 1:
-            gemms = [self._patch_dgrad(dy, w)] if self._suits_patch_dgrad() else self.dgrad_by_phase(dy, w)
+            gemms = self._patch_dgrad(dy, w) if self._suits_patch_dgrad() else self.dgrad_by_phase(dy, w)
             return [self._in_place(gemm) for gemm in gemms]
         scratch = _Lowering(self._problem, self._conv, self._target)
         (self.recorded_as,) = scratch.dgrad_by_phase(dy, w, only_longest=True)
         copies = [] if dy.has_contiguous_rows or self._joins_taps(w) else self._stage_outputs()
-        gemms = [self._patch_dgrad(dy, w)] if self._suits_patch_dgrad() else self.dgrad_by_phase(dy, w)
+        gemms = self._patch_dgrad(dy, w) if self._suits_patch_dgrad() else self.dgrad_by_phase(dy, w)
         self.after += copies
         return gemms
 
@@ -119,7 +119,7 @@ class _Lowering:
         is_inside = all(not window.first and window.end <= extent for window, extent in pairs)
         return is_inside and (self._is_tiled(conv.result) or not _may_be_in_place(self._problem.epilogue))
 
-    def _patch_dgrad(self, dy: Tensor, w: Tensor) -> Gemm:
+    def _patch_dgrad(self, dy: Tensor, w: Tensor) -> list[Gemm]:
         """Patches that do not overlap make one GEMM, whose batch is the groups and the taps.
 
         A row of taps goes into N instead, if the strides of the epilogue's arrays allow it.
@@ -156,9 +156,19 @@ class _Lowering:
         matrices = [a.broadcast_to((*b.shape[:3], m, k)), b]
         matrices += [array.permuted((0, 1, 5, 2, 3, 4, 6)) for array in arrays]
         batch = [axis for axis in range(3) if b.shape[axis] > 1] or [0]
-        a, b, *arrays = (x.permuted([*batch, *range(3, len(x.shape))]) for x in matrices)
-        operands, epilogue = (Operand("dy", a), Operand("w", b)), epilogue.on(arrays).mapped(PixelRows.of)
-        return Gemm(b.shape[:-2], m, n, k, *operands, epilogue, self._problem.precision, self._problem.bound)
+        matrices = [x.permuted([*batch, *range(3, len(x.shape))]) for x in matrices]
+
+        def gemm(a: Tensor, b: Tensor, *arrays: Tensor) -> Gemm:
+            operands, own = (Operand("dy", a), Operand("w", b)), epilogue.on([*map(PixelRows.of, arrays)])
+            return Gemm(b.shape[:-2], m, n, k, *operands, own, self._problem.precision, self._problem.bound)
+
+        extents = matrices[1].shape[:-2]
+        suits_tma = self._target.has_wgmma and n * epilogue.outputs[0].dtype.size % VECTOR_BYTES == 0
+        if not (suits_tma and 1 < math.prod(extents) <= SIDE_BY_SIDE):
+            return [gemm(*matrices)]
+        # TMA's im2col stores have no axis for a batch, so a small one runs as GEMMs side by side.
+        indices = itertools.product(*map(range, extents))
+        return self._sharing_sms([gemm(*(_picked(x, index) for x in matrices)) for index in indices])
 
     def _reshaped(self, tensor: Tensor, name: str, shape: Sequence[int]) -> Tensor:
         if view := tensor.reshaped(shape):
@@ -408,6 +418,13 @@ class _Lowering:
 
 def _phase_counts(windows: Sequence[Window], shape: Sequence[int]) -> tuple[int, ...]:
     return tuple(min(window.stride, extent) for window, extent in zip(windows, shape[1:3], strict=True))
+
+
+def _picked(tensor: Tensor, index: Sequence[int]) -> Tensor:
+    """One entry of its leading axes, as a batch of one."""
+    for axis, at in enumerate(index):
+        tensor = tensor.sliced(axis, at, 1)
+    return tensor.with_axes([(1, 0), *tensor.axes[len(index) :]])
 
 
 def _may_be_in_place(epilogue: Epilogue) -> bool:

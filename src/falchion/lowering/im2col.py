@@ -8,6 +8,10 @@ from falchion.core.convolution import Window
 from falchion.core.tensor import VECTOR_BYTES, Tensor
 from falchion.lowering.axes import join_axis, vector_length
 
+# A wgrad with this many taps across, this far apart in its columns, can load square blocks of pixels with a
+# halo: see kernels/load/halo_tma.cuh.
+HALO_TAPS, HALO_PITCH, BLOCK_SIDE = 3, 64, 8
+
 
 class Patches(NamedTuple):
     """An image's im2col matrix, with a row for each position and a run of channels for each tap."""
@@ -32,6 +36,13 @@ class Patches(NamedTuple):
     @property
     def channels(self) -> int:
         return self.image.shape[-1]
+
+    @property
+    def suits_halo(self) -> bool:
+        across = self.windows[1]
+        is_tiled = all(window.stride == 1 and window.positions % BLOCK_SIDE == 0 for window in self.windows)
+        is_one_row = (across.taps, across.dilation, self.pitch) == (HALO_TAPS, 1, HALO_PITCH)
+        return is_tiled and is_one_row and self.image.shape[3] == 1
 
     @property
     def is_pointwise(self) -> bool:

@@ -53,6 +53,7 @@ class PatchTraits(NamedTuple):
     corners: tuple[int, ...]  # Where each axis's first and last patches start, from the image's edges.
     stride: int  # The larger of the two axes'.
     reach: int  # Likewise, from the filter's first tap to its last.
+    suits_halo: bool
     is_reversed: bool  # Whether the filter runs backwards, as in dgrad.
 
     @staticmethod
@@ -70,6 +71,7 @@ class PatchTraits(NamedTuple):
             (down.lowest, across.lowest, *upper),
             max(down.stride, across.stride),
             max((window.taps - 1) * abs(window.dilation) for window in patches.windows),
+            patches.suits_halo,
             down.dilation < 0,
         )
 

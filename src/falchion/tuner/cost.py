@@ -72,6 +72,8 @@ ACCESS_CLOCKS = {
     Access.WRITE_REDUCED: 5.16,
 }
 CHUNK_CLOCKS = 111.0  # For each array: fences, syncs and addresses.
+# What a direct store adds in an NCHW result, where it writes parts of several sectors.
+SCATTER_CLOCKS = 150.0
 # These need many registers, as do several outputs and functions. With too few to spare, the epilogue crawls.
 WIDE_ACCESSES = {Access.READ_STAGED, Access.READ_DIRECT, Access.WRITE_REDUCED}
 ROOMY_REGISTERS = 32
@@ -180,6 +182,10 @@ def _issue_clocks(kernel: Kernel) -> float:
         if node.args and node.op != "pick"
     )
     per_value += sum(ACCESS_CLOCKS[x.access] + CHUNK_CLOCKS * 2 / kernel.chunk_columns for x in kernel.arrays)
+    if not kernel.traits.reduces_over_pixels:
+        per_value += SCATTER_CLOCKS * sum(
+            x.has_pixel_rows and x.access is Access.WRITE_DIRECT for x in kernel.arrays
+        )
     is_wide = len(graph.results) > 1 or any(x.access in WIDE_ACCESSES for x in kernel.arrays)
     is_wide |= any(node.is_function for node in graph.nodes)
     if is_wide and kernel.spare_registers < ROOMY_REGISTERS:

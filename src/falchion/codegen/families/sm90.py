@@ -3,6 +3,7 @@
 import math
 from typing import ClassVar
 
+from falchion.codegen.halo import block_members, halo_side
 from falchion.codegen.kernel import MAX_STAGES, WORKING_REGISTERS, Kernel, Sides, Threads, Tile, require
 from falchion.codegen.operands import Placement, filter_members, patch_members, place_in_order
 from falchion.codegen.params import GroupMap, Im2colMap, Member, TensorMap, int32
@@ -244,6 +245,8 @@ class Sm90(Kernel):
 
     def loader_member(self, gemm: Gemm, side: int, tensor: Tensor) -> Member:
         operand, box, rounds = gemm.operands[side], self._box(side, tensor.dtype), tensor.dtype is F32
+        if halo_side(self) is not None:
+            return block_members(gemm, self, side, tensor, box[1])
         if patches := operand.patches:
             # Im2col has no axis to spare for groups, so they lie side by side among the channels.
             groups, group_step = tensor.shape[3], tensor.strides[3] * (tensor.shape[3] > 1)
@@ -265,13 +268,21 @@ class Sm90(Kernel):
         return rows // self.cluster[1 - side], math.gcd(self.widest_box(side) // dtype.size, columns)
 
     def constants(self, ragged_rows: bool) -> dict[str, int]:
+        halo = halo_side(self)
         return {
+            **({} if halo is None else {f"{'ab'[halo]}_widest_box": 0}),
             **({"k_alignment": 1} if self.traits.grouped_axis else {}),
             "pingpong": self.pingpong,
             "promotes": self.promotes,
             "consumers": self.threads.mma_warps // 4,
             "consumer_registers": self.threads.registers,
         }
+
+    def _loaders(self, suffix: str) -> tuple[str, str]:
+        if halo_side(self) is None:
+            return super()._loaders(suffix)
+        loaders = (f"TmaBlockLoader<Operand{x.upper()}, decltype(Params::{x})>" for x in "ab")
+        return "load/halo_tma.cuh", ", ".join(loaders)
 
     def mainloop(self, scheduler: str) -> tuple[str, list[str]]:
         (header, loaders), transform = self._loaders("Tma"), ", Transform" if self.transform else ""

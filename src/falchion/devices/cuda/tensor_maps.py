@@ -45,7 +45,8 @@ class Encoder:
             corners = _INTS[2](*declared.lower_corner), _INTS[2](*declared.upper_corner)
             box = *corners, columns, rows, _INTS[rank](*declared.traversal_strides)
             return mask, (True, element, rank, sizes + box + modes)
-        return mask, (False, element, rank, (*sizes, _INTS[5](columns, rows, 1, 1, 1), _UNIT_STRIDES, *modes))
+        sides = _INTS[5](columns, rows, declared.depth, 1, 1)
+        return mask, (False, element, rank, (*sizes, sides, _UNIT_STRIDES, *modes))
 
     def _pack_sizes(
         self, kind: type[TensorMap], dtype: DType, shape: tuple[int, ...], strides: tuple[int, ...]

@@ -9,7 +9,7 @@ from falchion.core.tensor import VECTOR_BYTES
 _MOST_AXES = 5
 _SIGNATURE = 0x70616D54
 # `TensorMap` in runtime/tma.cpp.
-_ENCODING = struct.Struct(f"Q{_MOST_AXES}Q{_MOST_AXES}Q6i6b")
+_ENCODING = struct.Struct(f"Q{_MOST_AXES}Q{_MOST_AXES}Q6i6bH")
 
 
 def broken_limit(tensor_map: TensorMap, address: int) -> str | None:
@@ -23,6 +23,7 @@ def broken_limit(tensor_map: TensorMap, address: int) -> str | None:
             0 <= stride < 2**40 and stride % VECTOR_BYTES == 0 for stride in strides
         ),
         f"has a box of {box}; expected sides of 1 to 256": all(1 <= side <= 256 for side in box),
+        f"has a box {tensor_map.depth} deep; expected 1 to 256": 1 <= tensor_map.depth <= 256,
         f"has box rows of {tensor_map.swizzle_bytes} bytes; expected 16, 32, 64 or 128": (
             tensor_map.swizzle_bytes in (16, 32, 64, 128)
         ),
@@ -60,4 +61,5 @@ def encode(tensor_map: TensorMap, address: int, array: int) -> bytes:
         tensor_map.swizzle_bytes,
         tensor_map.round_to_tf32,
         *im2col,
+        tensor_map.depth,
     )

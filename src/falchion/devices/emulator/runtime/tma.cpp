@@ -9,6 +9,7 @@ struct TensorMap {
   u64 extents[5], strides[5];  // Innermost first; strides in bytes.
   int signature, array, rank, box_rows, row_bytes, round_to_tf32;
   signed char lower[2], upper[2], traversal[2];  // Im2col mode's, across and down; zero in tiled mode.
+  unsigned short box_depth;
 };
 static_assert(sizeof(TensorMap) <= 128);
 
@@ -24,7 +25,7 @@ static const TensorMap& find_map(const void* address) {
   return *map;
 }
 
-static int bytes_of(const Box& box) { return box.map->box_rows * box.map->row_bytes; }
+static int bytes_of(const Box& box) { return box.map->box_depth * box.map->box_rows * box.map->row_bytes; }
 static const char* name_of(const Box& box) { return launch.arrays[box.map->array].name; }
 
 static Box find_box(const void* map, const int* at, int rank, bool im2col = false) {
@@ -78,7 +79,8 @@ static void for_each_cell(const Box& box, Visit visit) {
   const TensorMap& map = *box.map;
   const long long width = map.extents[0] * map.strides[0];
   long long at[5] = {box.at[0], box.at[1], box.at[2], box.at[3], box.at[4]};
-  for (int row = 0; row < map.box_rows; ++row, next_row(map, at)) {
+  for (int row = 0; row < map.box_depth * map.box_rows; ++row, next_row(map, at)) {
+    if (row && row % map.box_rows == 0) at[1] = box.at[1], ++at[2];
     bool row_inside = true;
     u64 row_start = 0;
     for (int axis = 1; axis < map.rank; ++axis) {
