@@ -146,11 +146,11 @@ def _quantised(row: Row, new: Arrays) -> RowCall:
 
 def _convolution(row: Row, new: Arrays) -> RowCall:
     batch, side, channels, filters, taps, stride, padding = row.shape
-    x, w = (batch, channels, side, side), (filters, channels, taps, taps)
+    x, w = (batch, channels, side, side), (filters, channels // row.groups, taps, taps)
     y = batch, filters, row.output_side, row.output_side
     kinds: dict[Any, tuple[Any, ...]] = {  # The function, its operands, its result and its terms.
-        "fprop": (fl.conv2d, x, w, y, channels * taps**2),
-        "dgrad": (fl.conv2d_dgrad, y, w, x, filters * taps**2),
+        "fprop": (fl.conv2d, x, w, y, channels // row.groups * taps**2),
+        "dgrad": (fl.conv2d_dgrad, y, w, x, filters // row.groups * taps**2),
         "wgrad": (fl.conv2d_wgrad, y, x, w, batch * row.output_side**2),
     }
     function, first, second, result, terms = kinds[row.conv]
@@ -159,7 +159,7 @@ def _convolution(row: Row, new: Arrays) -> RowCall:
     out = torch.empty_like(new.result(*result), memory_format=order)
     b /= math.sqrt(terms)  # Keeps results near 1, well within f16.
     operands = (a, b) if row.conv == "fprop" else (a, b, result)
-    plain = partial(function, *operands, stride=stride, padding=padding, out=out)
+    plain = partial(function, *operands, stride=stride, padding=padding, groups=row.groups, out=out)
     plain = partial(plain, precision="tf32") if tf32 else plain
     unread_bytes = 0
     if taps < stride and row.conv != "dgrad":  # The filter skips pixels of x.
@@ -202,11 +202,13 @@ def _convolve(row: Row, result: Tensor, a: Tensor, b: Tensor) -> Tensor:
     """`result` gives only its shape and layout."""
     stride, padding = ([value] * 2 for value in row.shape[-2:])
     if row.conv == "fprop":
-        return functional.conv2d(a, b, None, stride, padding)
+        return functional.conv2d(a, b, None, stride, padding, groups=row.groups)
     wanted = [row.conv == "dgrad", row.conv == "wgrad", False]
     x, w = (result.to(a.dtype), b) if wanted[0] else (b, result.to(a.dtype))
     backward = torch.ops.aten.convolution_backward
-    gradients: tuple[Tensor, ...] = backward(a, x, w, None, stride, padding, [1, 1], False, [0, 0], 1, wanted)
+    gradients: tuple[Tensor, ...] = backward(
+        a, x, w, None, stride, padding, [1, 1], False, [0, 0], row.groups, wanted
+    )
     return gradients[wanted.index(True)]
 
 

@@ -46,6 +46,7 @@ class Row:
     epilogue: str | None = None
     suite: str = "shapes"
     conv: str | None = None  # "fprop", "dgrad" or "wgrad"
+    groups: int = 1  # Of a convolution's channels.
 
     @property
     def output_side(self) -> int:
@@ -56,12 +57,13 @@ class Row:
     def operations(self) -> int:
         if self.conv:
             batch, _, channels, filters, taps = self.shape[:5]
-            return 2 * batch * channels * filters * (self.output_side * taps) ** 2
+            return 2 * batch * channels // self.groups * filters * (self.output_side * taps) ** 2
         return 2 * math.prod(self.shape[self.suite == "grouped" :])
 
     def __str__(self) -> str:
         if self.conv:
-            return "{} h{} c{} k{} r{} s{}".format("fused" if self.epilogue else self.conv, *self.shape[1:6])
+            name = "{} h{} c{} k{} r{} s{}".format("fused" if self.epilogue else self.conv, *self.shape[1:6])
+            return f"{name} g{self.groups}" if self.groups > 1 else name
         words = ["x".join(map(str, self.shape)), self.layout, self.type, self.epilogue]
         return " ".join(filter(None, words))
 
@@ -122,7 +124,7 @@ def suites() -> dict[str, list[Row]]:
         known[suite] = [Row(shape, "nhwc", "f16", epilogue, suite, kind) for shape in layers]
     for suite, table in other_layers.items():
         known[suite] = [
-            Row(tuple(shape), table["layout"], table["type"], None, suite, kind)
+            Row(tuple(shape[:7]), table["layout"], table["type"], None, suite, kind, *shape[7:])
             for shape in table["rows"]
             for kind in _KINDS
         ]
