@@ -107,6 +107,8 @@ LAYERS = {
     "narrow": {"side": 56, "channels": 64, "filters": 64, "taps": 3},
     "strided": {"side": 14, "channels": 512, "filters": 512, "taps": 3, "stride": 2},
     "depthwise": {"side": 56, "channels": 128, "filters": 128, "taps": 3, "groups": 128},
+    "depthwise-7x7": {"side": 28, "channels": 192, "filters": 192, "taps": 7, "groups": 192},
+    "groups": {"side": 28, "channels": 512, "filters": 512, "taps": 3, "stride": 2, "groups": 32},
     "gathered": {"side": 28, "channels": 40, "filters": 256, "taps": 3},
 }
 

@@ -102,7 +102,19 @@ def test_tf32_wgrad(fields, taps):
 
 @pytest.mark.parametrize("kind", KINDS)
 def test_depthwise_convolution(kind):
-    Layer((2, 9, 8, 24), (24, 3, 3, 1), groups=24, padding=1).check(kind, DEVICE)
+    layer = Layer((2, 9, 8, 24), (24, 3, 3, 1), groups=24, padding=1)
+    layer.check(kind, DEVICE, config=fl.Config(family="simt"))
+
+
+@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize(
+    ("group", "dtype", "precision"), [(1, np.float32, None), (4, np.float16, None), (16, np.float32, "tf32")]
+)
+def test_direct_convolution(kind, group, dtype, precision):
+    layer = Layer(
+        (3, 19, 21, 48), (48, 3, 3, group), dtype, precision, groups=48 // group, stride=2, padding=1
+    )
+    layer.check(kind, DEVICE, config=fl.Config(split_k=2, family="direct") if kind == "wgrad" else None)
 
 
 @pytest.mark.parametrize("check", [check_split_m, check_split_k, check_list], ids=["m", "k", "list"])

@@ -90,6 +90,20 @@ def test_the_fastest_wins_and_later_calls_use_it(timer, configs, caplog):
     np.testing.assert_allclose(d, A.astype(float) @ B.astype(float), rtol=1e-3, atol=1e-3)
 
 
+def test_a_narrow_convolution_is_tuned_in_the_direct_family_and_as_a_gemm(timer):
+    x, w = np.ones((2, 9, 9, 16), np.float16), np.ones((16, 3, 3, 1), np.float16)
+    keywords = {"groups": 16, "device": "emulator", "config": fl.Config(stages=2)}
+    default = fl.explain(fl.conv2d, x, w, **keywords)
+    found = tuner.candidates(lower(default.problem, get_target("emulator")), keywords["config"])
+    assert found[0] == default.config and [found[1].family, found[-1].family] == ["direct", "simt"]
+    for winner, microseconds in ((found[1], 50.0), (found[-1], 20.0)):
+        timer.times[winner] = microseconds
+        assert not fl.tune(fl.conv2d, x, w, mode="exhaustive", again=True, **keywords).rejected
+        assert fl.explain(fl.conv2d, x, w, **keywords).config == winner
+    # A record for other sizes does not displace the direct family.
+    assert fl.explain(fl.conv2d, np.ones((3, 9, 9, 16), np.float16), w, **keywords).config.family == "direct"
+
+
 def test_near_ties_break_the_same_way_whatever_the_noise(timer, configs):
     for seed in range(10):
         noise = np.random.default_rng(seed).uniform(1, 1.015, 3)

@@ -9,6 +9,7 @@ from falchion.codegen.params import Member, ParameterBlock, Pointer, bound_membe
 from falchion.codegen.program import EntryPoint, Launch, Outline, render
 from falchion.codegen.schedule import packed_schedule
 from falchion.codegen.transform import stored_type, transform_members, transform_source
+from falchion.core.dtypes import DType
 from falchion.core.tensor import Tensor, Workspace, ceil_div
 from falchion.lowering.gemm import Gemm
 
@@ -91,10 +92,10 @@ def _outline(kernel: Kernel, ragged_k: bool, ragged_rows: bool) -> Outline:
         warps = _warps_of_pass(kernel)
         call = f"epilogue_alone<{scheduler}, Fusion, {warps}>(p);"
         parts += ['#include "epilogue/alone.cuh"', EntryPoint(kernel_name(kernel), f"32 * {warps}", (call,))]
-    return Outline((_config_struct(kernel, ragged_k, ragged_rows),), tuple(parts))
+    return Outline((config_struct(kernel, ragged_k, ragged_rows),), tuple(parts))
 
 
-def _config_struct(kernel: Kernel, ragged_k: bool, ragged_rows: bool) -> str:
+def config_struct(kernel: Kernel, ragged_k: bool = False, ragged_rows: bool = False) -> str:
     traits, (tile_m, tile_n, tile_k) = kernel.traits, kernel.tile
     types = {"A": kernel.a.dtype, "B": kernel.b.dtype, "Sum": kernel.accumulator}
     types["StoredA"] = stored_type(kernel.transform) if kernel.transform else kernel.a.dtype
@@ -127,6 +128,10 @@ def _config_struct(kernel: Kernel, ragged_k: bool, ragged_rows: bool) -> str:
         **({"ragged_k": ragged_k} if kernel.transform else {}),
         **kernel.constants(ragged_rows),
     }
+    return struct_source("Config", types, values)
+
+
+def struct_source(struct: str, types: dict[str, DType], values: dict[str, int]) -> str:
     lines = [f"using {name} = {dtype};" for name, dtype in types.items()]
     lines += [f"static constexpr {type(v).__name__} {name} = {str(v).lower()};" for name, v in values.items()]
-    return "\n".join(["struct Config {", *(f"  {line}" for line in lines), "};"])
+    return "\n".join([f"struct {struct} {{", *(f"  {line}" for line in lines), "};"])

@@ -20,7 +20,7 @@ def kernel_name(kernel: Kernel) -> str:
         parts = [kernel.family, _operation(traits), *types, "x".join(map(str, kernel.tile))]
     if kernel.transform:
         parts += [kernel.transform.nibbles or kernel.transform.source.dtype.name, "prologue"]
-    return "_".join(["falchion", *parts, *_fusion(traits.epilogue)])
+    return "_".join(["falchion", *parts, *fusion_name(traits.epilogue)])
 
 
 def _operation(traits: Traits) -> str:
@@ -34,7 +34,7 @@ def _operation(traits: Traits) -> str:
     return f"depthwise_{kind}" if traits.is_depthwise else kind
 
 
-def _fusion(graph: Graph) -> list[str]:
+def fusion_name(graph: Graph) -> list[str]:
     names = [node.op for node in graph.nodes if node.args and node.op not in ("cast", "input", "pick")]
     names += [result.reduction for result in graph.results if result.reduction]
     if len(names) > MOST_OPERATIONS:

@@ -22,15 +22,19 @@ def _why_widened(x: OperandTraits, dtype: DType) -> str | None:
     return None if x.dtype is dtype else f"it is {x.dtype} and is multiplied as {dtype}"
 
 
+def why_channels_copied(channels: Rows) -> str | None:
+    if not channels.are_contiguous:
+        return "its channels are not its contiguous axis"
+    if not channels.are_readable:
+        return "its pixels' channels do not all start on a multiple of 16 bytes, in rising order"
+    return None
+
+
 def place_image(x: OperandTraits, dtype: DType) -> Placement:
     """Its channels must be contiguous, whether they lie along K or not."""
     assert x.patches
-    why = None
-    if not x.k_major.are_contiguous:
-        why = "its channels are not its contiguous axis"
-    elif not x.k_major.are_readable:
-        why = "its pixels' channels do not all start on a multiple of 16 bytes, in rising order"
-    elif x.patches.groups_are_far:
+    why = why_channels_copied(x.k_major)
+    if not why and x.patches.groups_are_far:
         why = "its groups of channels are too far apart"
     return Placement(dtype, bool(x.patches.pitch), x.k_major, _why_widened(x, dtype) or why)
 

@@ -19,16 +19,20 @@ def reduction(gemm: Gemm, index: int, chunk_columns: int, workspace: Workspace) 
     """Where the epilogue stores each chunk's part of a result, and the launch that combines the parts."""
     result, out = gemm.epilogue.graph.results[index], gemm.epilogue.outputs[index]
     assert result.reduction
-    if out.elements > MAX_EXTENT:
-        raise ArgumentError(f"a reduction has {out.elements} results; expected at most {MAX_EXTENT}")
     chunks = (*gemm.batch, ceil_div(gemm.m, CHUNK_ROWS), ceil_div(gemm.n, chunk_columns))
     axes = range(-len(chunks), 0)
     reduced, kept = [a for a in axes if a in result.axes], [a for a in axes if a not in result.axes]
     dtype = gemm.epilogue.graph.nodes[result.node].dtype
     terms = workspace.allocate(dtype, [chunks[a] for a in reduced] + [out.shape[a] for a in kept])
+    launch = reduce_launch(result.reduction, terms, math.prod(chunks[axis] for axis in reduced), out)
+    return terms.permuted([(reduced + kept).index(axis) for axis in axes]), launch
 
-    count = math.prod(chunks[axis] for axis in reduced)
-    width = _block_width(out.shape, count)
+
+def reduce_launch(reducer: str, terms: Tensor, count: int, out: Tensor, narrowest: int = 32) -> Launch:
+    """`terms` is dense, and has `count` values for each element of `out`."""
+    if out.elements > MAX_EXTENT:
+        raise ArgumentError(f"a reduction has {out.elements} results; expected at most {MAX_EXTENT}")
+    dtype, width = terms.dtype, _block_width(out.shape, count, narrowest)
     members: dict[str, Member] = {
         "partials": Pointer(terms),
         "out": Pointer(out, writable=True),
@@ -38,15 +42,16 @@ def reduction(gemm: Gemm, index: int, chunk_columns: int, workspace: Workspace) 
         "results": int32(out.elements),
         "width": int32(width),
     }
-    call = f"reduce<{REDUCERS[result.reduction].cpp}<{dtype}>, {out.dtype}, {THREADS}>"
+    call = f"reduce<{REDUCERS[reducer].cpp}<{dtype}>, {out.dtype}, {THREADS}>"
     blocks = ceil_div(out.elements, width)
-    launch = helper_launch("reduce.cuh", call, members, blocks, THREADS, THREADS * dtype.size)
-    return terms.permuted([(reduced + kept).index(axis) for axis in axes]), launch
+    return helper_launch("reduce.cuh", call, members, blocks, THREADS, THREADS * dtype.size)
 
 
-def _block_width(shape: Sequence[int], terms: int) -> int:
+def _block_width(shape: Sequence[int], terms: int, narrowest: int) -> int:
     """A warp's worth of results keeps loads coalesced; more if there are too few terms to share out."""
     width = THREADS
-    while width > 1 and (width >= 2 * math.prod(shape) or (width > 32 and THREADS // width * 8 < terms)):
+    while width > 1 and (
+        width >= 2 * math.prod(shape) or (width > narrowest and THREADS // width * 8 < terms)
+    ):
         width //= 2
     return width

@@ -5,22 +5,26 @@ from collections.abc import Sequence
 from functools import lru_cache
 
 from falchion.codegen.copies import copy_launch, fold_rows, pad_rows, repack
+from falchion.codegen.direct import direct_kernel, direct_launches
 from falchion.codegen.families import Simt, kernel_for
 from falchion.codegen.gemm import gemm_launches
 from falchion.codegen.kernel import Kernel
 from falchion.codegen.lists import merged, side_by_side
+from falchion.codegen.operands import why_channels_copied
 from falchion.codegen.program import Launch, Program
 from falchion.codegen.reductions import reduction
 from falchion.core.blocked import stored
-from falchion.core.config import Config
+from falchion.core.config import DIRECT, Config
 from falchion.core.dtypes import DType
 from falchion.core.errors import ConfigError
 from falchion.core.problem import Copy
+from falchion.core.prologue import Prologue
 from falchion.core.tensor import Tensor, Workspace
 from falchion.lowering import Lowered, LoweredList
 from falchion.lowering.convolution import SIDE_BY_SIDE
 from falchion.lowering.gemm import Gemm
 from falchion.lowering.matmul import FoldRows, Helper, PadRows, prologue_pass
+from falchion.lowering.traits import Rows
 
 # From this many elements on, an elementwise pass has warps enough to give each a wide chunk.
 LARGE_PASS = 2**21
@@ -28,6 +32,8 @@ LARGE_PASS = 2**21
 
 def generate(lowered: Lowered | LoweredList, config: Config) -> Program:
     if isinstance(lowered, Lowered):
+        if config.family == DIRECT and lowered.alternative:
+            return _Sequence(lowered.alternative, config).direct_program()
         return _Sequence(lowered, config).program(lowered.main(config.swap))
     # CTAs start in order, so the longest K goes first.
     members = sorted(zip(lowered.gemms(config.swap), *lowered.problem, strict=True), key=lambda x: -x[0].k)
@@ -59,6 +65,35 @@ class _Sequence:
         if absorbed and absorbed.result.span == (0, self._workspace.used):  # Its result is never stored.
             self._workspace.used = 0
 
+        launches = self._before(passes)
+        first = self._gemm(main, kernel)
+        gemms, source = list(first.launches), first.source
+        if others := [self._gemm(*self._with_kernel(gemm)) for gemm in lowered.gemms[1:]]:
+            # Parameters that a CTA must look up take registers.
+            gemms, source = side_by_side([first, *others], 1 if kernel.is_crowded else SIDE_BY_SIDE)
+        return self._finished(launches + gemms, source)
+
+    def direct_program(self) -> Program:
+        problem, direct, config = self._lowered.problem, self._lowered.direct, self._config
+        assert direct and config.tile and config.stages and config.split_k
+        kernel = direct_kernel(direct, config.tile, config.stages, self._lowered.target)
+        launches, images = (
+            self._before(dict(zip(problem.operation.names, problem.prologues, strict=True))),
+            [],
+        )
+        for name, image in direct.images.items():
+            why = why_channels_copied(Rows.of(image, image.strides[-2]))
+            images.append(self._copy(name, image, image.dtype, why, launches) if why else image)
+        if isinstance(direct.result, Gemm):
+            assert kernel.epilogue
+            outputs, reductions = self._outputs(direct.result, kernel.epilogue)
+        else:
+            outputs, reductions = [direct.result], []
+        own = direct_launches(direct, kernel, config.split_k, images, outputs, self._workspace)
+        return self._finished(launches + own + reductions, own[0].source)
+
+    def _before(self, passes: dict[str, Prologue | None]) -> list[Launch]:
+        lowered, problem = self._lowered, self._lowered.problem
         launches = self._helpers(problem.copies_before)
         self._notes += [
             f"an epilogue array of shape {copy.source.shape} is copied: its strides cannot follow a reshape"
@@ -68,13 +103,10 @@ class _Sequence:
             if prologue:
                 launches += self._helpers([prologue_pass(problem, prologue)])
                 self._notes.append(f"{name} is copied: its prologue runs as a pass of its own")
-        launches += self._helpers(lowered.before)
-        first = self._gemm(main, kernel)
-        gemms, source = list(first.launches), first.source
-        if others := [self._gemm(*self._with_kernel(gemm)) for gemm in lowered.gemms[1:]]:
-            # Parameters that a CTA must look up take registers.
-            gemms, source = side_by_side([first, *others], 1 if kernel.is_crowded else SIDE_BY_SIDE)
-        launches += gemms + self._helpers([*lowered.after, *problem.copies_after])
+        return launches + self._helpers(lowered.before)
+
+    def _finished(self, launches: list[Launch], source: str) -> Program:
+        launches = launches + self._helpers([*self._lowered.after, *self._lowered.problem.copies_after])
         return Program(tuple(launches), self._workspace.used, source, tuple(dict.fromkeys(self._notes)))
 
     def _helpers(self, helpers: Sequence[Helper]) -> list[Launch]:
@@ -104,13 +136,18 @@ class _Sequence:
         depth, split_k = Simt.step_depth(gemm.traits, target, 32), config.split_k if gemm.k else 1
         return gemm, kernel_for(gemm.traits, _plain_config(*sides, depth, split_k), target)
 
-    def _gemm(self, gemm: Gemm, kernel: Kernel) -> Program:
-        launches: list[Launch] = []
-        outputs, reductions, source = list(gemm.epilogue.outputs), [], ""
+    def _outputs(self, gemm: Gemm, kernel: Kernel) -> tuple[list[Tensor], list[Launch]]:
+        """Where the epilogue stores, and the launches that complete its reductions."""
+        outputs, reductions = list(gemm.epilogue.outputs), []
         for i, result in enumerate(gemm.epilogue.graph.results):
             if result.reduction and outputs[i].elements:
                 outputs[i], launch = reduction(gemm, i, kernel.chunk_columns, self._workspace)
                 reductions.append(launch)
+        return outputs, reductions
+
+    def _gemm(self, gemm: Gemm, kernel: Kernel) -> Program:
+        launches: list[Launch] = []
+        (outputs, reductions), source = self._outputs(gemm, kernel), ""
         if gemm.m and gemm.n and all(gemm.batch):
             operands = [self._readable(gemm, kernel, side, launches) for side in (0, 1)]
             launches += gemm_launches(gemm, kernel, operands, outputs, self._workspace)
@@ -127,9 +164,12 @@ class _Sequence:
             tensor = tensor.transposed()
         if not (placement.why_copied and gemm.k):
             return tensor
-        key = tensor, placement.dtype
+        return self._copy(operand.name, tensor, placement.dtype, placement.why_copied, launches)
+
+    def _copy(self, name: str, tensor: Tensor, dtype: DType, why: str, launches: list[Launch]) -> Tensor:
+        key = tensor, dtype
         if key not in self._copies:
             self._copies[key], launch = repack(*key, self._workspace)
             launches.append(launch)
-            self._notes.append(f"{operand.name} is copied: {placement.why_copied}")
+            self._notes.append(f"{name} is copied: {why}")
         return self._copies[key]

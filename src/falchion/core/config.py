@@ -8,6 +8,7 @@ import numpy as np
 from falchion.core.errors import ConfigError
 
 FAMILY_NAMES = ("sm90", "sm80", "simt")
+DIRECT = "direct"  # The family that runs convolutions with narrow groups, and not as a GEMM.
 SCHEDULES = ("cooperative", "pingpong")
 
 
@@ -15,7 +16,8 @@ SCHEDULES = ("cooperative", "pingpong")
 class Config:
     """Kernel choices. A field left as None is chosen by the cost model; any other is honoured or refused.
 
-    family     "sm90" (TMA and wgmma), "sm80" (cp.async and mma.sync) or "simt" (no tensor cores)
+    family     "sm90" (TMA and wgmma), "sm80" (cp.async and mma.sync) or "simt" (no tensor cores);
+               for depthwise convolutions and narrow groups also "direct", whose tile is lines and channels
     tile       (m, n, k): the part of the result that a CTA computes, and the step along K
     stages     how many steps of operands shared memory holds
     cluster    (m, n): CTAs that share their loads by multicast; sm90 only
@@ -38,7 +40,7 @@ class Config:
 
     def __post_init__(self) -> None:
         choices = {
-            "family": FAMILY_NAMES,
+            "family": (*FAMILY_NAMES, DIRECT),
             "schedule": SCHEDULES,
             "stream_k": (False, True),
             "swap": (False, True),

@@ -11,8 +11,9 @@ from falchion.core.errors import ArgumentError
 from falchion.core.graph import Graph, Node, Result
 from falchion.core.problem import MAX_EXTENT, Copy, Epilogue, Matmul, Problem
 from falchion.core.target import Target
-from falchion.core.tensor import VECTOR_BYTES, Tensor, Workspace, round_up
+from falchion.core.tensor import VECTOR_BYTES, Tensor, Workspace, ceil_div, round_up
 from falchion.lowering.axes import join_axis
+from falchion.lowering.direct import Direct, Stencil, axis_of, by_lines, only_stores, suits_direct, weights_of
 from falchion.lowering.gemm import Gemm, Operand
 from falchion.lowering.im2col import Filters, Patches, PixelRows, pointwise
 from falchion.lowering.matmul import FoldRows, Helper, Lowered, PadRows, gemm_of, pass_of
@@ -41,9 +42,12 @@ def lower_convolution(problem: Problem, conv: Convolution, target: Target) -> Lo
     else:
         gemms = [gemm_of(lowering.as_pass(problem.epilogue, conv.shape))]
     helpers = lowering.before, lowering.after
-    return Lowered(
+    lowered = Lowered(
         problem, target, gemms, lowering.workspace.used, *helpers, lowering.notes, lowering.recorded_as
     )
+    if suits_direct(conv):
+        lowered.alternative = _Lowering(problem, conv, target).direct()
+    return lowered
 
 
 class _Lowering:
@@ -56,6 +60,26 @@ class _Lowering:
         self._problem, self._conv, self._target = problem, conv, target
         self._names = conv.names
         self._batch = 1 if conv.is_depthwise else conv.groups
+
+    def direct(self) -> Lowered:
+        """For the direct family, in the place of GEMMs."""
+        conv, problem = self._conv, self._problem
+        (down, top), (across, left) = (axis_of(window, conv.kind) for window in conv.windows)
+        stencil = Stencil.of(conv, problem.precision, down, across)
+        if conv.kind == "wgrad":
+            (dy, x), epilogue = conv.operands, self._channels_last()
+            if not only_stores(epilogue):
+                epilogue = self._deferred(self.workspace.allocate(problem.accumulator, conv.result))
+            direct = Direct(stencil, (top, left), dy.shape, {"x": x, "dy": dy}, None, epilogue.outputs[0])
+        else:
+            epilogue = by_lines(self._pixel_epilogue(whole=across.phases == 1), across.phases)
+            batch, pixels = (*conv.result[:2], across.phases), ceil_div(conv.result[2], across.phases)
+            gemm = replace(self._unreached(1, pixels, conv.result[3], epilogue), batch=batch)
+            images = {conv.names[0]: conv.operands[0]}
+            direct = Direct(stencil, (top, left), conv.result, images, weights_of(conv), gemm)
+        return Lowered(
+            problem, self._target, (), self.workspace.used, (), self.after, self.notes, direct=direct
+        )
 
     def fprop(self, x: Tensor, w: Tensor) -> list[Gemm]:
         patches = self._patches(x)

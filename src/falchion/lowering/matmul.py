@@ -10,6 +10,7 @@ from falchion.core.prologue import Prologue
 from falchion.core.target import Target
 from falchion.core.tensor import Tensor
 from falchion.lowering.axes import join_axis, memory_order, merge_axes, with_leading_axis
+from falchion.lowering.direct import Direct
 from falchion.lowering.gemm import Gemm, Operand
 
 # The columns of a warp's chunk.
@@ -48,6 +49,9 @@ class Lowered:
     after: Sequence[Helper] = ()
     notes: Sequence[str] = ()  # A sentence on each copy among those.
     recorded_as: Gemm | None = None  # What tuning records describe, if not `main()`.
+    # The same problem for the direct family, where that can run it. Its `direct` takes the place of GEMMs.
+    alternative: "Lowered | None" = None
+    direct: Direct | None = None
 
     def main(self, swap: bool | None = False) -> Gemm:
         return self.gemms[0].oriented(swap)

@@ -6,11 +6,12 @@ from functools import partial
 from typing import NamedTuple
 
 from falchion.codegen.families import FAMILIES
-from falchion.core.config import Config
+from falchion.core.config import DIRECT, Config
 from falchion.core.errors import ConfigError
 from falchion.core.memo import Memo
 from falchion.lowering import Lowered, LoweredList
 from falchion.tuner import records
+from falchion.tuner.direct import direct_configs
 from falchion.tuner.ranking import rankings, workloads
 
 # A record for other sizes is passed over if it is predicted to take this many times the default's time.
@@ -33,6 +34,8 @@ class Choice(NamedTuple):
 def choose(lowered: Lowered | LoweredList, wanted: Config | None = None) -> Choice:
     """The best config that agrees with `wanted`, from a record or else the first family that has any."""
     wanted = wanted or _ANY
+    if direct := direct_configs(lowered, wanted):
+        return _choose_direct(lowered, wanted, direct)
     config, seconds = _default(lowered, wanted)
     for record in records.near(lowered, wanted):
         is_exact = record.sizes == records.sizes_of(lowered)
@@ -46,6 +49,20 @@ def choose(lowered: Lowered | LoweredList, wanted: Config | None = None) -> Choi
             sizes = "these sizes" if is_exact else f"the near {records.title(record.key, record.sizes)}"
             return Choice(tuned.config, tuned.seconds, partial("Tuned for {}.".format, sizes), record)
     return Choice(config, seconds, partial(_reason, lowered, wanted))
+
+
+def _choose_direct(lowered: Lowered | LoweredList, wanted: Config, configs: dict[Config, float]) -> Choice:
+    """Only an exact record counts: a near one may be for a GEMM, whose predictions do not compare."""
+    (best, seconds), record = next(iter(configs.items())), next(records.near(lowered, wanted), None)
+    if record and record.sizes == records.sizes_of(lowered):
+        try:
+            tuned = candidates(lowered, replace(record.config, **wanted.given()))[0]
+        except ConfigError as refusal:
+            records.report_skipped(record.path, refusal)
+        else:
+            return Choice(tuned, configs.get(tuned, seconds), lambda: "Tuned for these sizes.", record)
+    reason = "Its groups are narrow. The cost model's best of {} in {}: about {:,.1f} µs."
+    return Choice(best, seconds, partial(reason.format, len(configs), DIRECT, 1e6 * seconds))
 
 
 def _default(lowered: Lowered | LoweredList, wanted: Config) -> tuple[Config, float]:
@@ -74,4 +91,8 @@ def title(lowered: Lowered | LoweredList) -> str:
 
 def candidates(lowered: Lowered | LoweredList, wanted: Config | None = None) -> list[Config]:
     """The configs of every family that agree with `wanted`, best first."""
-    return [candidate.config for _, ranking in rankings(lowered, wanted or _ANY) for candidate in ranking]
+    wanted = wanted or _ANY
+    configs = list(direct_configs(lowered, wanted))
+    if wanted.family != DIRECT:
+        configs += [candidate.config for _, ranking in rankings(lowered, wanted) for candidate in ranking]
+    return configs

@@ -14,7 +14,7 @@ from falchion.cli.bench import report, whole_models
 from falchion.cli.bench.workloads import MODELS, choices, select, select_models, suites
 from falchion.cli.console import make_console
 from falchion.cli.spelling import LAYOUTS, TYPES, sizes, type_name
-from falchion.core.config import FAMILY_NAMES, SCHEDULES, Config
+from falchion.core.config import DIRECT, FAMILY_NAMES, SCHEDULES, Config
 from falchion.core.errors import DeviceError, Error
 from falchion.core.target import Target
 from falchion.devices.cuda import driver, nvrtc
@@ -52,7 +52,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     epilogues = dict.fromkeys(row.epilogue for row in suites()["fused"])
     rows.add_argument("--epilogue", type=str.lower, choices=list(epilogues))
     config = parser.add_argument_group("to force fields of the config")
-    config.add_argument("--family", type=str.lower, choices=FAMILY_NAMES)
+    config.add_argument("--family", type=str.lower, choices=(*FAMILY_NAMES, DIRECT))
     config.add_argument("--tile", type=sizes, metavar="MxNxK")
     config.add_argument("--cluster", type=sizes, metavar="MxN")
     config.add_argument("--schedule", type=str.lower, choices=SCHEDULES)

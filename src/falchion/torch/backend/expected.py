@@ -3,6 +3,7 @@
 import itertools
 import math
 
+from falchion.core.config import DIRECT, Config
 from falchion.core.convolution import Convolution
 from falchion.core.dtypes import HALF
 from falchion.core.problem import Matmul, Problem
@@ -35,14 +36,14 @@ def verdict(request: Request, target: Target) -> Verdict:
     ours, operation = 1e6 * choice.seconds, problem.operation
     if isinstance(operation, Matmul) and _suits_cublas(operation):
         return Verdict(ours, _DOUBT * _cublas_microseconds(operation, target))
-    return Verdict(ours, ours * _measured_speedup(problem))
+    return Verdict(ours, ours * _measured_speedup(problem, choice.config))
 
 
-def _measured_speedup(problem: Problem) -> float:
+def _measured_speedup(problem: Problem, config: Config) -> float:
     """Of the kinds on which docs/performance.md shows a loss."""
     operation = problem.operation
     if isinstance(operation, Convolution) and operation.groups > 1:
-        return 0.35
+        return 1.0 if config.family == DIRECT else 0.35
     if isinstance(operation, Convolution) and operation.kind == "wgrad" and problem.precision:
         return 0.6
     return 1.0 if operation.operands[0].dtype in HALF or problem.precision else 0.92
