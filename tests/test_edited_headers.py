@@ -218,3 +218,11 @@ def test_multiply_reaches_bound_values(folder, kernel_device, family, monkeypatc
     plan.bind(seen=fl.State((), "int64"), value=41)
     np.testing.assert_array_equal(plan.run(A, B).D, PRODUCT)
     assert plan.bound["seen"] == 41
+
+
+def test_a_direct_convolution_runs_on_the_first_releases_headers(folder, kernel_device):
+    for name, text in RELEASED.items():
+        write(folder / name, text)
+    x, w = A.reshape(1, 4, 6, 64), B[:, 0].reshape(64, 1, 1, 1)
+    y = fl.conv2d(x, w, groups=64, config=fl.Config(family="direct"), device=kernel_device)
+    np.testing.assert_array_equal(y, x * w.reshape(64))

@@ -57,18 +57,6 @@ FL_DEVICE void copy_async(u32 to, const void* from, int bytes) {
   for (int i = 0; i < bytes % 16; ++i) store_shared(to + i, static_cast<const u8*>(from)[i]);
 #endif
 }
-// The same for all 16 bytes or none, which takes fewer instructions.
-FL_DEVICE void copy_async_or_zero(u32 to, const void* from, bool copies) {
-#if FL_ARCH >= 800
-  asm volatile(
-      "{ .reg .pred ignore; setp.eq.u32 ignore, %2, 0; cp.async.cg.shared.global.L2::128B [%0], [%1], 16, "
-      "ignore; }" ::"r"(to),
-      "l"(from), "r"(u32(copies))
-      : "memory");
-#else
-  copy_async(to, from, 16 * copies);
-#endif
-}
 FL_DEVICE void commit_copies() {
 #if FL_ARCH >= 800
   asm volatile("cp.async.commit_group;" ::: "memory");

@@ -41,17 +41,6 @@ FL_DEVICE void mma(Sum* d, const Bytes16& a, const Vector<u32, 2>& b) {
   }
 }
 
-// The same for f16 or bf16 with half the K: the first two words of a, and the first of b.
-template <class T>
-FL_DEVICE void mma_half_depth(f32* d, const Vector<u32, 2>& a, u32 b) {
-#define FL_MMA_HALF(types)                                                                             \
-  asm("mma.sync.aligned.m16n8k8.row.col." types " {%0, %1, %2, %3}, {%4, %5}, {%6}, {%0, %1, %2, %3};" \
-      : "+f"(d[0]), "+f"(d[1]), "+f"(d[2]), "+f"(d[3])                                                 \
-      : "r"(a[0]), "r"(a[1]), "r"(b))
-  if constexpr (same<T, f16>) FL_MMA_HALF("f32.f16.f16.f32");
-  if constexpr (same<T, bf16>) FL_MMA_HALF("f32.bf16.bf16.f32");
-}
-
 // Rounds to TF32's ten fraction bits, ties away from zero. Tensor cores would otherwise truncate.
 FL_DEVICE u32 round_to_tf32(f32 value) {
   u32 bits;

@@ -18,7 +18,6 @@ template <class T>
 FL_DEVICE T shuffle_xor(T value, int lane_mask) {
   return __shfl_xor_sync(~0u, value, lane_mask);
 }
-FL_DEVICE bool any_lane(bool condition) { return __any_sync(~0u, condition); }
 FL_DEVICE void sync_warp() { __syncwarp(); }
 
 // The whole warp must call this. The shuffle lets the compiler keep the result in a uniform register.

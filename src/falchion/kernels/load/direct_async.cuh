@@ -4,8 +4,7 @@
 // The generated source defines the struct `Direct`, whose constants codegen/direct.py describes.
 #pragma once
 #include "divide.cuh"
-#include "hw/memory.cuh"
-#include "hw/thread.cuh"
+#include "hw/direct.cuh"
 
 namespace direct {
 

@@ -5,7 +5,6 @@
 // loads each input line once for each tap across, and uses that for all the taps down.
 #pragma once
 #include "convert.cuh"
-#include "hw/mma.cuh"
 #include "load/direct_async.cuh"
 
 namespace direct {

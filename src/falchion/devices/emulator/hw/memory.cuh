@@ -43,9 +43,6 @@ inline void prefetch_to_l2(const void* from, FL_SITE) { fl_emulator::prefetch_to
 inline void copy_async(u32 to, const void* from, int bytes, FL_SITE) {
   fl_emulator::copy_async(to, from, bytes, site);
 }
-inline void copy_async_or_zero(u32 to, const void* from, bool copies, FL_SITE) {
-  fl_emulator::copy_async(to, from, 16 * copies, site);
-}
 template <int Pending>
 void wait_for_copies() {
   fl_emulator::wait_for_copies(Pending);

@@ -13,12 +13,6 @@ void mma(Sum* d, const Bytes16& a, const Vector<u32, 2>& b, FL_SITE) {
   fl_emulator::mma(d, a.items, b.items, fl_emulator::element_of<A>, fl_emulator::element_of<B>, site);
 }
 
-template <class T>
-void mma_half_depth(f32* d, const Vector<u32, 2>& a, u32 b, FL_SITE) {
-  static_assert(size_of<T> == 2);
-  mma<T, T>(d, Bytes16{a[0], a[1], 0, 0}, {b, 0}, site);
-}
-
 inline u32 round_to_tf32(f32 value, FL_SITE) {
   fl_emulator::require("round_to_tf32", 80, site);
   return value != value ? 0x7FFFE000 : (bit_cast<u32>(value) + 0x1000) & ~0x1FFFu;

@@ -23,11 +23,6 @@ template <class T>
 T shuffle_xor(T value, int lane_mask, FL_SITE) {
   return hw::shuffle(value, lane_index() ^ lane_mask, site);
 }
-inline bool any_lane(bool condition, FL_SITE) {
-  int any = condition;
-  for (int mask = 1; mask < 32; mask *= 2) any |= hw::shuffle_xor(any, mask, site);
-  return any;
-}
 inline void sync_warp(FL_SITE) { fl_emulator::sync_warp(site); }
 inline int warp_index(FL_SITE) { return hw::shuffle(thread_index() / 32, 0, site); }
 inline void sync_block(FL_SITE) { fl_emulator::sync_block(site); }
