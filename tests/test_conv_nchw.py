@@ -114,6 +114,25 @@ def test_large_images_are_transposed_in_vectors(kernel_device, size, channels, d
         assert any("true, 1, 1>" not in source for source in copies)
 
 
+@pytest.mark.parametrize(
+    ("x_shape", "w_shape", "dtype"),
+    [((1, 3, 4, 264), (40, 3, 3, 264), np.float16), ((6, 32, 36, 12), (8, 1, 2, 12), np.float32)],
+    ids=["taps", "channels"],
+)
+def test_a_transposition_with_a_short_side(kernel_device, x_shape, w_shape, dtype):
+    layer = Layer(x_shape, w_shape, dtype)
+    layer.check("fprop", kernel_device, ALL_NCHW)
+    sources = "".join(x.source for x in explain(layer, "fprop").program.launches)
+    assert "16, 256, true" in sources or "256, 16, true" in sources
+
+
+def test_the_phases_of_a_dgrad_share_one_copy_of_w(device):
+    layer = Layer((2, 9, 8, 48), (32, 3, 3, 24), stride=2, padding=1, groups=2)
+    layer.check("dgrad", device, ({}, NCHW_MEMORY, {}))
+    plan = layer.call("dgrad", "emulator", ({}, NCHW_MEMORY), fl.explain)
+    assert sum(x.name == "falchion_copy_tiles" for x in plan.program.launches) == 1
+
+
 @pytest.mark.parametrize("seed", range(6))
 def test_random_layers(device, seed):
     rng = np.random.default_rng(seed)

@@ -12,9 +12,11 @@ from falchion.lowering.axes import merge_axes, vector_length, with_leading_axis
 from falchion.lowering.matmul import FoldRows, PadRows
 
 THREADS = 256
-TILE_SIDE = 64
+TILE = (64, 64)
+# For a transposition with a short side, such as a filter's taps.
+SHORT_SIDE, LONG_SIDE = 16, 256
 VECTORS_PER_THREAD = 4
-# A smaller transposition takes as long as its launch, so one kernel serves it whatever its alignment.
+# A smaller transposition takes as long as its launch, so one kernel serves it whatever its shape.
 MIN_VECTORISED_ELEMENTS = 2**16
 
 
@@ -114,11 +116,15 @@ def copy_launch(source: Tensor, destination: Tensor) -> Launch:
         order = [*(axis for axis in range(last) if axis != fastest), fastest, last]
         source, destination = source.permuted(order), destination.permuted(order)
 
-    extents = (*source.shape[:-2], *(ceil_div(extent, TILE_SIDE) for extent in source.shape[-2:]))
-    types, runs = f"{source.dtype}, {destination.dtype}", "1, 1"
+    types, runs, (rows, columns) = f"{source.dtype}, {destination.dtype}", "1, 1", TILE
     if transposes and source.elements >= MIN_VECTORISED_ELEMENTS:
         runs = f"{vector_length(source.transposed())}, {vector_length(destination)}"
-    call = f"copy_tiles<{types}, {THREADS}, {TILE_SIDE}, {str(transposes).lower()}, {runs}>"
-    shared_bytes = TILE_SIDE * (TILE_SIDE * destination.dtype.size + 8) * transposes
+        if min(source.shape[-2:]) <= SHORT_SIDE:
+            rows, columns = (
+                (SHORT_SIDE, LONG_SIDE) if source.shape[-2] <= SHORT_SIDE else (LONG_SIDE, SHORT_SIDE)
+            )
+    extents = (*source.shape[:-2], ceil_div(source.shape[-2], rows), ceil_div(source.shape[-1], columns))
+    call = f"copy_tiles<{types}, {THREADS}, {rows}, {columns}, {str(transposes).lower()}, {runs}>"
+    shared_bytes = rows * (columns * destination.dtype.size + 8) * transposes
     members = _members(source, destination, extents)
     return helper_launch("copy_tiles.cuh", call, members, math.prod(extents), THREADS, shared_bytes)

@@ -5,32 +5,33 @@
 #include "grid.cuh"
 #include "hw/memory.cuh"
 
-// How a CTA covers a square tile in passes. Adjacent threads take adjacent runs of a line.
-template <int Threads, int Side, int Run>
+// How a CTA covers a tile's lines in passes. Adjacent threads take adjacent runs of a line.
+template <int Threads, int Lines, int Length, int Run>
 struct TileWalk {
-  static constexpr int lines_per_pass = Threads / (Side / Run), passes = Side / lines_per_pass;
-  const int along = u32(hw::thread_index()) % (Side / Run) * Run;
-  const int first_line = u32(hw::thread_index()) / (Side / Run);
+  static constexpr int lines_per_pass = Threads / (Length / Run), passes = Lines / lines_per_pass;
+  const int along = u32(hw::thread_index()) % (Length / Run) * Run;
+  const int first_line = u32(hw::thread_index()) / (Length / Run);
 
   FL_DEVICE int line(int pass) const { return first_line + pass * lines_per_pass; }
 };
 
-// The last two axes count square tiles. Threads write along the last axis and, if `Transposes`, read along
+// The last two axes count tiles. Threads write along the last axis and, if `Transposes`, read along
 // the one before, so that both sides are coalesced. Each access is a run of elements, which the host has
 // found to be contiguous and aligned.
-template <class From, class To, int Threads, int Side, bool Transposes, int ReadRun, int WriteRun, class P>
+template <class From, class To, int Threads, int Rows, int Columns, bool Transposes, int ReadRun,
+          int WriteRun, class P>
 FL_DEVICE void copy_tiles(const P& p) {
   static_assert(Transposes || ReadRun == WriteRun);
   constexpr int rank = sizeof(p.from_strides) / sizeof(i64);
-  constexpr int pitch = Side * size_of<To> + greater(4, size_of<To>);  // Padded against bank conflicts.
+  constexpr int pitch = Columns * size_of<To> + greater(4, size_of<To>);  // Padded against bank conflicts.
   using Read = Vector<From, ReadRun>;
   using Written = Vector<To, WriteRun>;
-  const TileWalk<Threads, Side, ReadRun> read;
-  const TileWalk<Threads, Side, WriteRun> write;
+  const TileWalk<Threads, Transposes ? Columns : Rows, Transposes ? Rows : Columns, ReadRun> read;
+  const TileWalk<Threads, Rows, Columns, WriteRun> write;
 
   int at[rank];
   unravel(own_block_index(p), p.extents, at);
-  const int rows = p.rows - (at[rank - 2] *= Side), columns = p.columns - (at[rank - 1] *= Side);
+  const int rows = p.rows - (at[rank - 2] *= Rows), columns = p.columns - (at[rank - 1] *= Columns);
   const i64 read_stride = p.from_strides[rank - 2 + Transposes], write_stride = p.to_strides[rank - 2];
   const From* from = p.from + dot(at, p.from_strides) + read.first_line * read_stride +
                      read.along * p.from_strides[rank - 1 - Transposes];

@@ -220,6 +220,8 @@ class _Lowering:
             self.after.append(FoldRows(rows, image, across))
             epilogue = self._deferred(image)._replace(outputs=(rows,))
             w, across = w.with_axes([*w.axes[:2], (1, 0), w.axes[2]]), Window(across.positions, 1, 0)
+        elif down.taps * across.taps > 1 and 1 not in w.strides[::3] and not conv.is_depthwise:
+            w = self._filters_last(w)
         counts = _phase_counts((down, across), shape)
         epilogue = epilogue or self._pixel_epilogue(whole=counts == (1, 1))
 
@@ -249,6 +251,16 @@ class _Lowering:
             patches = Patches(image, (vertical, horizontal))
             gemms.append(self._over_taps(epilogue.on(arrays), patches, taps, may_be_plain))
         return self._sharing_sms(gemms)
+
+    def _filters_last(self, w: Tensor) -> Tensor:
+        """A K-major copy: from KCRS, one plain transposition. Each phase's own would read all of w."""
+        filters, rows, columns, channels = w.shape
+        pitch = round_up(filters, 128 // w.dtype.size)  # TMA is fastest on rows that start on a cache line.
+        stored = self.workspace.allocate(w.dtype, (channels, rows, columns, pitch)).permuted((3, 1, 2, 0))
+        copy = stored.viewed(w.shape, stored.strides)
+        self.before.append(Copy(w, copy))
+        self.notes.append("w is copied: neither its filters nor its channels are contiguous")
+        return copy
 
     def _sharing_sms(self, gemms: list[Gemm]) -> list[Gemm]:
         """Sorts them by descending K. The GEMMs of one launch share the SMs in proportion to their work."""
