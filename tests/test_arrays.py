@@ -281,7 +281,7 @@ def test_workspace_from_cupys_pool(torch, cupy):
             return pool.malloc(size)
 
     a, b = random_array(RNG, (72, 512), np.float16), random_array(RNG, (512, 136), np.float16)
-    keywords = {"config": fl.Config(split_k=4)}
+    keywords = {"config": fl.Config(stream_k=True)}
     fl.set_allocator(allocate)
     try:
         with torch.cuda.stream(torch.cuda.Stream()):

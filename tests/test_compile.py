@@ -79,6 +79,19 @@ def test_hopper_tiles(family, schedule, tile):
     assert_compiles_cleanly(problem(), 90, config)
 
 
+@pytest.mark.parametrize("out", [BF16, E4M3, F32], ids=str)
+@pytest.mark.parametrize(
+    "fields",
+    [
+        {"tile": (128, 160, 64), "schedule": "pingpong", "split_k": 1},
+        {"tile": (192, 192, 64), "schedule": "cooperative", "split_k": 2},
+    ],
+    ids=str,
+)
+def test_swapped_stores_and_split_k_in_a_cluster(fields, out):
+    assert_compiles_cleanly(problem(out=out), 90, fl.Config(cluster=(1, 1), swap=True, **fields))
+
+
 @pytest.mark.parametrize("capability", [70, 75, 80, 86, 89, 100, 120], ids="sm{}".format)
 @pytest.mark.parametrize("name", ["f16", "f32", "f64", "int8", "fp8", "residual-sumsq"])
 def test_other_gpus(name, capability):

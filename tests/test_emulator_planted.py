@@ -16,6 +16,7 @@ SM90 = fl.Config(
 COOPERATIVE = fl.Config(**{**SM90.given(), "schedule": "cooperative"})
 PINGPONG = fl.Config(**{**SM90.given(), "schedule": "pingpong"})
 SM80 = fl.Config(family="sm80", tile=(128, 128, 32), stages=3, split_k=1, stream_k=False, swap=False)
+IN_CLUSTER = fl.Config(family="sm90", tile=(256, 128, 64), cluster=(1, 1), split_k=2, swap=False)
 WRONG_ANSWER = None
 
 
@@ -75,6 +76,23 @@ FAULTS = {
         "Config::tma_outputs>",
         "tma_store may still read",
     ),
+    "slices sent before the peer is ready": Fault(
+        IN_CLUSTER, "mainloop/sm90_split.cuh", "hw::sync_cluster();", "", "race|is not initialised"
+    ),
+    "dropped wait for the slices": Fault(
+        IN_CLUSTER,
+        "mainloop/sm90_split.cuh",
+        "hw::barrier_wait(barrier, 0);",
+        "",
+        "store_remote may still write|has exited .store_remote",
+    ),
+    "too few bytes of slices expected": Fault(
+        IN_CLUSTER,
+        "mainloop/sm90_split.cuh",
+        "1) * chunk_bytes",
+        "1) * block_bytes",
+        "store_remote may still write|has exited .store_remote",
+    ),
     "store past the edge": Fault(
         SM80,
         "epilogue/epilogue.cuh",
@@ -97,14 +115,15 @@ FAULTS = {
 
 def product_is_right(config):
     rng = np.random.default_rng(0)
-    a, b = (rng.standard_normal(shape).astype(np.float16) for shape in [(M, K), (K, N)])
+    m, n = (200, 136) if config is IN_CLUSTER else (M, N)  # Its clusters must all fit the emulator's SMs.
+    a, b = (rng.standard_normal(shape).astype(np.float16) for shape in [(m, K), (K, n)])
     # The rows below the output keep an overrun away from the other arrays.
-    out = np.full((2 * M, N), np.nan, np.float16)
+    out = np.full((2 * m, n), np.nan, np.float16)
     try:
-        fl.matmul(a, b, out=out[:M], config=config, device="emulator")
+        fl.matmul(a, b, out=out[:m], config=config, device="emulator")
     finally:
-        assert np.isnan(out[M:]).all()
-    return np.allclose(out[:M], a.astype(np.float64) @ b.astype(np.float64), rtol=2**-10, atol=1e-3)
+        assert np.isnan(out[m:]).all()
+    return np.allclose(out[:m], a.astype(np.float64) @ b.astype(np.float64), rtol=2**-10, atol=1e-3)
 
 
 @pytest.fixture
@@ -123,7 +142,9 @@ def plant(tmp_path, monkeypatch):
     fl.reload()
 
 
-@pytest.mark.parametrize("config", [COOPERATIVE, PINGPONG, SM80], ids=["cooperative", "pingpong", "sm80"])
+@pytest.mark.parametrize(
+    "config", [COOPERATIVE, PINGPONG, IN_CLUSTER, SM80], ids=["cooperative", "pingpong", "split", "sm80"]
+)
 def test_the_real_kernels_are_right_in_any_order(config, monkeypatch):
     for seed in range(3):
         monkeypatch.setenv("FALCHION_EMULATOR_SEED", str(seed))

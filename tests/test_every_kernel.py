@@ -66,6 +66,12 @@ def test_fused_product(fields, cut, rng):
     assert_close(out[1].read(), exact.sum(0), error.sum(0) + 1e-5 * np.abs(exact).sum(0))
 
 
+@pytest.mark.parametrize("split", [{"split_k": 1, "stream_k": False}, {"split_k": 3}], ids=str)
+def test_swapped_product(fields, split, rng):
+    a, b = random_array(rng, (70, 384), np.float16), random_array(rng, (384, 136), np.float16)
+    check_product(DEVICE, a, b, np.float16, config=fl.Config(**fields | {"swap": True}, **split))
+
+
 def test_copied_operands(fields, rng):
     a, b = random_array(rng, (70, 99), np.float16), random_array(rng, (99, 45), np.float16)
     check_product(DEVICE, a, b, np.float16, ({"shift": 1}, {"step": 2}, {}), config=fl.Config(**fields))

@@ -24,6 +24,7 @@ CASES = [
     (BF16, BF16, BF16, "rrr", whole("sm90", (128, 192, 64), cluster=(1, 2), schedule="pingpong"), None),
     (F16, F16, F32, "crr", whole("sm90", (256, 128, 64), cluster=(2, 2), band=1), None),
     (BF16, BF16, BF16, "ccc", whole("sm90", (192, 96, 64), swap=True), None),
+    (F16, F16, F16, "rcr", whole("sm90", (128, 96, 64), swap=True, schedule="pingpong"), None),
     (F16, F16, F16, "rrc", whole("sm90", (64, 48, 32), stages=2), None),
     (F16, F16, F16, "rrr", whole("sm90", (64, 160, 128), schedule="pingpong", stages=3), None),
     (BF16, BF16, F32, "rcr", whole("sm90", (64, 8, 16), swap=True), None),

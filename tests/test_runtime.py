@@ -32,7 +32,7 @@ from falchion.ops import dispatch
 RNG = np.random.default_rng(0)
 A, B = random_array(RNG, (72, 512), np.float16), random_array(RNG, (512, 136), np.float16)
 WHOLE = fl.Config(tile=(64, 64, 64), cluster=(1, 1), split_k=1, stream_k=False, swap=False)
-SPLIT = fl.Config(split_k=4)
+SPLIT = fl.Config(stream_k=True)  # It takes a workspace, which split-K may not.
 SLOW_CYCLES = 2 * 10**9
 
 
@@ -233,7 +233,9 @@ def test_arrays_may_be_freed_as_soon_as_the_call_returns(torch, explicit):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("side", [64, 1024])
-@pytest.mark.parametrize("fields", [{}, {"split_k": 4}, {"cluster": (2, 1)}, {"family": "sm80"}], ids=str)
+@pytest.mark.parametrize(
+    "fields", [{}, {"split_k": 4}, {"stream_k": True}, {"cluster": (2, 1)}, {"family": "sm80"}], ids=str
+)
 def test_each_of_a_chain_of_calls_reads_what_the_one_before_wrote(torch, side, fields):
     """In a graph, each kernel starts, and prefetches, before its operand has been written."""
     rng, config = np.random.default_rng(side), fl.Config(**fields)
@@ -250,15 +252,15 @@ def test_each_of_a_chain_of_calls_reads_what_the_one_before_wrote(torch, side, f
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("split_k", [1, 4])
-def test_a_first_call_inside_graph_capture(split_k):
+@pytest.mark.parametrize("field", ["split_k=1", "split_k=4", "stream_k=True"])
+def test_a_first_call_inside_graph_capture(field):
     gpu_torch()
     python(f"""
         import torch, falchion as fl
         a, b = (torch.zeros(shape, device="cuda").half() for shape in [(72, 512), (512, 136)])
         graph = torch.cuda.CUDAGraph()
         with torch.cuda.graph(graph):
-            d = fl.matmul(a, b, out_dtype="f32", config=fl.Config(split_k={split_k}))
+            d = fl.matmul(a, b, out_dtype="f32", config=fl.Config({field}))
         fl.reload()
         for _ in range(3):
             a.random_(-9, 9), b.random_(-9, 9)
@@ -300,7 +302,7 @@ def test_nested_calls_on_foreign_arrays_inside_graph_capture(blocking):
     check(cuda.cuStreamBeginCapture(stream, cuda.CUstreamCaptureMode(0)), "testing")
     try:
         inner = fl.matmul(Interface(x.array, other), Interface(shuffle), stream=stream)
-        fl.matmul(inner, made_before, out=Interface(out.array), stream=stream, config=fl.Config(split_k=2))
+        fl.matmul(inner, made_before, out=Interface(out.array), stream=stream, config=SPLIT)
         del inner
     finally:
         ended = cuda.cuStreamEndCapture(stream)
@@ -352,7 +354,7 @@ def test_calls_in_a_green_context_are_ordered_with_its_work(torch, warm):
         a, b = (torch.ones(shape, device="cuda").half() for shape in [(2048, 256), (256, 2048)])
         calls = [
             lambda: fl.matmul(a, b),
-            lambda: fl.matmul(a, b, config=fl.Config(split_k=2)),
+            lambda: fl.matmul(a, b, config=SPLIT),
             lambda: fl.matmul(a, np.ones((256, 64), np.float16)),
             lambda: fl.grouped_matmul([a, a], [b, b])[1],
             lambda: fl.conv2d(a.view(2, 32, 32, 256), b.view(2048, 1, 1, 256), layout="NHWC"),

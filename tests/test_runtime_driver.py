@@ -96,7 +96,7 @@ def arrays_run_on_their_own_gpu_and_the_context_is_restored(driver):
 def a_first_call_can_be_captured(driver):
     a, b, _ = arrays()
     driver.capturing.add(64)
-    fl.matmul(a, b, config=fl.Config(split_k=4), stream=64)
+    fl.matmul(a, b, config=fl.Config(stream_k=True), stream=64)
     assert {launch.stream for launch in driver.launches} == {64} and not driver.waits
     with pytest.raises(fl.ArgumentError, match="host array"):
         fl.matmul(A, b, config=CONFIG, stream=64)

@@ -495,4 +495,4 @@ def test_few_kernels_serve_every_m(bandwidth):
     sizes = [*range(1, 129, 4), *range(128, 4097, 64), *range(129, 4097, 64)]
     problems = map(linear, sizes)
     programs = [program_for(x, target) for x in problems]
-    assert len({launch.source for program in programs for launch in program.launches}) <= 12
+    assert len({launch.source for program in programs for launch in program.launches}) <= 24

@@ -23,7 +23,11 @@ _INPUT_CLASSES = {
 
 
 def tma_output_class(kernel: Kernel, array: ArrayTraits) -> str | None:
-    if array.access is not Access.WRITE_VECTORS or not (kernel.stores_with_tma and array.suits_tma):
+    if not (kernel.stores_with_tma and array.suits_tma):
+        return None
+    if array.access is Access.WRITE_COLUMNS and not array.halved:  # Half a chunk may be less than a swizzle.
+        return "ColumnTmaOutput"
+    if array.access is not Access.WRITE_VECTORS:
         return None
     if array.has_pixel_rows:
         return "PixelTmaOutput"
@@ -47,6 +51,8 @@ def _output_member(kernel: Kernel, array: ArrayTraits, tensor: Tensor) -> Member
     if isinstance(tensor, PixelRows):
         image = tensor.image.with_axes(tensor.image.axes[1:])
         return {"map": Im2colMap(image, box, windows=pointwise(image)), "pixels": strided(tensor)["pixels"]}
+    if array.access is Access.WRITE_COLUMNS:
+        return TensorMap(tensor.transposed(), box[::-1])
     tensor_map = TensorMap(tensor, box)
     return tensor_map if by_tma == "TmaOutput" else {"map": tensor_map, **strided(tensor, writable=True)}
 
@@ -84,6 +90,8 @@ class FusionWriter:
             return f"DirectOutput<{common}>"
         if by_tma := tma_output_class(self._kernel, array):
             return f"{by_tma}<{common}, {offset}>"
+        if array.access is Access.WRITE_COLUMNS:
+            return f"ColumnOutput<{common}, {offset}>"
         elements = f"Vector<{array.dtype}, {array.pixel_run}>" if array.pixel_run else array.dtype
         piece = "Bytes16" if array.access is Access.WRITE_VECTORS else elements
         return f"CoalescedOutput<{common}, {offset}, {piece}>"
@@ -104,8 +112,11 @@ class FusionWriter:
             *_block(f"FL_DEVICE Inputs read({arguments})", ["Inputs inputs = {};", *reads, "return inputs;"]),
             *_block(f"FL_DEVICE void apply({arguments}, {values})", self._apply()),
         ]
-        has_pixel_columns = any(array.pixel_run for array in self._kernel.arrays)
-        includes = ['#include "epilogue/pixel_columns.cuh"', ""] if has_pixel_columns else []
+        needed = {
+            "pixel_columns": any(array.pixel_run for array in self._kernel.arrays),
+            "column_output": any(array.access is Access.WRITE_COLUMNS for array in self._kernel.arrays),
+        }
+        includes = [f'#include "epilogue/{name}.cuh"\n' for name, is_needed in needed.items() if is_needed]
         return "\n".join(includes + _block("struct Fusion", body, "};"))
 
     def _for_each_input(self, statement: str) -> list[str]:
@@ -170,6 +181,6 @@ class FusionWriter:
                 -2: f"chunk.corner.row + {layout}::row(i)",
             }.get(node.detail, f"chunk.corner.batch[Config::batch_rank - {-2 - node.detail}]")
         else:
-            types = [self.graph.nodes[arg].dtype for arg in node.args]
-            value = cpp_expression(node, [f"v{arg}" for arg in node.args], types)
-        return f"const Wide<{node.dtype}> v{position} = {value};"
+            value = cpp_expression(self.graph.nodes, node)
+        unused = "[[maybe_unused]] " * (node.op == "multiply")  # If it is part of an FMA.
+        return f"{unused}const Wide<{node.dtype}> v{position} = {value};"

@@ -34,6 +34,8 @@ def gemm_launches(
         **epilogue_members(kernel, gemm.epilogue.inputs, outputs),
         **_optional_members(gemm, kernel),
     }
+    if kernel.most_cluster_slices:
+        members["cluster_slices"] = int32(schedule.cluster_slices)
     params = ParameterBlock(members)
     ragged_k = bool(kernel.transform and gemm.k % kernel.tile[2])
     outline = _outline(kernel, ragged_k, kernel.has_ragged_rows(*operands))
@@ -47,8 +49,9 @@ def gemm_launches(
         warps = _warps_of_pass(kernel)
         return [launch(kernel_name(kernel), ceil_div(chunks, warps), 32 * warps, warps * staging_bytes)]
     name, threads = kernel_name(kernel), kernel.threads.total
-    launches = [launch(name, schedule.blocks, threads, kernel.shared_bytes, kernel.cluster_size)]
-    if chunks:
+    cluster = schedule.cluster_slices or kernel.cluster_size
+    launches = [launch(name, schedule.blocks, threads, kernel.shared_bytes, cluster)]
+    if chunks and not schedule.cluster_slices:
         threads = kernel.chunk_columns // 8 * 32
         launches.append(launch(_REDUCE.name, chunks, threads, staging_bytes + threads * 4 * accumulator.size))
     return launches

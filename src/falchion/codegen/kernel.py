@@ -7,7 +7,13 @@ from typing import ClassVar, NamedTuple
 
 from falchion.codegen.operands import Placement, place_image, place_in_order, place_matrix
 from falchion.codegen.params import Member
-from falchion.codegen.staging import Buffers, choose_chunk_columns, fitted, lay_out_staging
+from falchion.codegen.staging import (
+    Buffers,
+    choose_chunk_columns,
+    fitted,
+    lay_out_staging,
+    without_transposing,
+)
 from falchion.core.config import Config
 from falchion.core.dtypes import F16, F32, FP8, HALF, I16, INT8, DType
 from falchion.core.errors import ConfigError
@@ -66,7 +72,6 @@ class Kernel(ABC):
     is_persistent: ClassVar[bool] = False  # Whether each CTA stays on its SM and takes tile after tile.
     # The (M, N) of the tiles to consider, for each schedule. A short list means few compiles as sizes vary.
     TILES: ClassVar[Mapping[str, Sides]]
-    CLUSTERS: ClassVar[Sides] = ((1, 1),)
     # Tiles for quantised weights as the rows, and a few tokens as the columns.
     NARROW_TILES: ClassVar[Sides] = ()
     # Larger tiles than these leave no registers for a transform.
@@ -99,6 +104,9 @@ class Kernel(ABC):
         self.chunk_columns = self._widest_chunk()
         self.arrays = tuple(fitted(array, self.chunk_columns) for array in traits.arrays)
         self.stages = config.stages or self._most_useful_stages()
+        if self._bytes_needed(self.stages, Buffers()) > target.shared_bytes:
+            # Stored tuning records may give the stages all the room.
+            self.arrays = tuple(map(without_transposing, self.arrays))
         self.buffers = self._most_buffers()
         self.staging = lay_out_staging(self.arrays, self.chunk_columns, self.buffers)
         self.shared_bytes = self._bytes_needed(self.stages, self.buffers)
@@ -154,6 +162,10 @@ class Kernel(ABC):
         return [tile if cls.transform_of(traits, tile) else (*tile[:2], depth) for tile in deep]
 
     @classmethod
+    def clusters(cls, traits: Traits) -> Sides:
+        return [(1, 1)]
+
+    @classmethod
     def step_depth(cls, traits: Traits, target: Target, step_bytes: int = STEP_BYTES) -> int:
         """A K step holds one tap's channels at most, so few channels call for a shorter one."""
         size = cls.multiplied_types(traits)[0].size
@@ -195,6 +207,16 @@ class Kernel(ABC):
     def is_crowded(self) -> bool:
         """Whether no register is free for stream-K's scheduler, or for finding parameters in a table."""
         return False
+
+    @property
+    def may_reduce_in_cluster(self) -> bool:
+        """Whether split-K's slices could be a cluster, and need no reduction kernel."""
+        return False
+
+    @property
+    def most_cluster_slices(self) -> int:
+        """How many slices its shared memory could take in that case, or 0."""
+        return 0
 
     @property
     def stores_with_tma(self) -> bool:

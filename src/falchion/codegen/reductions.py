@@ -1,7 +1,6 @@
 """Buffers and launches for kernels/reduce.cuh, which completes an epilogue's reductions."""
 
 import math
-from collections.abc import Sequence
 
 from falchion.codegen.params import Member, Pointer, divisor, int32, int64
 from falchion.codegen.program import Launch, helper_launch
@@ -24,15 +23,19 @@ def reduction(gemm: Gemm, index: int, chunk_columns: int, workspace: Workspace) 
     reduced, kept = [a for a in axes if a in result.axes], [a for a in axes if a not in result.axes]
     dtype = gemm.epilogue.graph.nodes[result.node].dtype
     terms = workspace.allocate(dtype, [chunks[a] for a in reduced] + [out.shape[a] for a in kept])
-    launch = reduce_launch(result.reduction, terms, math.prod(chunks[axis] for axis in reduced), out)
+    count = math.prod(chunks[axis] for axis in reduced)
+    launch = reduce_launch(result.reduction, terms, count, out, keeps_rows=-2 not in result.axes)
     return terms.permuted([(reduced + kept).index(axis) for axis in axes]), launch
 
 
-def reduce_launch(reducer: str, terms: Tensor, count: int, out: Tensor, narrowest: int = 32) -> Launch:
+def reduce_launch(
+    reducer: str, terms: Tensor, count: int, out: Tensor, narrowest: int = 32, keeps_rows: bool = False
+) -> Launch:
     """`terms` is dense, and has `count` values for each element of `out`."""
     if out.elements > MAX_EXTENT:
         raise ArgumentError(f"a reduction has {out.elements} results; expected at most {MAX_EXTENT}")
-    dtype, width = terms.dtype, _block_width(out.shape, count, narrowest)
+    # The width decides the order of the terms, which for a row's own result must not depend on M.
+    dtype, width = terms.dtype, _block_width(MAX_EXTENT if keeps_rows else out.elements, count, narrowest)
     members: dict[str, Member] = {
         "partials": Pointer(terms),
         "out": Pointer(out, writable=True),
@@ -47,11 +50,9 @@ def reduce_launch(reducer: str, terms: Tensor, count: int, out: Tensor, narrowes
     return helper_launch("reduce.cuh", call, members, blocks, THREADS, THREADS * dtype.size)
 
 
-def _block_width(shape: Sequence[int], terms: int, narrowest: int) -> int:
+def _block_width(results: int, terms: int, narrowest: int) -> int:
     """A warp's worth of results keeps loads coalesced; more if there are too few terms to share out."""
     width = THREADS
-    while width > 1 and (
-        width >= 2 * math.prod(shape) or (width > narrowest and THREADS // width * 8 < terms)
-    ):
+    while width > 1 and (width >= 2 * results or (width > narrowest and THREADS // width * 8 < terms)):
         width //= 2
     return width

@@ -15,6 +15,7 @@ from falchion.codegen.staging import CHUNK_ROWS
 from falchion.core.errors import ConfigError
 from falchion.core.memo import Memo
 from falchion.core.problem import MAX_EXTENT
+from falchion.core.target import GPC_SMS, gpcs_among
 from falchion.core.tensor import ceil_div
 from falchion.lowering.gemm import Extents, Gemm
 
@@ -37,6 +38,8 @@ def tiling_of(kernel: Kernel) -> SimpleNamespace:
         wave=kernel.wave,  # How many clusters run at once.
         has_whole_tiles=kernel.has_whole_tiles,
         stream_k=bool(kernel.config.stream_k),
+        gpcs=gpcs_among(kernel.sm_count),
+        most_cluster_slices=kernel.most_cluster_slices,
         # With groups, so that a CTA walks through the offsets once for many tiles.
         is_persistent=kernel.is_persistent or bool(kernel.traits.grouped_axis),
     )
@@ -54,6 +57,11 @@ class Schedule:
             self.tiles = arithmetic.minimum(self.rows + gemm.batch, gemm.m) * self.columns
         else:
             self.tiles = gemm.batch * self.rows * self.columns
+        # The most slices of split-K for which all the tiles' clusters run at once. Pairs fit on any SMs.
+        tiles = arithmetic.maximum(self.tiles, 1)
+        fitting = GPC_SMS // divided(tiles, tiling.gpcs)
+        fitting = arithmetic.maximum(fitting, 2 * (2 * tiles <= tiling.wave))
+        self.most_cluster_slices = arithmetic.minimum(fitting, tiling.most_cluster_slices)
 
     def split(self, split_k: Any) -> None:
         """Lays the split tiles end to end, `pitch` steps apart, and deals them out in shares of `span`."""
@@ -66,7 +74,11 @@ class Schedule:
         self.span = maximum(1, divided(work, parts))
         self.pitch = where(whole, steps, maximum(1, divided(steps, self.span)) * self.span)
         self.shares = divided(self.split_tiles * self.pitch, self.span)
-        self.partial_buffers = (self.shares + self.split_tiles) * tiling.cluster_size
+        slices = self.slices = divided(self.pitch, self.span)
+        self.cluster_slices = slices * (slices <= self.most_cluster_slices)  # 0 with a reduction kernel.
+        self.partial_buffers = (
+            (self.shares + self.split_tiles) * tiling.cluster_size * (self.cluster_slices == 0)
+        )
         if not gemm.k:
             self.shares = self.partial_buffers = 0 * self.shares
         items = self.tiles if gemm.grouped_axis else self.whole_tiles + self.shares

@@ -10,7 +10,7 @@ from falchion.lowering.traits import Access, ArrayTraits
 CHUNK_ROWS = 16
 # A chunk's row is one swizzled box at most, and all arrays' rows together should leave room for the stages.
 MAX_ROW_BYTES, MAX_STAGED_ROW_BYTES = 128, 384
-_STAGED = (Access.READ_STAGED, Access.WRITE_VECTORS, Access.WRITE_ELEMENTS)
+_STAGED = (Access.READ_STAGED, Access.WRITE_VECTORS, Access.WRITE_ELEMENTS, Access.WRITE_COLUMNS)
 
 Arrays = tuple[ArrayTraits, ...]
 
@@ -26,6 +26,10 @@ def fitted(array: ArrayTraits, chunk_columns: int) -> ArrayTraits:
         is_input = array.access is Access.READ_STAGED
         return array._replace(access=Access.READ_DIRECT if is_input else Access.WRITE_DIRECT)
     return array
+
+
+def without_transposing(array: ArrayTraits) -> ArrayTraits:
+    return array._replace(access=Access.WRITE_DIRECT) if array.access is Access.WRITE_COLUMNS else array
 
 
 @lru_cache(maxsize=1024)
@@ -63,6 +67,7 @@ class Buffers(NamedTuple):
 @lru_cache(maxsize=1024)
 def lay_out_staging(arrays: Arrays, chunk_columns: int, buffers: Buffers) -> Staging:
     counts = {Access.READ_STAGED: buffers.loads, Access.WRITE_VECTORS: buffers.stores}
+    counts[Access.WRITE_COLUMNS] = buffers.stores
     offsets, used = [0] * len(arrays), 0
     sizes = [CHUNK_ROWS * _row_bytes(x, chunk_columns) for x in arrays]
     # The sizes are powers of two, so with the largest first each starts on its swizzle's period.

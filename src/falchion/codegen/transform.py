@@ -65,8 +65,7 @@ def _in_general(transform: TransformTraits) -> list[str]:
         elif node.op == "scalar":
             value = f"p.{node.scalar_name}"
         else:
-            types = [nodes[arg].dtype for arg in node.args]
-            value = cpp_expression(node, [f"v{arg}" for arg in node.args], types)
+            value = cpp_expression(nodes, node)
         lines.append(f"  [[maybe_unused]] const Wide<{node.dtype}> v{position} = {value};")
     if nodes[result].op == "cast" and nodes[result].dtype is transform.result:
         result = nodes[result].args[0]  # Packing rounds to that type anyway.

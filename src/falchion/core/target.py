@@ -30,6 +30,15 @@ class Target:
         return self.capability >= 90
 
 
+# A cluster must lie within one GPC.
+GPC_SMS = 16
+
+
+def gpcs_among(sm_count: int) -> float:
+    """Cards differ, but have about 120 SMs of 132 in GPCs of 16."""
+    return sm_count * 120 / 132 / GPC_SMS
+
+
 _KIB, _MIB = 2**10, 2**20
 # One card of each architecture, to compile for or emulate when there is no GPU to ask.
 TYPICAL = {

@@ -36,7 +36,8 @@ class Rule(Enum):
 class Elementwise:
     rule: Rule
     numpy: Callable[..., Any]  # Floats are given as f64, and the result is rounded once.
-    cpp: str  # {0} is the first operand, {T} the result's type and {f} C's suffix for f32 functions.
+    # {0} is the first operand, {T} the result's type, {f} C's suffix for it and {p} CUDA's prefix.
+    cpp: str
     integer_cpp: str | None = None  # For integers and bool, where that differs.
     operator: str = ""  # Python's, as "sub" stands for `__sub__`.
     is_function: bool = False  # Its cost: many instructions rather than one or two.
@@ -75,11 +76,13 @@ def _rounding(ufunc: np.ufunc) -> Elementwise:
 
 # Where NumPy has a ufunc, its name is used, so that calls such as np.exp find their row.
 OPERATIONS: dict[str, Elementwise] = {
-    "add": Elementwise(Rule.ANY, np.add, "({0} + {1})", "math::wrapping_add({0}, {1})", "add"),
+    "add": Elementwise(Rule.ANY, np.add, "__{p}add_rn({0}, {1})", "math::wrapping_add({0}, {1})", "add"),
     "subtract": Elementwise(
-        Rule.NUMBER, np.subtract, "({0} - {1})", "math::wrapping_subtract({0}, {1})", "sub"
+        Rule.NUMBER, np.subtract, "__{p}sub_rn({0}, {1})", "math::wrapping_subtract({0}, {1})", "sub"
     ),
-    "multiply": Elementwise(Rule.ANY, np.multiply, "({0} * {1})", "math::wrapping_multiply({0}, {1})", "mul"),
+    "multiply": Elementwise(
+        Rule.ANY, np.multiply, "__{p}mul_rn({0}, {1})", "math::wrapping_multiply({0}, {1})", "mul"
+    ),
     "negative": Elementwise(Rule.NUMBER, np.negative, "(-{0})", "math::wrapping_negate({0})", "neg"),
     "absolute": Elementwise(Rule.ANY, np.absolute, "fabs{f}({0})", "math::wrapping_abs({0})", "abs"),
     "divide": _function(np.divide, "math::divide({0}, {1})", "truediv"),
@@ -219,22 +222,35 @@ def constant_value(node: Node) -> Array:
     return np.array(node.detail, f"u{node.dtype.size}").view(node.dtype.numpy)
 
 
-def cpp_expression(node: Node, operands: Sequence[str], operand_types: Sequence[DType]) -> str:
-    """C++ of type `Wide<node.dtype>` for any node that is computed from its operands alone."""
-    name = node.dtype.name
+def cpp_expression(nodes: Sequence[Node], node: Node) -> str:
+    """C++ of type `Wide<node.dtype>` for any node that is computed from others alone: v0, v1 and so on."""
+    name, operands = node.dtype.name, [f"v{arg}" for arg in node.args]
     if node.op == "constant":
         return _cpp_constant(node)
     if node.op == "cast":
         return f"{name}({operands[0]})" if node.detail else f"widen(convert<{name}>({operands[0]}))"
     if node.op == "bitcast":
-        return f"widen(bit_cast<{name}>(convert<{operand_types[0].name}>({operands[0]})))"
+        return f"widen(bit_cast<{name}>(convert<{nodes[node.args[0]].dtype.name}>({operands[0]})))"
     if node.op == "nibble":
         return f"math::nibble<{str(bool(node.detail)).lower()}>({operands[0]}, {operands[1]})"
     if node.op == "cuda":
         return f"widen(convert<{name}>(Wide<{name}>({node.code}({', '.join(operands)}))))"
     operation = OPERATIONS[node.op]
     template = operation.cpp if node.dtype.is_float else operation.integer_cpp or operation.cpp
-    return template.format(*operands, T=name, f="f" if node.dtype is F32 else "")
+    f, p = ("f", "f") if node.dtype is F32 else ("", "d")
+    return _fused(nodes, node, f) or template.format(*operands, T=name, f=f, p=p)
+
+
+def _fused(nodes: Sequence[Node], node: Node, suffix: str) -> str | None:
+    """A sum with a product is one FMA. Left to the compiler, that choice could differ between kernels."""
+    if node.op not in ("add", "subtract") or not node.dtype.is_float:
+        return None
+    signs = "", "-" * (node.op == "subtract")
+    for own, other in ((0, 1), (1, 0)):
+        if (product := nodes[node.args[own]]).op == "multiply" and product.dtype is node.dtype:
+            left, right = product.args
+            return f"fma{suffix}({signs[own]}v{left}, v{right}, {signs[other]}v{node.args[other]})"
+    return None
 
 
 def _cpp_constant(node: Node) -> str:

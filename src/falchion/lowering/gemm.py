@@ -95,7 +95,9 @@ class Gemm:
     def traits(self) -> Traits:
         a = OperandTraits.of(self.a.source, self.a.is_hardly_reused)
         b, groups = OperandTraits.of(self.b.source, self.b.is_hardly_reused), self.groups
-        arrays = array_traits(self.epilogue, b.patches.channels if b.patches and b.patches.has_gaps else 0)
+        gap_channels = b.patches.channels if b.patches and b.patches.has_gaps else 0
+        is_uneven = (a.patches and a.patches.has_gaps) or (groups and groups.axis == "m")
+        arrays = array_traits(self.epilogue, gap_channels, not is_uneven)
         if self.listed:
             pairs = zip(arrays, self.listed.accesses, strict=True)
             arrays = tuple(array._replace(access=access) for array, access in pairs)

@@ -141,6 +141,7 @@ class Access(Enum):
     READ_DIRECT = auto()
     WRITE_VECTORS = auto()
     WRITE_ELEMENTS = auto()
+    WRITE_COLUMNS = auto()
     WRITE_DIRECT = auto()
     WRITE_REDUCED = auto()
 
@@ -158,8 +159,13 @@ class ArrayTraits(NamedTuple):
     pixel_run: int = 0  # If its columns are pixels, how many an aligned access can take. Otherwise 0.
 
 
-def array_traits(epilogue: Epilogue, gap_channels: int) -> tuple[ArrayTraits, ...]:
-    """One for each input node, then one for each result. `gap_channels` is 0 unless columns have gaps."""
+def array_traits(
+    epilogue: Epilogue, gap_channels: int, has_even_rows: bool = True
+) -> tuple[ArrayTraits, ...]:
+    """One for each input node, then one for each result.
+
+    `gap_channels` is 0 unless columns have gaps. With `has_even_rows`, chunks start on multiples of 16 rows.
+    """
 
     def is_aligned(x: Tensor) -> bool:
         """Whether every chunk's rows start on a vector."""
@@ -176,7 +182,7 @@ def array_traits(epilogue: Epilogue, gap_channels: int) -> tuple[ArrayTraits, ..
             found.append(ArrayTraits(access, x.dtype, node.halved, pixel_run=pixel_run(x)))
     for x, result in zip(epilogue.outputs, graph.results, strict=True):
         dtype = graph.nodes[result.node].dtype if result.reduction else x.dtype
-        traits = ArrayTraits(_write_access(x, is_aligned(x), result), dtype, result.halved)
+        traits = ArrayTraits(_write_access(x, is_aligned(x), has_even_rows, result), dtype, result.halved)
         if isinstance(x, PixelRows):
             traits = traits._replace(has_pixel_rows=True, suits_tma=x.shape[0] == 1 and is_readable(x.image))
         elif isinstance(x, PixelColumns):
@@ -193,13 +199,17 @@ def _read_access(tensor: Tensor, is_aligned: bool) -> Access:
     return Access.READ_STAGED if is_aligned and not isinstance(tensor, Blocked) else Access.READ_DIRECT
 
 
-def _write_access(tensor: Tensor, is_aligned: bool, result: Result) -> Access:
+def _write_access(tensor: Tensor, is_aligned: bool, has_even_rows: bool, result: Result) -> Access:
     if result.reduction:
         return Access.WRITE_REDUCED if {-1, -2} & set(result.axes) else Access.WRITE_DIRECT
     if is_aligned and tensor.shape[-1] * tensor.dtype.size % VECTOR_BYTES == 0:
         return Access.WRITE_VECTORS
-    has_rows = tensor.has_contiguous_rows and tensor.shape[-1] > 1
-    return Access.WRITE_ELEMENTS if has_rows else Access.WRITE_DIRECT
+    if tensor.has_contiguous_rows and tensor.shape[-1] > 1:
+        return Access.WRITE_ELEMENTS
+    may_suit = (
+        has_even_rows and type(tensor) is Tensor and tensor.shape[-2] * tensor.dtype.size % VECTOR_BYTES == 0
+    )
+    return Access.WRITE_COLUMNS if may_suit and tensor.transposed().has_aligned_rows else Access.WRITE_DIRECT
 
 
 class ListLayout(NamedTuple):

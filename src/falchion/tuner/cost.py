@@ -1,7 +1,8 @@
 """Predicts a kernel's time from what bounds each K step: arithmetic, shared memory, L2, latency or DRAM.
 
 The constants are in clocks of one SM. They were fitted together to timings on an H200, with those in
-codegen/families/, so each is effective rather than physical. Only the order of the predictions matters.
+codegen/families/, so each is effective rather than physical. The order of the predictions matters
+most, but the torch.compile backend also compares them with PyTorch's times.
 
 What does not depend on sizes is worked out once for each kernel. For a new size, all the candidates are then
 estimated together: the last axis of every array here has an entry for each.
@@ -24,38 +25,48 @@ from falchion.tuner.workload import Workload
 
 Array = NDArray[Any]
 
+# A band of tiles is about this many rows of the result, so that a wave is roughly square.
+BAND_ROWS = 2048
 SHARED_BYTES_PER_CLOCK = 128
 # How sharply the slowest of several overlapping activities hides the others.
-STEP_SHARPNESS = 3.16
-EPILOGUE_SHARPNESS = 5.01
-DRAM_SHARPNESS = 2.14
+STEP_SHARPNESS = 4.73
+EPILOGUE_SHARPNESS = 3.86
+DRAM_SHARPNESS = 3.32
 
-FEED_COST = 0.018  # Reading shared memory takes power and issue slots even when it is not the bound.
-L2_BYTES_PER_CLOCK = 95.8  # For each SM, when all of them read.
-BOX_CLOCKS = 18.7  # For TMA to start on a box,
-ROW_CLOCKS = 0.67  # and for each of its rows. A row takes longer if it
-STRADDLE_ROW_CLOCKS = 2.13  # lies across two cache lines,
-OUTSIDE_ROW_CLOCKS = 3.86  # reaches outside the array,
-PATCH_ROW_CLOCKS = 0.75  # is a convolution's patch,
-MULTICAST_ROW_CLOCKS = 0.59  # or goes to several CTAs.
-STRADDLE_L2_COST = 2.1  # What a row across two cache lines adds to L2's work.
-SECTOR_STRADDLE = 0.33  # The share of a straddle's costs that is left if rows start on 32 bytes.
+FEED_COST = 0.0176  # Reading shared memory takes power and issue slots even when it is not the bound.
+L2_BYTES_PER_CLOCK = 95.8  # For each SM, when all of them read partial results.
+# A GPC fetches a tile once for all of its SMs that want it at about the same time.
+GPC_BYTES_PER_CLOCK = 405.0
+LARGEST_GPC = 18
+NEIGHBOUR_SHARING = 2.55  # Without a cluster, about this many consecutive CTAs still share a GPC.
+POWER_COST = 0.0459  # The clock falls as more of the tensor cores are busy.
+BOX_CLOCKS = 14.8  # For TMA to start on a box,
+ROW_CLOCKS = 1.2  # and for each of its rows. A row takes longer if it
+STRADDLE_ROW_CLOCKS = 2.37  # lies across two cache lines,
+OUTSIDE_ROW_CLOCKS = 3.35  # reaches outside the array,
+PATCH_ROW_CLOCKS = 0.546  # is a convolution's patch,
+MULTICAST_ROW_CLOCKS = 0.0404  # or goes to several CTAs.
+SECTOR_STRADDLE = 0.377  # The share of a straddle's costs that is left if rows start on 32 bytes.
 LAST_TILE_WEIGHT = 0.32  # How much an overhanging tile counts where every CTA has one tile.
-SHORT_STEP_WEIGHT = 0.74  # How much of a row counts as outside if only its end is.
-LOAD_LATENCY = 1580.0
-STEP_CLOCKS = 44.6
-DRAM_EFFICIENCY = 1.04
+SHORT_STEP_WEIGHT = 0.604  # How much of a row counts as outside if only its end is.
+LOAD_LATENCY = 1620.0
+STEP_LATENCY = 111.0  # Of the barriers and the wait in every step, however small.
+STEP_CLOCKS = 11.3
+DRAM_EFFICIENCY = 1.11
 # What an operand's bytes cost more if many clusters fetch each. So a cluster shares the larger operand.
-REREAD_COST = 0.98
-START_CLOCKS = 2200.0
-CTA_CLOCKS = 13.0  # For each CTA of the first wave to start.
-CLUSTER_CLOCKS = 202.0
-TILE_CLOCKS = 172.0
+REREAD_COST = 0.732
+STREAM_K_REREAD_COST = 0.943  # What stream-K adds to that.
+START_CLOCKS = 1900.0
+CTA_CLOCKS = 15.3  # For each CTA of the first wave to start.
+CLUSTER_CLOCKS = 273.0
+TILE_CLOCKS = 295.0
 STREAM_K_COST = 0.26  # Its CTAs are at different places along K, and so share less in L2.
-REDUCTION_CLOCKS = 3130.0  # For split-K's reduction kernel,
-REDUCTION_ROUND_CLOCKS = 633.0  # and for each eight partial results of a tile in it.
-PARTIAL_BYTES_PER_CLOCK = 9.16
-STORE_BYTES_PER_CLOCK = 23.6
+REDUCTION_CLOCKS = 2130.0  # For split-K's reduction kernel,
+REDUCTION_ROUND_CLOCKS = 251.0  # and for each eight partial results of a tile in it.
+PARTIAL_BYTES_PER_CLOCK = 8.84
+EXCHANGE_CLOCKS = 1100.0  # For split-K within a cluster.
+EXCHANGE_BYTES_PER_CLOCK = 10.4
+STORE_BYTES_PER_CLOCK = 14.7
 # For a warp to compute one node of the epilogue's graph.
 NODE_CLOCKS = 1.84
 FUNCTION_CLOCKS = 60.0
@@ -64,14 +75,16 @@ LONE_WARP_PENALTY = 2.04  # With one warp on each scheduler, nothing hides its l
 ACCESS_CLOCKS = {
     Access.READ_PER_ROW: 0.2,
     Access.READ_PER_COLUMN: 1.01,
-    Access.READ_STAGED: 5.18,
+    Access.READ_STAGED: 6.4,
     Access.READ_DIRECT: 30.0,
-    Access.WRITE_VECTORS: 1.08,
+    Access.WRITE_VECTORS: 1.28,
     Access.WRITE_ELEMENTS: 15.2,
+    Access.WRITE_COLUMNS: 1.1,
     Access.WRITE_DIRECT: 35.9,
     Access.WRITE_REDUCED: 5.16,
 }
-CHUNK_CLOCKS = 111.0  # For each array: fences, syncs and addresses.
+PLAIN_COLUMN_CLOCKS = 12.1  # What WRITE_COLUMNS adds without TMA.
+CHUNK_CLOCKS = 59.3  # For each array: fences, syncs and addresses.
 # What a direct store adds in an NCHW result, where it writes parts of several sectors.
 SCATTER_CLOCKS = 150.0
 # These need many registers, as do several outputs and functions. With too few to spare, the epilogue crawls.
@@ -80,9 +93,9 @@ ROOMY_REGISTERS = 32
 SPILL_PENALTY = 1.31
 COPY_CLOCKS = 3780.0
 # For a warp to transform and multiply its 16 rows, for each of K; and then for each column too.
-TRANSFORM_CLOCKS = 2.54
-TRANSFORM_COLUMN_CLOCKS = 0.015
-TRANSFORM_LATENCY_WARPS = 1.83  # With fewer on a scheduler, a step takes no less.
+TRANSFORM_CLOCKS = 2.96
+TRANSFORM_COLUMN_CLOCKS = 0.0145
+TRANSFORM_LATENCY_WARPS = 1.29  # With fewer on a scheduler, a step takes no less.
 
 # Counts are exact in float64, which cannot overflow and divides faster than int64.
 ARRAYS = Arithmetic(np.minimum, np.maximum, lambda a, b: np.ceil(a / b), np.where)
@@ -110,6 +123,11 @@ class Estimates(NamedTuple):
         bound = _BOUNDS[int(np.argmax(limits))] if items[last, i] else "the epilogue"
         bound = "DRAM" if self.dram[i] > self.costs.busy[i] else bound if self.seconds[i] else "nothing"
         return f"about {self.seconds[i] * 1e6:,.1f} µs, bound by {bound}"
+
+
+def sweeps_rows(gemm: Extents) -> bool:
+    """Whether consecutive tiles go along a row of the result, so that they share the larger operand, A."""
+    return gemm.n < gemm.m and gemm.n <= BAND_ROWS and gemm.k > 0 and not gemm.grouped_axis
 
 
 def _overlapped(sharpness: float, first: Any, *others: Any) -> Any:
@@ -147,7 +165,10 @@ def _loader(kernel: Kernel, side: int) -> dict[str, float]:
         "box_clocks": boxes * BOX_CLOCKS,
         "row_clocks": boxes / sharers * row_clocks,
         "outside_clocks": boxes / sharers * OUTSIDE_ROW_CLOCKS * kernel.uses_tma,
-        "row_bytes": step_bytes / sharers * (1 + STRADDLE_L2_COST * straddle),  # That L2 serves.
+        "band": BAND_ROWS / extent,
+        "neighbours": sharers if kernel.cluster_size > 1 else NEIGHBOUR_SHARING,
+        "sharers": sharers,
+        "step_bytes": step_bytes,
         "size": 0 if kernel.transform and not side else placement.dtype.size,  # A transform's is added later.
         "is_copied": bool(placement.why_copied),
     }
@@ -161,7 +182,7 @@ def _rates(kernel: Kernel) -> dict[str, float]:
         "feed": feed,  # This and the next three are the clocks of a K step.
         "arithmetic": m * n * k / kernel.multiply_adds + FEED_COST * feed,
         "transform": k * (TRANSFORM_CLOCKS + TRANSFORM_COLUMN_CLOCKS * n) if kernel.transform else 0,
-        "latency": LOAD_LATENCY / (kernel.stages - 1),
+        "latency": LOAD_LATENCY / (kernel.stages - 1) + STEP_LATENCY,
         "warpgroups": m / 64,
         "fewest_ctas": 256 / kernel.threads.total,  # That give each scheduler two warps.
         "issue": _issue_clocks(kernel),
@@ -186,6 +207,8 @@ def _issue_clocks(kernel: Kernel) -> float:
         per_value += SCATTER_CLOCKS * sum(
             x.has_pixel_rows and x.access is Access.WRITE_DIRECT for x in kernel.arrays
         )
+    if not kernel.stores_with_tma:
+        per_value += PLAIN_COLUMN_CLOCKS * sum(x.access is Access.WRITE_COLUMNS for x in kernel.arrays)
     is_wide = len(graph.results) > 1 or any(x.access in WIDE_ACCESSES for x in kernel.arrays)
     is_wide |= any(node.is_function for node in graph.nodes)
     if is_wide and kernel.spare_registers < ROOMY_REGISTERS:
@@ -230,11 +253,17 @@ class CostModel:
         items = np.array([schedule.whole_tiles, schedule.shares])
         steps = np.array([schedule.steps, schedule.span * rates.span_cost])
         epilogue = _overlapped(EPILOGUE_SHARPNESS, rates.issue, stores)
-        tail = np.array([epilogue, partial_bytes / PARTIAL_BYTES_PER_CLOCK])
+        exchange = partial_bytes / EXCHANGE_BYTES_PER_CLOCK
+        exchange += EXCHANGE_CLOCKS + (epilogue - exchange) / np.maximum(schedule.cluster_slices, 1)
+        tail = np.array(
+            [epilogue, np.where(schedule.cluster_slices, exchange, partial_bytes / PARTIAL_BYTES_PER_CLOCK)]
+        )
         some = np.maximum(items, 1)  # What has none is dropped below, and powers of zero are slow.
         turns = np.ceil(some / self.tiling.wave)
         occupancy = some / turns * rates.ctas_per_sm
-        limits = self._step_limits(occupancy, *self._load_costs(gemm, totals, inside, turns))
+        tiles, step_bytes = np.ceil(totals / self._loaders.extent), inside * self._loaders.step_bytes
+        fetched = self._fetched(gemm, tiles, step_bytes, np.maximum(schedule.slices, 1), occupancy)
+        limits = self._step_limits(occupancy, self._requests(gemm, totals, tiles, turns), fetched)
         mainloop = steps * _overlapped(STEP_SHARPNESS, *limits) + TILE_CLOCKS
         tile = mainloop + tail
         period = np.where(rates.hides_epilogue, _overlapped(EPILOGUE_SHARPNESS, mainloop, tile / 2), tile)
@@ -243,8 +272,11 @@ class CostModel:
         reduction = REDUCTION_ROUND_CLOCKS / 8 * schedule.shares / np.maximum(schedule.split_tiles, 1)
         reduction += schedule.partial_buffers * partial_bytes / (L2_BYTES_PER_CLOCK * sm_count)
         overhead = rates.start + CTA_CLOCKS * np.minimum(schedule.blocks, sm_count)
-        overhead += np.where(schedule.shares, REDUCTION_CLOCKS + reduction, 0)
-        reads = 1 + REREAD_COST - REREAD_COST / np.array([schedule.columns, schedule.rows])
+        overhead += np.where(schedule.partial_buffers, REDUCTION_CLOCKS + reduction, 0)
+        reread = (
+            REREAD_COST + STREAM_K_REREAD_COST * self.tiling.stream_k * schedule.split_tiles / schedule.tiles
+        )
+        reads = 1 + reread - reread / np.array([schedule.columns, schedule.rows])
         return TileCosts(rounds[0] + rounds[1], overhead, reads / self._dram_rate, limits, items)
 
     def estimate(self, gemm: Workload, costs: TileCosts) -> Estimates:
@@ -273,13 +305,31 @@ class CostModel:
             warps = _overlapped(STEP_SHARPNESS, rates.warpgroups, TRANSFORM_LATENCY_WARPS / together)
             arithmetic = np.maximum(arithmetic, warps * rates.transform)
         arithmetic = np.where(together < rates.fewest_ctas, arithmetic * LONE_WARP_PENALTY, arithmetic)
-        arithmetic, l2 = together * arithmetic + STEP_CLOCKS, occupancy * (fetched / L2_BYTES_PER_CLOCK)
+        arithmetic = (together + POWER_COST * occupancy) * arithmetic + STEP_CLOCKS
+        l2 = fetched / GPC_BYTES_PER_CLOCK
         return [arithmetic, together * rates.feed, together * requests, l2, rates.latency]
 
-    def _load_costs(self, gemm: Extents, totals: Array, inside: Array, turns: Array) -> tuple[Array, Array]:
-        """For one K step: a CTA's clocks to request A and B row by row, and the bytes that L2 serves."""
+    def _fetched(
+        self, gemm: Extents, tiles: Array, step_bytes: Array, slices: Array, occupancy: Array
+    ) -> Any:
+        """The bytes of the distinct tiles of A and B that the fullest GPC fetches in one K step."""
+        loaders, ctas = self._loaders, occupancy * self._target.sm_count
+        # A kernel that starts early takes SMs as they fall free, and so fills some GPCs before others.
+        on_gpc = LARGEST_GPC * np.where(occupancy > 0.5, np.ceil(occupancy - 1e-9), occupancy)
+        # A run of consecutive tiles shares one operand, and the runs of a wave share the other.
+        along = int(sweeps_rows(gemm))
+        across = 1 - along
+        run = np.minimum(tiles[along], loaders.band[along])
+        runs = np.maximum(np.minimum(ctas / np.array([run, run * slices]), tiles[across]), 1)
+        neighbours = np.minimum(run, loaders.neighbours[across])
+        neighbours = np.array([neighbours, loaders.sharers[across]])  # Those of a split tile are its slices.
+        # A GPC's tiles are a sample of the wave's: about the harmonic sum of the two counts are distinct.
+        shared = step_bytes[across] / (neighbours / on_gpc + run / ctas)
+        return shared + step_bytes[along] / (loaders.sharers[along] / on_gpc + runs / ctas)
+
+    def _requests(self, gemm: Extents, totals: Array, tiles: Array, turns: Array) -> Array:
+        """A CTA's clocks to request one K step of A and B, row by row."""
         loaders = self._loaders
-        tiles = np.ceil(totals / loaders.extent)
         past = np.ceil(totals / loaders.width) * loaders.width - totals
         outside = np.where(loaders.is_k_major, past / loaders.extent, past > 0) * loaders.overhang
         outside = outside * np.where((turns[:, None] == 1) & (tiles > 1), LAST_TILE_WEIGHT, 1 / tiles)
@@ -290,5 +340,4 @@ class CostModel:
             outside += (1 - outside) * (loaders.is_k_major * short)
         rows = np.minimum(loaders.rows, totals + loaders.spare_rows)
         requests = loaders.box_clocks + rows * (loaders.row_clocks + outside * loaders.outside_clocks)
-        fetched = inside * loaders.row_bytes
-        return requests[:, 0] + requests[:, 1], fetched[0] + fetched[1]
+        return np.asarray(requests[:, 0] + requests[:, 1])

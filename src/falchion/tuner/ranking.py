@@ -16,17 +16,29 @@ from falchion.core.target import Target
 from falchion.lowering import Lowered, LoweredList
 from falchion.lowering.gemm import Extents, Gemm
 from falchion.lowering.traits import Traits
-from falchion.tuner.cost import ARRAYS, Array, CostModel, Estimates, TileCosts, columns
+from falchion.tuner.cost import (
+    ARRAYS,
+    BAND_ROWS,
+    Array,
+    CostModel,
+    Estimates,
+    TileCosts,
+    columns,
+    sweeps_rows,
+)
+from falchion.tuner.invariance import depends_on_swap, is_invariant, rounding_alike
 from falchion.tuner.workload import Workload, workload_of
 
-# A band of tiles is about this many rows of the result, so that a wave is roughly square.
-BAND_ROWS = 2048
 # Splitting K finer than this many steps costs more than it gains.
 FEWEST_STEPS = 4
 # Nor does stream-K pay unless the last wave leaves more than this share of the GPU's time unused.
 FEWEST_IDLE = 0.08
 # Any other kernel must be predicted to beat a family's preferred ones by this much.
 PREFERENCE = 1.04
+# With more rows than this, a matmul has enough tiles of either orientation.
+MOST_SWAPPED_ROWS = 512
+# In a table, these values of split_k stand for as many slices as fill the GPU, or as fit a cluster.
+FILLING, IN_CLUSTER = 2, 3
 
 T = TypeVar("T")
 
@@ -51,12 +63,13 @@ def _or(given: T | None, choices: Sequence[T]) -> Sequence[T]:
 
 
 class _Table:
-    """A family's kernels for some traits. Each is there with whole tiles, with split-K and with stream-K."""
+    """A family's kernels for some traits. Each is there with whole tiles, and with each way to split K."""
 
     def __init__(self, traits: Traits, target: Target, family: str, swap: bool, wanted: Config) -> None:
         self.kernels: list[Kernel] = []
         self.refusal: ConfigError | None = None
-        kind, rows = FAMILIES[family], []
+        kind = FAMILIES[family]
+        rows: dict[Kernel, dict[str, float]] = {}
         for config in _configs(kind, traits, target, swap, wanted):
             try:
                 whole = kind(traits, config, target)
@@ -65,9 +78,12 @@ class _Table:
                 self.refusal = self.refusal or refusal
             else:
                 self.kernels += variants
-                rows += [_conditions(kernel, whole, wanted) for kernel in variants]
+                rows |= {kernel: _conditions(kernel, whole, wanted) for kernel in variants}
+        if is_invariant(wanted):
+            self.kernels = list(rounding_alike(self.kernels))
         if self.kernels:
-            self._model, self._conditions = CostModel(self.kernels), columns(rows)
+            self._model = CostModel(self.kernels)
+            self._conditions = columns([rows[kernel] for kernel in self.kernels])
 
     def ranks(self, gemm: Workload) -> tuple[Array, Array, Estimates]:
         """Also each one's split-K. A split that would put no idle SM to work has an infinite rank."""
@@ -79,13 +95,15 @@ class _Table:
         schedule, own = Schedule(gemm, self._model.tiling, ARRAYS), self._conditions
         wave, tiles = own.wave, np.maximum(schedule.tiles, 1) if all(gemm[:3]) else own.wave
         parts = np.floor(np.minimum(wave / tiles, schedule.steps / own.fewest_steps))
-        split_k = np.where(own.adds_split_k, np.maximum(parts, 1), own.split_k)
+        in_cluster = (parts > schedule.most_cluster_slices) * schedule.most_cluster_slices
+        parts = np.where(own.split_k_variant == IN_CLUSTER, in_cluster, parts)
+        split_k = np.where(own.split_k_variant, np.maximum(parts, 1), own.split_k)
         schedule.split(split_k)
         launched = np.ceil(tiles / wave) * wave
         idle = launched - tiles
         has_steps = (wave - idle) * schedule.steps >= own.fewest_steps * wave
         suits_stream_k = (idle / launched > FEWEST_IDLE) & has_steps
-        is_useful = np.where(own.adds_split_k, parts > 1, suits_stream_k | (own.adds_stream_k == 0))
+        is_useful = np.where(own.split_k_variant, parts > 1, suits_stream_k | (own.adds_stream_k == 0))
         is_useful &= (own.needs_m < gemm.m) & (own.needs_n < gemm.n)
         return np.where(is_useful, 0, np.inf), split_k, self._model.tile_costs(gemm, schedule)
 
@@ -103,7 +121,7 @@ def _conditions(kernel: Kernel, whole: Kernel, wanted: Config) -> dict[str, floa
         "fewest_steps": FEWEST_STEPS // (2 if kernel.step_bytes[1] > STEP_BYTES else 1),
         "split_k": wanted.split_k or 1,
         "bias": 1 / PREFERENCE if kernel.is_preferred else 1,
-        "adds_split_k": kernel.config.split_k != whole.config.split_k,
+        "split_k_variant": 0 if kernel.config.split_k == whole.config.split_k else kernel.config.split_k or 0,
         "adds_stream_k": kernel.config.stream_k != whole.config.stream_k,
     }
 
@@ -117,7 +135,7 @@ def _configs(
     base = replace(base, split_k=wanted.split_k or 1, stream_k=bool(wanted.stream_k))
     for schedule in _or(wanted.schedule, list(kind.TILES)[:count]):
         for tile in _or(wanted.tile, kind.tiles(traits, target, schedule)):
-            for cluster in _or(wanted.cluster, kind.CLUSTERS[:count]):
+            for cluster in _or(wanted.cluster, kind.clusters(traits)[:count]):
                 band = wanted.band or max(1, BAND_ROWS // (tile[0] * cluster[0]))
                 yield replace(base, tile=tile, cluster=cluster, schedule=schedule, band=band)
 
@@ -125,15 +143,20 @@ def _configs(
 def _splits(whole: Kernel, wanted: Config) -> Iterator[Config]:
     if whole.has_split_tiles or whole.traits.grouped_axis or whole.traits.listed:
         return
-    if wanted.split_k is None:
-        yield replace(whole.config, split_k=2)  # It stands for any number of parts.
-    if wanted.stream_k is None and not whole.is_crowded:  # Stream-K's scheduler would spill.
+    # Split-K leaves a CTA one tile, so a ping-pong consumer would idle. Small tiles only gain in a cluster.
+    is_small = whole.is_persistent and not wanted.tile and whole.tile[0] * whole.tile[1] <= 64 * 64
+    is_wasteful = (whole.pingpong and not wanted.schedule) or (is_small and whole.cluster_size > 1)
+    if wanted.split_k is None and not is_wasteful:
+        yield replace(whole.config, split_k=FILLING)
+        if whole.may_reduce_in_cluster:
+            yield replace(whole.config, split_k=IN_CLUSTER)
+    if wanted.stream_k is None and not (is_small or whole.is_crowded):  # Its scheduler would spill.
         yield replace(whole.config, stream_k=True)
 
 
 @lru_cache(maxsize=4096)
-def _completed(kernel: Kernel, split_k: int) -> Kernel:
-    config = replace(kernel.config, stages=kernel.stages, split_k=split_k)
+def _completed(kernel: Kernel, split_k: int, band: int | None) -> Kernel:
+    config = replace(kernel.config, stages=kernel.stages, split_k=split_k, band=band or kernel.config.band)
     return kernel_for(kernel.traits, config, kernel.target)
 
 
@@ -141,7 +164,7 @@ class Ranking:
     """One family's candidates, best first."""
 
     def __init__(self, lowered: Lowered | LoweredList, family: str, wanted: Config) -> None:
-        self.family, self.refusal = family, None
+        self.family, self.refusal, self._band = family, None, wanted.band
         self._found: list[tuple[Workload, _Table, Array, Array, Estimates]] = []
         for swap, gemm in workloads(lowered, wanted):
             table = table_for(gemm.traits, lowered.target, family, swap, wanted)
@@ -158,7 +181,9 @@ class Ranking:
             ranks[i], first = np.inf, len(self._found[0][2])
             gemm, table, _, split_k, estimates = self._found[i >= first]
             i -= first * (i >= first)
-            kernel = _completed(table.kernels[i], int(split_k[i]))
+            kernel = _completed(
+                table.kernels[i], int(split_k[i]), self._band or sweeps_rows(gemm.extents) * 1
+            )
             try:
                 schedule_for(gemm.extents, kernel)  # It may have too many tiles.
             except ConfigError as refusal:
@@ -176,6 +201,8 @@ def rankings(lowered: Lowered | LoweredList, wanted: Config) -> Iterator[tuple[C
             if best := next(iter(ranking), None):
                 any_found = True
                 yield best, ranking
+                if is_invariant(wanted):  # Tuning must not give one size to a family that rounds otherwise.
+                    return
             refusal = refusal or ranking.refusal
     if not any_found:
         raise ConfigError(str(refusal))
@@ -183,13 +210,15 @@ def rankings(lowered: Lowered | LoweredList, wanted: Config) -> Iterator[tuple[C
 
 def workloads(lowered: Lowered | LoweredList, wanted: Config) -> list[tuple[bool, Workload]]:
     """For each value of `swap` to consider. Besides the target, a ranking sees nothing else of a call."""
-    swaps = _or(wanted.swap, (False, True) if _may_gain_from_swap(lowered.main()) else (False,))
+    gemm = lowered.main()
+    may_swap = _may_gain_from_swap(gemm) and not (is_invariant(wanted) and depends_on_swap(gemm.traits))
+    swaps = _or(wanted.swap, (False, True) if may_swap else (False,))
     return [(swap, workload_of(lowered.main(swap), swap)) for swap in swaps]
 
 
 def _may_gain_from_swap(gemm: Gemm) -> bool:
-    """A tile can be narrow but not short, the epilogue is fastest along rows, and only A is transformed."""
-    may_gain = gemm.m < min(128, gemm.n)
+    """A tile's width has finer steps than its height, epilogues suit rows, and only A is transformed."""
+    may_gain = gemm.m < gemm.n and gemm.m <= (127 if gemm.a.patches or gemm.b.patches else MOST_SWAPPED_ROWS)
     for x in gemm.epilogue.arrays:
         may_gain = may_gain or (x.strides[-2] == 1 and not x.has_contiguous_rows)
     may_transform_b = gemm.b.prologue or gemm.b.tensor.dtype.size < gemm.a.tensor.dtype.size

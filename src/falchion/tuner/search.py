@@ -5,13 +5,14 @@ from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
 
-from falchion.codegen.families import FAMILIES
+from falchion.codegen.families import FAMILIES, kernel_for
 from falchion.core.config import DIRECT, Config
 from falchion.core.errors import ConfigError
 from falchion.core.memo import Memo
 from falchion.lowering import Lowered, LoweredList
 from falchion.tuner import records
 from falchion.tuner.direct import direct_configs
+from falchion.tuner.invariance import is_invariant, rounding_of
 from falchion.tuner.ranking import rankings, workloads
 
 # A record for other sizes is passed over if it is predicted to take this many times the default's time.
@@ -45,6 +46,10 @@ def choose(lowered: Lowered | LoweredList, wanted: Config | None = None) -> Choi
             if is_exact:
                 records.report_skipped(record.path, refusal)
             continue
+        if is_invariant(wanted):  # The first release tuned across roundings.
+            default = kernel_for(lowered.main(config.swap).traits, config, lowered.target)
+            if rounding_of(tuned.kernel) != rounding_of(default):
+                continue
         if is_exact or tuned.seconds <= NEAR_RECORD_LIMIT * seconds:
             sizes = "these sizes" if is_exact else f"the near {records.title(record.key, record.sizes)}"
             return Choice(tuned.config, tuned.seconds, partial("Tuned for {}.".format, sizes), record)

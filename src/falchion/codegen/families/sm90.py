@@ -1,16 +1,27 @@
 """Hopper: a persistent, warp-specialised kernel with TMA loads, clusters and wgmma."""
 
 import math
+from functools import cached_property
+from itertools import takewhile
 from typing import ClassVar
 
 from falchion.codegen.halo import block_members, halo_side
-from falchion.codegen.kernel import MAX_STAGES, WORKING_REGISTERS, Kernel, Sides, Threads, Tile, require
+from falchion.codegen.kernel import (
+    MAX_STAGES,
+    WORKING_REGISTERS,
+    Kernel,
+    Sides,
+    Threads,
+    Tile,
+    can_transform,
+    require,
+)
 from falchion.codegen.operands import Placement, filter_members, patch_members, place_in_order
 from falchion.codegen.params import GroupMap, Im2colMap, Member, TensorMap, int32
 from falchion.codegen.staging import CHUNK_ROWS, Buffers
 from falchion.core.dtypes import F32, F64, FP8, I8, I32, INT8, U8, DType
 from falchion.core.errors import ConfigError
-from falchion.core.target import Target
+from falchion.core.target import GPC_SMS, Target, gpcs_among
 from falchion.core.tensor import Tensor, ceil_div, round_up
 from falchion.lowering.gemm import Gemm
 from falchion.lowering.traits import Access, PatchTraits, Traits
@@ -27,28 +38,37 @@ TRANSPOSED_BOX = 32
 TRANSPOSING_REGISTERS = {1: 255, 2: 216, 3: 144}
 MAX_TRANSPOSING_ACCUMULATORS = 160
 # For the cost model: 16-bit multiply-adds in a clock of one SM,
-MULTIPLY_ADDS = 2090.0
+MULTIPLY_ADDS = 2120.0
 # and what promoting fp8 accumulators costs when no other warpgroup multiplies meanwhile.
 PROMOTION_PENALTY = 2.04
 _PTX_NAMES = {F32: "tf32", I8: "s8", U8: "u8"}
 
 # Layers have few channels and many pixels, so more shapes are needed to fill the waves.
 CONVOLUTION_TILES = [(256, 64), (256, 16), (64, 192), (192, 128)]
+# A matmul of about one wave needs a width that leaves few SMs idle.
+FILLING_TILES = [
+    (128, 224), (128, 176), (128, 160), (128, 144), (128, 112), (128, 80), (192, 128), (192, 96), (192, 64),
+    (64, 192), (64, 160), (64, 96), (64, 48),
+]  # fmt: skip
 # These (tile, cluster, schedule, swap) suit every M of a matmul. They go with the cost model's constants:
 # after a fit, a test counts the kernels that a changing M needs.
 PREFERRED = {
-    ((64, 32), (1, 2), "cooperative", False),
-    ((64, 128), (1, 1), "cooperative", False),
-    ((64, 256), (1, 2), "pingpong", False),
-    ((128, 16), (2, 1), "cooperative", True),
-    ((128, 32), (1, 1), "cooperative", False),
-    ((128, 128), (1, 1), "cooperative", False),
-    ((128, 128), (2, 1), "cooperative", False),
-    ((128, 128), (1, 2), "pingpong", False),
-    ((128, 160), (1, 2), "pingpong", False),
-    ((128, 192), (2, 1), "pingpong", False),
+    ((64, 32), (1, 2), "cooperative", True),
+    ((64, 32), (2, 1), "cooperative", False),
+    ((64, 48), (1, 1), "cooperative", False),
+    ((64, 48), (1, 2), "cooperative", True),
+    ((64, 64), (1, 2), "cooperative", True),
+    ((64, 96), (1, 2), "cooperative", False),
+    ((64, 96), (1, 2), "cooperative", True),
+    ((64, 128), (2, 2), "cooperative", False),
+    ((64, 192), (1, 1), "cooperative", False),
+    ((128, 112), (1, 1), "cooperative", False),
+    ((128, 112), (1, 2), "cooperative", True),
+    ((128, 128), (2, 2), "cooperative", False),
+    ((128, 176), (1, 1), "cooperative", False),
+    ((128, 192), (1, 1), "pingpong", False),
     ((128, 256), (2, 1), "cooperative", False),
-    ((192, 192), (2, 1), "cooperative", False),
+    ((192, 96), (1, 1), "cooperative", False),
 }
 
 
@@ -62,7 +82,6 @@ class Sm90(Kernel):
         ],
         "pingpong": [(128, 192), (128, 160), (128, 128), (64, 256), (128, 64), (64, 128)],
     }  # fmt: skip
-    CLUSTERS = ((1, 1), (2, 1), (1, 2))
     NARROW_TILES = (*((m, n) for m in (256, 192) for n in (64, 32, 16, 8)), (128, 8))
     LARGEST_TRANSFORM_TILES = ((192, 128), (256, 64))
 
@@ -96,8 +115,17 @@ class Sm90(Kernel):
             return list(dict.fromkeys(tiles + trimmed))
         if traits.listed or schedule == "pingpong":
             return tiles
-        # A narrow tile's K step is doubled, or the step's overhead would dominate.
-        return [(m, n, 2 * k if n <= 32 and 2 * k <= traits.depth else k) for m, n, k in tiles]
+        if traits.depth and not can_transform(traits):
+            tiles += [(*sides, tiles[0][2]) for sides in FILLING_TILES]
+        # A small tile's K step is doubled, or the step's overhead would dominate.
+        return [(m, n, 2 * k if m * n <= 64 * 64 and 2 * k <= traits.depth else k) for m, n, k in tiles]
+
+    @classmethod
+    def clusters(cls, traits: Traits) -> Sides:
+        """TMA takes twice as long on a row across two cache lines. Sharing both operands then pays."""
+        rows = (x.k_major if x.k_major.are_readable else x.mn_major for x in traits.operands if x.is_plain)
+        straddles = any(x.are_readable and x.alignment < 128 for x in rows)
+        return [(1, 1), (2, 1), (1, 2), *[(2, 2)] * straddles]
 
     @classmethod
     def _suits_channels(cls, patches: PatchTraits, depth: int) -> bool:
@@ -150,7 +178,7 @@ class Sm90(Kernel):
         return 24 if self.a.is_transposed or self.b.is_transposed else 16
 
     def _bytes_needed(self, stages: int, buffers: Buffers) -> int:
-        barriers = self._stage_barrier_bytes * stages + 16
+        barriers = self._stage_barrier_bytes * stages + 16 + 8 * self.threads.mma_warps * self._has_mailboxes
         return stages * self.stage_bytes + self._staging_bytes(buffers) * self.has_whole_tiles + barriers
 
     def _most_useful_stages(self) -> int:
@@ -164,8 +192,7 @@ class Sm90(Kernel):
         """Whatever the stages leave room for, in the order of what each buffer gains."""
         if not self.stores_with_tma:
             return Buffers()
-        chunks = self.threads.warp_rows // CHUNK_ROWS * self.threads.warp_columns // self.chunk_columns
-        most = chunks if any(array.access is Access.READ_STAGED for array in self.arrays) else 1
+        most = self._warp_chunks if any(array.access is Access.READ_STAGED for array in self.arrays) else 1
         choices = [Buffers(most, 4), *(Buffers(loads, 2) for loads in range(most, 0, -1))]
         limit = self.target.shared_bytes
         return next((x for x in choices if self._bytes_needed(self.stages, x) <= limit), Buffers())
@@ -175,13 +202,37 @@ class Sm90(Kernel):
         """Under split-K only the reduction kernel stores, and nothing there would hide TMA's latency."""
         return self.has_whole_tiles and not (self.traits.gaps(0) or self.traits.gaps(1))
 
+    @property
+    def may_reduce_in_cluster(self) -> bool:
+        """Not with multicast, since clusters of four leave SMs unused, nor in a launch of several GEMMs."""
+        is_alone = not self.traits.listed and self.traits.sm_share in (None, self.target.sm_count)
+        return is_alone and self.traits.depth > 0 and self.cluster_size == 1 and not self.pingpong
+
+    @property
+    def _has_mailboxes(self) -> bool:
+        return self.may_reduce_in_cluster and not self.has_whole_tiles
+
+    @property
+    def _warp_exchange_bytes(self) -> int:
+        """A warp's share of the stages, for its staging area and its mailbox."""
+        return self.stages * self.stage_bytes // self.threads.mma_warps // 1024 * 1024
+
+    @cached_property
+    def most_cluster_slices(self) -> int:
+        chunk_bytes = CHUNK_ROWS * self.chunk_columns * self.accumulator.size
+        room = (self._warp_exchange_bytes - self.staging.bytes) // chunk_bytes
+        fitting = takewhile(lambda n: round_up(self._warp_chunks, n) <= room, range(1, MAX_CLUSTER_SIZE + 1))
+        return max(fitting, default=0) if self._has_mailboxes else 0
+
+    @property
+    def _warp_chunks(self) -> int:
+        return self.threads.warp_rows // CHUNK_ROWS * self.threads.warp_columns // self.chunk_columns
+
     def _clusters_at_once(self) -> int:
         """One too many would start only when another has ended, and so double a persistent kernel's time."""
         if self.cluster_size <= 2:
             return super()._clusters_at_once()
-        # A cluster must lie within one GPC. Cards differ, but have about 120 SMs of 132 in GPCs of 16.
-        whole, rest = divmod(self.sm_count * 120 // 132, 16)
-        return whole * (16 // self.cluster_size) + rest // self.cluster_size
+        return int(gpcs_among(self.sm_count) * (GPC_SMS // self.cluster_size))
 
     def _may_be_mn_major(self, dtype: DType, side: int) -> bool:
         return (dtype.size == 2 and self.tile[side] % 16 == 0) or self._takes_mn_major_tf32(side)
@@ -276,6 +327,7 @@ class Sm90(Kernel):
             "promotes": self.promotes,
             "consumers": self.threads.mma_warps // 4,
             "consumer_registers": self.threads.registers,
+            **({"warp_exchange_bytes": self._warp_exchange_bytes} if self.most_cluster_slices else {}),
         }
 
     def _loaders(self, suffix: str) -> tuple[str, str]:
@@ -296,9 +348,12 @@ class Sm90(Kernel):
         if self.gathers_a:
             includes.append('#include "mainloop/sm90_gather.cuh"')
             transform = ", sm90::GatheredA"
-        return "\n".join([*includes, '#include "mainloop/sm90.cuh"']), [
+        mainloop, epilogue = "sm90", "WarpEpilogue<Fusion, sm90::strips, 64, Config::tile_n>"
+        if self.most_cluster_slices:
+            mainloop, epilogue = "sm90_split", "sm90::SplitEpilogue<Fusion>"
+        return "\n".join([*includes, f'#include "mainloop/{mainloop}.cuh"']), [
             *before,
-            "using Epilogue = WarpEpilogue<Fusion, sm90::strips, 64, Config::tile_n>;",
+            f"using Epilogue = {epilogue};",
             f"sm90::run<{scheduler}, {loaders}, Epilogue{transform}>(p);",
             *after,
         ]

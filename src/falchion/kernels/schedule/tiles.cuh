@@ -3,7 +3,7 @@
 // The first `whole_tiles` are data-parallel: one cluster does all of K. The others are "cut tiles". Their K
 // steps are concatenated, `pitch` per tile, and divided into `shares` of `span` steps. That is stream-K. If
 // the pitch is a multiple of the span, no share crosses into another tile, and it is split-K.
-// epilogue/finish.cuh reduces the partial accumulators.
+// epilogue/finish.cuh or mainloop/sm90_split.cuh reduces the partial accumulators.
 #pragma once
 #include "schedule/work.cuh"
 

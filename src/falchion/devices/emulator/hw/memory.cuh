@@ -55,7 +55,7 @@ Bytes16 load_matrices(u32 row_address, FL_SITE) {
   return words;
 }
 inline void store_matrices(u32 row_address, const Bytes16& words, FL_SITE) {
-  fl_emulator::store_matrices(row_address, words.items, site);
+  fl_emulator::store_matrices(row_address, words.items, false, site);
 }
 
 }  // namespace hw

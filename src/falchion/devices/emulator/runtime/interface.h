@@ -62,8 +62,9 @@ void copy_async(u32 to, const void* from, int bytes, Site);
 void commit_copies();
 void wait_for_copies(int pending);
 void load_matrices(u32 row_address, u32* words, bool transposed, Site);
-void store_matrices(u32 row_address, const u32* words, Site);
+void store_matrices(u32 row_address, const u32* words, bool transposed, Site);
 void fence_async_proxy(Site);
+void store_remote(u32 address, const u32* words, u32 barrier, int rank, Site);
 
 // mbarrier.cpp
 void barrier_init(u32 barrier, int arrivals, Site);

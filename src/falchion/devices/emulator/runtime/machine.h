@@ -84,11 +84,17 @@ struct PendingWgmma {
   const u32* a_registers[warp_size];
 };
 
+struct RemoteStore {
+  u32 to;
+  u8 bytes[cell_bytes];
+};
+
 struct Barrier {
   Block* block;
   u32 address;
   int arrivals, missing_arrivals, missing_bytes = 0, phase = 0;
   bool fenced = false;
+  std::vector<RemoteStore> stores;  // Those in flight that will signal it.
   std::vector<Thread*> waiting;
 };
 
@@ -147,7 +153,7 @@ struct Block {
 
 // Asynchronous work. It completes only when no thread can run and one waits for it.
 struct Event {
-  enum Kind { remote_arrival, tma_load, end_of_wait } kind;
+  enum Kind { remote_arrival, async_write, end_of_wait } kind;
   Thread* issuer;
   HwCall hw_call;
   Barrier* barrier;  // The one that it signals, if any.

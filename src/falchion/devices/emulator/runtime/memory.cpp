@@ -99,6 +99,31 @@ void begin_async_write(Block& block, u32 offset) {
   cell.async_writer = self->hw_call.name;
 }
 
+// One event stands for all of a barrier's remote stores. Those that its phase does not count stay in flight.
+static void queue_remote_stores(Barrier& barrier) {
+  events.push_back({Event::async_write, self, self->hw_call, &barrier, [&barrier] {
+                      for (const int phase = barrier.phase;
+                           barrier.phase == phase && !barrier.stores.empty();) {
+                        const RemoteStore store = barrier.stores.back();
+                        barrier.stores.pop_back();
+                        memcpy(barrier.block->shared + store.to, store.bytes, cell_bytes);
+                        barrier.block->cells[store.to / cell_bytes].async_writer = nullptr;
+                        count_bytes(barrier, cell_bytes);
+                      }
+                      if (!barrier.stores.empty()) queue_remote_stores(barrier);
+                    }});
+}
+
+void store_remote(u32 address, const u32* words, u32 barrier_address, int rank, Site site) {
+  require("store_remote", 90, site);
+  Barrier& barrier = barrier_for_async(barrier_address, rank);
+  RemoteStore store = {shared_offset(address, cell_bytes, cell_bytes), {}};
+  memcpy(store.bytes, words, cell_bytes);
+  begin_async_write(*barrier.block, store.to);
+  if (barrier.stores.empty()) queue_remote_stores(barrier);
+  barrier.stores.push_back(store);
+}
+
 void copy_async(u32 to, const void* from, int bytes, Site site) {
   require("copy_async", 0, site);
   if (bytes < 0 || bytes > cell_bytes) fail("copies %d bytes; expected 0 to 16", bytes);
@@ -154,9 +179,10 @@ void load_matrices(u32 row_address, u32* words, bool transposed, Site site) {
   move_matrices(row_address, words, transposed, Access::read, [](u16& half, u16 element) { half = element; });
 }
 
-void store_matrices(u32 row_address, const u32* words, Site site) {
+void store_matrices(u32 row_address, const u32* words, bool transposed, Site site) {
   require("store_matrices", 90, site);
-  move_matrices(row_address, words, false, Access::write, [](u16 half, u16& element) { element = half; });
+  move_matrices(row_address, words, transposed, Access::write,
+                [](u16 half, u16& element) { element = half; });
 }
 
 }  // namespace fl_emulator

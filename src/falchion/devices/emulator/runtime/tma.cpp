@@ -117,7 +117,7 @@ static void start_load(const Box& box, u32 barrier_address, int rank) {
   Barrier* barrier = &barrier_for_async(barrier_address, rank);
   for_each_cell(box, [&](u32 offset, const u8*, int) { begin_async_write(*barrier->block, offset); });
   events.push_back(
-      {Event::tma_load, self, self->hw_call, barrier, [box, barrier] { land_load(box, *barrier); }});
+      {Event::async_write, self, self->hw_call, barrier, [box, barrier] { land_load(box, *barrier); }});
 }
 
 static void start_multicast(const Box& box, u32 barrier, u32 ranks) {
