@@ -1,5 +1,6 @@
 """The configs worth considering for a GEMM, in the order of the cost model's predictions."""
 
+import math
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import lru_cache
@@ -35,6 +36,8 @@ FEWEST_STEPS = 4
 FEWEST_IDLE = 0.08
 # Any other kernel must be predicted to beat a family's preferred ones by this much.
 PREFERENCE = 1.04
+# In a persistent kernel, a tile of fewer elements pays for neither a reduction kernel nor a cluster of four.
+SMALL_TILE = 128 * 64
 # With more rows than this, a matmul has enough tiles of either orientation.
 MOST_SWAPPED_ROWS = 512
 # In a table, these values of split_k stand for as many slices as fill the GPU, or as fit a cluster.
@@ -136,6 +139,9 @@ def _configs(
     for schedule in _or(wanted.schedule, list(kind.TILES)[:count]):
         for tile in _or(wanted.tile, kind.tiles(traits, target, schedule)):
             for cluster in _or(wanted.cluster, kind.clusters(traits)[:count]):
+                is_minor = schedule == "pingpong" or math.prod(tile[:2]) < SMALL_TILE
+                if math.prod(cluster) > 2 and is_minor and not wanted.cluster:
+                    continue
                 band = wanted.band or max(1, BAND_ROWS // (tile[0] * cluster[0]))
                 yield replace(base, tile=tile, cluster=cluster, schedule=schedule, band=band)
 
@@ -143,14 +149,15 @@ def _configs(
 def _splits(whole: Kernel, wanted: Config) -> Iterator[Config]:
     if whole.has_split_tiles or whole.traits.grouped_axis or whole.traits.listed:
         return
-    # Split-K leaves a CTA one tile, so a ping-pong consumer would idle. Small tiles only gain in a cluster.
-    is_small = whole.is_persistent and not wanted.tile and whole.tile[0] * whole.tile[1] <= 64 * 64
-    is_wasteful = (whole.pingpong and not wanted.schedule) or (is_small and whole.cluster_size > 1)
+    area = math.prod(whole.tile[:2]) if whole.is_persistent and not wanted.tile else math.inf
+    # Split-K leaves a CTA one tile, so a ping-pong consumer would idle.
+    is_wasteful = (whole.pingpong and not wanted.schedule) or area < SMALL_TILE * (whole.cluster_size // 2)
     if wanted.split_k is None and not is_wasteful:
         yield replace(whole.config, split_k=FILLING)
         if whole.may_reduce_in_cluster:
             yield replace(whole.config, split_k=IN_CLUSTER)
-    if wanted.stream_k is None and not (is_small or whole.is_crowded):  # Its scheduler would spill.
+    # Stream-K's scheduler would spill from a crowded kernel.
+    if wanted.stream_k is None and not whole.is_crowded and area >= 2 * SMALL_TILE:
         yield replace(whole.config, stream_k=True)
 
 

@@ -33,6 +33,11 @@ class Sm80(Multistage):
         spills = target.has_wgmma and traits.reduces_over_pixels
         return super().step_depth(traits, target, step_bytes // 2 if spills else step_bytes)
 
+    @property
+    def is_preferred(self) -> bool:
+        """The model has ties here. These are the tiles whose speed on large problems is known."""
+        return self.tile[0] * self.tile[1] == (128 * 64 if self.a.dtype is F64 else 128 * 256)
+
     def _most_accumulators(self, words: int) -> int:
         return 128
 
