@@ -56,6 +56,7 @@ DRAM_EFFICIENCY = 1.11
 # What an operand's bytes cost more if many clusters fetch each. So a cluster shares the larger operand.
 REREAD_COST = 0.732
 STREAM_K_REREAD_COST = 0.943  # What stream-K adds to that.
+COLUMN_DRAM_COST = 1.25  # A result that is stored by columns reaches L2 in single sectors.
 START_CLOCKS = 1900.0
 CTA_CLOCKS = 15.3  # For each CTA of the first wave to start.
 CLUSTER_CLOCKS = 273.0
@@ -235,6 +236,8 @@ class CostModel:
         self._loaders = columns([{key: (a[key], b[key]) for key in a} for a, b in pairs])
         self._target, self._accumulator_bytes = first.target, first.accumulator.size
         self._stored_bytes = sum(x.dtype.size for x in first.arrays[-len(first.traits.epilogue.results) :])
+        by_columns = any(x.access is Access.WRITE_COLUMNS for x in first.arrays)
+        self._epilogue_cost = COLUMN_DRAM_COST if by_columns else 1
         self._has_transform = any(kernel.transform for kernel in kernels)
         self._has_copies = bool(self._loaders.is_copied.any())
         self._dram_rate = DRAM_EFFICIENCY * first.target.memory_bytes_per_second / first.target.clock_hz
@@ -288,7 +291,7 @@ class CostModel:
         if self._has_transform:
             sizes[0] += (rates.transform > 0) * gemm.transform_bytes
         reads = sizes * costs.dram_per_byte
-        dram = reads[0] + reads[1] + gemm.epilogue_bytes / dram_rate
+        dram = reads[0] + reads[1] + gemm.epilogue_bytes * self._epilogue_cost / dram_rate
         total = _overlapped(DRAM_SHARPNESS, costs.busy, dram) + costs.overhead
         if self._has_copies:
             total += (self._loaders.is_copied * (COPY_CLOCKS + 2 * sizes / dram_rate)).sum(0)
