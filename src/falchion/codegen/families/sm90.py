@@ -138,6 +138,8 @@ class Sm90(Kernel):
     @property
     def is_preferred(self) -> bool:
         shape = self.tile[:2], self.cluster, self.config.schedule, self.config.swap
+        if not self.traits.depth:  # An elementwise pass has no mainloop, so one kernel serves most sizes.
+            return shape == ((128, 128), (1, 1), "cooperative", False)
         return shape in PREFERRED and not (self.traits.patches or self.transform)
 
     @property
