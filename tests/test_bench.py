@@ -187,6 +187,7 @@ def test_suites_and_shapes_are_selected():
     assert {(row.layout, row.type) for row in select(["gemm.large"], layout="cr", type="f16")} == {
         ("cr", "f16")
     }
+    assert select(["random"], 1) == select(["random"], 1) != select(["random"])
     assert select(["2x3x4x5"], type="f64") == [Row((2, 3, 4, 5), "rc", "f64")]
 
 

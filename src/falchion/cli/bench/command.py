@@ -27,6 +27,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument("--compile", action="store_true", help="add torch.compile to the fused peers (slow)")
     parser.add_argument("--tune", action="store_true", help="tune each row first, and keep its record")
+    parser.add_argument("--seed", type=int, default=0, help="of the random suites' shapes (default: 0)")
     parser.add_argument("--json", action="store_true", help="write JSON to stdout, and the tables to stderr")
     models = parser.add_argument_group("for the models")
     models.add_argument(
@@ -71,7 +72,7 @@ def _seconds(text: str) -> float:
 def run(options: argparse.Namespace) -> int:
     names = [name for name in options.what if name not in ("host", "tuning", *MODELS)]
     names = [name for name in names if not select_models([name])]
-    rows = select(names, layout=options.layout, type=options.type, epilogue=options.epilogue)
+    rows = select(names, options.seed, layout=options.layout, type=options.type, epilogue=options.epilogue)
     forced = Config(**{field.name: getattr(options, field.name, None) for field in fields(Config)})
     config = forced if forced.given() else None
     setup, target = _describe_setup()
@@ -136,6 +137,7 @@ def run(options: argparse.Namespace) -> int:
             "forced": forced.given(),
             "torch_compile": options.compile,
             "offload": options.offload,
+            "seed": options.seed,
         }
         more |= {name: measured or None for name, measured in figures.items()}
         print(json.dumps(report.as_json(results, models, **more), indent=1))

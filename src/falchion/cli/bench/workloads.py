@@ -105,7 +105,7 @@ def select_models(names: Sequence[str]) -> dict[str, Model]:
     return rows
 
 
-def suites() -> dict[str, list[Row]]:
+def suites(seed: int = 0) -> dict[str, list[Row]]:
     tables = _read("workloads.toml")
     layers = [tuple(shape) for shape in tables.pop("conv")["rows"]]
     other_layers = tables.pop("layers")
@@ -128,7 +128,7 @@ def suites() -> dict[str, list[Row]]:
             for shape in table["rows"]
             for kind in _KINDS
         ]
-    return known | _random_suites()
+    return known | _random_suites(seed)
 
 
 def choices() -> str:
@@ -137,9 +137,9 @@ def choices() -> str:
     return ", ".join(["gemm", "conv", *suites(), *models, "host", "tuning", "MxNxK or BxMxNxK"])
 
 
-def _random_suites() -> dict[str, list[Row]]:
+def _random_suites(seed: int) -> dict[str, list[Row]]:
     """Problems that nothing was fitted to. GEMM sides are multiples of 1, 8 and 64 in turn."""
-    generator = random.Random(0)
+    generator = random.Random(seed)
 
     def size(least: int, most: int, unit: int = 1) -> int:
         return unit * math.ceil(least * math.pow(most / least, generator.random()) / unit)
@@ -155,12 +155,12 @@ def _random_suites() -> dict[str, list[Row]]:
     return {"random.gemm": gemms, "random.conv": layers}
 
 
-def select(names: Sequence[str], **options: Any) -> list[Row]:
+def select(names: Sequence[str], seed: int = 0, **options: Any) -> list[Row]:
     """The rows of suites ("gemm" is every "gemm.*") and of shapes such as "512x256x64".
 
     `options` are fields of `Row`. They describe the shapes, and narrow the suites.
     """
-    known, rows, given = suites(), [], {name: value for name, value in options.items() if value}
+    known, rows, given = suites(seed), [], {name: value for name, value in options.items() if value}
     for name in names:
         if len(ranges(name)) in (3, 4):
             rows.append(Row(sizes(name), **given))

@@ -44,8 +44,6 @@ def _measured_speedup(problem: Problem, config: Config) -> float:
     operation = problem.operation
     if isinstance(operation, Convolution) and operation.groups > 1:
         return 1.0 if config.family == DIRECT else 0.35
-    if isinstance(operation, Convolution) and operation.kind == "wgrad" and problem.precision:
-        return 0.6
     return 1.0 if operation.operands[0].dtype in HALF or problem.precision else 0.92
 
 
