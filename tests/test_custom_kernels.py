@@ -174,9 +174,7 @@ def test_an_error_shows_the_users_file_and_line(folder, kernel_device):
 
 def test_the_next_process_prints(folder, kernel_device):
     add_to_the_epilogue(folder, 'printf("m is %d\\n", p.m)')
-    script = (
-        "import falchion, numpy; falchion.matmul(numpy.ones((9, 32), 'i1'), numpy.ones((24, 32), 'i1').T)"
-    )
+    script = "import falchion, numpy; falchion.matmul(numpy.ones((9, 32), 'i1'), numpy.ones((8, 32), 'i1').T)"
     environment = os.environ | {"FALCHION_DEVICE": kernel_device}
     done = subprocess.run(
         [sys.executable, "-c", script], env=environment, capture_output=True, text=True, check=True

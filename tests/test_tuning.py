@@ -22,7 +22,7 @@ from falchion.devices import get_target
 from falchion.devices.emulator import EmulatorDevice
 from falchion.lowering import lower
 from falchion.ops.dispatch import forget_calls
-from falchion.tuner import answer, records, rig, trials
+from falchion.tuner import answer, records, rig, search, trials
 from falchion.tuner.rig import Rig
 
 RANDOM = np.random.default_rng(0)
@@ -419,7 +419,9 @@ def install_sample():
     return record
 
 
-def test_a_version_1_record_serves_its_size_and_those_near_it():
+def test_a_version_1_record_serves_its_size_and_those_near_it(monkeypatch):
+    # The default is a kernel that the sample never tried.
+    monkeypatch.setattr(search, "NEAR_RECORD_LIMIT", 1.25)
     record = install_sample()
     assert (
         tuner.choose(lower(linear(128), H100)).config

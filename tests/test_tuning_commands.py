@@ -207,7 +207,7 @@ def test_an_unknown_type_is_a_bad_argument(capsys):
 
 def test_the_fit_recovers_the_order_of_a_gpu_with_other_constants(tmp_path, monkeypatch):
     monkeypatch.setattr(cost, "REDUCTION_CLOCKS", cost.REDUCTION_CLOCKS * 8)
-    monkeypatch.setattr(cost, "CLUSTER_CLOCKS", cost.CLUSTER_CLOCKS * 8)
+    monkeypatch.setattr(cost, "EXCHANGE_CLOCKS", cost.EXCHANGE_CLOCKS * 8)
     monkeypatch.setattr(ranking, "table_for", ranking.table_for.__wrapped__)
     rows, target = [], TYPICAL[90]
     for m, n, k in [(64, 512, 4096), (64, 768, 8192), (384, 2048, 2048), (128, 256, 4096)]:

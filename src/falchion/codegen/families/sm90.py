@@ -117,10 +117,12 @@ class Sm90(Kernel):
             return list(dict.fromkeys(tiles + trimmed))
         if traits.listed or schedule == "pingpong":
             return tiles
+        square = [x for x in tiles if x[:2] == (64, 64)]  # Programs pick it from `plan.tile_descriptions()`.
         if traits.depth and not can_transform(traits):
             tiles += [(*sides, tiles[0][2]) for sides in FILLING_TILES]
         # A small tile's K step is doubled, or the step's overhead would dominate.
-        return [(m, n, 2 * k if m * n <= 64 * 64 and 2 * k <= traits.depth else k) for m, n, k in tiles]
+        tiles = [(m, n, 2 * k if m * n <= 64 * 64 and 2 * k <= traits.depth else k) for m, n, k in tiles]
+        return list(dict.fromkeys(tiles + square))
 
     @classmethod
     def clusters(cls, traits: Traits) -> Sides:
