@@ -543,4 +543,4 @@ def test_new_sizes_on_a_gpu(monkeypatch):
     monkeypatch.setattr(host, "NEW_SIZES", {name: (row, 50) for name, (row, _) in host.NEW_SIZES.items()})
     figures = {}
     assert len(list(host.new_sizes(figures))) == len(host.NEW_SIZES)
-    assert set(figures["new_size_microseconds"]) == {*host.NEW_SIZES, "torch.mm"}
+    assert set(figures["new_size_microseconds"]) == {*host.NEW_SIZES, "torch.mm", "torch.mm on further sizes"}

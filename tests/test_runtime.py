@@ -354,7 +354,8 @@ def test_calls_in_a_green_context_are_ordered_with_its_work(torch, warm):
         a, b = (torch.ones(shape, device="cuda").half() for shape in [(2048, 256), (256, 2048)])
         calls = [
             lambda: fl.matmul(a, b),
-            lambda: fl.matmul(a, b, config=SPLIT),
+            lambda: fl.matmul(a, b, config=fl.Config(stream_k=True)),
+            lambda: fl.matmul(a[:64], b[:, :64], config=fl.Config(split_k=4)),
             lambda: fl.matmul(a, np.ones((256, 64), np.float16)),
             lambda: fl.grouped_matmul([a, a], [b, b])[1],
             lambda: fl.conv2d(a.view(2, 32, 32, 256), b.view(2048, 1, 1, 256), layout="NHWC"),
