@@ -61,10 +61,13 @@ FLOAT_GROUPS = {
         "floor": (lambda x, y: fl.floor(x), lambda x, y: x.floor(), 0, 0),
         "ceil": (lambda x, y: fl.ceil(x), lambda x, y: x.ceil(), 0, 0),
         "trunc": (lambda x, y: fl.trunc(x), lambda x, y: x.trunc(), 0, 0),
+    },
+    "selections": {
         "maximum": (fl.maximum, torch.maximum, 0, 0),
         "minimum": (fl.minimum, torch.minimum, 0, 0),
         "where": (lambda x, y: fl.where(x, y, 3), lambda x, y: torch.where(x != 0, y, 3), 0, 0),
-        "clip": (lambda x, y: fl.clip(x, -1, y), lambda x, y: x.clamp(min=-1).clamp(max=y), 0, 0),
+        "clamp_min": (fl.clip, torch.clamp, 0, 0),
+        "clamp_max": (lambda x, y: fl.clip(x, -1, y), lambda x, y: x.clamp(min=-1).clamp(max=y), 0, 0),
         "relu": (lambda x, y: fl.relu(x), lambda x, y: F.relu(x), 0, 0),
     },
     "functions": {

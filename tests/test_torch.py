@@ -294,10 +294,6 @@ def test_a_custom_epilogue():
 @pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
 def test_gradients_that_cannot_be_given():
     x, w, b = tensors((3, 7), (6, 7), (6,))
-    with pytest.raises(fl.Error, match="custom epilogue"):
-        fl.torch.linear(x, w, epilogue=fl.exp).sum().backward()
-    with pytest.raises(fl.Error, match="custom epilogue"):
-        fl.torch.linear(x.detach(), w.detach(), epilogue=lambda z, b: z + b, args={"b": b}).sum().backward()
     image, filters = tensors((2, 3, 5, 6), (4, 3, 2, 3))
     for y in fl.torch.linear(x, w, b), fl.torch.mlp(x, w, b, w.T, None), fl.torch.conv2d(image, filters):
         with pytest.raises(fl.Error, match="create_graph"):

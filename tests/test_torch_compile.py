@@ -174,14 +174,6 @@ def test_what_cannot_be_traced_still_runs():
     assert torch.equal(torch.compile(layer, backend="aot_eager")(a, b), layer(a, b))
 
 
-def test_a_missing_gradient_raises_only_when_it_is_asked_for():
-    a, b = torch.randn(5, 7, requires_grad=True), torch.randn(7, 6)
-    y = compiled(lambda a: fl.torch.matmul(a, b, epilogue=fl.tanh))(a)
-    torch.testing.assert_close(y, (a @ b).tanh())
-    with pytest.raises(fl.Error, match="custom epilogue"):
-        y.sum().backward()
-
-
 def test_an_exported_program_holds_the_epilogue():
     class Gated(Model):
         def forward(self, x):

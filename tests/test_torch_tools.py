@@ -195,7 +195,7 @@ def test_the_flops_of_a_convolutions_gradients_in_a_compiled_graph():
 @pytest.mark.parametrize("name", CASES)
 def test_selective_checkpointing_saves_the_operators_that_the_manual_lists(name):
     manual = (Path(__file__).parent.parent / "docs/pytorch.md").read_text()
-    names = re.search(r"^GEMMS = (.*)", manual, re.MULTILINE)[1].split('"')[1::2]
+    names = re.search(r"^GEMMS = (.*)", manual, re.MULTILINE)[1].strip('"').split()
     saved = [getattr(torch.ops.falchion, each).default for each in names]
     ours, theirs, shapes = CASES[name]
     inputs = tensors(*shapes)

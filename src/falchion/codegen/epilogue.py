@@ -137,16 +137,17 @@ class FusionWriter:
         return node.args[0] if rounds_twice and not result.reduction else result.node
 
     def _apply(self) -> list[str]:
-        """A loop over the full-width values, then one over the halved, then the stores."""
-        results = self.graph.results
-        kept: dict[bool, dict[str, int]] = {False: {}, True: {}}
+        """Loops over the full-width values, the halved and any interleaved, then the stores."""
+        results, loops = self.graph.results, [dict[str, int]() for _ in range(3)]
+        halves = [arg for node in self.graph.nodes if node.op == "interleave" for arg in node.args]
         for i, (result, array) in enumerate(zip(results, self._kernel.arrays[-len(results) :], strict=True)):
-            kept[result.halved][f"result{i}"] = self._stored_node(result, array)
+            loops[1 if result.halved else 2 if halves else 0][f"result{i}"] = self._stored_node(result, array)
         paired = [node.args[0] for node in self.graph.nodes if node.op == "pick"]
-        kept[False] |= {f"pairs{at}": at for at in paired}
+        loops[0] |= {f"pairs{at}": at for at in paired}
+        loops[1] |= {f"half{at}": at for at in halves}
 
         lines = []
-        for halved, fragments in kept.items():
+        for halved, fragments in zip((False, True, False), loops, strict=True):
             if fragments:
                 values = [self._statement(at, halved) for at in self._needed(fragments.values())]
                 values += [f"{name}[i] = v{at};" for name, at in fragments.items()]
@@ -161,7 +162,7 @@ class FusionWriter:
         needed = set(roots)
         for position in reversed(range(len(self.graph.nodes))):
             node = self.graph.nodes[position]
-            if position in needed and node.op not in ("pick", "input"):
+            if position in needed and node.op not in ("pick", "interleave", "input"):
                 needed.update(node.args)
         return sorted(needed)
 
@@ -175,6 +176,8 @@ class FusionWriter:
             value = f"p.{node.scalar_name}"
         elif node.op == "pick":
             value = f"pairs{node.args[0]}[2 * i + {node.detail}]"
+        elif node.op == "interleave":
+            value = f"i % 2 ? half{node.args[1]}[i / 2] : half{node.args[0]}[i / 2]"
         elif node.op == "index":
             value = {
                 -1: f"{layout}::view(chunk).corner.column + {layout}::column(i)",

@@ -20,8 +20,9 @@ class Node:
     nibble     the low or, where `args[1]` is odd, the high half of the byte `args[0]`; signed if `detail`
     cuda       `code`, a C++ function of `args`
     pick       the even (`detail` 0) or odd (1) columns of `args[0]`
+    interleave `args[0]` in the even columns and `args[1]` in the odd; nothing picks from it again
 
-    Scalars and constants go with values of either width. Otherwise only `pick` changes the width.
+    Scalars and constants go with values of either width. Otherwise only those last two change the width.
     """
 
     op: str

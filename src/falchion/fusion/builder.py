@@ -53,6 +53,8 @@ class Term:
 
 
 class Builder:
+    is_for_gradient = False  # Whether to keep the rows of `TIE_VARIANTS`.
+
     def __init__(
         self, accumulator: DType, shape: Shape, gemm_shape: Shape, float_type: DType, shapes: ShapeRules
     ) -> None:

@@ -65,6 +65,9 @@ def evaluate(graph: Graph, accum: Array, inputs: Sequence[Array], scalars: Seque
                 return count.reshape(len(count), *[1] * (-1 - node.detail))
             case "pick":
                 return np.broadcast_to(operands[0], accum.shape)[..., node.detail :: 2]
+            case "interleave":
+                halves = [np.broadcast_to(x, shape(True)) for x in operands]
+                return np.stack(halves, -1).reshape(accum.shape)
             case "nibble":
                 nibble = (operands[0] >> operands[1] % 2 * 4 & 15).astype(np.int8)
                 return (nibble ^ 8) - 8 if node.detail else nibble

@@ -19,6 +19,7 @@ import numpy as np
 from falchion.core.dtypes import DTYPES, DType
 from falchion.fusion import functions
 from falchion.fusion.recipe import Recipe
+from falchion.fusion.tracer import Pretraced
 from falchion.fusion.value import Value
 
 _PURE_BUILTINS = (
@@ -35,7 +36,7 @@ _PURE = [
     *(operator.add, operator.mul, partial, reduce, Value),
 ]
 _PURE_IDS = frozenset(map(id, _PURE))  # The list keeps them alive, so their ids are theirs alone.
-_PLAIN_TYPES = frozenset({int, bool, str, type(None), DType})
+_PLAIN_TYPES = frozenset({int, bool, str, type(None), DType, Pretraced})
 _NUMPY_SCALARS = frozenset(dtype.numpy.type for dtype in DTYPES)
 _FOREIGN_DTYPES = frozenset({("torch", "dtype"), ("jax", "_ScalarMeta")})
 # These reach or change state that no name leads to.

@@ -101,8 +101,8 @@ def minimum(x: Any, y: Any) -> Any:
 
 def clip(x: Any, min: Any = None, max: Any = None) -> Any:
     """`x` limited to a range, of which either end may be None. NaN stays NaN."""
-    x = x if min is None else maximum(x, min)
-    return x if max is None else minimum(x, max)
+    x = x if min is None else elementwise("clamp_min", x, min)
+    return x if max is None else elementwise("clamp_max", x, max)
 
 
 def identity(x: Any) -> Any:
@@ -111,8 +111,8 @@ def identity(x: Any) -> Any:
 
 
 def relu(x: Any) -> Any:
-    """`maximum(x, 0)`."""
-    return maximum(x, 0)
+    """`maximum(x, 0)`, but with a derivative of zero at zero."""
+    return elementwise("relu", x)
 
 
 def leaky_relu(x: Any, negative_slope: Any = 0.01) -> Any:

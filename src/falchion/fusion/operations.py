@@ -1,4 +1,4 @@
-"""The table of elementwise operations and the table of reducers, with their type rules, C++ and NumPy."""
+"""The tables of elementwise operations and of reducers, with their types, C++, NumPy and derivatives."""
 
 import functools
 import math
@@ -14,6 +14,8 @@ from numpy.typing import NDArray
 from falchion.core.dtypes import BOOL, DTYPES, F32, F64, I32, I64, U32, DType, as_dtype
 from falchion.core.errors import ArgumentError, ArgumentTypeError
 from falchion.core.graph import Node
+from falchion.fusion import derivatives as d
+from falchion.fusion.derivatives import Derivative
 
 Array = NDArray[Any]
 Number = bool | int | float
@@ -40,6 +42,7 @@ class Elementwise:
     cpp: str
     integer_cpp: str | None = None  # For integers and bool, where that differs.
     operator: str = ""  # Python's, as "sub" stands for `__sub__`.
+    derivative: Derivative | None = None  # For floats.
     is_function: bool = False  # Its cost: many instructions rather than one or two.
 
     @property
@@ -64,40 +67,56 @@ def _gelu_tanh(x: Array) -> Any:
 
 
 def _function(
-    numpy: Callable[..., Any], cpp: str, operator: str = "", rule: Rule = Rule.FLOAT
+    numpy: Callable[..., Any], cpp: str, derivative: Derivative, operator: str = "", rule: Rule = Rule.FLOAT
 ) -> Elementwise:
-    return Elementwise(rule, numpy, cpp, operator=operator, is_function=True)
+    return Elementwise(rule, numpy, cpp, operator=operator, derivative=derivative, is_function=True)
 
 
 def _rounding(ufunc: np.ufunc) -> Elementwise:
     cpp = ufunc.__name__ + "{f}({0})"
-    return Elementwise(Rule.ANY, lambda x: ufunc(x) if x.dtype.kind == "f" else x, cpp, "{0}")
+    return Elementwise(Rule.ANY, lambda x: ufunc(x) if x.dtype.kind == "f" else x, cpp, "{0}", "", d.flat)
+
+
+def _arithmetic(ufunc: np.ufunc, operator: str, derivative: Derivative, rule: Rule = Rule.ANY) -> Elementwise:
+    cpp = f"__{{p}}{operator}_rn({{0}}, {{1}})", f"math::wrapping_{ufunc.__name__}({{0}}, {{1}})"
+    return Elementwise(rule, ufunc, *cpp, operator, derivative)
+
+
+def _extreme(ufunc: np.ufunc, derivative: Derivative) -> Elementwise:
+    return Elementwise(Rule.ANY, ufunc, f"math::{ufunc.__name__}({{0}}, {{1}})", derivative=derivative)
 
 
 # Where NumPy has a ufunc, its name is used, so that calls such as np.exp find their row.
 OPERATIONS: dict[str, Elementwise] = {
-    "add": Elementwise(Rule.ANY, np.add, "__{p}add_rn({0}, {1})", "math::wrapping_add({0}, {1})", "add"),
-    "subtract": Elementwise(
-        Rule.NUMBER, np.subtract, "__{p}sub_rn({0}, {1})", "math::wrapping_subtract({0}, {1})", "sub"
+    "add": _arithmetic(np.add, "add", d.add),
+    "subtract": _arithmetic(np.subtract, "sub", d.subtract, Rule.NUMBER),
+    "multiply": _arithmetic(np.multiply, "mul", d.multiply),
+    "negative": Elementwise(
+        Rule.NUMBER, np.negative, "(-{0})", "math::wrapping_negate({0})", "neg", d.negative
     ),
-    "multiply": Elementwise(
-        Rule.ANY, np.multiply, "__{p}mul_rn({0}, {1})", "math::wrapping_multiply({0}, {1})", "mul"
+    "absolute": Elementwise(
+        Rule.ANY, np.absolute, "fabs{f}({0})", "math::wrapping_abs({0})", "abs", d.absolute
     ),
-    "negative": Elementwise(Rule.NUMBER, np.negative, "(-{0})", "math::wrapping_negate({0})", "neg"),
-    "absolute": Elementwise(Rule.ANY, np.absolute, "fabs{f}({0})", "math::wrapping_abs({0})", "abs"),
-    "divide": _function(np.divide, "math::divide({0}, {1})", "truediv"),
-    "floor_divide": _function(np.floor_divide, "math::floor_divide({0}, {1})", "floordiv", Rule.NUMBER),
-    "remainder": _function(np.remainder, "math::remainder({0}, {1})", "mod", Rule.NUMBER),
-    "power": _function(np.float_power, "pow{f}({0}, {1})", "pow"),
-    "maximum": Elementwise(Rule.ANY, np.maximum, "math::maximum({0}, {1})"),
-    "minimum": Elementwise(Rule.ANY, np.minimum, "math::minimum({0}, {1})"),
+    "divide": _function(np.divide, "math::divide({0}, {1})", d.divide, "truediv"),
+    "floor_divide": _function(
+        np.floor_divide, "math::floor_divide({0}, {1})", d.flat, "floordiv", Rule.NUMBER
+    ),
+    "remainder": _function(np.remainder, "math::remainder({0}, {1})", d.remainder, "mod", Rule.NUMBER),
+    "power": _function(np.float_power, "pow{f}({0}, {1})", d.power, "pow"),
+    "maximum": _extreme(np.maximum, d.maximum),
+    "minimum": _extreme(np.minimum, d.minimum),
+    "clamp_min": _extreme(np.maximum, d.clamp_min),
+    "clamp_max": _extreme(np.minimum, d.clamp_max),
+    "relu": Elementwise(
+        Rule.NUMBER, lambda x: np.maximum(x, 0), "math::maximum({0}, {T}(0))", derivative=d.relu
+    ),
     "equal": Elementwise(Rule.COMPARE, np.equal, "({0} == {1})", operator="eq"),
     "not_equal": Elementwise(Rule.COMPARE, np.not_equal, "({0} != {1})", operator="ne"),
     "less": Elementwise(Rule.COMPARE, np.less, "({0} < {1})", operator="lt"),
     "less_equal": Elementwise(Rule.COMPARE, np.less_equal, "({0} <= {1})", operator="le"),
     "greater": Elementwise(Rule.COMPARE, np.greater, "({0} > {1})", operator="gt"),
     "greater_equal": Elementwise(Rule.COMPARE, np.greater_equal, "({0} >= {1})", operator="ge"),
-    "where": Elementwise(Rule.SELECT, np.where, "({0} ? {1} : {2})"),
+    "where": Elementwise(Rule.SELECT, np.where, "({0} ? {1} : {2})", derivative=d.where),
     "bitwise_and": Elementwise(Rule.BITS, np.bitwise_and, "{T}({0} & {1})", operator="and"),
     "bitwise_or": Elementwise(Rule.BITS, np.bitwise_or, "{T}({0} | {1})", operator="or"),
     "bitwise_xor": Elementwise(Rule.BITS, np.bitwise_xor, "{T}({0} ^ {1})", operator="xor"),
@@ -105,18 +124,27 @@ OPERATIONS: dict[str, Elementwise] = {
     "left_shift": Elementwise(Rule.SHIFT, np.left_shift, "math::shift_left({0}, {1})", operator="lshift"),
     "right_shift": Elementwise(Rule.SHIFT, np.right_shift, "math::shift_right({0}, {1})", operator="rshift"),
     **{ufunc.__name__: _rounding(ufunc) for ufunc in (np.rint, np.floor, np.ceil, np.trunc)},
-    "exp": _function(np.exp, "exp{f}({0})"),
-    "log": _function(np.log, "log{f}({0})"),
-    "sqrt": _function(np.sqrt, "math::sqrt({0})"),
-    "rsqrt": _function(lambda x: 1 / np.sqrt(x), "math::rsqrt({0})"),
-    "erf": _function(lambda x: _each(math.erf, x), "math::erf({0})"),
-    "one_plus_erf": _function(lambda x: _each(math.erfc, -x), "math::one_plus_erf({0})"),
-    "tanh": _function(np.tanh, "tanh{f}({0})"),
-    "sigmoid": _function(_sigmoid, "math::sigmoid({0})"),
-    "silu": _function(lambda x: x * _sigmoid(x), "math::silu({0})"),
-    "gelu": _function(_gelu, "math::gelu({0})"),
-    "gelu_tanh": _function(_gelu_tanh, "math::gelu_tanh({0})"),
-    "hardswish": Elementwise(Rule.FLOAT, lambda x: x * (np.clip(x + 3, 0, 6) / 6), "math::hardswish({0})"),
+    "exp": _function(np.exp, "exp{f}({0})", d.exp),
+    "log": _function(np.log, "log{f}({0})", d.log),
+    "sqrt": _function(np.sqrt, "math::sqrt({0})", d.sqrt),
+    "rsqrt": _function(lambda x: 1 / np.sqrt(x), "math::rsqrt({0})", d.rsqrt),
+    "erf": _function(lambda x: _each(math.erf, x), "math::erf({0})", d.erf),
+    "one_plus_erf": _function(lambda x: _each(math.erfc, -x), "math::one_plus_erf({0})", d.erf),
+    "tanh": _function(np.tanh, "tanh{f}({0})", d.tanh),
+    "sigmoid": _function(_sigmoid, "math::sigmoid({0})", d.sigmoid),
+    "silu": _function(lambda x: x * _sigmoid(x), "math::silu({0})", d.silu),
+    "gelu": _function(_gelu, "math::gelu({0})", d.gelu),
+    "gelu_tanh": _function(_gelu_tanh, "math::gelu_tanh({0})", d.gelu_tanh),
+    "hardswish": Elementwise(
+        Rule.FLOAT, lambda x: x * (np.clip(x + 3, 0, 6) / 6), "math::hardswish({0})", derivative=d.hardswish
+    ),
+}
+# These differ from another row, given any further operands, only in their derivative at a tie. Unless a
+# trace is to be differentiated it has that row instead, so that the two share nodes and kernels.
+TIE_VARIANTS: dict[str, tuple[Any, ...]] = {
+    "relu": ("maximum", 0),
+    "clamp_min": ("maximum",),
+    "clamp_max": ("minimum",),
 }
 
 

@@ -12,7 +12,7 @@ from falchion.fusion import tracer
 from falchion.fusion.builder import Read
 from falchion.fusion.fingerprints import fingerprint
 from falchion.fusion.parameters import EPILOGUE, Role
-from falchion.fusion.tracer import Output, ScalarArgument, Trace
+from falchion.fusion.tracer import Output, Pretraced, ScalarArgument, Trace
 from falchion.fusion.views import Route, Shape, View
 
 MAX_TRACES = 256
@@ -20,7 +20,7 @@ _traces: Memo[tuple[Trace, Shape]] = Memo(MAX_TRACES)  # Each with its distinct 
 
 
 def trace(
-    fn: Callable[..., Any] | None,
+    fn: Callable[..., Any] | Pretraced | None,
     accumulator: DType,
     default_out: DType,
     shape: Sequence[int],
@@ -30,6 +30,8 @@ def trace(
     role: Role = EPILOGUE,
 ) -> Trace:
     """Gives what `tracer.trace` would."""
+    if isinstance(fn, Pretraced):
+        return fn.bound(args)
     run = partial(tracer.trace, fn, accumulator, default_out, shape, gemm_shape, args, float_type, role)
     arrays = {x.slot: x for x in args.values() if type(x) is Tensor}
     kinds = [(x.slot, x.dtype) if type(x) is Tensor and arrays[x.slot] is x else x for x in args.values()]

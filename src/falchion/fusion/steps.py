@@ -17,6 +17,7 @@ from falchion.fusion.conversions import check_converted_once
 from falchion.fusion.operations import (
     OPERATIONS,
     REDUCERS,
+    TIE_VARIANTS,
     Number,
     check_bitcast,
     common_type,
@@ -64,6 +65,9 @@ def _in_f64(builder: Builder, term: Term, done: dict[Term, Term | None]) -> Term
 
 def _elementwise(op: str, builder: Builder, *operands: Operand) -> Term:
     """A row of `OPERATIONS`, or a cheaper form that a compiler may not find."""
+    if op in TIE_VARIANTS and not builder.is_for_gradient:
+        plain, *further = TIE_VARIANTS[op]
+        return _elementwise(plain, builder, *operands, *further)
     first, last = operands[0], operands[-1]
     if op == "power" and (power := _power(builder, first, last)):
         return power

@@ -3,7 +3,7 @@
 import itertools
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
 
@@ -74,7 +74,7 @@ class Trace:
             else:
                 continue
             results[at] = replace(result, node=len(nodes) - 1)
-        return self.graph if len(nodes) == len(self.graph.nodes) else _pruned(nodes, results)[0]
+        return self.graph if len(nodes) == len(self.graph.nodes) else pruned(nodes, results)[0]
 
     def problem(
         self, operation: Operation, outputs: Sequence[Tensor], precision: str | None, scratch_bytes: int = 0
@@ -92,6 +92,23 @@ class Trace:
             copies_after=tuple(Copy(to, out) for _, copies in stores for out, to in reversed(copies)),
             scratch_bytes=workspace.used,
         )
+
+
+@dataclass(frozen=True, eq=False)
+class Pretraced:
+    """An epilogue that is already a graph, as a gradient is. It suits only one set of shapes."""
+
+    graph: Graph
+    reads: tuple[tuple[str, Route], ...]  # For each input node, its array's name in `args`.
+    results: tuple[Output, ...]
+
+    def bound(self, args: Mapping[str, Any]) -> Trace:
+        reads = tuple([Read(args[name], route) for name, route in self.reads])
+        return Trace(self.graph, reads, self.results, False, _no_tape)
+
+
+def _no_tape() -> NoReturn:
+    raise ArgumentError("a derived epilogue has no steps to read")
 
 
 class TypedTape(Tape):
@@ -143,6 +160,7 @@ def trace(
     args: Mapping[str, Tensor | ScalarArgument],
     float_type: DType | None = None,
     role: Role = EPILOGUE,
+    is_for_gradient: bool = False,
 ) -> Trace:
     """`shape` is accum's, which is `gemm_shape` less the axis of any vector operand."""
 
@@ -155,6 +173,7 @@ def trace(
     check_count(len(args), MAX_ARGUMENTS, "has {} arguments")
     tape = TypedTape(accumulator, tuple(shape), tuple(gemm_shape), args, float_type, role)
     builder, results, outputs = tape.builder, [], []
+    builder.is_for_gradient = is_for_gradient
     try:
         returned = tape.run(identity if fn is None else fn)
         single = not isinstance(returned, tuple)
@@ -167,7 +186,7 @@ def trace(
     except RecursionError:
         raise too_long(role) from None
     check_count(len(results), MAX_RESULTS, "returns {} values")
-    graph, used = _pruned(list(builder.nodes), results)
+    graph, used = pruned(list(builder.nodes), results)
     check_count(len(used), MAX_ARGUMENTS, "reads arrays with {} access patterns")
     reads = list(builder.reads)
     return Trace(graph, tuple([reads[position] for position in used]), tuple(outputs), single, lambda: tape)
@@ -181,7 +200,7 @@ def _default_type(term: Term, default_out: DType) -> DType:
     return term.dtype if default_out.is_float or term.dtype is BOOL else I32
 
 
-def _pruned(nodes: Sequence[Node], results: Sequence[Result]) -> tuple[Graph, list[int]]:
+def pruned(nodes: Sequence[Node], results: Sequence[Result]) -> tuple[Graph, list[int]]:
     """The graph of the nodes that the results need, and the former numbers of its inputs."""
     live = {result.node for result in results}
     for position in reversed(range(len(nodes))):

@@ -94,6 +94,19 @@ def follow(tensor: Tensor, route: Route, workspace: Workspace) -> tuple[Tensor, 
     return tensor, copies
 
 
+def strided_views(shape: Shape, route: Route) -> tuple[tuple[Tensor, Shape], ...]:
+    """A route taken backwards, as strided views, each with the shape of the dense array that it is a view of.
+
+    The first has the GEMM's axes, and the last is a view of the array itself. Offsets count elements.
+    """
+    last, copies = follow(_dense(shape), route, Workspace())
+    bases = [_dense(shape), *[copy.destination for copy in copies]]
+    pairs = zip([*[copy.source for copy in copies], last], bases, strict=True)
+    return tuple([(replace(view, offset=view.offset - base.offset), base.shape) for view, base in pairs])[
+        ::-1
+    ]
+
+
 def _staged_shape(tensor: Tensor, new_shape: Shape) -> Shape:
     """Axes along which the tensor repeats are left out of its staging buffer, wherever the reshape allows."""
     shape = tensor.shape

@@ -51,8 +51,8 @@ class Invocation:
 
     def _examples(self, gpu: int | None) -> dict[str, Any]:
         given, args = self.by_name(), self.keywords.get("args") or {}
-        given |= {name: _example(given[name], name, gpu) for name in DEFINITIONS[self.operation].operands}
-        return given | {"args": {name: _example(x, f"args[{name!r}]", gpu) for name, x in args.items()}}
+        given |= {name: example_of(given[name], name, gpu) for name in DEFINITIONS[self.operation].operands}
+        return given | {"args": {name: example_of(x, f"args[{name!r}]", gpu) for name, x in args.items()}}
 
 
 def fake_results(invocation: Invocation) -> list[Any]:
@@ -83,14 +83,14 @@ def fake_results(invocation: Invocation) -> list[Any]:
     return results
 
 
-def _example(x: Any, name: str = "", gpu: int | None = None) -> Any:
+def example_of(x: Any, name: str = "", gpu: int | None = None) -> Any:
     """Takes the place of a tensor or a symbol, without fixing any size."""
     if isinstance(x, torch.Tensor):
-        strides = tuple(stride * x.itemsize for stride in _example(x.stride()))
-        misalignment = _example(x.storage_offset()) * x.itemsize % VECTOR_BYTES
-        return Layout(as_dtype(x.dtype, name), _example(x.shape), strides, gpu, misalignment)
+        strides = tuple(stride * x.itemsize for stride in example_of(x.stride()))
+        misalignment = example_of(x.storage_offset()) * x.itemsize % VECTOR_BYTES
+        return Layout(as_dtype(x.dtype, name), example_of(x.shape), strides, gpu, misalignment)
     if isinstance(x, tuple | list) and not isinstance(x, Layout):
-        return tuple(map(_example, x))
+        return tuple(map(example_of, x))
     if isinstance(x, torch.SymInt | torch.SymFloat | torch.SymBool):
         return x.node.pytype(_UNKNOWN_SIZE if x.node.hint is None else x.node.hint)
     return x
@@ -98,7 +98,7 @@ def _example(x: Any, name: str = "", gpu: int | None = None) -> Any:
 
 def _agree(shape: Shape, example: Shape) -> bool:
     unknown = [isinstance(size, torch.SymInt) and size.node.hint is None for size in shape]
-    pairs = zip(unknown, _example(shape), example, strict=False)
+    pairs = zip(unknown, example_of(shape), example, strict=False)
     return len(shape) == len(example) and all(free or one == other for free, one, other in pairs)
 
 

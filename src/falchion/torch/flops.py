@@ -11,9 +11,12 @@ from torch.utils.flop_counter import register_flop_formula
 from falchion.ops import gemm, grouped
 from falchion.torch.conv_ops import CONV2D, CONV2D_BACKWARD, CONV2D_FORWARD, operator_of
 from falchion.torch.fake import Invocation
-from falchion.torch.fused import FUSED, parse_call
+from falchion.torch.fused import FUSED
+from falchion.torch.fused_passes import FUSED_BACKWARD, FUSED_FORWARD, parse_request
+from falchion.torch.fused_plan import plan_of
 from falchion.torch.linear_ops import LINEAR, LINEAR_BACKWARD, LINEAR_FORWARD, MLP
 from falchion.torch.matmul_ops import GROUPED_MATMUL, MATMUL
+from falchion.torch.stored_calls import parse_call
 
 
 def _linear(x: Any, weight: Any, *others: Any, out_shape: Any = None) -> Any:
@@ -36,10 +39,22 @@ def _conv2d_backward(dz: Any, x: Any, weight: Any, *others: Any, out_shape: Any)
     return sum(others[:2]) * _conv2d(x, weight, *others, out_shape=None)
 
 
-def _fused(shapes: Any, bools: Any, ints: Any, floats: Any, shape: Any, call: str, out_shape: Any) -> Any:
+def _fused(
+    shapes: Any, bools: Any, ints: Any, floats: Any, shape: Any, call: str, *others: Any, out_shape: Any
+) -> Any:
     operation, names, keywords = parse_call(call)
     shapes = [*shapes, *bools, *ints, *floats][: -len(names) or None] + [shape] * bool(shape)
     return Invocation(operation, *shapes, **keywords).operator().flops(*shapes)
+
+
+def _fused_backward(
+    tensors: Any, bools: Any, ints: Any, floats: Any, sizes: Any, text: str, out_shape: Any
+) -> Any:
+    """The GEMMs for the operands' gradients are calls of their own."""
+    request, shapes = parse_request(text, sizes)
+    plan = plan_of(request.call, request.forms(shapes), len(bools), len(ints), request.wanted)
+    reruns = sum(x.reruns_gemm for x in plan.backward(request.given).passes)
+    return reruns * plan.operator.flops(*shapes[: len(plan.operands)])
 
 
 _FORMULAS: dict[Any, Any] = {
@@ -56,3 +71,5 @@ _FORMULAS: dict[Any, Any] = {
 for _shortcut, _formula in _FORMULAS.items():
     register_flop_formula(_shortcut.operator.overloadpacket)(_formula)
 register_flop_formula(FUSED.overloadpacket)(_fused)
+register_flop_formula(FUSED_FORWARD.overloadpacket)(_fused)
+register_flop_formula(FUSED_BACKWARD.overloadpacket)(_fused_backward)

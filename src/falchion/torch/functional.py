@@ -24,7 +24,7 @@ _OPTIONAL = (Tensor, type(None))
 
 
 def matmul(a: Tensor, b: Tensor, *, epilogue: Epilogue = None, args: Args = None) -> Any:
-    """`torch.matmul(a, b)`. An epilogue and its `args` are as in `fl.matmul`, and leave no gradient."""
+    """`torch.matmul(a, b)`. An epilogue and its `args` are as in `fl.matmul`, and are differentiated too."""
     if tracer := _check_tensors({"a": a, "b": b}):
         return _fx_node(tracer, matmul, (a, b), epilogue, args)
     if epilogue is None and not args:
@@ -54,7 +54,7 @@ def linear(
     epilogue: Epilogue = None,
     args: Args = None,
 ) -> Any:
-    """`activation(x @ weight.T + bias)`, in one kernel. An epilogue is given that, and leaves no gradient.
+    """`activation(x @ weight.T + bias)`, in one kernel. An epilogue is given that.
 
     activation  "relu", "gelu", "gelu_tanh", "silu", "sigmoid", "tanh" or None
     """

@@ -22,7 +22,8 @@ from falchion.ops.operator import Operator
 from falchion.ops.prologues import Hooks
 from falchion.torch.activations import activated
 from falchion.torch.fake import Invocation
-from falchion.torch.fused import FUSED, call_text, sorted_args
+from falchion.torch.fused import FUSED
+from falchion.torch.stored_calls import call_text, sorted_args
 
 _SCALARS = (int, float, torch.SymInt, torch.SymFloat, torch.SymBool)
 _BIAS = "falchion_bias"

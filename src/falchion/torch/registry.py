@@ -19,11 +19,8 @@ _TAGS = (torch.Tag.needs_exact_strides, torch.Tag.pt2_compliant_tag)
 _ORDINARY = frozenset({torch.Tensor, torch.nn.Parameter, type(None), bool, int, str, list, tuple})
 _AUTOCAST_TYPES = (torch.float32, torch.float16, torch.bfloat16)
 _AUTOCAST_KEYS = DispatchKeySet(DispatchKey.AutocastCPU) | DispatchKeySet(DispatchKey.AutocastCUDA)
-_CUSTOM_EPILOGUE = (
-    "a gradient was asked for through a custom epilogue, which has none; expected the keywords bias and "
-    "activation in its place, or a torch.autograd.Function of your own around the call"
-)
-_FP8 = (
+_INNER = "a gradient was asked for through an inner operator, which has none; expected a function of fl.torch"
+FP8_REFUSAL = (
     "fl.torch.{} was asked for the gradient of a {} tensor, which would be rounded to fp8 with no scale, "
     "and so mostly to zero; expected a type of 16 bits or more, or requires_grad=False"
 )
@@ -43,11 +40,12 @@ def define(
     kernel: Callable[..., Any],
     differentiable: Callable[..., Any] | None = None,
     fake: Callable[..., Any] | None = None,
+    autocasts: bool = True,
 ) -> Any:
     """Returns the operator. A kernel that computes only through call sites is its own fake kernel.
 
     `differentiable` runs in the kernel's place if a gradient may be wanted. Without it, wanting one raises.
-    An operator that has it is one that users call, and so also follows autocast.
+    An operator that has it is one that users call, and so by default also follows autocast.
     """
     name = _LIBRARY.define(schema, tags=_TAGS)
     operator = getattr(torch.ops.falchion, name).default
@@ -56,10 +54,10 @@ def define(
         # Tangents count too: PyTorch would take the lack of one for zero.
         if (torch.is_grad_enabled() and _C._any_requires_grad(*args)) or _has_tangent(args):
             if differentiable is None:
-                return _without_gradient(operator, args)
+                return without_gradient(operator, args)
             for x in args:
                 if getattr(x, "requires_grad", False) and x.itemsize == 1:
-                    return _without_gradient(operator, args, _FP8.format(name, x.dtype))
+                    return without_gradient(operator, args, FP8_REFUSAL.format(name, x.dtype))
             return differentiable(*args)
         with _C._AutoDispatchBelowAutograd():
             return operator(*args)
@@ -69,7 +67,7 @@ def define(
         with _C._ExcludeDispatchKeyGuard(_AUTOCAST_KEYS):
             return operator(*converted)
 
-    for key in ("AutocastCPU", "AutocastCUDA") if differentiable else ():
+    for key in ("AutocastCPU", "AutocastCUDA") if differentiable and autocasts else ():
         _LIBRARY.impl(name, with_autocast, key)
     _LIBRARY.impl(name, kernel, "CompositeExplicitAutograd")
     _LIBRARY.impl(name, autograd, "Autograd")
@@ -125,7 +123,7 @@ def _has_tangent(args: Sequence[Any]) -> bool:
     )
 
 
-def _without_gradient(operator: Any, args: Sequence[Any], reason: str = "") -> Any:
+def without_gradient(operator: Any, args: Sequence[Any], reason: str = "") -> Any:
     with _C._AutoDispatchBelowAutograd():
         results, structure = tree_flatten(operator(*args))
     tensors = [x for x in tree_leaves(args) if isinstance(x, torch.Tensor)]
@@ -145,15 +143,15 @@ class _NoGradient(torch.autograd.Function):
     def backward(ctx: Any, *grads: Any) -> tuple[Any, ...]:
         given = [grad for grad in grads if grad is not None]
         wanted = zip(ctx.shapes, ctx.needs_input_grad[2:], strict=True)
-        refusals = [_REFUSE(given[0], shape, ctx.reason) if on and given else None for shape, on in wanted]
+        refusals = [REFUSE(given[0], shape, ctx.reason) if on and given else None for shape, on in wanted]
         return None, None, *refusals
 
 
 def _refuse(grad: torch.Tensor, shape: Sequence[int], reason: str = "") -> torch.Tensor:
-    raise ArgumentError(reason or _CUSTOM_EPILOGUE)
+    raise ArgumentError(reason or _INNER)
 
 
-_REFUSE = define(
+REFUSE = define(
     'no_gradient(Tensor grad, SymInt[] shape, str reason="") -> Tensor',
     _refuse,
     fake=lambda grad, shape, *reason: grad.new_empty(shape),

@@ -12,8 +12,8 @@ from torch._inductor.virtualized import V
 from falchion.arrays.base import LOW_BITS
 from falchion.devices.cuda.context import LEGACY_STREAM
 from falchion.ops.dispatch import find_call
-from falchion.torch.fused import SCHEMA, run_fused, site_of
 from falchion.torch.registry import define
+from falchion.torch.stored_calls import SCHEMA, run_fused, site_of
 
 # `FUSED` under another name, so that only graphs whose cache key covers our source refer to this module.
 DIRECT = define(f"direct{SCHEMA}", run_fused)

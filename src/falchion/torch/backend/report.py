@@ -13,6 +13,7 @@ from falchion.torch.backend.gemms import GemmNode
 from falchion.torch.backend.nodes import RESHAPES, aten, value
 from falchion.torch.backend.regions import Region
 from falchion.torch.fused import FUSED, invocation_of
+from falchion.torch.fused_passes import FUSED_FORWARD
 
 _NAMES = {"to_copy": "cast", "native_batch_norm_legit_no_training": "batch_norm"}
 _AS_WRITTEN = "runs on Falchion as it was written"
@@ -80,7 +81,7 @@ def fusion_of(region: Region) -> str:
 def add_other(node: Node) -> None:
     """A line for a product that the backend does not rewrite, if this is one."""
     name, namespace = _name(node, decomposed=True), getattr(node.target, "namespace", None)
-    if node.target is FUSED:
+    if node.target in (FUSED, FUSED_FORWARD):
         invocation = invocation_of(node)[1]
         add(invocation.operation, invocation.operands[:2], _AS_WRITTEN)
     elif namespace == "falchion" and name in _OURS:

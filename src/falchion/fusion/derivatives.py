@@ -1,0 +1,122 @@
+"""The derivatives in the table of operations, with PyTorch's values at kinks, ties and NaN.
+
+Each takes `f`, which has a method for each row of the table, the result's gradient `g`, the result `y` and
+the operands. It gives each operand's gradient, or None for zero.
+"""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+Derivative = Callable[..., tuple[Any, ...]]
+_ERF_SLOPE = 2 / math.sqrt(math.pi)
+
+
+def flat(f: Any, g: Any, y: Any, *operands: Any) -> tuple[Any, ...]:
+    return (None,) * len(operands)
+
+
+def add(f: Any, g: Any, y: Any, a: Any, b: Any) -> tuple[Any, ...]:
+    return g, g
+
+
+def subtract(f: Any, g: Any, y: Any, a: Any, b: Any) -> tuple[Any, ...]:
+    return g, -g
+
+
+def multiply(f: Any, g: Any, y: Any, a: Any, b: Any) -> tuple[Any, ...]:
+    return g * b, g * a
+
+
+def negative(f: Any, g: Any, y: Any, x: Any) -> tuple[Any, ...]:
+    return (-g,)
+
+
+def absolute(f: Any, g: Any, y: Any, x: Any) -> tuple[Any, ...]:
+    return (g * f.where(x > 0, 1, f.where(x < 0, -1, 0)),)
+
+
+def divide(f: Any, g: Any, y: Any, a: Any, b: Any) -> tuple[Any, ...]:
+    return g / b, -(g * (y / b))
+
+
+def remainder(f: Any, g: Any, y: Any, a: Any, b: Any) -> tuple[Any, ...]:
+    return g, -(g * (a // b))
+
+
+def power(f: Any, g: Any, y: Any, a: Any, b: Any) -> tuple[Any, ...]:
+    return f.where(b == 0, 0, g * (b * a ** (b - 1))), g * f.where((a == 0) & (b >= 0), 0, y * f.log(a))
+
+
+def maximum(f: Any, g: Any, y: Any, a: Any, b: Any) -> tuple[Any, ...]:
+    shared = f.where(a == b, g * 0.5, g)
+    return f.where(a < b, 0, shared), f.where(a > b, 0, shared)
+
+
+def minimum(f: Any, g: Any, y: Any, a: Any, b: Any) -> tuple[Any, ...]:
+    return maximum(f, g, y, b, a)
+
+
+def clamp_min(f: Any, g: Any, y: Any, x: Any, bound: Any) -> tuple[Any, ...]:
+    return f.where(x >= bound, g, 0), f.where(x < bound, g, 0)
+
+
+def clamp_max(f: Any, g: Any, y: Any, x: Any, bound: Any) -> tuple[Any, ...]:
+    return f.where(x <= bound, g, 0), f.where(x > bound, g, 0)
+
+
+def relu(f: Any, g: Any, y: Any, x: Any) -> tuple[Any, ...]:
+    return (f.where(x <= 0, 0, g),)
+
+
+def where(f: Any, g: Any, y: Any, condition: Any, a: Any, b: Any) -> tuple[Any, ...]:
+    return None, f.where(condition, g, 0), f.where(condition, 0, g)
+
+
+def exp(f: Any, g: Any, y: Any, x: Any) -> tuple[Any, ...]:
+    return (g * y,)
+
+
+def log(f: Any, g: Any, y: Any, x: Any) -> tuple[Any, ...]:
+    return (g / x,)
+
+
+def sqrt(f: Any, g: Any, y: Any, x: Any) -> tuple[Any, ...]:
+    return (g / (2 * y),)
+
+
+def rsqrt(f: Any, g: Any, y: Any, x: Any) -> tuple[Any, ...]:
+    return (-0.5 * g * (y * y * y),)
+
+
+def erf(f: Any, g: Any, y: Any, x: Any) -> tuple[Any, ...]:
+    return (g * (_ERF_SLOPE * f.exp(-(x * x))),)
+
+
+def tanh(f: Any, g: Any, y: Any, x: Any) -> tuple[Any, ...]:
+    return (g * (1 - y * y),)
+
+
+def sigmoid(f: Any, g: Any, y: Any, x: Any) -> tuple[Any, ...]:
+    return (g * (y - y * y),)
+
+
+def silu(f: Any, g: Any, y: Any, x: Any) -> tuple[Any, ...]:
+    gate = f.sigmoid(x)
+    return (g * (gate + y * (1 - gate)),)
+
+
+def gelu(f: Any, g: Any, y: Any, x: Any) -> tuple[Any, ...]:
+    density = f.exp(-0.5 * (x * x)) * (2 * math.pi) ** -0.5
+    return (g * (0.5 * f.one_plus_erf(x * math.sqrt(0.5)) + x * density),)
+
+
+def gelu_tanh(f: Any, g: Any, y: Any, x: Any) -> tuple[Any, ...]:
+    linear = math.sqrt(8 / math.pi)
+    cubic, square = 0.044715 * linear, x * x
+    gate = f.sigmoid(x * (square * cubic + linear))
+    return (g * (gate + y * (1 - gate) * (square * (3 * cubic) + linear)),)
+
+
+def hardswish(f: Any, g: Any, y: Any, x: Any) -> tuple[Any, ...]:
+    return (f.where(x <= -3, 0, f.where(x < 3, g * (x * (1 / 3) + 0.5), g)),)
