@@ -6,6 +6,10 @@ from conv_helpers import KINDS, NCHW_MEMORY, Layer, random_layouts, reference
 from helpers import BF16, Strided, assert_close, place, random_array, to_numpy
 
 import falchion as fl
+from falchion import tuner
+from falchion.devices import get_target
+from falchion.lowering import lower
+from falchion.tuner import records
 
 DIRECT = fl.Config(family="direct")
 
@@ -145,6 +149,37 @@ def test_a_prologue(kernel_device):
     layer = narrow((2, 6, 7), 16, 3)
     got = layer.call("fprop", kernel_device, prologue_a=lambda x: -x, config=DIRECT)
     assert_close(to_numpy(got), -layer.exact["fprop"], layer.error["fprop"])
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_a_config_also_runs_an_empty_batch(kernel_device, kind):
+    layer = narrow((2, 6, 7), 16, 3)
+    config = layer.call(kind, kernel_device, function=fl.explain).config
+    a, b = layer.operands[kind]
+    layer.operands[kind] = a[:0], b[:0] if kind == "wgrad" else b
+    layer.exact[kind] = 0 * layer.exact[kind] if kind == "wgrad" else layer.exact[kind][:0]
+    np.testing.assert_array_equal(to_numpy(layer.call(kind, kernel_device, config=config)), layer.exact[kind])
+
+
+def test_a_record_serves_its_own_layer_and_not_a_wider_one(tmp_path, monkeypatch):
+    narrower, wider = (Layer((2, 6, 7, 32), (filters, 3, 3, 16), groups=2) for filters in (32, 64))
+    lowered = lower(narrower.call("fprop", "emulator", function=fl.explain).problem, get_target("emulator"))
+    config, default = (
+        tuner.candidates(lowered, DIRECT)[-1],
+        wider.call("fprop", "emulator", function=fl.explain),
+    )
+    monkeypatch.setenv("FALCHION_CACHE_DIR", str(tmp_path))
+    records.write(
+        records.Record(records.key_of(lowered, fl.Config()), records.sizes_of(lowered), config, "first")
+    )
+    assert tuner.choose(lowered).config == config
+    assert tuner.choose(lower(default.problem, lowered.target)).config == default.config
+
+
+def test_tuning_keeps_a_batch_invariant_layer_in_one_family():
+    problem = narrow((2, 6, 7), 16, 3, 4).call("fprop", "emulator", function=fl.explain).problem
+    configs = tuner.candidates(lower(problem, get_target("emulator")), fl.Config(split_k=1, stream_k=False))
+    assert {config.family for config in configs} == {"direct"}
 
 
 def test_configs_of_a_gemm_still_run_one():

@@ -123,6 +123,20 @@ def test_direct_convolution(kind, group, dtype, precision):
     layer.check(kind, DEVICE, config=fl.Config(split_k=2, family="direct") if kind == "wgrad" else None)
 
 
+@pytest.mark.parametrize("kind", KINDS)
+def test_direct_convolution_with_odd_channels_a_nan_and_a_residual(kind):
+    """The NaN makes fprop and dgrad compute each group again."""
+    layer = Layer((2, 9, 19, 21), (21, 3, 3, 1), groups=21, padding=1)
+    exact, image = layer.exact[kind], layer.operands[kind][0]
+    image[1, 4, 5, 20] = np.nan
+    residual = random_array(layer.rng, exact.shape, np.float16)
+    args = {"residual": place(residual, DEVICE, pad="aligned")}
+    got = to_numpy(layer.call(kind, DEVICE, epilogue=lambda accum, residual: accum + residual, args=args))
+    others = np.s_[:20] if kind == "wgrad" else np.s_[..., :20]
+    assert_close(got[others], (exact + residual)[others], layer.error[kind][others] + 1e-6)
+    assert np.isnan(got).sum() == 9
+
+
 @pytest.mark.parametrize("check", [check_split_m, check_split_k, check_list], ids=["m", "k", "list"])
 def test_groups(fields, check, rng):
     check(DEVICE, rng, config=fl.Config(**fields))

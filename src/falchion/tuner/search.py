@@ -34,11 +34,13 @@ class Choice(NamedTuple):
 
 def choose(lowered: Lowered | LoweredList, wanted: Config | None = None) -> Choice:
     """The best config that agrees with `wanted`, from a record or else the first family that has any."""
-    wanted = wanted or _ANY
+    wanted = _binding(lowered, wanted)
     if direct := direct_configs(lowered, wanted):
         return _choose_direct(lowered, wanted, direct)
     config, seconds = _default(lowered, wanted)
     for record in records.near(lowered, wanted):
+        if record.config.family == DIRECT:  # It is for a layer with narrower groups.
+            continue
         is_exact = record.sizes == records.sizes_of(lowered)
         try:
             tuned, _ = next(rankings(lowered, replace(record.config, **wanted.given())))
@@ -54,6 +56,11 @@ def choose(lowered: Lowered | LoweredList, wanted: Config | None = None) -> Choi
             sizes = "these sizes" if is_exact else f"the near {records.title(record.key, record.sizes)}"
             return Choice(tuned.config, tuned.seconds, partial("Tuned for {}.".format, sizes), record)
     return Choice(config, seconds, partial(_reason, lowered, wanted))
+
+
+def _binding(lowered: Lowered | LoweredList, wanted: Config | None) -> Config:
+    """An empty batch has only its epilogue to run, which the direct family leaves to the others."""
+    return _ANY if not wanted or (wanted.family == DIRECT and not lowered.main().k) else wanted
 
 
 def _choose_direct(lowered: Lowered | LoweredList, wanted: Config, configs: dict[Config, float]) -> Choice:
@@ -96,8 +103,8 @@ def title(lowered: Lowered | LoweredList) -> str:
 
 def candidates(lowered: Lowered | LoweredList, wanted: Config | None = None) -> list[Config]:
     """The configs of every family that agree with `wanted`, best first."""
-    wanted = wanted or _ANY
+    wanted = _binding(lowered, wanted)
     configs = list(direct_configs(lowered, wanted))
-    if wanted.family != DIRECT:
+    if not (configs and (wanted.family == DIRECT or is_invariant(wanted))):
         configs += [candidate.config for _, ranking in rankings(lowered, wanted) for candidate in ranking]
     return configs
