@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 from conv_helpers import KINDS, NCHW_MEMORY, Layer
-from helpers import BF16, Strided, assert_close, place, random_array
+from helpers import BF16, Strided, assert_close, place, random_array, to_numpy
 
 import falchion as fl
 
@@ -124,6 +124,23 @@ def test_a_transposition_with_a_short_side(kernel_device, x_shape, w_shape, dtyp
     layer.check("fprop", kernel_device, ALL_NCHW)
     sources = "".join(x.source for x in explain(layer, "fprop").program.launches)
     assert "16, 256, true" in sources or "256, 16, true" in sources
+
+
+@pytest.mark.parametrize("taps", [1, 2, 3])
+def test_a_strided_dgrad_runs_on_stages_that_fill_shared_memory(kernel_device, taps):
+    """The first release tuned such configs."""
+    layer = Layer((2, 10, 8, 40), (64, taps, taps, 40), stride=2)
+    config = fl.Config(family="sm90", tile=(128, 32, 64), stages=11, split_k=1, stream_k=False, swap=False)
+    layer.check("dgrad", kernel_device, ALL_NCHW, config=config)
+
+
+def test_a_1x1_wgrad_runs_on_the_first_releases_stream_k_stages(kernel_device):
+    layer = Layer((3, 8, 24, 24), (64, 1, 1, 24))
+    before = random_array(layer.rng, layer.exact["wgrad"].shape, np.float16)
+    config = fl.Config(family="sm90", tile=(192, 192, 64), stages=4, stream_k=True, swap=False)
+    keywords = {"epilogue": lambda accum, dw: accum + dw, "args": {"dw": before}, "config": config}
+    got = to_numpy(layer.call("wgrad", kernel_device, ALL_NCHW[:2], **keywords))
+    assert_close(got, layer.exact["wgrad"] + before, layer.error["wgrad"] + 1e-6)
 
 
 def test_the_phases_of_a_dgrad_share_one_copy_of_w(device):

@@ -38,6 +38,13 @@ def test_random_geometry_and_layouts(device, seed):
     layer.check("wgrad", device, random_layouts(layer.rng))
 
 
+def test_unaligned_taps_can_be_swapped_into_kcrs_filters(kernel_device):
+    """As in the first release."""
+    layer = Layer((2, 6, 7, 18), (24, 3, 2, 18), np.float32, "tf32")
+    for config in None, fl.Config(swap=True):
+        layer.check("wgrad", kernel_device, (NCHW_MEMORY,) * 3, config=config)
+
+
 def test_a_tile_that_cannot_be_transposed_is_refused():
     layer = Layer((2, 6, 6, 32), (32, 3, 3, 32), np.float32, "tf32")
     with pytest.raises(fl.ConfigError, match="a TF32 weight gradient takes a K of 32"):

@@ -12,7 +12,7 @@ from falchion.codegen.staging import (
     choose_chunk_columns,
     fitted,
     lay_out_staging,
-    without_transposing,
+    with_less_staging,
 )
 from falchion.core.config import Config
 from falchion.core.dtypes import F16, F32, FP8, HALF, I16, INT8, DType
@@ -31,6 +31,8 @@ MAX_STAGES = 32
 STEP_BYTES = 128
 # What a thread needs beside its accumulators, for addresses and counters.
 WORKING_REGISTERS = 32
+# What a convolution with stream-K keeps alive through its epilogue.
+STREAM_K_REGISTERS = 24
 # In split-K's reduction kernel one warp stores each chunk while nothing else runs, so narrow ones end sooner.
 REDUCTION_COLUMNS = 32
 # With this many long functions, such as exp or erf, an unrolled epilogue outgrows the instruction cache.
@@ -105,8 +107,9 @@ class Kernel(ABC):
         self.arrays = tuple(fitted(array, self.chunk_columns) for array in traits.arrays)
         self.stages = config.stages or self._most_useful_stages()
         if self._bytes_needed(self.stages, Buffers()) > target.shared_bytes:
-            # Stored tuning records may give the stages all the room.
-            self.arrays = tuple(map(without_transposing, self.arrays))
+            # Stored tuning records may give the stages all the room. Those for NCHW images assume im2col.
+            self.chunk_columns = self._widest_chunk(STREAM_K_REGISTERS * bool(config.stream_k))
+            self.arrays = tuple(with_less_staging(fitted(x, self.chunk_columns)) for x in traits.arrays)
         self.buffers = self._most_buffers()
         self.staging = lay_out_staging(self.arrays, self.chunk_columns, self.buffers)
         self.shared_bytes = self._bytes_needed(self.stages, self.buffers)

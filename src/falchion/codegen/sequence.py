@@ -34,7 +34,7 @@ def generate(lowered: Lowered | LoweredList, config: Config) -> Program:
     if isinstance(lowered, Lowered):
         if config.family == DIRECT and lowered.alternative:
             return _Sequence(lowered.alternative, config).direct_program()
-        return _Sequence(lowered, config).program(lowered.main(config.swap))
+        return _Sequence(lowered.for_swap(config.swap), config).program(lowered.main(config.swap))
     # CTAs start in order, so the longest K goes first.
     members = sorted(zip(lowered.gemms(config.swap), *lowered.problem, strict=True), key=lambda x: -x[0].k)
     programs = [

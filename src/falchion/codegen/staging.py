@@ -28,8 +28,10 @@ def fitted(array: ArrayTraits, chunk_columns: int) -> ArrayTraits:
     return array
 
 
-def without_transposing(array: ArrayTraits) -> ArrayTraits:
-    return array._replace(access=Access.WRITE_DIRECT) if array.access is Access.WRITE_COLUMNS else array
+def with_less_staging(array: ArrayTraits) -> ArrayTraits:
+    """The first release staged neither columns nor an NCHW dgrad's result, so its configs keep no room."""
+    is_optional = array.access is Access.WRITE_COLUMNS or (array.is_copied and array.access in _STAGED)
+    return array._replace(access=Access.WRITE_DIRECT) if is_optional else array
 
 
 @lru_cache(maxsize=1024)

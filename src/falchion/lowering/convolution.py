@@ -41,12 +41,11 @@ def lower_convolution(problem: Problem, conv: Convolution, target: Target) -> Lo
         )
     else:
         gemms = [gemm_of(lowering.as_pass(problem.epilogue, conv.shape))]
-    helpers = lowering.before, lowering.after
-    lowered = Lowered(
-        problem, target, gemms, lowering.workspace.used, *helpers, lowering.notes, lowering.recorded_as
-    )
+    lowered = Lowered(problem, target, gemms, *lowering.parts(), lowering.recorded_as)
     if suits_direct(conv):
         lowered.alternative = _Lowering(problem, conv, target).direct()
+    if conv.kind == "wgrad" and lowering.recorded_as and gemms[0].why_not_swapped:
+        lowered.when_swapped = _Lowering(problem, conv, target).wgrad_without_tma()
     return lowered
 
 
@@ -60,6 +59,9 @@ class _Lowering:
         self._problem, self._conv, self._target = problem, conv, target
         self._names = conv.names
         self._batch = 1 if conv.is_depthwise else conv.groups
+
+    def parts(self) -> tuple[int, list[Helper], list[Helper], list[str]]:
+        return self.workspace.used, self.before, self.after, self.notes
 
     def direct(self) -> Lowered:
         """For the direct family, in the place of GEMMs."""
@@ -77,9 +79,7 @@ class _Lowering:
             gemm = replace(self._unreached(1, pixels, conv.result[3], epilogue), batch=batch)
             images = {conv.names[0]: conv.operands[0]}
             direct = Direct(stencil, (top, left), conv.result, images, weights_of(conv), gemm)
-        return Lowered(
-            problem, self._target, (), self.workspace.used, (), self.after, self.notes, direct=direct
-        )
+        return Lowered(problem, self._target, (), *self.parts(), direct=direct)
 
     def fprop(self, x: Tensor, w: Tensor) -> list[Gemm]:
         patches = self._patches(x)
@@ -284,6 +284,11 @@ class _Lowering:
             if patches.channels % TF32_BOX_CHANNELS:  # Tuning records leave this padding out.
                 self.recorded_as = _Lowering(self._problem, self._conv, self._target).dense_wgrad(dy, patches)
         return [summed_over_images(self.dense_wgrad(dy, patches, boxes))]
+
+    def wgrad_without_tma(self) -> Lowered:
+        """It defers the epilogue of unaligned taps, so the first release could swap it for any strides."""
+        dy, x = self._conv.operands
+        return Lowered(self._problem, self._target, [self.dense_wgrad(dy, self._patches(x))], *self.parts())
 
     def dense_wgrad(self, dy: Tensor, patches: Patches, boxes: Sequence[int] = ()) -> Gemm:
         """A tile may span taps, each of which starts on one of TMA's `boxes` or at least on a vector."""

@@ -52,9 +52,13 @@ class Lowered:
     # The same problem for the direct family, where that can run it. Its `direct` takes the place of GEMMs.
     alternative: "Lowered | None" = None
     direct: Direct | None = None
+    when_swapped: "Lowered | None" = None  # For a config that asks for a swap which this one would refuse.
+
+    def for_swap(self, swap: bool | None) -> "Lowered":
+        return (swap and self.when_swapped) or self
 
     def main(self, swap: bool | None = False) -> Gemm:
-        return self.gemms[0].oriented(swap)
+        return self.for_swap(swap).gemms[0].oriented(swap)
 
 
 def gemm_of(problem: Problem) -> Gemm:

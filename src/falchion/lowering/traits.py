@@ -13,7 +13,7 @@ from falchion.core.dtypes import DType
 from falchion.core.graph import Graph, Result
 from falchion.core.problem import MAX_EXTENT, Epilogue
 from falchion.core.prologue import Prologue, arriving_type
-from falchion.core.tensor import VECTOR_BYTES, Tensor
+from falchion.core.tensor import VECTOR_BYTES, WORKSPACE, Tensor
 from falchion.lowering.axes import vector_length
 from falchion.lowering.im2col import Filters, Patches, PixelColumns, PixelRows
 
@@ -157,6 +157,7 @@ class ArrayTraits(NamedTuple):
     has_pixel_rows: bool = False
     suits_tma: bool = True  # TMA stores pixel rows in im2col mode, which has no axis for a batch.
     pixel_run: int = 0  # If its columns are pixels, how many an aligned access can take. Otherwise 0.
+    is_copied: bool = False  # Whether it is an output in the workspace, which a later kernel reads.
 
 
 def array_traits(
@@ -182,7 +183,8 @@ def array_traits(
             found.append(ArrayTraits(access, x.dtype, node.halved, pixel_run=pixel_run(x)))
     for x, result in zip(epilogue.outputs, graph.results, strict=True):
         dtype = graph.nodes[result.node].dtype if result.reduction else x.dtype
-        traits = ArrayTraits(_write_access(x, is_aligned(x), has_even_rows, result), dtype, result.halved)
+        access = _write_access(x, is_aligned(x), has_even_rows, result)
+        traits = ArrayTraits(access, dtype, result.halved, is_copied=x.slot == WORKSPACE)
         if isinstance(x, PixelRows):
             traits = traits._replace(has_pixel_rows=True, suits_tma=x.shape[0] == 1 and is_readable(x.image))
         elif isinstance(x, PixelColumns):

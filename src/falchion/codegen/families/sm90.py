@@ -8,6 +8,7 @@ from typing import ClassVar
 from falchion.codegen.halo import block_members, halo_side
 from falchion.codegen.kernel import (
     MAX_STAGES,
+    STREAM_K_REGISTERS,
     WORKING_REGISTERS,
     Kernel,
     Sides,
@@ -30,8 +31,6 @@ MAX_TMA_BATCH_AXES = 3
 MAX_CLUSTER_SIZE = 8
 # Dequantising drains stages slowly, so more stages only delay the first MMA.
 TRANSFORM_STAGES = 5
-# What a convolution with stream-K keeps alive through its epilogue.
-STREAM_K_REGISTERS = 24
 # TF32 tiles are transposed in square boxes of this side. The warps that do it need some of each consumer's
 # registers.
 TRANSPOSED_BOX = 32
@@ -177,7 +176,8 @@ class Sm90(Kernel):
         return Threads(128 * (consumers + 1), 4 * consumers, rows // 4, n, needed, registers, 1)
 
     def _widest_chunk(self, kept_registers: int = 0) -> int:
-        return super()._widest_chunk(STREAM_K_REGISTERS * bool(self.config.stream_k and self.traits.patches))
+        own = STREAM_K_REGISTERS * bool(self.config.stream_k and self.traits.patches)
+        return super()._widest_chunk(max(kept_registers, own))
 
     @property
     def _stage_barrier_bytes(self) -> int:
