@@ -12,6 +12,7 @@ from falchion.fusion.operations import OPERATIONS, Rule
 torch = pytest.importorskip("torch")
 F = torch.nn.functional
 
+from torch._dynamo.utils import counters  # noqa: E402
 from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts  # noqa: E402
 from torch.utils.flop_counter import FlopCounterMode  # noqa: E402
 
@@ -143,6 +144,34 @@ def test_a_residual_takes_the_gradient_without_a_copy():
     assert dr.data_ptr() == dy.data_ptr() and dw.is_contiguous()
 
 
+@pytest.mark.parametrize("backend", [None, "aot_eager"])
+@pytest.mark.parametrize("shapes", [[(5, 4), (5, 4)], [(5, 4), (1, 5, 4)], [(1, 5, 4), (1, 5, 4)]])
+@pytest.mark.parametrize("is_inside", [False, True])
+def test_equal_gradients_accumulate_apart(is_inside, shapes, backend):
+    def function(tanh, z, p, q):
+        return tanh(z + p + q) if is_inside else tanh(z) + p + q
+
+    def ours(a, b, p, q):
+        args = {"p": p, "q": q}
+        return fl.torch.matmul(a, b, epilogue=lambda z, p, q: function(fl.tanh, z, p, q), args=args)
+
+    ours = torch.compile(ours, backend=backend, fullgraph=True) if backend else ours
+    inputs = tensors((5, 3), (3, 4), *shapes)
+    a, b, p, q = expected = exact(inputs)
+    for _ in range(2):
+        ours(*inputs).square().sum().backward()
+        function(torch.tanh, a @ b, p, q).square().sum().backward()
+    torch.testing.assert_close([x.grad for x in inputs], [x.grad for x in expected])
+
+
+def test_a_residual_does_not_accumulate_into_the_given_gradient():
+    a, b, r = tensors((5, 3), (3, 4), (5, 4))
+    dy = torch.ones_like(r)
+    for _ in range(3):
+        fl.torch.matmul(a, b, epilogue=lambda z, r: z + r, args={"r": r}).backward(dy)
+    assert (dy == 1).all() and (r.grad == 3).all()
+
+
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
 def test_a_kink_is_placed_by_the_unrounded_accumulator(dtype):
     a = torch.tensor([[1, 2**-12], [1, -(2**-12)], [1, 0]], dtype=dtype, requires_grad=True)
@@ -249,6 +278,87 @@ def test_compiled(backend, place):
     for batch in (2, 3, 5):  # The second makes the batch dynamic.
         with torch.compiler.set_stance("fail_on_recompile" if batch == 5 else "default"):
             check(compiled, torch_model, model_inputs(batch, device=place))
+
+
+@pytest.mark.parametrize("functions", [(fl.tanh, torch.tanh), (fl.identity, torch.clone)])
+@torch._dynamo.config.patch(capture_dynamic_output_shape_ops=True)
+def test_a_size_that_depends_on_data(functions):
+    @torch.compile(backend="aot_eager", fullgraph=True)
+    def ours(mask, x, w, b):
+        return fl.torch.linear(x[mask], w, b, epilogue=functions[0])
+
+    def reference(mask, x, w, b):
+        return functions[1](F.linear(x[mask], w, b))
+
+    for rows in (3, 1, 0):
+        mask = torch.arange(6) < rows
+        check(partial(ours, mask), partial(reference, mask), tensors((6, 3), (4, 3), (4,)))
+
+
+@pytest.mark.parametrize(
+    "functions",
+    [
+        (lambda z: fl.sum(fl.tanh(z)), lambda z: z.tanh().sum()),
+        (lambda z: (2 * z, fl.max(z)), lambda z: (2 * z, z.amax())),
+    ],
+)
+@torch._dynamo.config.patch(capture_dynamic_output_shape_ops=True)
+def test_a_reduction_over_a_size_that_depends_on_data(functions):
+    @torch.compile(backend="aot_eager", fullgraph=True)
+    def ours(mask, a, b):
+        return fl.torch.matmul(a[mask], b, epilogue=functions[0])
+
+    def reference(mask, a, b):
+        return functions[1](a[mask] @ b)
+
+    for rows in (3, 1):
+        mask = torch.arange(6) < rows
+        check(partial(ours, mask), partial(reference, mask), tensors((6, 3), (3,)))
+
+
+def test_an_upgrade_does_not_reuse_a_cached_backward_pass(tmp_path, monkeypatch):
+    monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(tmp_path))
+    hits = []
+    for release in ("1.0", "1.0", "2.0"):
+        monkeypatch.setattr("falchion.torch.stored_calls.__version__", release)
+        torch.compiler.reset()
+        counters.clear()
+        layer = torch.compile(lambda a, b: fl.torch.matmul(a, b, epilogue=fl.tanh), fullgraph=True)
+        check(layer, lambda a, b: (a @ b).tanh(), tensors((5, 3), (3, 4)))
+        hits.append(counters["aot_autograd"]["autograd_cache_hit"])
+    assert hits == [0, 1, 0]
+
+
+def test_a_backward_pass_of_another_version_is_refused():
+    with pytest.raises(fl.Error, match="another release of Falchion, in version 0"):
+        fl.torch.fused_passes.FUSED_BACKWARD([torch.ones(1)], [], [], [], [], "[0]")
+
+
+@pytest.mark.parametrize("place", ON_CPU_AND_GPU)
+def test_offsets_on_the_host(place):
+    def ours(a, b, s):
+        return fl.torch.grouped_matmul(a, b, torch.tensor([3, 6]), epilogue=lambda z, s: z * s, args={"s": s})
+
+    def reference(a, b, s):
+        return (a.view(2, 3, 5) @ b).view(6, 4) * torch.cat([s[0, :3], s[1, 3:]])
+
+    check(ours, reference, tensors((6, 5), (2, 5, 4), (2, 6, 1), device=place))
+
+
+@pytest.mark.parametrize("place", ON_CPU_AND_GPU)
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+def test_the_extreme_of_an_inexact_value_is_found_again(dtype, place):
+    """Three kernels compute the value, and must round it alike."""
+
+    def epilogue(z):
+        return fl.max(fl.hardswish(fl.silu(z)), -1), fl.min(fl.sigmoid(fl.exp(fl.gelu(z, "tanh"))), 0)
+
+    def reference(a, b):
+        z = a @ b / 8
+        return F.hardswish(F.silu(z)).amax(-1), F.gelu(z, approximate="tanh").exp().sigmoid().amin(0)
+
+    inputs = tensors((20, 16), (16, 24), dtype=dtype, device=place)
+    check(lambda a, b: fl.torch.matmul(a / 8, b, epilogue=epilogue), reference, inputs, 1e-4)
 
 
 @pytest.mark.parametrize("place", ON_CPU_AND_GPU)

@@ -91,10 +91,12 @@ class Gradient:
         nodes, results = self.adjoints.nodes, self.trace.graph.results
         from_accum = self.adjoints.dependents(self.accum)
         slopes = sorted({x for own in self.slopes.values() for x in own.values() if x in from_accum})
-        extremes = {results[index].node for index in self.extremes(self.slopes)}
+        # The choice must hold for any size, so it counts reductions over an extent of 1 too.
+        reducers = [output.reducer for output in self.trace.results]
+        extremes = {results[index].node for index in self.extremes(self.slopes, reducers)}
         if not slopes and from_accum.isdisjoint(extremes):
             return {}, False
-        if all(result.reduction for result in results) or len(results) == MAX_RESULTS:
+        if all(reducers) or len(results) == MAX_RESULTS:
             return {}, False
         # bf16 has f32's range. In f16 a slope could overflow or vanish where the gradient itself would not.
         narrow = {F32: BF16} if self.accum_gradient_type is BF16 else {}
@@ -105,10 +107,9 @@ class Gradient:
             return {f"%slope{index}": saved for index, saved in enumerate(types.items())}, True
         return {ACCUM: (self.accum[0], accumulator)}, False
 
-    def extremes(self, given: Collection[int]) -> list[int]:
+    def extremes(self, given: Collection[int], reducers: Sequence[str | None]) -> list[int]:
         """The results among those that are a max or a min of something that needs a gradient."""
-        reductions = {index: self.trace.graph.results[index].reduction for index in given}
-        return [at for at, x in reductions.items() if x and REDUCERS[x].selects and self.slopes.get(at)]
+        return [at for at in given if (x := reducers[at]) and REDUCERS[x].selects and self.slopes.get(at)]
 
     def shape_of(self, result: Result) -> Shape:
         shape = half(self.gemm_shape) if result.halved else self.gemm_shape
@@ -177,7 +178,8 @@ class _Writer:
                 )
             dy = self.read(dy_name(index), output.dtype, output.shape, output.route, result.halved)
             seeds[index] = self.value(dy, computed_in(self.adjoints.nodes[result.node].dtype))
-        for index, (is_tied, count) in self.ties(self.plan.extremes(given)).items():
+        extremes = self.plan.extremes(given, [result.reduction for result in self.trace.graph.results])
+        for index, (is_tied, count) in self.ties(extremes).items():
             f = count.functions
             seeds[index] = f.multiply(f.divide(Handle(f, seeds[index]), count), is_tied).position
         return seeds

@@ -43,6 +43,7 @@ class Output(NamedTuple):
     route: Route
     converted: DType | None  # The `astype` of a reduction, which is left to its store.
     is_typed: bool = False  # Whether the function itself settled `dtype`.
+    reducer: str = ""  # As written. The graph may have no reduction, if the axes have extent 1.
 
 
 @dataclass(frozen=True)
@@ -181,8 +182,9 @@ def trace(
             term = builder.placed(as_term(builder, tape.terms.get(x, x)), f"a result of {role.name}")
             assert term.place
             results.append(term.place.result)
-            dtype, converted = _default_type(term, default_out), term.detail if term.op in REDUCERS else None
-            outputs.append(Output(term.shape, dtype, term.place.route, converted, bool(term.stored)))
+            dtype, reducer = _default_type(term, default_out), term.op if term.op in REDUCERS else ""
+            converted = term.detail if reducer else None
+            outputs.append(Output(term.shape, dtype, term.place.route, converted, bool(term.stored), reducer))
     except RecursionError:
         raise too_long(role) from None
     check_count(len(results), MAX_RESULTS, "returns {} values")

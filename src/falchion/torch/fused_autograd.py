@@ -1,12 +1,12 @@
 """Connects a custom epilogue's derived gradient to autograd."""
 
 import functools
-import json
 from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import _C, Tensor
+from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from falchion.core.errors import ArgumentError
 from falchion.fusion.gradient import ACCUM, dy_name
@@ -85,16 +85,27 @@ def _gradients(ctx: Any, given: tuple[int, ...], arrays: dict[str, Tensor]) -> d
         accum_dtype = plan.gradient.accum_gradient_type.numpy.name
         request = Request(plan.call, dtypes, ranks, ctx.wanted, given, names, [*backward.parts], accum_dtype)
         sizes = [size for shape in ctx.shapes for size in shape]
-        results = FUSED_BACKWARD([arrays[x] for x in names], *ctx.scalars, sizes, json.dumps(request))
+        results = FUSED_BACKWARD([arrays[x] for x in names], *ctx.scalars, sizes, request.text)
         found.update(zip(backward.parts, results, strict=True))
     shapes = dict(zip(plan.names, ctx.shapes, strict=True))
     shapes[ACCUM] = plan.operator.result_shape(*ctx.shapes[: len(plan.operands)])
+    # Autograd may keep a gradient as `.grad` and add to it. It sees that a tensor is in use elsewhere, but
+    # not that its memory is. So only one argument goes without a copy, and it gets no needless view.
+    taken = set()
     for name, source in backward.aliases.items():
-        found[name] = found[source].reshape(shapes[name])
+        x = found[source].clone() if source in taken else found[source]
+        found[name] = x if _has_shape(x, shapes[name]) else x.reshape(shapes[name])
+        if name != ACCUM:
+            taken.add(source)
     return {
         at: found[plan.names[at]] if at > 1 else _operand_gradient(ctx, at, found[ACCUM], arrays)
         for at in ctx.wanted
     }
+
+
+def _has_shape(x: Tensor, shape: Sequence[Any]) -> bool:
+    pairs = zip(x.shape, shape, strict=True)
+    return x.ndim == len(shape) and all(statically_known_true(one == other) for one, other in pairs)
 
 
 def _operand_gradient(ctx: Any, side: int, dz: Tensor, arrays: dict[str, Tensor]) -> Any:

@@ -15,6 +15,7 @@ import torch
 from torch import Tensor
 
 from falchion.core.convolution import CHANNELS_FIRST, CHANNELS_LAST
+from falchion.core.errors import ArgumentError
 from falchion.fusion.gradient import ACCUM, Pass
 from falchion.fusion.recipe import record
 from falchion.fusion.tracer import Pretraced
@@ -28,6 +29,8 @@ from falchion.torch.sites import CallSite
 from falchion.torch.stored_calls import run_fused
 
 _SCALARS = "bool[] bools, SymInt[] ints, float[] floats"
+# Of a `Request`. Raise it with any change to its fields, or to which arrays a forward pass saves.
+REQUEST_VERSION = 1
 
 
 def _arguments(plan: Plan, epilogue: Pretraced, arrays: Sequence[Tensor], scalars: Sequence[Any]) -> Any:
@@ -125,13 +128,23 @@ class Request(NamedTuple):
     targets: Sequence[str]  # The arrays whose gradients it returns.
     accum_dtype: str
 
+    @property
+    def text(self) -> str:
+        return json.dumps([REQUEST_VERSION, *self], separators=(",", ":"))
+
     def forms(self, shapes: Sequence[Any]) -> list[Any]:
         return [(getattr(torch, name), shape) for name, shape in zip(self.dtypes, shapes, strict=True)]
 
 
 @functools.lru_cache(maxsize=4096)
 def _parsed(text: str) -> Request:
-    return Request._make(tuple(x) if isinstance(x, list) else x for x in json.loads(text))
+    version, *fields = json.loads(text)
+    if version != REQUEST_VERSION:
+        raise ArgumentError(
+            f"a backward pass was traced by another release of Falchion, in version {version!r} of its "
+            f"format; expected version {REQUEST_VERSION}: empty PyTorch's compile cache, or trace it again"
+        )
+    return Request._make(tuple(x) if isinstance(x, list) else x for x in fields)
 
 
 def parse_request(text: str, sizes: Sequence[Any]) -> tuple[Request, list[tuple[Any, ...]]]:
@@ -169,10 +182,12 @@ def run_backward(tensors: list[Tensor], bools: Any, ints: Any, floats: Any, size
     for step in backward.passes:
         results = _run(plan, step, arrays, [*bools, *ints, *floats], tensors[0])
         arrays.update(zip(step.outputs, results, strict=True))
-    gradients: list[Tensor] = []
+    gradients: dict[str, Tensor] = {}
     for name in request.targets:
         (dtype, shape), terms = forms[name], []
-        for output, views in backward.parts[name]:
+        if source := backward.aliases.get(name):  # A size that depends on data has turned out to be 1.
+            terms.append((arrays | gradients)[source].reshape(shape).clone())
+        for output, views in backward.parts.get(name, ()):
             x = arrays[output]
             if plan.gradient.splits_m and name != ACCUM:
                 x = sums_by_group(x, views[0][0], arrays["%offsets"], len(shape) == 3 and shape[0] > 1)
@@ -180,8 +195,9 @@ def run_backward(tensors: list[Tensor], bools: Any, ints: Any, floats: Any, size
         total = sum(terms[1:], terms[0]) if terms else tensors[0].new_zeros(shape, dtype=dtype)
         total = total.to(dtype).contiguous(memory_format=_order(plan, shape))
         # An operator's results must not share memory.
-        gradients.append(total.clone() if any(x.data_ptr() == total.data_ptr() for x in gradients) else total)
-    return gradients
+        is_shared = any(x.data_ptr() == total.data_ptr() for x in gradients.values())
+        gradients[name] = total.clone() if is_shared else total
+    return list(gradients.values())
 
 
 FUSED_FORWARD = define(

@@ -44,7 +44,7 @@ def sums_by_group(x: torch.Tensor, view: Strided, offsets: torch.Tensor, is_per_
     if not is_per_group:
         return x
     # Kernels clamp each offset to the one before it.
-    ends, rows = offsets.cummax(0).values[:, None, None], torch.arange(len(x), device=x.device)[:, None]
-    has_ended = rows >= ends
+    ends = offsets.to(x.device).cummax(0).values[:, None, None]
+    has_ended = torch.arange(len(x), device=x.device)[:, None] >= ends
     has_begun = torch.cat([torch.ones_like(has_ended[:1]), has_ended[:-1]])
     return torch.where(has_begun & ~has_ended, x, 0)

@@ -11,6 +11,7 @@ import torch
 from falchion.core.config import Config
 from falchion.core.dtypes import as_dtype
 from falchion.core.errors import ArgumentError, ArgumentTypeError
+from falchion.core.version import __version__
 from falchion.fusion.dynamo import in_dynamo
 from falchion.fusion.recipe import Recipe
 from falchion.ops.definitions import DEFINITIONS
@@ -41,12 +42,16 @@ def sorted_args(args: Mapping[str, Any]) -> tuple[tuple[str, ...], list[list[Any
 
 
 def call_text(operation: str, names: Sequence[str], keywords: Mapping[str, Any]) -> str:
-    """All that is constant about a call. As a string it survives Inductor's caches and torch.export."""
+    """All that is constant about a call. As a string it survives Inductor's caches and torch.export.
+
+    It ends with the release, which nothing reads. That puts the release in the key of PyTorch's cache of
+    backward graphs, so that an upgrade does not reuse a gradient that another release derived.
+    """
 
     def plain(value: Any) -> Any:
         return value.text if isinstance(value, Recipe) else as_dtype(value, "out_dtype").name
 
-    text = json.dumps([operation, names, keywords], separators=(",", ":"), default=plain)
+    text = json.dumps([operation, names, keywords, __version__], separators=(",", ":"), default=plain)
     parse_call(text)
     return text
 
@@ -56,7 +61,7 @@ def parse_call(text: str) -> tuple[str, tuple[str, ...], dict[str, Any]]:
     def frozen(value: Any) -> Any:
         return tuple(map(frozen, value)) if isinstance(value, list) else value
 
-    operation, names, given = frozen(json.loads(text))
+    operation, names, given, *_ = frozen(json.loads(text))
     if operation not in DEFINITIONS or not given.keys() <= {*_KEYWORDS, *DEFINITIONS[operation].keywords}:
         raise ArgumentError(
             f"got {operation!r} with the keywords {list(given)}; "
