@@ -476,3 +476,21 @@ def test_batch_invariant_rows_have_the_same_bits_in_any_batch(where, monkeypatch
     assert {(tuning.config.split_k, tuning.config.stream_k) for tuning in tunings} == {(1, False)}
     with pytest.raises(fl.ArgumentError, match="expected 'always' with"):
         compile_graph(None, [], options=options | {"falchion.offload": "auto"})
+
+
+@pytest.mark.parametrize("where", ["emulator", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_batch_invariance_keeps_a_single_row_from_inductor(where, monkeypatch):
+    """Inductor makes it a multiplication and a sum: on a GPU with this option, as under max-autotune."""
+    monkeypatch.setenv("FALCHION_DEVICE", where)
+    device = "cuda" if where == "cuda" else "cpu"
+    x, w, bias = (randn(*shape, device=device) for shape in [(40, 12), (12, 12), (12,)])
+
+    def layers(x):
+        return F.linear(x, w, bias), x @ w[:, :1], torch.bmm(x[None], w[None, :, 1:2])[0]
+
+    options = {"falchion.batch_invariant": True, "coordinate_descent_tuning": True}
+    compiled = torch.compile(layers, backend="falchion", options=options, dynamic=False)
+    with ft.fusion_report() as report:
+        for whole, alone in zip(compiled(x), compiled(x[:1]), strict=True):
+            assert torch.equal(alone, whole[:1])
+    assert len(report) == 6 and not any("left to PyTorch" in line for line in report)

@@ -43,7 +43,17 @@ def compile_graph(
                 "Inductor's cpp_wrapper cannot call Falchion's kernels; expected it to be off"
             )
         inline_operators(graph)
-    return compile_fx(graph, example_inputs, config_patches=settings)
+    decompositions = _keeping_gemms(settings) if ours.batch_invariant else None
+    return compile_fx(graph, example_inputs, config_patches=settings, decompositions=decompositions)
+
+
+def _keeping_gemms(settings: dict[str, Any]) -> dict[Any, Any]:
+    """Inductor's decompositions, without those that make a GEMM of one row a multiplication and a sum."""
+    from torch._inductor import config, decomposition
+
+    gemms = torch.ops.aten.mm.default, torch.ops.aten.addmm.default, torch.ops.aten.bmm.default
+    with config.patch(settings):
+        return {op: rule for op, rule in decomposition.select_decomp_table().items() if op not in gemms}
 
 
 # PyTorch registers an entry point itself, and refuses a name that it has already.
