@@ -43,7 +43,11 @@ def compile_graph(
                 "Inductor's cpp_wrapper cannot call Falchion's kernels; expected it to be off"
             )
         inline_operators(graph)
-    decompositions = _keeping_gemms(settings) if ours.batch_invariant else None
+    decompositions = None
+    if ours.batch_invariant:
+        # With this on, Inductor's patterns make some GEMMs into sums too, whatever table they are given.
+        settings["coordinate_descent_tuning"] = False
+        decompositions = _keeping_gemms(settings)
     return compile_fx(graph, example_inputs, config_patches=settings, decompositions=decompositions)
 
 
