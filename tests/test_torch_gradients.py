@@ -454,13 +454,13 @@ def test_layers_of_many_tiles(dtype):
     def ours(x, w, b, gain, r):
         def epilogue(z, gain, r):
             y = swiglu(z) * gain + r
-            return y, fl.sum(y * y, -1)
+            return y, fl.sum(y * y * 2**-4, -1)  # Or the gain's gradient would overflow f16.
 
         return fl.torch.linear(x * 2**-4, w, b, epilogue=epilogue, args={"gain": gain, "r": r})
 
     def reference(x, w, b, gain, r):
         y = torch_swiglu(F.linear(x * 2**-4, w, b)) * gain + r
-        return y, (y * y).sum(-1)
+        return y, (y * y * 2**-4).sum(-1)
 
     shapes = (2, 700, 520), (1200, 520), (1200,), (600,), (2, 700, 600)
     check(ours, reference, tensors(*shapes, dtype=dtype, device="cuda"), 2**-6)
