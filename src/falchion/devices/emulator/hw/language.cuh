@@ -29,11 +29,11 @@ FL_MATH_1(sinh) FL_MATH_1(cosh) FL_MATH_1(tanh) FL_MATH_1(asinh) FL_MATH_1(acosh
 FL_MATH_1(floor) FL_MATH_1(ceil) FL_MATH_1(trunc) FL_MATH_1(round) FL_MATH_1(rint) FL_MATH_1(nearbyint)
 FL_MATH_2(pow) FL_MATH_2(fmod) FL_MATH_2(remainder) FL_MATH_2(fmax) FL_MATH_2(fmin) FL_MATH_2(copysign)
 FL_MATH_2(atan2) FL_MATH_2(hypot)
-extern "C" float fmaf(float, float, float);
 #define FL_ROUNDED(name, sign)                                         \
   inline float __f##name##_rn(float a, float b) { return a sign b; } \
   inline double __d##name##_rn(double a, double b) { return a sign b; }
 FL_ROUNDED(add, +) FL_ROUNDED(sub, -) FL_ROUNDED(mul, *)
+extern "C" float fmaf(float, float, float);
 // clang-format on
 extern "C" double fma(double, double, double);
 inline float rsqrtf(float x) { return float(1 / sqrt(x)); }
