@@ -5,11 +5,11 @@ The tracer's shape rules then run on the symbols.
 """
 
 import contextlib
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
-from torch.fx.experimental.symbolic_shapes import guard_or_false
+from torch.fx.experimental.symbolic_shapes import guard_or_false, statically_known_true
 
 from falchion.arrays import Layout
 from falchion.core.convolution import CHANNELS_FIRST, CHANNELS_LAST
@@ -94,6 +94,12 @@ def example_of(x: Any, name: str = "", gpu: int | None = None) -> Any:
     if isinstance(x, torch.SymInt | torch.SymFloat | torch.SymBool):
         return x.node.pytype(_UNKNOWN_SIZE if x.node.hint is None else x.node.hint)
     return x
+
+
+def same_shape(first: Sequence[Any], second: Sequence[Any]) -> bool:
+    """For every size that the graph may be given. It adds no guard."""
+    pairs = zip(first, second, strict=False)
+    return len(first) == len(second) and all(statically_known_true(x == y) for x, y in pairs)
 
 
 def _agree(shape: Shape, example: Shape) -> bool:

@@ -6,11 +6,11 @@ from typing import Any
 
 import torch
 from torch import _C, Tensor
-from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from falchion.core.errors import ArgumentError
 from falchion.fusion.gradient import ACCUM, dy_name
 from falchion.ops.conv import GEOMETRY
+from falchion.torch.fake import same_shape
 from falchion.torch.fused_passes import FUSED_BACKWARD, FUSED_FORWARD, Request, plan_for
 from falchion.torch.fused_plan import Plan
 from falchion.torch.gradients import check_first_order
@@ -94,18 +94,13 @@ def _gradients(ctx: Any, given: tuple[int, ...], arrays: dict[str, Tensor]) -> d
     taken = set()
     for name, source in backward.aliases.items():
         x = found[source].clone() if source in taken else found[source]
-        found[name] = x if _has_shape(x, shapes[name]) else x.reshape(shapes[name])
+        found[name] = x if same_shape(x.shape, shapes[name]) else x.reshape(shapes[name])
         if name != ACCUM:
             taken.add(source)
     return {
         at: found[plan.names[at]] if at > 1 else _operand_gradient(ctx, at, found[ACCUM], arrays)
         for at in ctx.wanted
     }
-
-
-def _has_shape(x: Tensor, shape: Sequence[Any]) -> bool:
-    pairs = zip(x.shape, shape, strict=True)
-    return x.ndim == len(shape) and all(statically_known_true(one == other) for one, other in pairs)
 
 
 def _operand_gradient(ctx: Any, side: int, dz: Tensor, arrays: dict[str, Tensor]) -> Any:

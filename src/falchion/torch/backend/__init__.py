@@ -45,7 +45,7 @@ def compile_graph(
         inline_operators(graph)
     decompositions = None
     if ours.batch_invariant:
-        # With this on, Inductor's patterns make some GEMMs into sums too, whatever table they are given.
+        # Under this tuning, Inductor's patterns make some GEMMs into sums by its own table, not ours.
         settings["coordinate_descent_tuning"] = False
         decompositions = _keeping_gemms(settings)
     return compile_fx(graph, example_inputs, config_patches=settings, decompositions=decompositions)

@@ -23,9 +23,9 @@ from falchion.torch.backend.nodes import (
     is_dense,
     is_pointwise,
     is_view,
-    same_shape,
     value,
 )
+from falchion.torch.fake import same_shape
 from falchion.torch.realign import realigned
 from falchion.torch.registry import define
 

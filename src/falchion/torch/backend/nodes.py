@@ -1,11 +1,9 @@
 """Questions about the nodes of an ATen graph, and edits. None adds a guard, so none causes a recompile."""
 
-from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch.fx import Node, map_arg
-from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 aten = torch.ops.aten
 FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
@@ -30,12 +28,6 @@ def is_tensor(node: Node) -> bool:
     if not isinstance(tensor, torch.Tensor) or tensor.layout is not torch.strided:
         return False
     return None not in map(example, (*tensor.shape, *tensor.stride()))
-
-
-def same_shape(first: Sequence[Any], second: Sequence[Any]) -> bool:
-    """For every size that the graph may be given."""
-    pairs = zip(first, second, strict=False)
-    return len(first) == len(second) and all(statically_known_true(x == y) for x, y in pairs)
 
 
 def is_dense(node: Node, order: torch.memory_format) -> bool:

@@ -15,9 +15,9 @@ from falchion.torch.backend.nodes import (
     is_view,
     memory_format,
     readers,
-    same_shape,
     value,
 )
+from falchion.torch.fake import same_shape
 
 # Well inside an epilogue's own limits: each array takes registers or shared memory from the GEMM.
 MAX_OPERATIONS = 64

@@ -24,11 +24,11 @@ from falchion.torch.backend.nodes import (
     example,
     is_dense,
     memory_format,
-    same_shape,
     value,
 )
 from falchion.torch.backend.options import Options
 from falchion.torch.backend.regions import Region, base, region_of
+from falchion.torch.fake import same_shape
 from falchion.torch.fused import FUSED, add_node
 
 _BIAS = "bias"
