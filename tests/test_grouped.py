@@ -50,6 +50,45 @@ def test_random_groups_in_every_family(kernel_device, rng, name, check):
         check(kernel_device, rng, config=config_for(kernel_device, name))
 
 
+@pytest.mark.parametrize(
+    "config",
+    [
+        fl.Config(family="sm90", tile=(64, 16, 64), cluster=(2, 2), schedule="pingpong", swap=True, band=2),
+        fl.Config(family="sm80", tile=(64, 16, 64), swap=True),
+    ],
+    ids=lambda config: config.family,
+)
+def test_random_groups_with_swapped_operands(kernel_device, rng, config):
+    config_for(kernel_device, config.family)
+    for _ in range(4):
+        check_split_m(kernel_device, rng, config=config)
+
+
+@pytest.mark.parametrize("order", ["row", "column"])
+def test_swapped_groups_keep_to_their_own_rows_of_every_array(kernel_device, rng, order):
+    """In column order the tokens are contiguous, and a group may start inside a vector."""
+    ends, shape = np.array([3, 3, 26, 37], np.int32), (48, 72)
+    a, b = random_array(rng, (48, 32), np.float16), random_array(rng, (4, 32, 72), np.float16)
+    bias, c = random_array(rng, (4, 1, 72), np.float16), random_array(rng, shape, np.float16)
+    outs = Strided(kernel_device, shape, np.float32, order=order), Strided(kernel_device, (48,), np.float32)
+    fl.grouped_matmul(
+        place(a, kernel_device, order=order),
+        place(b, kernel_device),
+        offsets=place(ends, kernel_device),
+        out=tuple(out.array for out in outs),
+        epilogue=lambda accum, bias, c: (accum + bias + c, fl.max(accum, axis=-1)),
+        args={"bias": place(bias, kernel_device), "c": place(c, kernel_device, order=order)},
+        config=fl.Config(swap=True),
+        device=kernel_device,
+    )
+    expected = np.zeros(shape), np.zeros(48)
+    for g, rows in enumerate(ranges(ends)):
+        accum = a[rows].astype(np.float64) @ b[g]
+        expected[0][rows], expected[1][rows] = accum + bias[g] + c[rows], accum.max(axis=-1)
+    for out, exact in zip(outs, expected, strict=True):
+        np.testing.assert_allclose(out.read(), exact, atol=1e-4)
+
+
 @pytest.mark.parametrize("name", ["sm90", "sm80", "simt"])
 def test_a_group_may_start_inside_a_vector_of_a_column_major_a(kernel_device, rng, name):
     a, b = random_array(rng, (64, 32), np.float16), random_array(rng, (2, 32, 64), np.float16)

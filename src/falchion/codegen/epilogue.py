@@ -153,7 +153,7 @@ class FusionWriter:
                 values += [f"{name}[i] = v{at};" for name, at in fragments.items()]
                 lines += [self._fragment(name, at, halved) for name, at in fragments.items()]
                 lines += ["FL_UNROLL", *_block(f"for (int i = 0; i < {_layout(halved)}::count; ++i)", values)]
-        if self._kernel.traits.grouped_axis == "m":
+        if self._kernel.traits.grouped_side is not None:
             lines += [f"if (chunk.is_vacant) result{i} = {{}};" for i in range(len(results))]
         return lines + [f"out{i}.write(p.out{i}, chunk, result{i});" for i in range(len(results))]
 

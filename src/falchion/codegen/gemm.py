@@ -15,6 +15,8 @@ from falchion.lowering.gemm import Gemm
 
 # Split-K's reduction kernel, which stream-K has too.
 _REDUCE = EntryPoint("falchion_finish", "finish_threads", ("finish_cut_tiles<TileScheduler, Fusion>(p);",))
+# A user's older copy of a header lacks these names, and would store one group's results over the next's.
+_CAN_SPLIT_N = "static_assert(group_tile_side && sizeof(&column_end));"
 
 
 def gemm_launches(
@@ -82,6 +84,7 @@ def _outline(kernel: Kernel, ragged_k: bool, ragged_rows: bool) -> Outline:
     parts: list[str | EntryPoint] = [
         "\n".join(f"#define FL_BOUND_{name}" for name in kernel.traits.bound),
         f'#include "epilogue/epilogue.cuh"\n#include "schedule/{header}.cuh"',
+        _CAN_SPLIT_N * (kernel.traits.grouped_axis == "n"),
         FusionWriter(kernel).source(),
     ]
     if kernel.traits.depth:
@@ -128,6 +131,7 @@ def config_struct(kernel: Kernel, ragged_k: bool = False, ragged_rows: bool = Fa
         "row_gaps": bool(traits.gaps(0)),
         "column_gaps": bool(traits.gaps(1)),
         "groups_split_m": traits.grouped_axis == "m",
+        "groups_split_n": traits.grouped_axis == "n",
         **({"ragged_k": ragged_k} if kernel.transform else {}),
         **kernel.constants(ragged_rows),
     }

@@ -268,7 +268,7 @@ class Kernel(ABC):
         if x.patches:
             return place_image(x, dtype)
         # A group's first row need not start a vector.
-        allowed = self._may_be_mn_major(dtype, side) and (side, self.traits.grouped_axis) != (0, "m")
+        allowed = self._may_be_mn_major(dtype, side) and side != self.traits.grouped_side
         if self.traits.listed:
             return place_in_order(x, dtype, allowed and self.traits.listed.mn_major[side])
         return place_matrix(x, dtype, allowed)

@@ -53,8 +53,12 @@ class Schedule:
         divided = arithmetic.ceil_div
         self.rows, self.columns = divided(gemm.m, tiling.m), divided(gemm.n, tiling.n)
         self.steps = gemm.taps * divided(gemm.k // gemm.taps, tiling.k)
-        if gemm.grouped_axis == "m":
-            self.tiles = arithmetic.minimum(self.rows + gemm.batch, gemm.m) * self.columns
+        # Where groups split M or N: that extent, its tiles if it were one group, and the other axis's tiles.
+        splits_n = gemm.grouped_axis == "n"
+        self._tokens = gemm.n if splits_n else gemm.m
+        self._along, self._across = (self.columns, self.rows) if splits_n else (self.rows, self.columns)
+        if gemm.grouped_axis in ("m", "n"):
+            self.tiles = arithmetic.minimum(self._along + gemm.batch, self._tokens) * self._across
         else:
             self.tiles = gemm.batch * self.rows * self.columns
         # The most slices of split-K for which all the tiles' clusters run at once. Pairs fit on any SMs.
@@ -86,14 +90,15 @@ class Schedule:
         if gemm.grouped_axis == "k":
             self.steps = divided(steps + gemm.batch // 2, max(1, gemm.batch))
         elif gemm.grouped_axis and gemm.k:  # A group leaves half of its last row of tiles unused.
-            self.whole_tiles = maximum(min(gemm.batch, gemm.m), self.rows + gemm.batch // 2) * self.columns
+            along = maximum(min(gemm.batch, self._tokens), self._along + gemm.batch // 2)
+            self.whole_tiles = along * self._across
 
 
 class KernelSchedule(Schedule):
     def __init__(self, gemm: Extents, kernel: Kernel) -> None:
         super().__init__(gemm, tiling_of(kernel), Arithmetic())
         self.split(kernel.config.split_k)
-        self._band_rows = min(kernel.config.band or 1, self.rows)
+        self._band_rows = min(kernel.config.band or 1, self._along)
         elements = self.split_tiles * kernel.cluster_size * kernel.tile[0] * kernel.tile[1]
         self.split_chunks: int = elements // (CHUNK_ROWS * kernel.chunk_columns)
         split_steps = self.split_tiles * self.pitch
@@ -101,16 +106,16 @@ class KernelSchedule(Schedule):
             raise ConfigError(f"tile {kernel.tile} splits this problem into more than {MAX_EXTENT} pieces")
 
     def members(self, gemm: Gemm) -> Mapping[str, Member]:
-        band_rows = self._band_rows
-        last_band = (self.rows - 1) // band_rows
+        band_rows, rows, columns = self._band_rows, self._along, self._across
+        last_band = (rows - 1) // band_rows
         members: dict[str, Member] = {
             "batch": [divisor(extent) for extent in gemm.batch],
-            "tiles_per_matrix": divisor(self.rows * self.columns),
-            "tiles_per_band": divisor(band_rows * self.columns),
+            "tiles_per_matrix": divisor(rows * columns),
+            "tiles_per_band": divisor(band_rows * columns),
             "band_rows": divisor(band_rows),
-            "last_band_rows": divisor(self.rows - last_band * band_rows),
+            "last_band_rows": divisor(rows - last_band * band_rows),
             "last_band": int32(last_band),
-            "columns": int32(self.columns),
+            "columns": int32(columns),
             "steps": int32(self.steps),
             "whole_tiles": int32(self.whole_tiles),
             "cut_tiles": int32(self.split_tiles),
@@ -122,7 +127,7 @@ class KernelSchedule(Schedule):
             members["offsets"] = Pointer(groups.offsets)
             members["offsets_stride"] = int64(groups.offsets.strides[0])
             members["groups"] = int32(gemm.batch[0])
-            members["total"] = int32(gemm.m if groups.axis == "m" else gemm.k)
+            members["total"] = int32(getattr(gemm, groups.axis))
         return members
 
 

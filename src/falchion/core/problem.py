@@ -24,7 +24,7 @@ class Groups(NamedTuple):
     """
 
     offsets: Tensor
-    axis: Literal["m", "k"]
+    axis: Literal["m", "n", "k"]  # Only a swap makes it N.
 
 
 class Matmul(NamedTuple):

@@ -97,7 +97,8 @@ class Gemm:
         b, groups = OperandTraits.of(self.b.source, self.b.is_hardly_reused), self.groups
         gap_channels = b.patches.channels if b.patches and b.patches.has_gaps else 0
         is_uneven = (a.patches and a.patches.has_gaps) or (groups and groups.axis == "m")
-        arrays = array_traits(self.epilogue, gap_channels, not is_uneven)
+        splits_n = bool(groups and groups.axis == "n")
+        arrays = array_traits(self.epilogue, gap_channels, not is_uneven, not splits_n)
         if self.listed:
             pairs = zip(arrays, self.listed.accesses, strict=True)
             arrays = tuple(array._replace(access=access) for array, access in pairs)
@@ -115,7 +116,7 @@ class Gemm:
             self.listed,
             self.sm_share,
             1 << min(self.k, 128).bit_length() >> 1,
-            self.n if self.n < MAX_TRIMMED_N and (groups or a.patches or b.patches) else 0,
+            self.n if self.n < MAX_TRIMMED_N and (groups or a.patches or b.patches) and not splits_n else 0,
         )
 
     @cached_property
@@ -145,8 +146,6 @@ class Gemm:
         is_wgrad = self.a.patches and self.a.patches.pitch
         if any(isinstance(x, PixelRows) and (is_wgrad or not x.as_columns()) for x in self.epilogue.arrays):
             return "an epilogue on pixels that are not evenly spaced"
-        if self.groups and self.groups.axis == "m":
-            return "groups that split M"
         return "a depthwise convolution" if self.a.patches and self.a.patches.depthwise else None
 
     def oriented(self, swap: bool | None) -> "Gemm":
@@ -159,7 +158,8 @@ class Gemm:
             raise ConfigError(f"swap=True cannot run {why}")
         graph = self.epilogue.graph.with_axes_moved({-1: -2, -2: -1})
         epilogue = self.epilogue.mapped(_transposed)._replace(graph=graph)
-        return replace(self, m=self.n, n=self.m, a=self.b, b=self.a, epilogue=epilogue)
+        groups = self.groups._replace(axis="n") if self.groups and self.groups.axis == "m" else self.groups
+        return replace(self, m=self.n, n=self.m, a=self.b, b=self.a, epilogue=epilogue, groups=groups)
 
 
 def _transposed(array: Tensor) -> Tensor:

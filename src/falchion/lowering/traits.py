@@ -161,16 +161,17 @@ class ArrayTraits(NamedTuple):
 
 
 def array_traits(
-    epilogue: Epilogue, gap_channels: int, has_even_rows: bool = True
+    epilogue: Epilogue, gap_channels: int, has_even_rows: bool = True, has_even_columns: bool = True
 ) -> tuple[ArrayTraits, ...]:
     """One for each input node, then one for each result.
 
-    `gap_channels` is 0 unless columns have gaps. With `has_even_rows`, chunks start on multiples of 16 rows.
+    `gap_channels` is 0 unless columns have gaps. With `has_even_rows`, chunks start on multiples of 16 rows,
+    and with `has_even_columns` on multiples of their width.
     """
 
     def is_aligned(x: Tensor) -> bool:
         """Whether every chunk's rows start on a vector."""
-        return x.has_aligned_rows and not gap_channels * x.dtype.size % VECTOR_BYTES
+        return has_even_columns and x.has_aligned_rows and not gap_channels * x.dtype.size % VECTOR_BYTES
 
     def pixel_run(x: Tensor) -> int:
         return vector_length(x.planes) if isinstance(x, PixelColumns) else 0
@@ -230,7 +231,7 @@ class Traits(NamedTuple):
     precision: str | None
     bound: tuple[str, ...]
     batch_rank: int
-    grouped_axis: str | None  # "m" or "k"
+    grouped_axis: str | None  # "m", "n" or "k"
     listed: ListLayout | None
     sm_share: int | None  # As in `Gemm`.
     depth: int  # K, rounded down to a power of two, and at most 128.
@@ -239,6 +240,11 @@ class Traits(NamedTuple):
     @property
     def operands(self) -> tuple[OperandTraits, OperandTraits]:
         return self.a, self.b
+
+    @property
+    def grouped_side(self) -> int | None:
+        """The operand whose rows the groups divide among them, if they split M or N."""
+        return {"m": 0, "n": 1}.get(self.grouped_axis or "")
 
     @property
     def patches(self) -> list[PatchTraits]:

@@ -9,6 +9,7 @@ from typing import NamedTuple, TypeVar
 import numpy as np
 
 from falchion.codegen.families import FAMILIES, kernel_for
+from falchion.codegen.headers import user_folders
 from falchion.codegen.kernel import STEP_BYTES, Kernel, can_transform
 from falchion.codegen.schedule import Schedule, schedule_for
 from falchion.core.config import Config
@@ -40,6 +41,8 @@ PREFERENCE = 1.04
 SMALL_TILE = 128 * 64
 # With more rows than this, a matmul has enough tiles of either orientation.
 MOST_SWAPPED_ROWS = 512
+# And likewise a group with more rows than this, on average.
+MOST_SWAPPED_TOKENS = 48
 # In a table, these values of split_k stand for as many slices as fill the GPU, or as fit a cluster.
 FILLING, IN_CLUSTER = 2, 3
 
@@ -226,6 +229,10 @@ def workloads(lowered: Lowered | LoweredList, wanted: Config) -> list[tuple[bool
 def _may_gain_from_swap(gemm: Gemm) -> bool:
     """A tile's width has finer steps than its height, epilogues suit rows, and only A is transformed."""
     may_gain = gemm.m < gemm.n and gemm.m <= (127 if gemm.a.patches or gemm.b.patches else MOST_SWAPPED_ROWS)
+    if gemm.extents.grouped_axis == "m":
+        if user_folders():  # They may hold copies of headers from before groups could be swapped.
+            return False
+        may_gain = gemm.m <= MOST_SWAPPED_TOKENS * gemm.extents.batch
     for x in gemm.epilogue.arrays:
         may_gain = may_gain or (x.strides[-2] == 1 and not x.has_contiguous_rows)
     may_transform_b = gemm.b.prologue or gemm.b.tensor.dtype.size < gemm.a.tensor.dtype.size

@@ -44,6 +44,8 @@ _PTX_NAMES = {F32: "tf32", I8: "s8", U8: "u8"}
 
 # Layers have few channels and many pixels, so more shapes are needed to fill the waves.
 CONVOLUTION_TILES = [(256, 64), (256, 16), (64, 192), (192, 128)]
+# For swapped groups: an expert's weights as the rows, and its few tokens as the columns.
+FEW_TOKEN_TILES = [(m, n) for m in (256, 128, 64) for n in (64, 32, 16)]
 # A matmul of about one wave needs a width that leaves few SMs idle.
 FILLING_TILES = [
     (128, 224), (128, 176), (128, 160), (128, 144), (128, 112), (128, 80), (192, 128), (192, 96), (192, 64),
@@ -108,6 +110,9 @@ class Sm90(Kernel):
     @classmethod
     def tiles(cls, traits: Traits, target: Target, schedule: str) -> list[Tile]:
         tiles = super().tiles(traits, target, schedule)
+        if traits.grouped_axis == "n" and not can_transform(traits):
+            depth = tiles[0][2]
+            return [(*sides, k) for sides in FEW_TOKEN_TILES for k in (depth, 2 * depth)]
         if traits.patches or traits.grouped_axis:
             depth, n = tiles[0][2], traits.fixed_n
             tiles += [(*sides, depth) for sides in CONVOLUTION_TILES if traits.patches]
@@ -205,8 +210,12 @@ class Sm90(Kernel):
 
     @property
     def stores_with_tma(self) -> bool:
-        """Under split-K only the reduction kernel stores, and nothing there would hide TMA's latency."""
-        return self.has_whole_tiles and not (self.traits.gaps(0) or self.traits.gaps(1))
+        """Under split-K only the reduction kernel stores, and nothing there would hide TMA's latency.
+
+        Nor can TMA clip at a gap or at a group's last column.
+        """
+        traits = self.traits
+        return self.has_whole_tiles and not (traits.gaps(0) or traits.gaps(1) or traits.grouped_axis == "n")
 
     @property
     def may_reduce_in_cluster(self) -> bool:
@@ -295,10 +304,10 @@ class Sm90(Kernel):
         return math.gcd(128, ((patches and patches.pitch) or 0) * self.operands[side].dtype.size)
 
     def has_edge_map(self, side: int) -> bool:
-        """Not for groups that split M, whose tiles start anywhere, nor in a list, whose table is large."""
+        """Not for a group's rows, whose tiles start anywhere, nor in a list, whose table is large."""
         traits = self.traits
         is_plain = traits.operands[side].is_plain and not traits.listed
-        return is_plain and (side, traits.grouped_axis) != (0, "m") and not self.operands[side].mn_major
+        return is_plain and side != traits.grouped_side and not self.operands[side].mn_major
 
     def loader_member(self, gemm: Gemm, side: int, tensor: Tensor) -> Member:
         operand, box, rounds = gemm.operands[side], self._box(side, tensor.dtype), tensor.dtype is F32

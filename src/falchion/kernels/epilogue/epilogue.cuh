@@ -24,6 +24,11 @@ FL_DEVICE void close_gaps(const Gaps& gaps, int& first, int& left) {
   left = lesser(left, gaps.channels - tap.remainder);
 }
 
+// One past the last column that a tile may store.
+FL_DEVICE int column_end(const Params& p, const Work& work) {
+  return Config::groups_split_n ? work.group.end : p.n;
+}
+
 // The warp holds `Strips` of 16 rows by `Columns`, each `StripPitch` rows below the last.
 template <class Fusion, int Strips, int StripPitch, int Columns>
 struct WarpEpilogue {
@@ -40,7 +45,7 @@ struct WarpEpilogue {
   FL_DEVICE Chunk chunk(const P& p, const Work& work, int i) const {
     const Position corner =
         work.tile.moved(row + i / per_strip * StripPitch, column + i % per_strip * Config::chunk_columns);
-    Chunk chunk = {corner, row_end(p, work) - corner.row, p.n - corner.column, staging,
+    Chunk chunk = {corner, row_end(p, work) - corner.row, column_end(p, work) - corner.column, staging,
                    i,      work.group.is_vacant};
     if constexpr (Config::row_gaps) close_gaps(p.gaps, chunk.corner.row, chunk.rows_left);
     if constexpr (Config::column_gaps) close_gaps(p.gaps, chunk.corner.column, chunk.columns_left);

@@ -1,5 +1,5 @@
 // Assigns the tiles of a grouped GEMM to clusters, round robin. The group is the GEMM's only batch axis. Its
-// range along M or K comes from offsets that only the device reads.
+// range along M or K, or along N after a swap, comes from offsets that only the device reads.
 //
 // Each offset is clamped between the previous one and the total, so even with bad offsets the ranges are in
 // bounds and disjoint.
@@ -7,13 +7,17 @@
 #include "hw/memory.cuh"
 #include "schedule/tiles.cuh"
 
+// A cluster's extent along the axis that the groups split.
+constexpr u32 group_tile_side =
+    Config::groups_split_n ? Config::tile_n * Config::cluster_n : Config::tile_m * Config::cluster_m;
+
 struct GroupScheduler {
   static constexpr bool reads_memory = true;
 
   u32 item = u32(hw::block_index()) / cluster_size;
   // Work items only increase, so one pass over the offsets serves all of a CTA's tiles.
   int group = -1, begin = 0, end = 0;
-  u32 first_item = 0;     // The group's first work item, where groups split M.
+  u32 first_item = 0;     // The group's first work item, where groups split M or N.
   const bool whole_warp;  // Whether all its lanes make the same calls.
 
   FL_DEVICE explicit GroupScheduler(const Params&, bool whole_warp = true) : whole_warp(whole_warp) {}
@@ -27,9 +31,10 @@ struct GroupScheduler {
   }
 
   // A group's tiles start at its own first row. Rows past the last offset form one extra, vacant group.
+  // Where groups split N, the rows here are the GEMM's columns, and the host's schedule is transposed too.
   template <class Schedule>
   FL_DEVICE bool find_among_rows(const Schedule& s, u32 tile, int rank, Work& work) {
-    constexpr u32 height = Config::tile_m * Config::cluster_m;
+    constexpr u32 height = group_tile_side;
     u32 rows = (end - begin + height - 1) / height;
     FL_NO_UNROLL
     while (group < s.groups && tile - first_item >= rows * s.columns) {
@@ -46,9 +51,11 @@ struct GroupScheduler {
     const int column = band.quotient % 2 ? s.columns - 1 - across : across;
 
     const bool vacant = group == s.groups;
-    Position position = {{group - vacant}, begin, 0};
-    position = position.moved((row * Config::cluster_m + rank % Config::cluster_m) * Config::tile_m,
-                              (column * Config::cluster_n + rank / Config::cluster_m) * Config::tile_n);
+    constexpr bool swapped = Config::groups_split_n;
+    const int m = swapped ? column : row, n = swapped ? row : column;
+    Position position = {{group - vacant}, swapped ? 0 : begin, swapped ? begin : 0};
+    position = position.moved((m * Config::cluster_m + rank % Config::cluster_m) * Config::tile_m,
+                              (n * Config::cluster_n + rank / Config::cluster_m) * Config::tile_n);
     work = {position, 0, vacant ? 1 : s.steps, false, 0, {begin, end, 0, vacant}};
     return true;
   }
@@ -69,7 +76,8 @@ struct GroupScheduler {
 
   template <class Schedule>
   FL_DEVICE bool find(const Schedule& s, u32 tile, int rank, Work& work) {
-    return Config::groups_split_m ? find_among_rows(s, tile, rank, work) : find_along_k(s, tile, rank, work);
+    constexpr bool splits_k = !Config::groups_split_m && !Config::groups_split_n;
+    return splits_k ? find_along_k(s, tile, rank, work) : find_among_rows(s, tile, rank, work);
   }
 
   template <class Schedule>
