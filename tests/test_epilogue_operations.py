@@ -55,6 +55,8 @@ FLOAT_GROUPS = {
         "multiply": (operator.mul, torch.mul, 0.5, 0),
         "divide": (operator.truediv, torch.div, 1, 0),
         "power": (operator.pow, torch.pow, 4, 0),
+        "sin": (lambda x, y: fl.sin(x), lambda x, y: x.sin(), 2, 0),
+        "cos": (lambda x, y: fl.cos(x), lambda x, y: x.cos(), 2, 0),
         "negative": (lambda x, y: -x, lambda x, y: -x, 0, 0),
         "absolute": (lambda x, y: fl.abs(x), lambda x, y: x.abs(), 0, 0),
         "rint": (lambda x, y: fl.round(x), lambda x, y: x.round(), 0, 0),
@@ -134,6 +136,58 @@ def test_division_and_square_root_are_correctly_rounded(device):
     quotient, root = apply_all([operator.truediv, lambda x, y: fl.sqrt(abs(x))], x, y, device)
     np.testing.assert_array_equal(quotient.view(np.int32), (x / y).view(np.int32))
     np.testing.assert_array_equal(root, np.sqrt(abs(x)))
+
+
+def test_sine_and_cosine_of_every_size_of_angle(device):
+    x = np.random.default_rng(3).integers(0, 0x7F800000, (200, 64), np.int32).view(np.float32)
+    x[0] = np.arange(64) * (np.pi / 2)
+    x[1, 0] = 16367173 * 2.0**72  # No f32 is nearer to a multiple of pi / 2.
+    functions = [lambda x, y: fl.sin(-x), lambda x, y: fl.cos(x)]
+    sine, cosine = apply_all(functions, x, x, device)
+    np.testing.assert_allclose(sine, np.sin(-x.astype(np.float64)), rtol=2**-22, atol=0)
+    np.testing.assert_allclose(cosine, np.cos(x.astype(np.float64)), rtol=2**-22, atol=0)
+
+
+def test_take_clamps_its_index_in_an_epilogue_and_a_prologue(device):
+    rng = np.random.default_rng(4)
+    x, w = rng.integers(-3, 4, (9, 32)).astype(np.float16), rng.integers(-3, 19, (32, 24)).astype(np.int8)
+    codes, table = rng.integers(-4, 5, 16).astype(np.float16), rng.normal(size=100).astype(np.float32)[::-2]
+    got = fl.matmul(
+        x,
+        w,
+        prologue_b=lambda w, codes: fl.take(codes, w),
+        epilogue=lambda z, table: fl.take(table, z.astype("i64") << 40 >> 40).astype("f32"),
+        args={"codes": codes, "table": table},
+        device=device,
+    )
+    exact = x.astype(int) @ codes[w.clip(0, 15)].astype(int)
+    assert exact.min() < 0 and exact.max() > 49
+    np.testing.assert_array_equal(got, table[exact.clip(0, 49)])
+    np.testing.assert_array_equal(fl.take(table, exact), got)
+
+
+@pytest.mark.parametrize("groups", [1, 8])
+def test_take_after_a_convolution(device, groups):
+    rng = np.random.default_rng(5)
+    x, w = (rng.integers(-2, 3, s).astype(np.float16) for s in [(2, 8, 5, 6), (8, 8 // groups, 3, 3)])
+    fusion = {"epilogue": lambda z, t: fl.take(t, z.astype("i32")), "args": {"t": x[0, :, 0, 0]}}
+    got = fl.conv2d(x, w, groups=groups, layout="NCHW", device=device, **fusion)
+    exact = F.conv2d(*(torch.from_numpy(v).double() for v in (x, w)), groups=groups).long().numpy()
+    np.testing.assert_array_equal(got, x[0, :, 0, 0][exact.clip(0, 7)])
+
+
+@pytest.mark.parametrize(
+    ("epilogue", "message"),
+    [
+        (lambda z, t, m: fl.take(t, z), "has type float32; expected integers"),
+        (lambda z, t, m: fl.take(t * 2, 1), "straight from args"),
+        (lambda z, t, m: fl.take(m, 1), r"shape \(2, 2\); expected a vector"),
+    ],
+)
+def test_take_refuses(epilogue, message):
+    m = np.ones((2, 2), np.float32)
+    with pytest.raises(fl.Error, match=message):
+        fl.matmul(m, m, epilogue=epilogue, args={"t": m[0], "m": m}, device="cpu")
 
 
 def test_float_comparisons_and_floor_division(device):

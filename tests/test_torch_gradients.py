@@ -53,7 +53,9 @@ def unary(ours, theirs):
     return lambda x, y: ours(x), lambda x, y: theirs(x)
 
 
-SAME_NAMES = "floor ceil trunc exp log sqrt rsqrt erf tanh sigmoid silu gelu hardswish relu leaky_relu"
+SAME_NAMES = (
+    "floor ceil trunc exp log sin cos sqrt rsqrt erf tanh sigmoid silu gelu hardswish relu leaky_relu"
+)
 DERIVATIVES = {
     "add": (operator.add,) * 2,
     "subtract": (operator.sub,) * 2,
@@ -104,6 +106,21 @@ def test_derivatives_at_kinks_ties_and_poles(name):
     got = torch.autograd.grad(z.sum(), (x, y))
     expected = torch.autograd.grad(theirs(x, y).sum(), (x, y), materialize_grads=True)
     torch.testing.assert_close(got, expected, rtol=1e-12, atol=1e-14, equal_nan=True)
+
+
+@pytest.mark.parametrize("device", ON_CPU_AND_GPU)
+def test_a_table_gets_the_gradients_of_its_look_ups(device):
+    def ours(x, w, table):
+        epilogue = lambda z, t: fl.take(t, (3 * z).astype("i32")) * fl.sin(z) + t  # noqa: E731
+        return fl.torch.linear(x, w, epilogue=epilogue, args={"t": table})
+
+    def theirs(x, w, table):
+        z = F.linear(x, w)
+        return table[(3 * z).round().long().clamp(0, 5)] * z.sin() + table
+
+    inputs = tensors((2, 10, 3), (6, 3), (6,), device=device)
+    check(ours, theirs, inputs)
+    check(torch.compile(ours, fullgraph=True, backend="aot_eager"), theirs, inputs)
 
 
 def swiglu(z):

@@ -19,6 +19,7 @@ class Node:
     index      the element's coordinate along axis `detail`, a negative number
     nibble     the low or, where `args[1]` is odd, the high half of the byte `args[0]`; signed if `detail`
     cuda       `code`, a C++ function of `args`
+    take       element `args[0]`, clamped, of the vector whose name among the call's arguments is `code`
     pick       the even (`detail` 0) or odd (1) columns of `args[0]`
     interleave `args[0]` in the even columns and `args[1]` in the odd; nothing picks from it again
 
@@ -37,6 +38,11 @@ class Node:
     def scalar_name(self) -> str:
         """A scalar's member of `Params`. A kernel may read one float as both f32 and f64."""
         return f"scalar{self.detail}{'_f64' * (self.dtype is F64)}"
+
+
+def table_member(name: str) -> str:
+    """A table's member of `Params::bound`. Users cannot bind such a name, and theirs is no C++."""
+    return f"Table{name.encode().hex()}"
 
 
 @dataclass(frozen=True)
@@ -65,6 +71,11 @@ class Graph:
     @cached_property
     def has_reduction(self) -> bool:
         return any(result.reduction for result in self.results)
+
+    @cached_property
+    def tables(self) -> tuple[str, ...]:
+        """The names of the arguments that it looks values up in."""
+        return tuple(dict.fromkeys([node.code for node in self.nodes if node.op == "take"]))
 
     def with_axes_moved(self, moved: Mapping[int, int]) -> "Graph":
         """Renumbers the axes of its coordinates and reductions."""

@@ -41,7 +41,9 @@ class CpuCall:
     def __init__(self, problem: Problem) -> None:
         self.problem = problem
         self.workspace_bytes = problem.scratch_bytes
-        self._passes = [CpuCall(Problem.of_prologue(prologue)) for prologue in problem.prologues if prologue]
+        self._passes = [
+            CpuCall(Problem.of_prologue(x)._replace(bound=problem.bound)) for x in problem.prologues if x
+        ]
         if any(node.op == "cuda" for node in problem.epilogue.graph.nodes):
             raise DeviceError(f"a function uses fl.cuda, but {edits.NO_CPP}")
 
@@ -76,12 +78,13 @@ class CpuCall:
         else:
             exact = _matmul(operation.k, read(operation.a), read(operation.b))
         accum, inputs = _rounded(problem, exact), [read(tensor) for tensor in problem.epilogue.inputs]
+        bound = {x.name: _view(x.value, pointers) for x in problem.bound if isinstance(x.value, Tensor)}
         if splits_m:
             owners = np.searchsorted(ends, np.arange(operation.shape[-2]), side="right")
-            results = evaluate(graph, accum[:1], [_own_rows(x, owners) for x in inputs], scalars)
+            results = evaluate(graph, accum[:1], [_own_rows(x, owners) for x in inputs], scalars, bound)
             results = [np.where((owners < len(ends))[:, None], x, np.zeros((), x.dtype)) for x in results]
         else:
-            results = evaluate(graph, accum, inputs, scalars)
+            results = evaluate(graph, accum, inputs, scalars, bound)
         # A result may be a view of an input that an earlier output overwrites.
         results[1:] = [result.copy() for result in results[1:]]
         for tensor, result in zip(outputs, results, strict=True):

@@ -87,7 +87,7 @@ class Adjoints:
 
     def _gated(self, node: Node, gradient: int) -> int:
         """An input with an operand is zero while that is."""
-        if not node.args:
+        if node.op != "input" or not node.args:
             return gradient
         dtype, is_read = computed_in(node.dtype), self.cast(node.args[0], BOOL, node.halved)
         return self.apply("where", dtype, node.halved, is_read, gradient, self.constant(0, dtype))

@@ -81,6 +81,14 @@ def log(f: Any, g: Any, y: Any, x: Any) -> tuple[Any, ...]:
     return (g / x,)
 
 
+def sin(f: Any, g: Any, y: Any, x: Any) -> tuple[Any, ...]:
+    return (g * f.cos(x),)
+
+
+def cos(f: Any, g: Any, y: Any, x: Any) -> tuple[Any, ...]:
+    return (-g * f.sin(x),)
+
+
 def sqrt(f: Any, g: Any, y: Any, x: Any) -> tuple[Any, ...]:
     return (g / (2 * y),)
 

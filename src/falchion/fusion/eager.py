@@ -10,7 +10,15 @@ from falchion.core.dtypes import F32, F64, DType, as_dtype
 from falchion.core.errors import ArgumentError
 from falchion.fusion import evaluation
 from falchion.fusion.dynamo import in_dynamo, untraced
-from falchion.fusion.operations import Array, as_number, check_bitcast, check_constant, partial_type, types_of
+from falchion.fusion.operations import (
+    Array,
+    as_number,
+    check_bitcast,
+    check_constant,
+    check_take,
+    partial_type,
+    types_of,
+)
 from falchion.fusion.shaping import ShapeRules
 
 
@@ -69,6 +77,14 @@ def bitcast(x: Any, dtype: Any) -> Any:
         return np.asarray(array).view(target.numpy)
 
     return on_host(view, x)
+
+
+def take(table: Any, index: Any) -> Any:
+    def look_up(table: Any, index: Any) -> Array:
+        check_take(np.shape(table), as_dtype(np.asarray(index).dtype, "the index of fl.take"))
+        return np.asarray(np.take(table, index, mode="clip"))
+
+    return on_host(look_up, table, index)
 
 
 def reduce(reduction: str, x: Any, axis: Any, keepdims: bool) -> Any:

@@ -1,12 +1,12 @@
 """Graphs evaluated with NumPy, by the rules that kernels follow."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from falchion.core.dtypes import BOOL, E4M3, F32, F64, DType, as_dtype
-from falchion.core.graph import Graph, Node
+from falchion.core.graph import Graph, Node, table_member
 from falchion.fusion.operations import OPERATIONS, REDUCERS, Array, constant_value
 
 
@@ -41,7 +41,9 @@ def reduce(reduction: str, x: Array, axes: tuple[int, ...], keepdims: bool) -> A
         return np.asarray(REDUCERS[reduction].combine.reduce(wide, axes, keepdims=keepdims)).astype(x.dtype)
 
 
-def evaluate(graph: Graph, accum: Array, inputs: Sequence[Array], scalars: Sequence[float]) -> list[Array]:
+def evaluate(
+    graph: Graph, accum: Array, inputs: Sequence[Array], scalars: Sequence[float], bound: Mapping[str, Array]
+) -> list[Array]:
     """Each result in its node's type, with the rank of `accum`. Inputs broadcast."""
     values: dict[int, Array] = {}
 
@@ -63,6 +65,8 @@ def evaluate(graph: Graph, accum: Array, inputs: Sequence[Array], scalars: Seque
             case "index":
                 count = np.arange(shape(node.halved)[node.detail], dtype=node.dtype.numpy)
                 return count.reshape(len(count), *[1] * (-1 - node.detail))
+            case "take":
+                return np.take(bound[table_member(node.code)], operands[0], mode="clip")
             case "pick":
                 return np.broadcast_to(operands[0], accum.shape)[..., node.detail :: 2]
             case "interleave":

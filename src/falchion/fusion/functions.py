@@ -14,6 +14,7 @@ __all__ = [
     "bitcast",
     "ceil",
     "clip",
+    "cos",
     "cuda",
     "erf",
     "exp",
@@ -35,8 +36,10 @@ __all__ = [
     "rsqrt",
     "sigmoid",
     "silu",
+    "sin",
     "sqrt",
     "sum",
+    "take",
     "tanh",
     "trunc",
     "where",
@@ -75,6 +78,8 @@ ceil = _unary("ceil", "Rounds up.")
 trunc = _unary("trunc", "Rounds toward zero.")
 exp = _unary("exp", "e to the power of `x`.")
 log = _unary("log", "The natural logarithm.")
+sin = _unary("sin", "The sine of an angle in radians, however large.")
+cos = _unary("cos", "The cosine of an angle in radians, however large.")
 sqrt = _unary("sqrt", "The square root.")
 rsqrt = _unary("rsqrt", "`1 / sqrt(x)`.")
 erf = _unary("erf", "The error function.")
@@ -130,6 +135,13 @@ def gelu(x: Any, approximate: str = "none") -> Any:
 def bitcast(x: Any, dtype: Any) -> Any:
     """The same bits as another type of the same size."""
     return x.bitcast(dtype) if isinstance(x, Value) else eager.bitcast(x, dtype)
+
+
+def take(table: Any, i: Any) -> Any:
+    """`table[i]`, for a vector in `args` and integers, which are clamped to its ends."""
+    if isinstance(table, Value) or isinstance(i, Value):
+        return Value("take", (table, i))
+    return eager.take(table, i)
 
 
 def index(axis: int) -> Any:

@@ -38,6 +38,7 @@ class Part(NamedTuple):
 
     output: str  # Of a pass.
     views: tuple[tuple[Tensor, Shape], ...]  # What `strided_views` gives for that use.
+    indices: str = ""  # For a table, the output that says which of its elements each value belongs to.
 
 
 class Backward(NamedTuple):
@@ -48,7 +49,7 @@ class Backward(NamedTuple):
 
     @property
     def reads(self) -> set[str]:
-        return {name for each in self.passes for name, _ in each.epilogue.reads}
+        return {name for each in self.passes for name in each.epilogue.names}
 
 
 @dataclass
@@ -74,6 +75,7 @@ class Gradient:
         self.reads = [(self.names[read.tensor.slot], read.route) for read in self.trace.reads]
         leaves = {at: node for at, node in enumerate(graph.nodes) if node.op in ("accum", "input")}
         named = {at: ACCUM if x.op == "accum" else self.reads[x.detail][0] for at, x in leaves.items()}
+        named |= {at: node.code for at, node in enumerate(graph.nodes) if node.op == "take"}
         self.targets = {at: name for at, name in named.items() if name in self.wanted}
         self.accum = [at for at, name in named.items() if name == ACCUM]
         self.adjoints = adjoints = Adjoints(graph)
@@ -237,7 +239,7 @@ class _Writer:
             node = self.adjoints.nodes[at]
             if self.plan.targets[at] == name == ACCUM:
                 yield Result(gradient), self.plan.accum_gradient_type, self.plan.gemm_shape, ()
-            elif self.plan.targets[at] == name:
+            elif self.plan.targets[at] == name and node.op == "input":
                 tensor, route = self.trace.reads[node.detail]
                 yield Result(gradient, halved=node.halved), tensor.dtype, tensor.shape, route
 
@@ -247,7 +249,7 @@ class _Writer:
         return is_whole and all(view.kind in ("reshape", "broadcast") for view in route)
 
     def backward(self, given: Sequence[int]) -> Backward:
-        plan, results = self.plan, self.trace.graph.results
+        plan, results, nodes = self.plan, self.trace.graph.results, self.adjoints.nodes
         seeds = self.seeds(given)
         if plan.saves_slopes:
             gradients = self.from_slopes(seeds)
@@ -265,11 +267,19 @@ class _Writer:
         aliases = {}
         for name in sorted(plan.wanted):  # Accum is the first.
             uses = list(self.uses(name, gradients))
-            if len(uses) == 1 and self.is_in_order(*uses[0][2:]) and uses[0][:2] in whole:
+            looked_up = [at for at in gradients if plan.targets[at] == name and nodes[at].op == "take"]
+            if len(uses) == 1 and self.is_in_order(*uses[0][2:]) and uses[0][:2] in whole and not looked_up:
                 aliases[name] = whole[uses[0][:2]]
                 continue
             whole |= {use[:2]: ACCUM for use in uses if name == ACCUM}
             parts[name] = []
+            for at in looked_up:
+                pair = [
+                    (Result(x, halved=nodes[at].halved), nodes[x].dtype)
+                    for x in (gradients[at], *nodes[at].args)
+                ]
+                values, index = [outputs.setdefault(x, f"%part{len(outputs)}") for x in pair]
+                parts[name].append(Part(values, (), index))
             for result, dtype, shape, route in uses:
                 views = strided_views(shape, route)
                 axes = [

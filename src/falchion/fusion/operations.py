@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 
 from falchion.core.dtypes import BOOL, DTYPES, F32, F64, I32, I64, U32, DType, as_dtype
 from falchion.core.errors import ArgumentError, ArgumentTypeError
-from falchion.core.graph import Node
+from falchion.core.graph import Node, table_member
 from falchion.fusion import derivatives as d
 from falchion.fusion.derivatives import Derivative
 
@@ -126,6 +126,8 @@ OPERATIONS: dict[str, Elementwise] = {
     **{ufunc.__name__: _rounding(ufunc) for ufunc in (np.rint, np.floor, np.ceil, np.trunc)},
     "exp": _function(np.exp, "exp{f}({0})", d.exp),
     "log": _function(np.log, "log{f}({0})", d.log),
+    "sin": _function(np.sin, "math::sin({0})", d.sin),
+    "cos": _function(np.cos, "math::cos({0})", d.cos),
     "sqrt": _function(np.sqrt, "math::sqrt({0})", d.sqrt),
     "rsqrt": _function(lambda x: 1 / np.sqrt(x), "math::rsqrt({0})", d.rsqrt),
     "erf": _function(lambda x: _each(math.erf, x), "math::erf({0})", d.erf),
@@ -226,6 +228,16 @@ def check_bitcast(source: DType, target: DType) -> None:
         )
 
 
+def check_take(table: Sequence[int], index: DType) -> None:
+    """`table` is its shape."""
+    if len(table) != 1 or not table[0]:
+        raise ArgumentError(f"the table of fl.take has shape {table}; expected a vector that is not empty")
+    if index.is_float or index is BOOL:
+        raise ArgumentTypeError(
+            f'the index of fl.take has type {index.numpy}; expected integers, as .astype("i32") gives'
+        )
+
+
 def check_constant(number: Number) -> Number:
     if isinstance(number, int) and abs(number) > sys.float_info.max:
         raise ArgumentError(
@@ -261,6 +273,8 @@ def cpp_expression(nodes: Sequence[Node], node: Node) -> str:
         return f"widen(bit_cast<{name}>(convert<{nodes[node.args[0]].dtype.name}>({operands[0]})))"
     if node.op == "nibble":
         return f"math::nibble<{str(bool(node.detail)).lower()}>({operands[0]}, {operands[1]})"
+    if node.op == "take":
+        return f"math::take(p.bound.{table_member(node.code)}, {operands[0]})"
     if node.op == "cuda":
         return f"widen(convert<{name}>(Wide<{name}>({node.code}({', '.join(operands)}))))"
     operation = OPERATIONS[node.op]

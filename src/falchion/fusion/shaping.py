@@ -47,7 +47,7 @@ class ShapeRules(NamedTuple):
 
     def after(self, op: str, operands: Sequence[Any], detail: Sequence[Any]) -> Shape:
         """For any step. An operand is a shape or a number."""
-        shape = self.broadcast(op, [x for x in operands if isinstance(x, tuple)])
+        shape = self.broadcast(op, [x for x in operands[op == "take" :] if isinstance(x, tuple)])
         if op in REDUCERS:
             return self.reduce(op, shape, *detail)[0]
         return getattr(self, op)(shape, *detail)[0] if op in ("reshape", "permute", "subscript") else shape

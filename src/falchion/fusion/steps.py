@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from falchion.core.blocked import Blocked
 from falchion.core.dtypes import BOOL, F32, F64, I32, DType, as_dtype
 from falchion.core.errors import ArgumentError, ArgumentTypeError
 from falchion.core.graph import Node, Result
@@ -20,6 +21,7 @@ from falchion.fusion.operations import (
     TIE_VARIANTS,
     Number,
     check_bitcast,
+    check_take,
     common_type,
     partial_type,
     types_of,
@@ -140,6 +142,16 @@ def _unless_zero(builder: Builder, scalar: Term, array: Term) -> Term:
     return _elementwise("where", builder, scalar, array, 0)
 
 
+def _take(builder: Builder, table: Term, index: Term) -> Term:
+    if table.op != "input" or table.operands or isinstance(table.detail, Blocked):
+        raise ArgumentError(
+            "the table of fl.take is computed or blocked; expected a vector straight from args"
+        )
+    check_take(table.shape, index.dtype)
+    name = next(name for name, x in builder.shapes.args.items() if x is table.detail)
+    return builder.combine("take", table.dtype, [index], name)
+
+
 def _cuda(builder: Builder, *given: Any) -> Term:
     *terms, expression, dtype, names = given
     if not isinstance(expression, str) or not expression.strip() or len(expression.splitlines()) > 1:
@@ -258,6 +270,7 @@ STEPS = {
     "index": StepRule(_index, 0, 1),
     "overwrite": StepRule(_overwrite, 2),
     "unless_zero": StepRule(_unless_zero, 2),
+    "take": StepRule(_take, 2),
     "cuda": StepRule(_cuda, None, 3),
     "expect": StepRule(_expect, details=2),
 }

@@ -103,6 +103,11 @@ class Pretraced:
     reads: tuple[tuple[str, Route], ...]  # For each input node, its array's name in `args`.
     results: tuple[Output, ...]
 
+    @property
+    def names(self) -> list[str]:
+        """Of the arrays that it needs."""
+        return list(dict.fromkeys([*[name for name, _ in self.reads], *self.graph.tables]))
+
     def bound(self, args: Mapping[str, Any]) -> Trace:
         reads = tuple([Read(args[name], route) for name, route in self.reads])
         return Trace(self.graph, reads, self.results, False, _no_tape)

@@ -10,7 +10,7 @@ from falchion import fusion
 from falchion.core.blocked import Blocked, stored
 from falchion.core.dtypes import F32, F64, FP8, DType
 from falchion.core.errors import ArgumentError, ArgumentTypeError, did_you_mean
-from falchion.core.graph import Graph
+from falchion.core.graph import Graph, table_member
 from falchion.core.problem import Copy, Operation, Problem
 from falchion.core.prologue import Bound, Prologue, arriving_type, check_identifier
 from falchion.core.tensor import Tensor, Workspace
@@ -128,7 +128,10 @@ class Tracing:
     ) -> Problem:
         problem = epilogue.problem(operation, outputs, precision, self.workspace.used)
         copies = (*self.copies, *problem.copies_before)
-        return problem._replace(prologues=self.prologues, bound=self.bound, copies_before=copies)
+        graphs, args = [epilogue.graph, *[x.graph for x in self.prologues if x]], self._args | self._bound
+        tables = {name: args[name] for graph in graphs for name in graph.tables}
+        bound = [Bound(table_member(name), x, False) for name, x in tables.items() if isinstance(x, Tensor)]
+        return problem._replace(prologues=self.prologues, bound=(*self.bound, *bound), copies_before=copies)
 
     def _bound_value(self, key: BoundName, value: Argument) -> Bound:
         check_identifier(key.name, "a bound value")

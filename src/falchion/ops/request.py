@@ -15,6 +15,7 @@ from falchion.core.dtypes import BF16, FP8, HALF, I32, INT8, DType, as_dtype
 from falchion.core.errors import ArgumentError, ArgumentTypeError
 from falchion.core.memo import cached_property
 from falchion.core.problem import Problem, ProblemList, accumulator_type, check_precision, problems_in
+from falchion.core.prologue import Prologue
 from falchion.core.tensor import Tensor
 from falchion.devices.base import Prepared
 from falchion.fusion.tracer import Output
@@ -146,18 +147,25 @@ class Request:
         operator, args = self.signature.operator, self._arguments()
         self._trace_prologues(epilogue, self.tensors[: len(operator.operands)], args)
         self.operation, self.shape = operator.describe(*self.hooks.operands)
-        (a, b), shape, convolution = self.operation.operands, self.shape, self._convolution
+        a, b = self.operation.operands
         accumulator_type(a.dtype, b.dtype, operator.operands)  # Refuses a pair that cannot be multiplied.
         check_precision(self.signature.precision, a.dtype, b.dtype)
-        for name, array in args.items() if convolution and convolution.channels_first else ():
-            is_vector = isinstance(array, Tensor) and len(array.shape) == 1 and array.shape != (1,)
-            if isinstance(array, Tensor) and is_vector and name in self.hooks.taken:
-                raise ArgumentError(
-                    f"{self.names[array.slot]} has shape {array.shape}, which would lie along the width of "
-                    f"an NCHW array such as {shape}; expected {(*array.shape, 1, 1)} for a value per channel"
-                )
-        self._trace_epilogue(self.hooks.epilogue_args)
+        try:
+            self._trace_epilogue(self.hooks.epilogue_args)
+        finally:  # This says more than the tracer's refusal to broadcast.
+            if self._convolution and self._convolution.channels_first:
+                self._check_no_vector(args)
         return self.trace.results, self.trace.single
+
+    def _check_no_vector(self, args: dict[Any, Any]) -> None:
+        graphs = [x.graph for x in self.traced if isinstance(x, Prologue | fusion.Trace)]
+        broadcast = self.hooks.taken.difference(*[graph.tables for graph in graphs])
+        for name, x in args.items():
+            if name in broadcast and isinstance(x, Tensor) and len(x.shape) == 1 and x.shape != (1,):
+                raise ArgumentError(
+                    f"{self.names[x.slot]} has shape {x.shape}, which would lie along the width of "
+                    f"an NCHW array such as {self.shape}; expected {(*x.shape, 1, 1)} for a value per channel"
+                )
 
     @property
     def _convolution(self) -> Convolution | None:

@@ -24,7 +24,7 @@ from falchion.ops.dispatch import MAX_PREPARED_CALLS
 from falchion.torch.fake import Invocation, fake_results
 from falchion.torch.fused_plan import Plan, plan_of
 from falchion.torch.registry import define
-from falchion.torch.scatter import scattered, sums_by_group
+from falchion.torch.scatter import scattered, sums_by_group, sums_by_index
 from falchion.torch.sites import CallSite
 from falchion.torch.stored_calls import run_fused
 
@@ -34,15 +34,11 @@ REQUEST_VERSION = 1
 
 
 def _arguments(plan: Plan, epilogue: Pretraced, arrays: Sequence[Tensor], scalars: Sequence[Any]) -> Any:
-    args: dict[str, Any] = dict(zip(_names_read(epilogue), arrays, strict=True))
+    args: dict[str, Any] = dict(zip(epilogue.names, arrays, strict=True))
     for name, x in args.items():
         if name[0] == "%" and x.ndim in (1, 3):  # It would be taken for a value per channel, or per group.
             args[name] = x[None]
     return {"epilogue": epilogue, "args": args | dict(zip(plan.scalar_names, scalars, strict=True))}
-
-
-def _names_read(epilogue: Pretraced) -> list[str]:
-    return list(dict.fromkeys([name for name, _ in epilogue.reads]))
 
 
 @CallSite
@@ -76,7 +72,7 @@ def _channels_last(epilogue: Pretraced) -> Pretraced | None:
 
 
 def _run(plan: Plan, step: Pass, arrays: Mapping[str, Tensor], scalars: Sequence[Any], like: Tensor) -> Any:
-    read, shape = [arrays[name] for name in _names_read(step.epilogue)], plan.gradient.gemm_shape
+    read, shape = [arrays[name] for name in step.epilogue.names], plan.gradient.gemm_shape
     if step.reruns_gemm:
         return _with_gemm([*[arrays[x] for x in plan.operands], *read], plan, step.epilogue, scalars=scalars)
     tensors = [like, like, *[arrays["%offsets"] for _ in range(plan.gradient.splits_m)], *read]
@@ -187,9 +183,11 @@ def run_backward(tensors: list[Tensor], bools: Any, ints: Any, floats: Any, size
         (dtype, shape), terms = forms[name], []
         if source := backward.aliases.get(name):  # A size that depends on data has turned out to be 1.
             terms.append((arrays | gradients)[source].reshape(shape).clone())
-        for output, views in backward.parts.get(name, ()):
+        for output, views, index in backward.parts.get(name, ()):
             x = arrays[output]
-            if plan.gradient.splits_m and name != ACCUM:
+            if index:
+                x = sums_by_index(x, arrays[index], shape[0])
+            elif plan.gradient.splits_m and name != ACCUM:
                 x = sums_by_group(x, views[0][0], arrays["%offsets"], len(shape) == 3 and shape[0] > 1)
             terms.append(scattered(x, views).reshape(shape))
         total = sum(terms[1:], terms[0]) if terms else tensors[0].new_zeros(shape, dtype=dtype)

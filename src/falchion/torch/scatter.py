@@ -30,6 +30,14 @@ def scattered(x: torch.Tensor, views: Sequence[tuple[Strided, Shape]]) -> torch.
     return x
 
 
+def sums_by_index(x: torch.Tensor, index: torch.Tensor, size: int) -> torch.Tensor:
+    """A table's gradient. On a GPU `index_put_` sorts, and so gives the same bits on every run."""
+    at = index.flatten().long().clamp(0, size - 1)
+    if not x.is_cuda:  # There it is `index_add_` that adds in order.
+        return x.new_zeros(size).index_add_(0, at, x.flatten())
+    return x.new_zeros(size).index_put_((at,), x.flatten(), accumulate=True)
+
+
 @CallSite
 def _column_sums(ones: torch.Tensor, x: torch.Tensor, offsets: torch.Tensor) -> Invocation:
     dtype = torch.promote_types(x.dtype, torch.float32)

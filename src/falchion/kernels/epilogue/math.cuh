@@ -3,6 +3,7 @@
 // they have no branch: the compiler can then interleave the elements.
 #pragma once
 #include "convert.cuh"
+#include "hw/memory.cuh"
 
 namespace math {
 
@@ -145,6 +146,39 @@ FL_DEVICE f32 one_plus_erf(f32 x) {
   return x > 0 ? 2 - tail : tail;
 }
 FL_DEVICE f64 one_plus_erf(f64 x) { return erfc(-x); }
+
+// sin(|x| + quarters * pi / 2). The built-in one has a branch and a loop for large angles. This does a
+// Payne-Hanek reduction for all: the mantissa times the 96 bits of 1 / (2 pi) that the exponent selects.
+FL_DEVICE f32 shifted_sine(f32 x, u32 quarters) {
+  const u32 per_radian[] = {0x28,       0xBE60DB93, 0x91054A7F, 0x09D5F47D,
+                            0x4D377036, 0xD8A5664F, 0x10E4107F, 0x9458EAF7};
+  const u32 bits = bit_cast<u32>(x), offset = (bits >> 23 & 255) - 126, mantissa = bits << 9 >> 9 | 1 << 23;
+  u64 words[4] = {}, parts[3];
+  FL_UNROLL
+  for (int i = 0; i < 5 * 4; ++i)
+    words[i % 4] = offset / 32 == i / 4 ? per_radian[i / 4 + i % 4] : words[i % 4];
+  FL_UNROLL
+  for (int i = 0; i < 3; ++i) parts[i] = mantissa * ((words[i] << 32 | words[i + 1]) << offset % 32 >> 32);
+  const u64 turns = (parts[0] << 32) + parts[1] + (parts[2] >> 32);
+
+  const bool is_reduced = fabsf(x) < 0.75f;
+  const f32 r = is_reduced ? fabsf(x) : fmaf(f32(i64(turns << 2)), 0x1.921fb6p-64f, x - x), square = r * r;
+  quarters += is_reduced ? 0 : u32((turns + (1ull << 61)) >> 62);
+  const f32 sine = fmaf(r * square, polynomial(square, -1 / 6.f, 1 / 120.f, -1 / 5040.f, 1 / 362880.f), r);
+  const f32 cosine = polynomial(square, 1, -0.5f, 1 / 24.f, -1 / 720.f, 1 / 40320.f, -1 / 3628800.f);
+  const f32 value = quarters & 1 ? cosine : sine;
+  return quarters & 2 ? -value : value;
+}
+FL_DEVICE f32 sin(f32 x) { return copysignf(1, x) * shifted_sine(x, 0); }
+FL_DEVICE f32 cos(f32 x) { return shifted_sine(x, 1); }
+FL_DEVICE f64 sin(f64 x) { return ::sin(x); }
+FL_DEVICE f64 cos(f64 x) { return ::cos(x); }
+
+// `table` is a vector in `p.bound`.
+template <class Table>
+FL_DEVICE auto take(const Table& table, i64 index) {
+  return widen(hw::load_global(table.data + lesser(greater(index, 0ll), table.size - 1) * table.strides[0]));
+}
 
 // Element `index` along a packed axis, from the byte that holds it.
 template <bool Signed>
