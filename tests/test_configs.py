@@ -24,7 +24,7 @@ HOPPER = TYPICAL[90]
 @pytest.mark.parametrize(
     ("fields", "message"),
     [
-        ({"family": "sm70"}, "family is 'sm70'"),
+        ({"family": "sm60"}, "family is 'sm60'"),
         ({"tile": (128, 128)}, "3 positive integers"),
         ({"tile": (128, 0, 64)}, "a side of tile is 0"),
         ({"stages": 2.0}, "stages is 2.0"),
@@ -64,8 +64,9 @@ def test_refusals_say_why(capability, dtype, fields, message):
 @pytest.mark.parametrize(
     ("capability", "dtype", "precision", "family"),
     [
-        (70, F16, None, "simt"),
-        (75, I8, None, "simt"),
+        (70, F16, None, "sm70"),
+        (70, I8, None, "simt"),
+        (75, I8, None, "sm75"),
         (86, BF16, None, "sm80"),
         (90, BF16, None, "sm90"),
         (90, F32, None, "simt"),

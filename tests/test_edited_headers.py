@@ -192,7 +192,7 @@ def test_copies_from_the_first_release_are_known_without_a_record(folder, capsys
     assert [line.split()[0] for line in lines[1:]] == ["Edited:"] * 2 + ["Warning:"] * 2
 
 
-@pytest.mark.parametrize("family", ["simt", "sm80", "sm90"])
+@pytest.mark.parametrize("family", ["simt", "sm70", "sm75", "sm80", "sm90"])
 @pytest.mark.parametrize("half", [0, 1])
 def test_headers_of_the_first_release_run_beside_the_current_ones(folder, kernel_device, family, half):
     """The halves part each mainloop from the header that it is paired with."""
@@ -207,14 +207,15 @@ def test_headers_of_the_first_release_run_beside_the_current_ones(folder, kernel
     np.testing.assert_array_equal(d, 4 * PRODUCT)
 
 
-@pytest.mark.parametrize("family", ["simt", "sm80", "sm90"])
+@pytest.mark.parametrize("family", ["simt", "sm70", "sm75", "sm80", "sm90"])
 def test_multiply_reaches_bound_values(folder, kernel_device, family, monkeypatch):
     anchor = "bool accumulate) {\n" if family == "sm90" else "const P& p = {}) {\n"
     statement = "*p.bound.seen.data = p.bound.value;"
     monkeypatch.setenv("FALCHION_DEVICE", kernel_device)
     name = f"mainloop/{family}.cuh"
     write(folder / name, (PACKAGED / name).read_text().replace(anchor, f"{anchor}{statement}\n"))
-    plan = fl.Gemm(element=np.float16, kernel_cc={"simt": 70, "sm80": 80, "sm90": 90}[family])
+    plan = fl.Gemm(element=np.float16, kernel_cc=70 if family == "simt" else int(family[2:]))
+    plan.opclass = "simt" if family == "simt" else "tensor_op"
     plan.bind(seen=fl.State((), "int64"), value=41)
     np.testing.assert_array_equal(plan.run(A, B).D, PRODUCT)
     assert plan.bound["seen"] == 41

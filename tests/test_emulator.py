@@ -47,7 +47,7 @@ def assert_product(d, a, b):
 
 @pytest.mark.parametrize("header", HEADERS, ids=lambda path: path.name)
 def test_everything_in_hw_has_an_emulated_version(header):
-    declared = r"^(?:FL_DEVICE \S+|constexpr \w+|struct|#define(?= (?:FL_UNROLL|FL_KERNEL|FL_WGMMA))) (\w+)"
+    declared = r"^(?:FL_DEVICE \S+|constexpr \w+|struct|#define(?= FL_(?:UNROLL|KERNEL|WGMMA|MMA_F))) (\w+)"
     names = set(re.findall(declared, header.read_text(), re.MULTILINE))
     emulated = (Path(emulator.__file__).parent / "hw" / header.name).read_text()
     assert names

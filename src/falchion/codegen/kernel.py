@@ -70,6 +70,8 @@ class Kernel(ABC):
 
     family: ClassVar[str]
     has_tensor_cores: ClassVar[bool] = True
+    # From this compute capability on, a newer family replaces it, and it runs only if a config names it.
+    replaced_from: ClassVar[float] = math.inf
     uses_tma: ClassVar[bool] = False
     is_persistent: ClassVar[bool] = False  # Whether each CTA stays on its SM and takes tile after tile.
     # The (M, N) of the tiles to consider, for each schedule. A short list means few compiles as sizes vary.
@@ -92,7 +94,7 @@ class Kernel(ABC):
             raise ConfigError(f"family {self.family!r} cannot run this problem: {why}")
         self._check_options()
 
-        type_a, type_b = self.multiplied_types(traits)
+        type_a, type_b = self.multiplied_types(traits, target)
         self.transform = None if self.pingpong else self.transform_of(traits, self.tile)
         self.threads = self._divide_tile(type_a)
         self.spare_registers = self.threads.registers - self.threads.accumulator_registers - WORKING_REGISTERS
@@ -128,24 +130,24 @@ class Kernel(ABC):
             return 'tensor cores would round f32 operands; ask for precision="tf32" or "3xtf32"'
         if traits.is_depthwise:
             return "a depthwise convolution has no matrices for tensor cores to multiply"
-        if cls.multiplied_types(traits)[0] is I16:
+        if cls.multiplied_types(traits, target)[0] is I16:
             return "tensor cores cannot accumulate 8-bit integers over an image's pixels"
         return None
 
     @classmethod
-    def multiplied_types(cls, traits: Traits) -> tuple[DType, DType]:
+    def multiplied_types(cls, traits: Traits, target: Target) -> tuple[DType, DType]:
         """The types that the mainloop reads. An operand of another type is widened first, which is exact."""
         a, b = traits.a.dtype, traits.b.dtype
         if a in HALF or b in HALF:
             return (a, a) if a in HALF else (b, b)
         # No instruction reads 8-bit operands whose K is not contiguous, and an image cannot be transposed.
         over_pixels = traits.reduces_over_pixels and not traits.is_depthwise
-        if a in FP8 and (over_pixels or not cls._multiplies_fp8(traits)):
+        if a in FP8 and (over_pixels or not cls._multiplies_fp8(traits, target)):
             return F16, F16
         return (I16, I16) if over_pixels and a in INT8 else (a, b)
 
     @classmethod
-    def _multiplies_fp8(cls, traits: Traits) -> bool:
+    def _multiplies_fp8(cls, traits: Traits, target: Target) -> bool:
         return False
 
     @classmethod
@@ -171,7 +173,7 @@ class Kernel(ABC):
     @classmethod
     def step_depth(cls, traits: Traits, target: Target, step_bytes: int = STEP_BYTES) -> int:
         """A K step holds one tap's channels at most, so few channels call for a shorter one."""
-        size = cls.multiplied_types(traits)[0].size
+        size = cls.multiplied_types(traits, target)[0].size
         if traits.patches and not traits.reduces_over_pixels:
             while step_bytes > 32 and not cls._suits_channels(traits.patches[0], step_bytes // size):
                 step_bytes //= 2

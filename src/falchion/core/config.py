@@ -7,7 +7,7 @@ import numpy as np
 
 from falchion.core.errors import ConfigError
 
-FAMILY_NAMES = ("sm90", "sm80", "simt")
+FAMILY_NAMES = ("sm90", "sm80", "sm75", "sm70", "simt")
 DIRECT = "direct"  # The family that runs convolutions with narrow groups, and not as a GEMM.
 SCHEDULES = ("cooperative", "pingpong")
 
@@ -16,7 +16,8 @@ SCHEDULES = ("cooperative", "pingpong")
 class Config:
     """Kernel choices. A field left as None is chosen by the cost model; any other is honoured or refused.
 
-    family     "sm90" (TMA and wgmma), "sm80" (cp.async and mma.sync) or "simt" (no tensor cores);
+    family     "sm90" (TMA and wgmma), "sm80" (cp.async and mma.sync), "sm75" and "sm70" (Turing's and
+               Volta's tensor cores) or "simt" (no tensor cores);
                for depthwise convolutions and narrow groups also "direct", whose tile is lines and channels
     tile       (m, n, k): the part of the result that a CTA computes, and the step along K
     stages     how many steps of operands shared memory holds

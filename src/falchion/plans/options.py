@@ -4,7 +4,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from falchion import tuner
-from falchion.codegen.families import FAMILIES
+from falchion.codegen.families import FAMILIES, families_for
 from falchion.core.config import FAMILY_NAMES, Config
 from falchion.core.dtypes import F32, FP8, HALF, INT8, DType
 from falchion.core.errors import ConfigError
@@ -19,7 +19,8 @@ BANDS: dict[Swizzle, int] = {
     for swizzle in Swizzle
     if swizzle is not Swizzle.ThreadblockSwizzleStreamK
 }
-_CLASS_FAMILIES = {OpcodeClass.Simt: ("simt",), OpcodeClass.TensorOp: ("sm90", "sm80")}
+_CLASS_FAMILIES = {OpcodeClass.Simt: ("simt",), OpcodeClass.TensorOp: ("sm90", "sm80", "sm75", "sm70")}
+_MULTISTAGE_FAMILIES = ("sm80", "sm75", "sm70", "simt")
 
 
 @dataclass(frozen=True)
@@ -80,7 +81,8 @@ class Options:
         allowed: dict[str, tuple[str, ...]] = {}
         if (capability := self.kernel_cc or self.cc) and capability < 90:
             name = "kernel_cc" if self.kernel_cc else "cc"
-            allowed[f"{name}={capability}"] = ("sm80", "simt") if capability >= 80 else ("simt",)
+            own = "sm80" if capability >= 80 else "sm75" if capability >= 75 else "sm70"
+            allowed[f"{name}={capability}"] = (own, "simt")
         if self.opclass:
             allowed[str(self.opclass)] = _CLASS_FAMILIES[self.opclass]
         if self.precision == "3xtf32":
@@ -89,7 +91,7 @@ class Options:
             allowed[f"a tile for {instruction.opcode_class}"] = _CLASS_FAMILIES[instruction.opcode_class]
         if self._schedule != "ScheduleAuto":
             multistage = self._schedule == "Multistage"
-            allowed[str(self.tile.kernel_schedule)] = ("sm80", "simt") if multistage else ("sm90",)
+            allowed[str(self.tile.kernel_schedule)] = _MULTISTAGE_FAMILIES if multistage else ("sm90",)
         if self.tile.tile_scheduler is TileSchedulerType.Persistent:
             allowed[str(self.tile.tile_scheduler)] = ("sm90",)
         families = [family for family in FAMILY_NAMES if all(family in some for some in allowed.values())]
@@ -134,7 +136,8 @@ class Options:
         capability = target.capability
         if self.kernel_cc and (self.kernel_cc > capability or self.kernel_cc == 90 != capability):
             raise ConfigError(f"kernel_cc is {self.kernel_cc}, and such kernels do not run on {target.arch}")
-        configs, refusals = self.configs(column_major), []
+        families, refusals = (None, *families_for(self.kernel_cc or self.cc or capability)), []
+        configs = [config for config in self.configs(column_major) if config.family in families]
         lowered = lower(problem, target)
         # The most useful error comes from a family that the GPU supports.
         usable = [

@@ -8,7 +8,7 @@ from typing import NamedTuple, TypeVar
 
 import numpy as np
 
-from falchion.codegen.families import FAMILIES, kernel_for
+from falchion.codegen.families import FAMILIES, families_for, kernel_for
 from falchion.codegen.headers import user_folders
 from falchion.codegen.kernel import STEP_BYTES, Kernel, can_transform
 from falchion.codegen.schedule import Schedule, schedule_for
@@ -205,7 +205,7 @@ class Ranking:
 def rankings(lowered: Lowered | LoweredList, wanted: Config) -> Iterator[tuple[Candidate, Ranking]]:
     """Each family that has any, with its best, from the fastest. Raises the first refusal if none has."""
     traits, refusal, any_found = lowered.main().traits, None, False
-    for family in _or(wanted.family, list(FAMILIES)):
+    for family in _or(wanted.family, families_for(lowered.target.capability)):
         if wanted.family or not FAMILIES[family].why_unavailable(traits, lowered.target):
             ranking = Ranking(lowered, family, wanted)
             if best := next(iter(ranking), None):

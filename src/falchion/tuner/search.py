@@ -5,7 +5,7 @@ from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
 
-from falchion.codegen.families import FAMILIES, kernel_for
+from falchion.codegen.families import FAMILIES, families_for, kernel_for
 from falchion.core.config import DIRECT, Config
 from falchion.core.errors import ConfigError
 from falchion.core.memo import Memo
@@ -88,10 +88,10 @@ def _default(lowered: Lowered | LoweredList, wanted: Config) -> tuple[Config, fl
 
 def _reason(lowered: Lowered | LoweredList, wanted: Config) -> str:
     (best, ranking), reasons = next(rankings(lowered, wanted)), []
-    for family, kind in FAMILIES.items():
+    for family in families_for(lowered.target.capability):
         if wanted.family or family == ranking.family:
             break
-        why = kind.why_unavailable(lowered.main().traits, lowered.target)
+        why = FAMILIES[family].why_unavailable(lowered.main().traits, lowered.target)
         reasons.append(f"Not {family}: {why or 'it lacks the config asked for'}.")
     estimate = best.estimates.describe(best.position)
     return " ".join([*reasons, f"The cost model's best of {len(ranking)} in {ranking.family}: {estimate}."])

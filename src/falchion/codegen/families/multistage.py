@@ -1,4 +1,4 @@
-"""What sm80 and simt share: one CTA for each tile, with a ring of stages that cp.async fills."""
+"""What all families but sm90 share: one CTA for each tile, whose threads fill a ring of stages."""
 
 from abc import abstractmethod
 from typing import ClassVar
@@ -18,6 +18,7 @@ REGISTER_FILE = 65536
 
 class Multistage(Kernel):
     MATH: ClassVar[str]  # The class in mainloop/{family}.cuh that multiplies a stage.
+    RUN: ClassVar[str] = "multistage::run"
     # A warp's part of the tile is split down the middle while this times its columns is at least its rows.
     COLUMN_WEIGHT: ClassVar[int] = 1
 
@@ -115,7 +116,7 @@ class Multistage(Kernel):
         return f'#include "{header}"\n#include "mainloop/{self.family}.cuh"', [
             f"using Math = multistage::{math}<Config::A, Config::B{transform}>;",
             WARP_EPILOGUE,
-            f"multistage::run<Math, {scheduler}, {loaders}, Epilogue>(p);",
+            f"{self.RUN}<Math, {scheduler}, {loaders}, Epilogue>(p);",
         ]
 
     @property

@@ -31,7 +31,7 @@ class Simt(Multistage):
         if traits.is_depthwise:
             return [(16 if traits.patches[0].pitch else 64, 64, depth)]
         # Unpacking 16-bit integers takes registers from the accumulators.
-        tallest = 64 if cls.multiplied_types(traits)[0] is I16 else 128
+        tallest = 64 if cls.multiplied_types(traits, target)[0] is I16 else 128
         return [(m, n, depth) for m, n in cls.TILES["cooperative"] if m <= tallest]
 
     def _most_accumulators(self, words: int) -> int:

@@ -4,7 +4,7 @@ from typing import ClassVar
 
 from falchion.codegen.families.multistage import Multistage
 from falchion.codegen.kernel import STEP_BYTES, Sides, Tile
-from falchion.core.dtypes import F64, DType
+from falchion.core.dtypes import F64, FP8, DType
 from falchion.core.target import Target
 from falchion.lowering.traits import Traits
 
@@ -14,18 +14,33 @@ MULTIPLY_ADDS = 1090.0
 
 class Sm80(Multistage):
     family = "sm80"
+    OLDEST_GPU = 80
     MATH = "TensorCoreMath"
     TILES: ClassVar[dict[str, Sides]] = {
         "cooperative": [(128, 256), (128, 128), (128, 64), (64, 128), (64, 64), (32, 64), (16, 64)]
     }
-    NARROW_TILES = ((128, 32), (128, 16), (64, 32), (64, 16))
-    LARGEST_TRANSFORM_TILES = ((128, 64),)
+    NARROW_TILES: ClassVar[Sides] = ((128, 32), (128, 16), (64, 32), (64, 16))
+    LARGEST_TRANSFORM_TILES: ClassVar[Sides] = ((128, 64),)
 
     @classmethod
     def why_unavailable(cls, traits: Traits, target: Target) -> str | None:
-        if target.capability < 80:
-            return f"it needs sm_80 or later, and this is {target.arch}"
+        if target.capability < cls.OLDEST_GPU:
+            return f"it needs sm_{cls.OLDEST_GPU} or later, and this is {target.arch}"
         return super().why_unavailable(traits, target)
+
+    @classmethod
+    def _multiplies_fp8(cls, traits: Traits, target: Target) -> bool:
+        return target.capability >= 89
+
+    @classmethod
+    def _promotes(cls, traits: Traits, target: Target) -> bool:
+        """Whether fp8 partial results are added up in f32 outside the tensor cores, which keep fewer bits."""
+        return cls.multiplied_types(traits, target)[0] in FP8 and traits.precision != "fast_fp8"
+
+    @classmethod
+    def tiles(cls, traits: Traits, target: Target, schedule: str) -> list[Tile]:
+        widest = 128 if cls._promotes(traits, target) else 256
+        return [tile for tile in super().tiles(traits, target, schedule) if tile[1] <= widest]
 
     @classmethod
     def step_depth(cls, traits: Traits, target: Target, step_bytes: int = STEP_BYTES) -> int:
@@ -39,10 +54,19 @@ class Sm80(Multistage):
         return self.tile[0] * self.tile[1] == (128 * 64 if self.a.dtype is F64 else 128 * 256)
 
     def _most_accumulators(self, words: int) -> int:
-        return 128
+        # Promotion's partial sums need registers too.
+        return 64 if self._promotes(self.traits, self.target) and words <= 128 * 128 else 128
 
     def _transposes_for_free(self, dtype: DType) -> bool:
         return dtype.size == 2  # With ldmatrix.
+
+    def mainloop(self, scheduler: str) -> tuple[str, list[str]]:
+        includes, statements = super().mainloop(scheduler)
+        return '#include "hw/mma_fp8.cuh"\n' * (self.a.dtype in FP8) + includes, statements
+
+    def constants(self, ragged_rows: bool) -> dict[str, int]:
+        promotes = {"promotes": self._promotes(self.traits, self.target)} if self.a.dtype in FP8 else {}
+        return super().constants(ragged_rows) | promotes
 
     @property
     def instruction_shape(self) -> Tile:

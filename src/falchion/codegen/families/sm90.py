@@ -98,13 +98,13 @@ class Sm90(Kernel):
             return why
         if traits.batch_rank > MAX_TMA_BATCH_AXES:
             return f"TMA takes {MAX_TMA_BATCH_AXES} batch axes, and {traits.batch_rank} cannot be merged"
-        dtype = cls.multiplied_types(traits)[0]
+        dtype = cls.multiplied_types(traits, target)[0]
         if traits.grouped_axis == "k" and dtype.size != 2:
             return "TMA cannot start inside a vector, so it takes groups that split K only as 16-bit types"
         return next(filter(None, (_beyond_im2col(patches, dtype) for patches in traits.patches)), None)
 
     @classmethod
-    def _multiplies_fp8(cls, traits: Traits) -> bool:
+    def _multiplies_fp8(cls, traits: Traits, target: Target) -> bool:
         return traits.grouped_axis != "k"
 
     @classmethod
@@ -151,7 +151,9 @@ class Sm90(Kernel):
     @property
     def promotes(self) -> bool:
         """Whether fp8 partial results are added up in f32 outside the tensor cores, which keep fewer bits."""
-        return self.multiplied_types(self.traits)[0] in FP8 and self.traits.precision != "fast_fp8"
+        return (
+            self.multiplied_types(self.traits, self.target)[0] in FP8 and self.traits.precision != "fast_fp8"
+        )
 
     def _check_options(self) -> None:
         if self.cluster_size > MAX_CLUSTER_SIZE:

@@ -28,7 +28,7 @@ FL_DEVICE u32 pack_halves(f32 first, f32 second) {
   return bits;
 }
 
-// a * b + c on two f16 or bf16 at once, rounded once. From Ampere on.
+// a * b + c on two f16 or bf16 at once, rounded once. bf16 needs Ampere or later.
 template <class T>
 FL_DEVICE u32 fma_halves(u32 a, u32 b, u32 c) {
   if constexpr (same<T, bf16>)

@@ -92,6 +92,16 @@ struct TensorCoreMath {
     for (int i = 0; i < 4; ++i) accum[i] += step_accum[i];
   }
 
+  // Ada's tensor cores keep only about 14 bits of an fp8 sum, so the running total is added outside them.
+  template <class Sum, class C = Config>
+  static FL_DEVICE void multiply_fp8(Sum* accum, const Bytes16& a, const Vector<u32, 2>& b) {
+    if (!C::promotes) return hw::mma<A, B>(accum, a, b);
+    Sum step_accum[4] = {};
+    hw::mma<A, B>(step_accum, a, b);
+    FL_UNROLL
+    for (int i = 0; i < 4; ++i) accum[i] += step_accum[i];
+  }
+
   // `p` is the parameter block, for edits that read `p.bound`. An older multistage.cuh does not pass it.
   template <class P = int>
   static FL_DEVICE void multiply(Sums& accum, const Slice& operands, const P& p = {}) {
@@ -102,6 +112,8 @@ struct TensorCoreMath {
       for (int i = 0; i < strips; ++i) {
         if constexpr (same<A, f32>)
           multiply_tf32(static_cast<A*>(accum[i]) + 4 * j, operands.a[i], b);
+        else if constexpr (same<A, e4m3> || same<A, e5m2>)
+          multiply_fp8(accum[i] + 4 * j, operands.a[i], b);
         else
           hw::mma<A, B>(accum[i] + 4 * j, operands.a[i], b);
       }

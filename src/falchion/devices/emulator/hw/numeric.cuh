@@ -35,7 +35,7 @@ u32 pack_halves(f32 first, f32 second, FL_SITE) {
 // It rounds to f32 first, which changes nothing while the exact result fits f32.
 template <class T>
 u32 fma_halves(u32 a, u32 b, u32 c, FL_SITE) {
-  fl_emulator::require("fma_halves", 80, site);
+  fl_emulator::require("fma_halves", same<T, bf16> ? 80 : 0, site);
   const auto half = [](u32 pair, int i) {
     return fl_emulator::widen(fl_emulator::element_of<T>, u16(pair >> 16 * i));
   };

@@ -91,6 +91,8 @@ void wait_for_tma_stores(int pending, Site);
 
 // tensor_cores.cpp
 void mma(void* d, const u32* a, const u32* b, Element a_element, Element b_element, Site);
+void mma_turing(void* d, const u32* a, u32 b, Element a_element, Element b_element, Site);
+void mma_volta(float* d, const u32* a, const u32* b, bool a_mn_major, bool b_mn_major, Site);
 void wgmma(void* d, int n, const Operand& a, const Operand& b, bool accumulate, Site);
 void wgmma_fence(Site);
 void wgmma_commit(Site);

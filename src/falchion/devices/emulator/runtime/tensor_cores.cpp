@@ -98,6 +98,63 @@ void mma(void* d, const u32* a, const u32* b, Element a_element, Element b_eleme
   });
 }
 
+// 16 bytes of K. f16 has 16 rows, and 8-bit integers have 8.
+void mma_turing(void* d, const u32* a, u32 b, Element a_element, Element b_element, Site site) {
+  require("mma_turing", 75, site);
+  if (self->warp->present != ~0u) fail("needs a whole warp");
+  Fragments mine = {d, a, &b};
+  as_warp(&mine, [&] {
+    const int size = size_of(a_element), rows = 8 * size;
+    for (int lane = 0; lane < warp_size; ++lane) {
+      const Fragments& given = operands_of<Fragments>(lane);
+      const int k = 4 * (lane % 4) / size;
+      for (int row = lane / 4; row < rows; row += 8)
+        widen_run(a_element, given.a + row / 8, 4, &a_values[k][row], most_columns);
+      widen_run(b_element, given.b, 4, &b_values[k][lane / 4], most_columns);
+    }
+    for (int lane = 0; lane < warp_size; ++lane) {
+      void* const sums = operands_of<Fragments>(lane).d;
+      for (int i = 0; i < rows / 4; ++i) {
+        float dot = 0;
+        for (int k = 0; k < 16 / size; ++k)
+          dot += a_values[k][lane / 4 + i / 2 * 8] * b_values[k][lane % 4 * 2 + i % 2];
+        if (size == 1)
+          static_cast<u32*>(sums)[i] += int(dot);
+        else
+          static_cast<float*>(sums)[i] += dot;
+      }
+    }
+  });
+}
+
+// Four products of 8 x 8 x 4, one for each quad pair. They lie side by side in `a_values` and `b_values`.
+void mma_volta(float* d, const u32* a, const u32* b, bool a_mn_major, bool b_mn_major, Site site) {
+  require("mma_volta", 70, site);
+  if (self->warp->present != ~0u) fail("needs a whole warp");
+  Fragments mine = {d, a, b};
+  as_warp(&mine, [&] {
+    for (int lane = 0; lane < warp_size; ++lane) {
+      const int first = lane / 4 % 4 * 8 + lane / 16 * 4, t = lane % 4;
+      const auto widen = [&](const u32* words, bool mn_major, float (*values)[most_columns]) {
+        float* const to = mn_major ? &values[t][first] : &values[0][first + t];
+        widen_run(Element::f16, words, 8, to, mn_major ? 1 : most_columns);
+      };
+      widen(operands_of<Fragments>(lane).a, a_mn_major, a_values);
+      widen(operands_of<Fragments>(lane).b, b_mn_major, b_values);
+    }
+    for (int lane = 0; lane < warp_size; ++lane) {
+      for (int i = 0; i < 8; ++i) {
+        const int first = lane / 4 % 4 * 8;
+        const int row = first + lane / 16 * 4 + (i & 2) + (lane & 1);
+        const int column = first + (i & 5) + (lane & 2);
+        float dot = 0;
+        for (int k = 0; k < 4; ++k) dot += a_values[k][row] * b_values[k][column];
+        static_cast<float*>(operands_of<Fragments>(lane).d)[i] += dot;
+      }
+    }
+  });
+}
+
 // A matrix descriptor's fields.
 struct Layout {
   u32 start, leading_bytes, stride_bytes, row_bytes;
