@@ -10,7 +10,7 @@ from falchion.lowering.traits import TransformTraits
 
 def stored_type(transform: TransformTraits) -> DType:
     """Packed bytes are signed if their nibbles are."""
-    return {"int4": I8, "uint4": U8, None: transform.source.dtype}[transform.nibbles]
+    return {"int4": I8, "uint4": U8, "e2m1": U8, None: transform.source.dtype}[transform.nibbles]
 
 
 def transform_members(prologue: Prologue) -> dict[str, Member]:
@@ -57,8 +57,13 @@ def _in_general(transform: TransformTraits) -> list[str]:
     lines = []
     for position, node in enumerate(nodes):
         if node.op == "accum":
-            value = "pair.value(e)"
-        elif node.op == "cast" and node.dtype is F32 and nodes[node.args[0]].op == "accum":
+            value = "widen_e2m1(pair.value(e))" if transform.nibbles == "e2m1" else "pair.value(e)"
+        elif (
+            node.op == "cast"
+            and node.dtype is F32
+            and nodes[node.args[0]] == Node("accum", transform.arriving)
+            and transform.arriving in INT8
+        ):
             value = "pair.as_float(e)"
         elif node.op == "input":
             value = f"a_in{node.detail}.at(half, k)"

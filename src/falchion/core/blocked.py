@@ -8,10 +8,13 @@ from typing import NamedTuple, NoReturn
 from falchion.core.errors import ArgumentError
 from falchion.core.tensor import Tensor, ceil_div
 
+# What half of a byte can hold. A graph's node `nibble` has the position.
+NIBBLES = ("uint4", "int4", "e2m1")
+
 
 class Encoding(NamedTuple):
     blocks: tuple[int, ...]  # A block's extent along each axis.
-    nibbles: str | None = None  # "int4" or "uint4", if a block is two different values in a byte.
+    nibbles: str | None = None  # One of NIBBLES, if a block is two different values in a byte.
 
 
 @dataclass(unsafe_hash=True)

@@ -17,7 +17,7 @@ class Node:
     constant   the number whose bits in `dtype` are `detail`
     cast       `args[0]`, rounded and saturated; if `detail`, the low bits of that integer
     index      the element's coordinate along axis `detail`, a negative number
-    nibble     the low or, where `args[1]` is odd, the high half of the byte `args[0]`; signed if `detail`
+    nibble     the low or, where `args[1]` is odd, the high half of the byte `args[0]`, as `NIBBLES[detail]`
     cuda       `code`, a C++ function of `args`
     take       element `args[0]`, clamped, of the vector whose name among the call's arguments is `code`
     pick       the even (`detail` 0) or odd (1) columns of `args[0]`

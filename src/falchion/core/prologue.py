@@ -5,8 +5,8 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
-from falchion.core.blocked import Blocked
-from falchion.core.dtypes import DTYPES, I8, I32, U8, DType
+from falchion.core.blocked import NIBBLES, Blocked
+from falchion.core.dtypes import DTYPES, E4M3, I8, I32, U8, DType
 from falchion.core.errors import ArgumentError
 from falchion.core.graph import Graph, Node, Result
 from falchion.core.tensor import Tensor
@@ -52,6 +52,7 @@ class Prologue:
     inputs: tuple[Tensor, ...]
     result: Tensor
     offsets: Tensor | None = None  # If the first of three axes is a group, which has only its own rows.
+    is_scaling: bool = False  # Whether it is `fl.scaled`'s `source * inputs[0]`, or no more than a widening.
 
     @property
     def nibbles(self) -> str | None:
@@ -74,7 +75,8 @@ class Prologue:
         nodes = [Node("input", self.source.dtype)]
         if isinstance(self.source, Blocked):
             axis = self.source.blocks.index(2) - len(self.source.blocks)
-            nodes += [Node("index", I32, detail=axis), Node("nibble", I8, (0, 1), self.nibbles == "int4")]
+            nibble = Node("nibble", arriving_type(self.source), (0, 1), NIBBLES.index(self.nibbles))
+            nodes += [Node("index", I32, detail=axis), nibble]
         moved: list[int] = []
         value = len(nodes) - 1
         for node in self.graph.nodes:
@@ -86,5 +88,7 @@ class Prologue:
 
 
 def arriving_type(operand: Tensor) -> DType:
-    """Both kinds of nibble are int8, so that taking a zero point away does not wrap."""
+    """Integer nibbles are int8, so that taking a zero point away does not wrap. e4m3 holds every fp4."""
+    if isinstance(operand, Blocked) and operand.nibbles == "e2m1":
+        return E4M3
     return I8 if isinstance(operand, Blocked) and operand.dtype is U8 else operand.dtype

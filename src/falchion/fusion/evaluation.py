@@ -9,6 +9,8 @@ from falchion.core.dtypes import BOOL, E4M3, F32, F64, DType, as_dtype
 from falchion.core.graph import Graph, Node, table_member
 from falchion.fusion.operations import OPERATIONS, REDUCERS, Array, constant_value
 
+_FP4 = np.outer([1, -1], [0, 0.5, 1, 1.5, 2, 3, 4, 6]).ravel().astype(E4M3.numpy)
+
 
 def convert(x: Array, dtype: DType) -> Array:
     """As `convert` in convert.cuh does."""
@@ -74,6 +76,8 @@ def evaluate(
                 return np.stack(halves, -1).reshape(accum.shape)
             case "nibble":
                 nibble = (operands[0] >> operands[1] % 2 * 4 & 15).astype(np.int8)
+                if node.dtype is E4M3:
+                    return _FP4[nibble]
                 return (nibble ^ 8) - 8 if node.detail else nibble
             case "cast":
                 x = operands[0]

@@ -271,6 +271,8 @@ def cpp_expression(nodes: Sequence[Node], node: Node) -> str:
         return f"{name}({operands[0]})" if node.detail else f"widen(convert<{name}>({operands[0]}))"
     if node.op == "bitcast":
         return f"widen(bit_cast<{name}>(convert<{nodes[node.args[0]].dtype.name}>({operands[0]})))"
+    if node.op == "nibble" and node.dtype.is_float:
+        return f"widen_e2m1(math::nibble<false>({operands[0]}, {operands[1]}))"
     if node.op == "nibble":
         return f"math::nibble<{str(bool(node.detail)).lower()}>({operands[0]}, {operands[1]})"
     if node.op == "take":

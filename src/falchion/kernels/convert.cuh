@@ -28,6 +28,10 @@ FL_DEVICE f32 widen(e4m3 x) {
   const int magnitude = x.bits & 0x7F;
   return 256 * hw::widen_f16(u16((x.bits & 0x80) << 8 | (magnitude == 0x7F ? 0x7E00 : magnitude << 7)));
 }
+// Likewise for fp4, in the low four bits.
+FL_DEVICE f32 widen_e2m1(int bits) {
+  return 0x1p14f * hw::widen_f16(u16((bits & 8) << 12 | (bits & 7) << 9));
+}
 template <class T>
 using Wide = decltype(widen(T{}));
 

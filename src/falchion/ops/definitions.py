@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 from falchion.core.convolution import OPERAND_NAMES
 from falchion.ops import conv, grouped
+from falchion.ops.composite import split_operands
 from falchion.ops.gemm import MATMUL, matmul
 from falchion.ops.operator import Operator
 
@@ -16,6 +17,12 @@ class Definition(NamedTuple):
     keywords: tuple[str, ...]  # Those that it has beyond `matmul`'s.
     # From all of a call's arguments, by name, to the operator and its arrays. It may change `out` and `args`.
     bind: Callable[[dict[str, Any]], tuple[Operator, list[Any]]]
+
+
+def _bind_matmul(given: dict[str, Any]) -> tuple[Operator, list[Any]]:
+    arrays = [given["a"], given["b"]]
+    given["args"] = split_operands(arrays, given["args"])
+    return MATMUL, arrays
 
 
 def _bind_grouped(given: dict[str, Any]) -> tuple[Operator, list[Any]]:
@@ -37,7 +44,7 @@ def _convolution(kind: str, function: Callable[..., Any], *shape: str) -> Defini
 DEFINITIONS = {
     definition.function.__name__: definition
     for definition in (
-        Definition(matmul, ("a", "b"), (), lambda given: (MATMUL, [given["a"], given["b"]])),
+        Definition(matmul, ("a", "b"), (), _bind_matmul),
         Definition(grouped.grouped_matmul, ("a", "b", "offsets"), (), _bind_grouped),
         _convolution("fprop", conv.conv2d),
         _convolution("dgrad", conv.conv2d_dgrad, "x_shape"),

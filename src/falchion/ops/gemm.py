@@ -9,6 +9,7 @@ from falchion.core.config import Config
 from falchion.core.errors import ArgumentError
 from falchion.core.problem import MAX_EXTENT, Matmul
 from falchion.core.tensor import Tensor
+from falchion.ops.composite import Composite, split_operands
 from falchion.ops.dispatch import dispatch
 from falchion.ops.operator import Operator, Sizes
 from falchion.ops.prologues import Hooks
@@ -112,7 +113,10 @@ def matmul(
 
     A call on GPU arrays returns once its kernels are queued. No gradients are recorded.
     """
+    arrays = [a, b]
+    if isinstance(a, Composite) or isinstance(b, Composite):
+        args = split_operands(arrays, args)
     if prologue_a is not None or prologue_b is not None:
         functions = Hooks(epilogue, prologue_a, prologue_b)
-        return dispatch(MATMUL, [a, b], out, out_dtype, functions, args, precision, config, device, stream)
-    return dispatch(MATMUL, [a, b], out, out_dtype, epilogue, args, precision, config, device, stream)
+        return dispatch(MATMUL, arrays, out, out_dtype, functions, args, precision, config, device, stream)
+    return dispatch(MATMUL, arrays, out, out_dtype, epilogue, args, precision, config, device, stream)

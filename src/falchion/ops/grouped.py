@@ -17,6 +17,7 @@ from falchion.core.prologue import Prologue
 from falchion.core.tensor import Tensor
 from falchion.devices.base import Guarded, Prepared
 from falchion.ops import lists
+from falchion.ops.composite import split_operands
 from falchion.ops.dispatch import dispatch
 from falchion.ops.gemm import MATMUL
 from falchion.ops.operator import Operator, Sizes
@@ -170,7 +171,8 @@ def flattened(a: Any, b: Any, offsets: Any, out: Any, args: Any) -> tuple[Operat
             offsets = np.array(offsets, None if offsets else np.int64)
         except ValueError as error:
             raise ArgumentError(f"offsets cannot be read: {error}; expected a list of integers") from None
-    return GROUPED_MATMUL, [a, b, offsets], out, args
+    arrays = [a, b, offsets]
+    return GROUPED_MATMUL, arrays, out, split_operands(arrays, args)
 
 
 def grouped_matmul(

@@ -2,12 +2,14 @@
 
 from typing import Any
 
+from falchion.ops.composite import PARTS
+
 
 class Names:
     """The public functions' own. A front end whose parameters have other names passes a subclass."""
 
     def argument(self, name: str) -> str:
-        return f"args[{name!r}]"
+        return name if name in PARTS else f"args[{name!r}]"
 
     def output(self, index: int, count: int) -> str:
         return indexed("out", index, count)

@@ -18,7 +18,9 @@ from falchion.fusion.conversions import is_exact_in, is_widened_by_accident
 from falchion.fusion.parameters import Role, named_parameters
 from falchion.fusion.tracer import MAX_ARGUMENTS
 from falchion.fusion.views import follow
+from falchion.ops.composite import PARTS, scaling_of
 from falchion.ops.names import FUNCTION_NAMES, Names
+from falchion.ops.scaling import check_scaled, dequantising
 
 Argument = Tensor | fusion.ScalarArgument
 
@@ -101,7 +103,10 @@ class Tracing:
         self._bound = {key.name: value for key, value in args.items() if type(key) is BoundName}
         if len(self._bound) > MAX_ARGUMENTS:
             raise ArgumentError(f"{len(self._bound)} values are bound; expected at most {MAX_ARGUMENTS}")
-        self._args = {name: value for name, value in args.items() if type(name) is not BoundName}
+        self._args = {key: x for key, x in args.items() if type(key) is not BoundName and key not in PARTS}
+        self._scaling = scaling_of(args, "a"), scaling_of(args, "b")
+        # 8-bit operands with scales are multiplied in f32, unless the mainloop can scale its accumulators.
+        self.scales_accum = any(self._scaling) and all(x.dtype.size == 1 for x in operands[:2])
         self._float = F64 if any(x.dtype is F64 for x in operands) else F32
         self.bound = tuple(self._bound_value(key, x) for key, x in args.items() if type(key) is BoundName)
         self.epilogue, self.epilogue_args = self._hooks.epilogue, self._args
@@ -117,8 +122,9 @@ class Tracing:
         for side, (hook, operand) in enumerate(zip(self._hooks[1:3], operands, strict=False)):
             if isinstance(operand, Blocked) and not operand.nibbles:
                 raise ArgumentError(f"operand {'ab'[side]} is blocked; expected only arguments to be")
-            if hook is not None or isinstance(operand, Blocked):
-                prologue = prologues[side] = self._prologue(side, hook, operand, operands[1 - side].dtype)
+            if hook is not None or isinstance(operand, Blocked) or self._scaling[side] or self.scales_accum:
+                other = F32 if self.scales_accum else operands[1 - side].dtype
+                prologue = prologues[side] = self._prologue(side, hook, operand, other)
                 rank = len(operand.shape)
                 self.operands[side] = prologue.result.with_axes(prologue.result.axes[-rank:] if rank else [])
         self.prologues = prologues[0], prologues[1]
@@ -126,6 +132,8 @@ class Tracing:
     def problem(
         self, epilogue: fusion.Trace, operation: Operation, outputs: Sequence[Tensor], precision: str | None
     ) -> Problem:
+        if self.scales_accum and all(x.dtype is F32 for x in operation.operands):
+            precision = "3xtf32"
         problem = epilogue.problem(operation, outputs, precision, self.workspace.used)
         copies = (*self.copies, *problem.copies_before)
         graphs, args = [epilogue.graph, *[x.graph for x in self.prologues if x]], self._args | self._bound
@@ -169,8 +177,14 @@ class Tracing:
         # Narrow weights are widened to meet the other operand.
         dtype = other if own.size == 1 and other.is_float and other.size > 1 else own
         matrix = (1,) * (2 - len(shape)) + shape
+        name, parts, role = "ab"[side], self._scaling[side], Role(keyword, "the operand")
+        is_scaling = hook is None and self.scales_accum and "zeros" not in parts
+        if parts:
+            check_scaled(name, operand, parts)
+            hook = dequantising(name, parts, dtype, hook, role)
+            args |= {f"{name}.{part}": x for part, x in parts.items()}
         args = covering(self._for_matrix(args) if len(shape) == 2 else args, shape, self._hooks.names)
-        trace = fusion.trace(hook, own, dtype, shape, matrix, args, self._float, Role(keyword, "the operand"))
+        trace = fusion.trace(hook, own, dtype, shape, matrix, args, self._float, role)
         output, graph = trace.results[0], trace.graph
         moves = any(view.kind != "reshape" for view in output.route) or output.shape != shape
         if not trace.single or moves or graph.results[0].reduction or any(n.halved for n in graph.nodes):
@@ -195,4 +209,4 @@ class Tracing:
         result = replace(dense.permuted([order.index(axis) for axis in range(len(order))]), shape=matrix)
         inputs = [follow(read.tensor, read.route, self.workspace) for read in trace.reads]
         self.copies += [copy for _, copies in inputs for copy in copies]
-        return Prologue(source, graph, tuple(tensor for tensor, _ in inputs), result)
+        return Prologue(source, graph, tuple(tensor for tensor, _ in inputs), result, is_scaling=is_scaling)

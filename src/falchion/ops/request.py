@@ -149,7 +149,8 @@ class Request:
         self.operation, self.shape = operator.describe(*self.hooks.operands)
         a, b = self.operation.operands
         accumulator_type(a.dtype, b.dtype, operator.operands)  # Refuses a pair that cannot be multiplied.
-        check_precision(self.signature.precision, a.dtype, b.dtype)
+        given = self.tensors[:2] if self.hooks.scales_accum else (a, b)
+        check_precision(self.signature.precision, given[0].dtype, given[1].dtype)
         try:
             self._trace_epilogue(self.hooks.epilogue_args)
         finally:  # This says more than the tracer's refusal to broadcast.
@@ -180,7 +181,8 @@ class Request:
 
     def _trace_epilogue(self, args: dict[str, Any]) -> None:
         (a, b), shape = self.operation.operands, self.shape
-        types = accumulator_type(a.dtype, b.dtype), default_output_type(a.dtype, b.dtype)
+        default = BF16 if self.hooks.scales_accum else default_output_type(a.dtype, b.dtype)
+        types = accumulator_type(a.dtype, b.dtype), default
         args = covering(args, shape, self._naming)
         self.trace = fusion.trace(self.hooks.epilogue, *types, shape, self.operation.shape, args)
         self.traced.append(self.trace)
