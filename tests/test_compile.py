@@ -13,7 +13,7 @@ from falchion import tuner
 from falchion.arrays import Layout
 from falchion.codegen.families import FAMILIES
 from falchion.codegen.headers import read_headers
-from falchion.core.dtypes import BF16, E4M3, E5M2, F16, F32, F64, I8, I32, U8
+from falchion.core.dtypes import BF16, E4M3, E5M2, F16, F32, F64, I8, I32, I64, U8
 from falchion.core.target import typical_target
 from falchion.devices.cuda import nvrtc
 from falchion.lowering import lower
@@ -198,6 +198,19 @@ def grouped(form, dtype=BF16, groups=64, m=32768, n=1408, k=2048, **keywords):
 )
 def test_hopper_groups(keywords):
     assert_compiles_cleanly(grouped(**keywords), 90)
+
+
+@pytest.mark.parametrize("capability", [80, 90])
+@pytest.mark.parametrize("form", ["forward", "decode", "wgrad", "sums"])
+def test_gathered_groups(form, capability):
+    rows, groups = 512 if form == "decode" else 65536, 8192 if form == "sums" else 128
+    x = fl.gathered(Layout.dense(BF16, (8192, 2048)), Layout.dense(I64, (rows,)))
+    operands = {
+        "wgrad": (x.T, Layout.dense(BF16, (rows, 768))),
+        "sums": (Layout.dense(BF16, (1, rows)), x),
+    }.get(form, (x, Layout.dense(BF16, (groups, 2048, 1536))))
+    explained = fl.explain(fl.grouped_matmul, *operands, offsets=Layout.dense(I32, (groups,)), device="cpu")
+    assert_compiles_cleanly(explained.problem, capability)
 
 
 def test_a_tile_is_trimmed_to_the_experts_width():

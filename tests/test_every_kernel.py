@@ -6,6 +6,7 @@ compute-sanitizer --tool racecheck --report-api-errors no python -m pytest tests
 import numpy as np
 import pytest
 from conv_helpers import KINDS, NCHW_MEMORY, Layer
+from gathered_helpers import check_along_k, check_along_m, check_row_sums, random_gather
 from grouped_helpers import check_list, check_split_k, check_split_m
 from helpers import (
     Strided,
@@ -140,6 +141,21 @@ def test_direct_convolution_with_odd_channels_a_nan_and_a_residual(kind):
 @pytest.mark.parametrize("check", [check_split_m, check_split_k, check_list], ids=["m", "k", "list"])
 def test_groups(fields, check, rng):
     check(DEVICE, rng, config=fl.Config(**fields))
+
+
+def test_swapped_groups(fields, rng):
+    check_split_m(DEVICE, rng, config=fl.Config(**fields | {"swap": True}))
+
+
+@pytest.mark.parametrize("check", [check_along_m, check_along_k], ids=["m", "k"])
+def test_gathered_groups_with_bad_rows(fields, check, rng):
+    check(DEVICE, rng, fl.Config(**fields))
+
+
+def test_the_sums_and_the_copy_of_gathered_bad_rows(rng):
+    check_row_sums(DEVICE, rng, 72, np.float16)
+    (a, values), b = random_gather(rng, DEVICE, 70, 48, shift=1), random_array(rng, (48, 40), np.float16)
+    assert_product(to_numpy(fl.matmul(a, b, device=DEVICE)), values, b)
 
 
 def test_a_long_list(fields, rng):

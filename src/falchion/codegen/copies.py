@@ -3,9 +3,11 @@
 import math
 from collections.abc import Sequence
 
+from falchion.codegen.gather import gather_launch
 from falchion.codegen.params import Member, Pointer, divisor, int32, int64
 from falchion.codegen.program import Launch, helper_launch
 from falchion.core.dtypes import DType
+from falchion.core.gathered import Gathered
 from falchion.core.problem import MAX_EXTENT
 from falchion.core.tensor import VECTOR_BYTES, Tensor, Workspace, ceil_div, round_up
 from falchion.lowering.axes import merge_axes, vector_length, with_leading_axis
@@ -32,7 +34,7 @@ def repack(stored: Tensor, dtype: DType, workspace: Workspace) -> tuple[Tensor, 
     source = stored.with_axes(batch + stored.axes[-2:])
     padded = workspace.allocate(dtype, (*source.shape[:-1], aligned_pitch(source.shape[-1], dtype.size)))
     copy = padded.with_axes([*padded.axes[:-1], (source.shape[-1], 1)])
-    realigns = source.dtype is dtype and source.has_contiguous_rows
+    realigns = source.dtype is dtype and source.has_contiguous_rows and not isinstance(source, Gathered)
     if realigns and padded.elements * dtype.size // VECTOR_BYTES < MAX_EXTENT:
         return copy.broadcast_to(stored.shape), _realign(source, padded)
     return copy.broadcast_to(stored.shape), copy_launch(source, copy)
@@ -100,6 +102,8 @@ def _realign(source: Tensor, padded: Tensor) -> Launch:
 
 def copy_launch(source: Tensor, destination: Tensor) -> Launch:
     """Any strides and types; at least one element."""
+    if isinstance(source, Gathered):
+        return gather_launch(source, destination)
 
     def slowest_first(tensor: Tensor, axes: range) -> list[int]:
         return sorted(axes, key=lambda i: -abs(tensor.strides[i] * (tensor.shape[i] > 1) or math.inf))

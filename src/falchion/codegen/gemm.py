@@ -3,6 +3,7 @@
 from functools import lru_cache
 
 from falchion.codegen.epilogue import FusionWriter, epilogue_members, tma_output_class
+from falchion.codegen.gather import gathered_member
 from falchion.codegen.kernel import Kernel
 from falchion.codegen.names import kernel_name
 from falchion.codegen.params import Member, ParameterBlock, Pointer, bound_member, divisor, int32
@@ -10,6 +11,7 @@ from falchion.codegen.program import EntryPoint, Launch, Outline, render
 from falchion.codegen.schedule import packed_schedule
 from falchion.codegen.transform import stored_type, transform_members, transform_source
 from falchion.core.dtypes import DType
+from falchion.core.gathered import Gathered
 from falchion.core.tensor import Tensor, Workspace, ceil_div
 from falchion.lowering.gemm import Gemm
 
@@ -26,8 +28,10 @@ def gemm_launches(
     (schedule, schedule_member), accumulator = packed_schedule(gemm, kernel), kernel.accumulator
     partials = workspace.allocate(accumulator, (schedule.partial_buffers, *kernel.tile[:2]))
     members: dict[str, Member] = {}
-    if gemm.k:
-        members = {name: kernel.loader_member(gemm, side, operands[side]) for side, name in enumerate("ab")}
+    for side, x in enumerate(operands if gemm.k else ()):
+        members["ab"[side]] = (
+            gathered_member(x) if isinstance(x, Gathered) else kernel.loader_member(gemm, side, x)
+        )
     members |= {
         "m": int32(gemm.m),
         "n": int32(gemm.n),
@@ -89,6 +93,7 @@ def _outline(kernel: Kernel, ragged_k: bool, ragged_rows: bool) -> Outline:
     ]
     if kernel.traits.depth:
         includes, statements = kernel.mainloop(scheduler)
+        includes = '#include "load/gathered_async.cuh"\n' * kernel.has_gather + includes
         if kernel.transform:
             struct = transform_source(kernel.transform, kernel.tile[2])
             includes += f'\n#include "mainloop/transform.cuh"\n\n{struct}'
@@ -132,6 +137,7 @@ def config_struct(kernel: Kernel, ragged_k: bool = False, ragged_rows: bool = Fa
         "column_gaps": bool(traits.gaps(1)),
         "groups_split_m": traits.grouped_axis == "m",
         "groups_split_n": traits.grouped_axis == "n",
+        **({"groups_split_k": traits.grouped_axis == "k"} if kernel.has_gather else {}),
         **({"ragged_k": ragged_k} if kernel.transform else {}),
         **kernel.constants(ragged_rows),
     }

@@ -80,6 +80,7 @@ class Kernel(ABC):
     NARROW_TILES: ClassVar[Sides] = ()
     # Larger tiles than these leave no registers for a transform.
     LARGEST_TRANSFORM_TILES: ClassVar[Sides] = ()
+    GATHERING_THREADS: ClassVar[str] = "Config::threads"  # How many load a gathered operand, in C++.
 
     def __init__(self, traits: Traits, config: Config, target: Target) -> None:
         assert config.tile and config.cluster and config.split_k
@@ -99,7 +100,7 @@ class Kernel(ABC):
         self.threads = self._divide_tile(type_a)
         self.spare_registers = self.threads.registers - self.threads.accumulator_registers - WORKING_REGISTERS
         self.a_packing = 2 if self.transform and self.transform.nibbles else 1  # Values in a stored element.
-        self.a, self.b = self.operands = self._place(type_a, 0), self._place(type_b, 1)
+        self.a, self.b = self.operands = self._placement(type_a, 0), self._placement(type_b, 1)
         # What a K step takes of each of the tile's rows, and of its columns.
         a_size = self.transform.source.dtype.size if self.transform else type_a.size
         self.step_bytes = self.tile[2] * a_size // self.a_packing, self.tile[2] * type_b.size
@@ -254,6 +255,10 @@ class Kernel(ABC):
     def loader_member(self, gemm: Gemm, side: int, tensor: Tensor) -> Member:
         """`Params::a` or `b`. `tensor` is as the mainloop reads it, with aligned rows."""
 
+    @property
+    def has_gather(self) -> bool:
+        return self.a.is_gathered or self.b.is_gathered
+
     def widest_box(self, side: int) -> int:
         """In bytes, of a swizzled box of the operand's tile in shared memory."""
         return 128
@@ -261,6 +266,17 @@ class Kernel(ABC):
     def has_edge_map(self, side: int) -> bool:
         """Whether the loader skips the rows past the end of M or N."""
         return False
+
+    def _placement(self, dtype: DType, side: int) -> Placement:
+        """A loader can gather only among contiguous rows. Otherwise the staging copy gathers."""
+        placement, gathers_k = self._place(dtype, side), self.traits.operands[side].gathers_k
+        if gathers_k is None or placement.why_copied:
+            return placement
+        if placement.mn_major == gathers_k and (gathers_k or self.traits.grouped_axis != "k"):
+            return placement._replace(is_gathered=True)
+        return placement._replace(
+            why_copied=f"this kernel cannot gather it along {'K' if gathers_k else 'M or N'}"
+        )
 
     def _place(self, dtype: DType, side: int) -> Placement:
         x = self.traits.operands[side]
@@ -298,7 +314,8 @@ class Kernel(ABC):
             source = f", decltype(Params::{name})" if self.uses_tma or not x.is_plain else ""
             operand = f"Operand{name.upper()}"
             operand = f"sm90::Transposed<{operand}>" if placement.is_transposed else operand
-            types.append(f"{suffix}{kind}Loader<{operand}{source}>")
+            gathering = f"GatherLoader<{operand}, decltype(Params::{name}), {self.GATHERING_THREADS}>"
+            types.append(gathering if placement.is_gathered else f"{suffix}{kind}Loader<{operand}{source}>")
         header = "matrix" if traits.a.is_plain and traits.b.is_plain else "convolution"
         header = "groups" if traits.grouped_axis == "k" else header
         return f"load/{header}_{suffix.lower()}.cuh", ", ".join(types)

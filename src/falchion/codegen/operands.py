@@ -16,6 +16,7 @@ class Placement(NamedTuple):
     rows: Rows  # Of the user's array, along that axis.
     why_copied: str | None = None
     is_transposed: bool = False  # Whether the kernel makes its MN-major tiles K-major, in shared memory.
+    is_gathered: bool = False  # Whether its loader picks the rows by an index.
 
 
 def _why_widened(x: OperandTraits, dtype: DType) -> str | None:

@@ -7,6 +7,7 @@ from functools import lru_cache
 from falchion.codegen.copies import copy_launch, fold_rows, pad_rows, repack
 from falchion.codegen.direct import direct_kernel, direct_launches
 from falchion.codegen.families import Simt, kernel_for
+from falchion.codegen.gather import sum_rows_launch
 from falchion.codegen.gemm import gemm_launches
 from falchion.codegen.kernel import Kernel
 from falchion.codegen.lists import merged, side_by_side
@@ -17,6 +18,7 @@ from falchion.core.blocked import stored
 from falchion.core.config import DIRECT, Config
 from falchion.core.dtypes import DType
 from falchion.core.errors import ConfigError
+from falchion.core.gathered import Gathered
 from falchion.core.problem import Copy
 from falchion.core.prologue import Prologue
 from falchion.core.tensor import Tensor, Workspace
@@ -34,6 +36,8 @@ def generate(lowered: Lowered | LoweredList, config: Config) -> Program:
     if isinstance(lowered, Lowered):
         if config.family == DIRECT and lowered.alternative:
             return _Sequence(lowered.alternative, config).direct_program()
+        if config.family == DIRECT and lowered.main().sums_rows:
+            return _Sequence(lowered, config).row_sums_program()
         return _Sequence(lowered.for_swap(config.swap), config).program(lowered.main(config.swap))
     # CTAs start in order, so the longest K goes first.
     members = sorted(zip(lowered.gemms(config.swap), *lowered.problem, strict=True), key=lambda x: -x[0].k)
@@ -92,12 +96,19 @@ class _Sequence:
         own = direct_launches(direct, kernel, config.split_k, images, outputs, self._workspace)
         return self._finished(launches + own + reductions, own[0].source)
 
+    def row_sums_program(self) -> Program:
+        problem, own = self._lowered.problem, sum_rows_launch(self._lowered.main())
+        launches = self._before(dict(zip(problem.operation.names, problem.prologues, strict=True)))
+        return self._finished([*launches, own], own.source)
+
     def _before(self, passes: dict[str, Prologue | None]) -> list[Launch]:
         lowered, problem = self._lowered, self._lowered.problem
         launches = self._helpers(problem.copies_before)
         self._notes += [
-            f"an epilogue array of shape {copy.source.shape} is copied: its strides cannot follow a reshape"
-            for copy in problem.copies_before + problem.copies_after
+            f"a gathered operand of shape {x.shape} is copied: it has a prologue"
+            if isinstance(x, Gathered)
+            else f"an epilogue array of shape {x.shape} is copied: its strides cannot follow a reshape"
+            for x, _ in problem.copies_before + problem.copies_after
         ]
         for name, prologue in passes.items():
             if prologue:

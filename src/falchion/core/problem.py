@@ -7,6 +7,7 @@ from falchion.core.blocked import any_blocked
 from falchion.core.convolution import Convolution
 from falchion.core.dtypes import F32, F64, FP8, HALF, I32, INT8, DType
 from falchion.core.errors import ArgumentError, ArgumentTypeError
+from falchion.core.gathered import Gathered
 from falchion.core.graph import Graph
 from falchion.core.prologue import Bound, Prologue
 from falchion.core.tensor import Tensor
@@ -136,6 +137,8 @@ class Problem(NamedTuple):
         tensors += [self.groups.offsets] if self.groups else []
         for prologue in filter(None, self.prologues):
             tensors += [prologue.source, *prologue.inputs]
+        sources = *self.operation.operands, *(copy.source for copy in self.copies_before)
+        tensors += [x.index for x in sources if isinstance(x, Gathered)]
         return {tensor.slot for tensor in tensors}
 
 

@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 from falchion.core.blocked import blocks_of, stored
 from falchion.core.convolution import CHANNELS_FIRST, Convolution, Window
 from falchion.core.errors import DeviceError
+from falchion.core.gathered import Gathered
 from falchion.core.problem import Groups, Matmul, Problem, ProblemList
 from falchion.core.target import Target
 from falchion.core.tensor import Tensor
@@ -54,6 +55,8 @@ class CpuCall:
 
         def read(tensor: Tensor) -> NDArray[Any]:
             """With extent 1 where it repeats, so that a broadcast is never converted in full."""
+            if isinstance(tensor, Gathered):
+                return _gathered(tensor, pointers)
             axes = [(extent if stride else min(extent, 1), stride) for extent, stride in stored(tensor).axes]
             values = _view(stored(tensor).with_axes(axes), pointers)
             for axis, block in enumerate(blocks_of(tensor)):
@@ -100,6 +103,14 @@ def _view(tensor: Tensor, pointers: Sequence[int]) -> NDArray[Any]:
     memory = memoryview((ctypes.c_char * (high - low)).from_address(pointers[tensor.slot] + low))
     strides = [stride * tensor.dtype.size for stride in tensor.strides]
     return np.ndarray(tensor.shape, tensor.dtype.numpy, memory, tensor.offset - low, strides)
+
+
+def _gathered(x: Gathered, pointers: Sequence[int]) -> NDArray[Any]:
+    """With extent 1 on any batch axes."""
+    index, matrix = _view(x.index, pointers), _view(x.stored.with_axes(x.stored.axes[-2:]), pointers)
+    values, inside = np.zeros(x.shape[-2:], matrix.dtype), (index >= 0) & (index < x.extent)
+    values.swapaxes(0, x.axis)[inside] = matrix.swapaxes(0, x.axis)[index[inside]]
+    return values.reshape((1,) * (len(x.shape) - 2) + values.shape)
 
 
 def _matmul(k: int, a: NDArray[Any], b: NDArray[Any]) -> NDArray[Any]:

@@ -7,6 +7,7 @@ from typing import NamedTuple
 from falchion.core.blocked import blocks_of, stored
 from falchion.core.dtypes import HALF, DType
 from falchion.core.errors import ConfigError
+from falchion.core.gathered import Gathered
 from falchion.core.graph import Graph, Node, Result
 from falchion.core.memo import cached_property
 from falchion.core.problem import MAX_EXTENT, Epilogue, Groups
@@ -26,6 +27,8 @@ from falchion.lowering.traits import (
 MAX_TRANSFORM_N = 256
 # From here on, trimming even the widest tile to N would take off less than the 16 columns that it can.
 MAX_TRIMMED_N = 4096
+# With more rows than this in the average group, a thread for each group and vector is too few.
+MAX_SUMMED_ROWS = 64
 
 
 class Operand(NamedTuple):
@@ -129,7 +132,7 @@ class Gemm:
         if not (isinstance(a, Tensor) and isinstance(b, Tensor)) or self.groups or self.listed:
             return None
         dtype = a.dtype if a.dtype in HALF else b.dtype
-        if dtype not in HALF or not self.k or self.n > MAX_TRANSFORM_N:
+        if dtype not in HALF or isinstance(a, Gathered) or not self.k or self.n > MAX_TRANSFORM_N:
             return None
         if a.dtype is not dtype:
             prologue = _widening(a, dtype)
@@ -138,6 +141,16 @@ class Gemm:
         else:
             return None
         return prologue if _suits_mainloop(prologue) else None
+
+    @property
+    def sums_rows(self) -> bool:
+        """Whether each group is only a weighted sum of a few gathered rows, which needs no tensor cores."""
+        a, b, (graph, _, outputs) = self.a.source, self.b.source, self.epilogue
+        if not (isinstance(b, Gathered) and b.axis == -1 and self.groups and self.groups.axis == "k"):
+            return False
+        groups, is_stored = self.batch[0], len(graph.nodes) == len(outputs) == 1 and not graph.has_reduction
+        is_thin = self.m == 1 and self.k <= MAX_SUMMED_ROWS * groups and 0 < groups * self.n <= MAX_EXTENT
+        return is_thin and is_stored and type(a) is Tensor and a.dtype is b.dtype and a.dtype.is_float
 
     @property
     def why_not_swapped(self) -> str | None:

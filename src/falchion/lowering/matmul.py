@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from falchion.core.convolution import Window
+from falchion.core.gathered import Gathered
 from falchion.core.problem import Copy, Matmul, Problem
 from falchion.core.prologue import Prologue
 from falchion.core.target import Target
@@ -70,7 +71,11 @@ def gemm_of(problem: Problem) -> Gemm:
     elif len(a.shape) > 2 and not epilogue.depends_on_axes:
         b, *rest = merge_axes([b, a, *epilogue.arrays], len(a.shape) - 2)
         # Matrices that share one B are just more rows.
-        if b.strides[-3] == 0 and (taller := join_axis(rest, len(b.shape) - 3)):
+        if (
+            b.strides[-3] == 0
+            and not isinstance(a, Gathered)
+            and (taller := join_axis(rest, len(b.shape) - 3))
+        ):
             b, rest = b.with_axes(b.axes[:-3] + b.axes[-2:]), taller
         a, epilogue = rest[0], epilogue.on(rest[1:])
     if len(a.shape) == 2:

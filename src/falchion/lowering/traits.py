@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 from falchion.core.blocked import Blocked, blocks_of, stored
 from falchion.core.dtypes import DType
+from falchion.core.gathered import Gathered
 from falchion.core.graph import Graph, Result
 from falchion.core.problem import MAX_EXTENT, Epilogue
 from falchion.core.prologue import Prologue, arriving_type
@@ -83,6 +84,7 @@ class OperandTraits(NamedTuple):
     patches: PatchTraits | None = None
     is_filters: bool = False
     is_hardly_reused: bool = False  # As in `Operand`.
+    gathers_k: bool | None = None  # If it is gathered, whether along K rather than along M or N.
 
     @staticmethod
     @lru_cache(maxsize=32)  # The weights are the same at every size.
@@ -90,6 +92,8 @@ class OperandTraits(NamedTuple):
         if isinstance(source, Patches):
             channels = Rows.of(source.image, source.image.strides[-3])
             return OperandTraits(source.image.dtype, channels, patches=PatchTraits.of(source))
+        if isinstance(source, Gathered):
+            return OperandTraits.of(source.stored)._replace(gathers_k=source.axis == -1)
         x = source.taps if isinstance(source, Filters) else source
         by_rows = Rows.of(x, x.strides[-2]) if x.has_contiguous_rows else Rows()
         has_columns = x.strides[-2] == 1 or x.shape[-2] == 1
@@ -249,6 +253,10 @@ class Traits(NamedTuple):
     @property
     def patches(self) -> list[PatchTraits]:
         return [x.patches for x in self.operands if x.patches]
+
+    @property
+    def has_gather(self) -> bool:
+        return any(x.gathers_k is not None for x in self.operands)
 
     @property
     def is_depthwise(self) -> bool:

@@ -10,6 +10,7 @@ from falchion import fusion
 from falchion.core.blocked import Blocked, stored
 from falchion.core.dtypes import F32, F64, FP8, DType
 from falchion.core.errors import ArgumentError, ArgumentTypeError, did_you_mean
+from falchion.core.gathered import Gathered
 from falchion.core.graph import Graph, table_member
 from falchion.core.problem import Copy, Operation, Problem
 from falchion.core.prologue import Bound, Prologue, arriving_type, check_identifier
@@ -163,6 +164,9 @@ class Tracing:
 
     def _prologue(self, side: int, hook: Any, operand: Tensor, other: DType) -> Prologue:
         keyword = self._hooks.names.prologue(side)
+        if isinstance(operand, Gathered):  # A prologue's pass cannot gather.
+            self.copies.append(Copy(operand, self.workspace.allocate(operand.dtype, operand.shape)))
+            operand = self.copies[-1].destination
         if hook is not None and not callable(hook):
             raise ArgumentTypeError(f"{keyword} is a {type(hook).__name__}; expected a function")
         args = self._taken(hook, self._args | self._bound)

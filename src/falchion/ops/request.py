@@ -20,6 +20,7 @@ from falchion.core.tensor import Tensor
 from falchion.devices.base import Prepared
 from falchion.fusion.tracer import Output
 from falchion.lowering import Lowered, LoweredList, lower
+from falchion.ops.gathered import with_indices
 from falchion.ops.names import indexed
 from falchion.ops.overlap import Overlaps, Pair, overlaps_itself
 from falchion.ops.prologues import Tracing, covering, names_of
@@ -145,7 +146,7 @@ class Request:
     def _trace(self, epilogue: Any) -> tuple[Sequence[Output], bool]:
         """The results, and whether there is one that is not in a tuple."""
         operator, args = self.signature.operator, self._arguments()
-        self._trace_prologues(epilogue, self.tensors[: len(operator.operands)], args)
+        self._trace_prologues(epilogue, with_indices(self.tensors[: len(operator.operands)], args), args)
         self.operation, self.shape = operator.describe(*self.hooks.operands)
         a, b = self.operation.operands
         accumulator_type(a.dtype, b.dtype, operator.operands)  # Refuses a pair that cannot be multiplied.

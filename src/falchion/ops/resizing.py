@@ -14,6 +14,7 @@ from falchion.codegen.program import Program
 from falchion.codegen.rows import ROW_GRANULE, ResizableProgram, suits
 from falchion.core.config import Config
 from falchion.core.errors import Error
+from falchion.core.gathered import Gathered
 from falchion.core.memo import Memo
 from falchion.core.problem import Epilogue, Matmul, Problem
 from falchion.core.tensor import Tensor, ceil_div
@@ -86,6 +87,8 @@ def _is_general(request: Request) -> bool:
     if not isinstance(problem, Problem) or request.staged or not request.trace.suits_any_size:
         return False
     if any(problem.prologues) or problem.bound or problem.copies_before or problem.copies_after:
+        return False
+    if any(isinstance(x, Gathered) for x in problem.operation.operands):
         return False
     has_vector = request.shape != request.operation.shape
     return not (has_vector or any(x.encoding or rows in x.shape[1:] for x in request.layouts))

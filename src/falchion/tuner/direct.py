@@ -18,6 +18,7 @@ TILES = [(warps * lines, channels, lines) for lines in (2, 4, 7) for channels, w
 TALL_TILES = [(14, 32, 14), (14, 64, 14)]  # In f32, these unroll into too much code.
 STAGES = 2
 _BASE = Config(family=DIRECT, cluster=(1, 1), schedule="cooperative", stream_k=False, swap=False, band=1)
+_ROW_SUMS = replace(_BASE, split_k=1)  # For a grouped GEMM that `sums_rows`. That kernel has no tile.
 
 # These are in clocks of one SM, and were fitted together to timings on an H200.
 START_CLOCKS = 6000.0
@@ -41,6 +42,11 @@ SHARPNESS = 3.11  # How sharply the slowest of the limits hides the others.
 
 def direct_configs(lowered: Lowered | LoweredList, wanted: Config) -> dict[Config, float]:
     """With their seconds, best first. It raises a refusal only if `wanted` asks for this family."""
+    if isinstance(lowered, Lowered) and (gemm := lowered.main()).sums_rows:
+        moved = (gemm.k + gemm.batch[0]) * gemm.n * gemm.b.tensor.dtype.size
+        seconds = START_CLOCKS / lowered.target.clock_hz + moved / lowered.target.memory_bytes_per_second
+        if wanted.given().items() <= _ROW_SUMS.given().items():
+            return {_ROW_SUMS: seconds}
     direct = lowered.alternative.direct if isinstance(lowered, Lowered) and lowered.alternative else None
     if wanted.family == DIRECT:
         if not direct:

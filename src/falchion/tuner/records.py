@@ -30,6 +30,7 @@ NEAR = 2.0
 
 Sizes = tuple[int, ...]  # The main GEMM's batch, M, N and K.
 _NAME = re.compile(r"[1-9][0-9]*(x[1-9][0-9]*){3}\.json")
+_GATHERS = {None: "no", False: "mn", True: "k"}
 _log = logging.getLogger("falchion")
 _reported: set[str] = set()
 
@@ -100,6 +101,7 @@ def key_of(lowered: Lowered | LoweredList, wanted: Config) -> dict[str, str]:
         "layouts": " ".join(map(_order, (*operands, *arrays))),
         "fusion": " ".join([node.op for node in graph.nodes] + results),
         "prologues": prologues,
+        "gathered": " ".join(_GATHERS[x.gathers_k] for x in gemm.traits.operands) * gemm.traits.has_gather,
         "precision": gemm.precision,
         "given": " ".join(f"{name}={value}" for name, value in sorted(wanted.given().items())),
     }

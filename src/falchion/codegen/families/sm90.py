@@ -22,8 +22,9 @@ from falchion.codegen.params import GroupMap, Im2colMap, Member, TensorMap, int3
 from falchion.codegen.staging import CHUNK_ROWS, Buffers
 from falchion.core.dtypes import F32, F64, FP8, I8, I32, INT8, U8, DType
 from falchion.core.errors import ConfigError
+from falchion.core.gathered import Gathered
 from falchion.core.target import GPC_SMS, Target, gpcs_among
-from falchion.core.tensor import Tensor, ceil_div, round_up
+from falchion.core.tensor import VECTOR_BYTES, Tensor, ceil_div, round_up
 from falchion.lowering.gemm import Gemm
 from falchion.lowering.traits import Access, PatchTraits, Traits
 
@@ -36,6 +37,8 @@ TRANSFORM_STAGES = 5
 TRANSPOSED_BOX = 32
 TRANSPOSING_REGISTERS = {1: 255, 2: 216, 3: 144}
 MAX_TRANSPOSING_ACCUMULATORS = 160
+# So does a producer that gathers, for its row numbers.
+GATHERING_REGISTERS = {1: 255, 2: 224, 3: 152, 4: 104}
 # For the cost model: 16-bit multiply-adds in a clock of one SM,
 MULTIPLY_ADDS = 2120.0
 # and what promoting fp8 accumulators costs when no other warpgroup multiplies meanwhile.
@@ -78,6 +81,7 @@ PREFERRED = {
 class Sm90(Kernel):
     family = "sm90"
     uses_tma = is_persistent = True
+    GATHERING_THREADS = "sm90::gathering_threads"
     TILES: ClassVar[dict[str, Sides]] = {
         "cooperative": [
             (128, 256), (256, 128), (128, 192), (192, 192), (128, 128), (128, 96), (128, 64), (128, 32),
@@ -176,7 +180,9 @@ class Sm90(Kernel):
         registers = {1: 255, 2: 240, 3: 160, 4: 112}[consumers]
         if self._transposes(0) or self._transposes(1):
             registers = TRANSPOSING_REGISTERS[consumers]
-        free = registers - WORKING_REGISTERS
+        elif self.traits.has_gather:
+            registers = GATHERING_REGISTERS[consumers]
+        free = registers - WORKING_REGISTERS - 8 * self.traits.has_gather  # Or the fullest tiles would spill.
         require(needed <= free, tile, f"its accumulators need {needed} registers, and {free} are free")
         # ptxas also wants one wgmma to fit in the registers that a thread starts with.
         require(consumers < 3 or n <= 200, tile, "with a cooperative M of 192, N can be at most 200")
@@ -308,7 +314,7 @@ class Sm90(Kernel):
     def has_edge_map(self, side: int) -> bool:
         """Not for a group's rows, whose tiles start anywhere, nor in a list, whose table is large."""
         traits = self.traits
-        is_plain = traits.operands[side].is_plain and not traits.listed
+        is_plain = traits.operands[side].is_plain and not (traits.listed or self.operands[side].is_gathered)
         return is_plain and side != traits.grouped_side and not self.operands[side].mn_major
 
     def loader_member(self, gemm: Gemm, side: int, tensor: Tensor) -> Member:
@@ -335,11 +341,15 @@ class Sm90(Kernel):
             rows, columns = columns, rows
         return rows // self.cluster[1 - side], math.gcd(self.widest_box(side) // dtype.size, columns)
 
+    def has_ragged_rows(self, a: Tensor, b: Tensor) -> bool:
+        return any(x.shape[-1] * x.dtype.size % VECTOR_BYTES for x in (a, b) if isinstance(x, Gathered))
+
     def constants(self, ragged_rows: bool) -> dict[str, int]:
         halo = halo_side(self)
         return {
             **({} if halo is None else {f"{'ab'[halo]}_widest_box": 0}),
             **({"k_alignment": 1} if self.traits.grouped_axis else {}),
+            **({"ragged_rows": ragged_rows} if self.has_gather else {}),
             "pingpong": self.pingpong,
             "promotes": self.promotes,
             "consumers": self.threads.mma_warps // 4,
@@ -365,13 +375,15 @@ class Sm90(Kernel):
         if self.gathers_a:
             includes.append('#include "mainloop/sm90_gather.cuh"')
             transform = ", sm90::GatheredA"
+        if self.has_gather:
+            includes.append('#include "mainloop/sm90_indexed.cuh"')
         mainloop, epilogue = "sm90", "WarpEpilogue<Fusion, sm90::strips, 64, Config::tile_n>"
         if self.most_cluster_slices:
             mainloop, epilogue = "sm90_split", "sm90::SplitEpilogue<Fusion>"
         return "\n".join([*includes, f'#include "mainloop/{mainloop}.cuh"']), [
             *before,
             f"using Epilogue = {epilogue};",
-            f"sm90::run<{scheduler}, {loaders}, Epilogue{transform}>(p);",
+            f"sm90::run{'_gathered' * self.has_gather}<{scheduler}, {loaders}, Epilogue{transform}>(p);",
             *after,
         ]
 

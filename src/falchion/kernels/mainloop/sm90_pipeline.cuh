@@ -21,11 +21,11 @@ FL_DEVICE u32 empty_barrier(int stage, u32 base = hw::shared_base()) {
 }
 FL_DEVICE u32 turn_barrier(int consumer) { return full_barrier(2 * Config::stages + consumer); }
 
-// One warp calls this.
-FL_DEVICE void initialise_barriers() {
+// One warp calls this. `producers` is how many arrivals fill a stage.
+FL_DEVICE void initialise_barriers(int producers = 1) {
   const int lane = hw::lane_index();
   if (lane < Config::stages) {
-    hw::barrier_init(full_barrier(lane), 1);
+    hw::barrier_init(full_barrier(lane), producers);
     // A producer multicasts into its peers' stages too, so it waits for every reading warp in the cluster.
     hw::barrier_init(empty_barrier(lane), 4 * consumers_per_tile * cluster_size);
   }

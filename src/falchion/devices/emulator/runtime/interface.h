@@ -72,6 +72,7 @@ void fence_barrier_init(Site);
 void barrier_arrive(u32 barrier, Site);
 void barrier_arrive_at(u32 barrier, int rank, Site);
 void barrier_arrive_expecting(u32 barrier, int bytes, Site);
+void barrier_arrive_after_copies(u32 barrier, Site);
 void barrier_wait(u32 barrier, int parity, Site);
 
 // tma.cpp

@@ -189,6 +189,7 @@ void check_may_touch_global();
 u32 shared_offset(u32 address, int bytes, int alignment);
 void begin_async_read(u32 offset);
 void begin_async_write(Block&, u32 offset);
+Cell& finish_copy(const AsyncCopy&);
 
 // mbarrier.cpp
 Barrier& barrier_for_async(u32 address, int rank);

@@ -86,6 +86,17 @@ void barrier_arrive_at(u32 address, int rank, Site site) {
                     }});
 }
 
+// The copies land with the arrival, and wgmma may then read them.
+void barrier_arrive_after_copies(u32 address, Site site) {
+  require("barrier_arrive_after_copies", 80, site);
+  Barrier* barrier = &find_barrier(address, *self->block);
+  events.push_back({Event::async_write, self, self->hw_call, barrier, [barrier, copies = self->copies] {
+                      for (const AsyncCopy& copy : copies.operations) finish_copy(copy);
+                      if (update(*barrier, 1, 0)) wake(barrier->waiting);
+                    }});
+  self->copies = {};
+}
+
 void barrier_wait(u32 address, int parity, Site site) {
   require("barrier_wait", 90, site);
   if (parity != 0 && parity != 1) fail("the parity is %d; expected 0 or 1", parity);

@@ -138,14 +138,16 @@ void copy_async(u32 to, const void* from, int bytes, Site site) {
 
 void commit_copies() { self->copies.commit(); }
 
+Cell& finish_copy(const AsyncCopy& copy) {
+  memset(self->block->shared + copy.to, 0, cell_bytes);
+  if (copy.bytes) memcpy(self->block->shared + copy.to, copy.from, copy.bytes);
+  Cell& cell = self->block->cells[copy.to / cell_bytes];
+  cell.async_writer = nullptr;
+  return cell;
+}
+
 void wait_for_copies(int pending) {
-  self->copies.finish_all_but(pending, [](const AsyncCopy& copy) {
-    memset(self->block->shared + copy.to, 0, cell_bytes);
-    if (copy.bytes) memcpy(self->block->shared + copy.to, copy.from, copy.bytes);
-    Cell& cell = self->block->cells[copy.to / cell_bytes];
-    cell.async_writer = nullptr;
-    note_write(cell);
-  });
+  self->copies.finish_all_but(pending, [](const AsyncCopy& copy) { note_write(finish_copy(copy)); });
 }
 
 // Calls `move(half of a register, element of a row)` for each element of a warp's four 8x8 matrices.

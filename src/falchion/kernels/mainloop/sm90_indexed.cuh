@@ -1,0 +1,71 @@
+// The Hopper kernel's producer for `fl.gathered` operands. TMA cannot gather, so the whole warpgroup loads
+// them with cp.async, while one of its threads loads the other operand with TMA. Both complete on the stage's
+// full barrier, so the consumers are those of sm90.cuh.
+#pragma once
+#include "hw/async_arrive.cuh"
+#include "load/gathered_async.cuh"
+#include "mainloop/sm90.cuh"
+
+namespace sm90 {
+
+constexpr int gathering_threads = 128;
+
+template <class Loader>
+constexpr bool gathers = false;
+template <class Operand, class Source>
+constexpr bool gathers<GatherLoader<Operand, Source, gathering_threads>> = true;
+
+template <class Scheduler, class LoaderA, class LoaderB>
+FL_DEVICE void produce_gathered(const Params& p, bool issues_tma) {
+  if constexpr (!gathers<LoaderA>)
+    if (issues_tma) LoaderA::prefetch_maps(p.a);
+  if constexpr (!gathers<LoaderB>)
+    if (issues_tma) LoaderB::prefetch_maps(p.b);
+  Pipeline pipeline = {hw::shared_base()};
+  Scheduler scheduler(p);
+  hw::await_earlier_kernels();
+  for (Work work; scheduler.next(p.schedule, work);) {
+    LoaderA a(p.a, work);
+    LoaderB b(p.b, work);
+    int bytes = 0;
+    if constexpr (!gathers<LoaderA>) bytes += a.bytes;
+    if constexpr (!gathers<LoaderB>) bytes += b.bytes;
+    FL_NO_UNROLL
+    for (int step = 0; step < work.steps; ++step) {
+      const u32 stage = pipeline.wait_until_empty();
+      if (issues_tma) {
+        hw::barrier_arrive_expecting(pipeline.full(), bytes);
+        if constexpr (!gathers<LoaderA>) a.load_step(IntoStage{stage, pipeline.full()});
+        if constexpr (!gathers<LoaderB>) b.load_step(IntoStage{stage + b_offset, pipeline.full()});
+      }
+      hw::sync_warp();
+      if constexpr (gathers<LoaderA>) a.load_step(stage);
+      if constexpr (gathers<LoaderB>) b.load_step(stage + b_offset);
+      hw::barrier_arrive_after_copies(pipeline.full());
+      pipeline.advance();
+    }
+  }
+  // A thread must not exit before its copies have arrived, nor a CTA before its peers' last arrivals.
+  hw::commit_copies();
+  hw::wait_for_copies<0>();
+  if (cluster_size > 1) pipeline.drain();
+}
+
+template <class Scheduler, class LoaderA, class LoaderB, class Epilogue, class Transform = void>
+FL_DEVICE void run_gathered(const Params& p) {
+  const int warp = hw::warp_index();
+  if (warp == 0) initialise_barriers(1 + gathering_threads);
+  hw::sync_warp();
+  if (cluster_size > 1) hw::sync_cluster();
+  hw::sync_block();
+
+  if (warp < 4) {
+    if constexpr (Config::consumers > 1) hw::release_registers<producer_registers>();
+    produce_gathered<Scheduler, LoaderA, LoaderB>(p, warp == 0 && hw::elect_one());
+  } else {
+    if constexpr (Config::consumers > 1) hw::claim_registers<Config::consumer_registers>();
+    consume<Scheduler, Epilogue, Transform>(p, warp - 4);
+  }
+}
+
+}  // namespace sm90
