@@ -135,6 +135,7 @@ ROWS += [Row(LAYER, "nhwc", "f16", conv=kind) for kind in ("fprop", "dgrad", "wg
 ROWS += [
     Row((2, 9, 16, 16, 3, 2, 1), "nhwc", "bf16", conv=kind, groups=4) for kind in ("fprop", "dgrad", "wgrad")
 ]
+ROWS += [Row(LAYER, "nchw", "f16", conv="fprop", axes=1)]
 ROWS += [Row(LAYER, "nchw", "bf16", conv="dgrad"), Row(LAYER, "nhwc", "tf32", conv="wgrad")]
 ROWS += [Row(LAYER, "nhwc", "f16", "bias_residual_relu", conv="fprop")]
 ROWS += [Row((3, 72, 40, 48), suite="grouped")]

@@ -163,10 +163,9 @@ def test_integers_and_wider_floats_are_left_to_pytorch():
     assert line == "matmul is left to PyTorch: its operands are not floats of the result's type"
 
 
-def test_other_convolutions_are_left_to_pytorch():
-    for model, x in (nn.ConvTranspose2d(4, 6, 3), randn(2, 4, 5, 7)), (nn.Conv1d(4, 6, 3), randn(2, 4, 9)):
-        report = fused(model, x)
-        assert len(report) == 2 and all("is left to PyTorch" in line for line in report)
+def test_3d_convolutions_are_left_to_pytorch():
+    report = fused(nn.Conv3d(4, 6, 3), randn(2, 4, 5, 7, 4))
+    assert len(report) == 2 and all("is left to PyTorch" in line for line in report)
 
 
 def test_sizes_that_depend_on_data_are_left_to_pytorch():

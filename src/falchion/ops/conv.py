@@ -38,13 +38,13 @@ class Conv2dRules(Operator):
         self.kind, self.layout = kind, layout
         self.name, self.operands, self._result = NAMES[kind], OPERAND_NAMES[kind], RESULTS[kind]
         self.shape = () if kind == "fprop" else integers(shape, f"{self._result}_shape")
-        self._stride, self._dilation = _pair(stride, "stride", 1), _pair(dilation, "dilation", 1)
+        self._stride, self._dilation = read_pair(stride, "stride", 1), read_pair(dilation, "dilation", 1)
         self._padding = _read_padding(padding)
         counts = integers(groups, "groups")
         if len(counts) != 1 or counts[0] < 1:
             raise ArgumentError(f"groups is {groups!r}; expected a positive integer")
         self._groups = counts[0]
-        self._key = kind, layout, self.shape, self._stride, self._dilation, self._padding, self._groups
+        self._key: Any = kind, layout, self.shape, self._stride, self._dilation, self._padding, self._groups
 
     def __eq__(self, other: object) -> bool:
         """torch.compile makes its own, which must still find the prepared call."""
@@ -135,7 +135,7 @@ class Conv2dRules(Operator):
         return (windows[0], windows[1]), {"x": x, "w": w, "y": y}
 
 
-def _pair(given: Any, name: str, least: int) -> Shape:
+def read_pair(given: Any, name: str, least: int) -> Shape:
     values = integers(given, name)
     if len(values) not in (1, 2) or min(values) < least:
         raise ArgumentError(f"{name} is {given!r}; expected one integer or two, of at least {least}")
@@ -152,7 +152,7 @@ def _read_padding(given: Any) -> tuple[Shape, ...] | None:
             f"padding is {given!r}; expected 'same', 'valid', an integer, (height, width) "
             "or ((top, bottom), (left, right))"
         )
-    return _pair(axes[0], "padding", 0), _pair(axes[-1], "padding", 0)
+    return read_pair(axes[0], "padding", 0), read_pair(axes[-1], "padding", 0)
 
 
 @functools.lru_cache(maxsize=4096, typed=True)

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 from falchion.core.convolution import OPERAND_NAMES
 from falchion.ops import conv, grouped
 from falchion.ops.composite import split_operands
+from falchion.ops.conv_transpose import KEYWORDS, ConvTranspose2dRules, conv_transpose2d
 from falchion.ops.gemm import MATMUL, matmul
 from falchion.ops.operator import Operator
 
@@ -41,6 +42,10 @@ def _convolution(kind: str, function: Callable[..., Any], *shape: str) -> Defini
     return Definition(function, (*OPERAND_NAMES[kind], *shape), conv.GEOMETRY, bind)
 
 
+def _bind_transposed(given: dict[str, Any]) -> tuple[Operator, list[Any]]:
+    return ConvTranspose2dRules(*[given[name] for name in KEYWORDS]), [given["x"], given["w"]]
+
+
 DEFINITIONS = {
     definition.function.__name__: definition
     for definition in (
@@ -49,5 +54,6 @@ DEFINITIONS = {
         _convolution("fprop", conv.conv2d),
         _convolution("dgrad", conv.conv2d_dgrad, "x_shape"),
         _convolution("wgrad", conv.conv2d_wgrad, "w_shape"),
+        Definition(conv_transpose2d, ("x", "w"), KEYWORDS, _bind_transposed),
     )
 }

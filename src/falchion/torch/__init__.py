@@ -12,10 +12,23 @@ if not _dynamo.has_recent_torch():
 
 from falchion.torch import flops  # noqa: F401
 from falchion.torch.backend import fusion_report
+from falchion.torch.convolutions import conv1d, conv_transpose2d
 from falchion.torch.functional import conv2d, grouped_matmul, linear, matmul, mlp
 from falchion.torch.modules import MLP, Conv2d, Linear
 
 if _torch.distributed.is_available():
     from falchion.torch import sharding  # noqa: F401
 
-__all__ = ["MLP", "Conv2d", "Linear", "conv2d", "fusion_report", "grouped_matmul", "linear", "matmul", "mlp"]
+__all__ = [
+    "MLP",
+    "Conv2d",
+    "Linear",
+    "conv1d",
+    "conv2d",
+    "conv_transpose2d",
+    "fusion_report",
+    "grouped_matmul",
+    "linear",
+    "matmul",
+    "mlp",
+]

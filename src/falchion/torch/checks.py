@@ -12,7 +12,8 @@ def check_device(a: Tensor, b: Tensor, names: tuple[str, str]) -> None:
         )
 
 
-def check_layer(x: Tensor, weight: Tensor, bias: Tensor | None) -> None:
+def check_layer(x: Tensor, weight: Tensor, bias: Tensor | None, outputs: int | None = None) -> None:
+    """`outputs` is the length of the bias, if that is not the weight's."""
     for name, tensor in (("weight", weight), ("bias", bias)):
         if tensor is not None:
             check_device(x, tensor, ("x", name))
@@ -20,8 +21,8 @@ def check_layer(x: Tensor, weight: Tensor, bias: Tensor | None) -> None:
                 raise ArgumentTypeError(
                     f"x has type {x.dtype} and {name} has type {tensor.dtype}; expected one floating type"
                 )
-    if bias is not None and bias.shape != weight.shape[:1]:
-        raise ArgumentError(f"bias has shape {tuple(bias.shape)}; expected {tuple(weight.shape[:1])}")
+    if bias is not None and bias.shape != (shape := weight.shape[:1] if outputs is None else (outputs,)):
+        raise ArgumentError(f"bias has shape {tuple(bias.shape)}; expected {tuple(shape)}")
 
 
 def check_linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> None:

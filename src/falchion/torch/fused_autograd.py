@@ -9,7 +9,7 @@ from torch import _C, Tensor
 
 from falchion.core.errors import ArgumentError
 from falchion.fusion.gradient import ACCUM, dy_name
-from falchion.ops.conv import GEOMETRY
+from falchion.ops.definitions import DEFINITIONS
 from falchion.torch.fake import same_shape
 from falchion.torch.fused_passes import FUSED_BACKWARD, FUSED_FORWARD, Request, plan_for
 from falchion.torch.fused_plan import Plan
@@ -17,13 +17,13 @@ from falchion.torch.gradients import check_first_order
 from falchion.torch.registry import FP8_REFUSAL, REFUSE, without_gradient
 from falchion.torch.stored_calls import call_text, parse_call
 
-_DIFFERENTIABLE = ("matmul", "grouped_matmul", "conv2d")
+_DIFFERENTIABLE = ("matmul", "grouped_matmul", "conv2d", "conv_transpose2d")
 
 
 def with_gradient(fused: Any, tensors: list[Tensor], *others: Any) -> Any:
     """Runs the operator `fused` on these arguments, where a gradient may be wanted."""
     operation, _, keywords = parse_call(others[-1])
-    is_usual = keywords.get("epilogue") and keywords.keys() <= {"epilogue", *GEOMETRY}
+    is_usual = keywords.get("epilogue") and keywords.keys() <= {"epilogue", *DEFINITIONS[operation].keywords}
     if operation not in _DIFFERENTIABLE or not is_usual:
         return without_gradient(fused, (tensors, *others))
     for x in tensors:

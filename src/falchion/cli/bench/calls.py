@@ -146,12 +146,12 @@ def _quantised(row: Row, new: Arrays) -> RowCall:
 
 def _convolution(row: Row, new: Arrays) -> RowCall:
     batch, side, channels, filters, taps, stride, padding = row.shape
-    x, w = (batch, channels, side, side), (filters, channels // row.groups, taps, taps)
-    y = batch, filters, row.output_side, row.output_side
+    x, w = (batch, channels, *row.in_2d(side)), (filters, channels // row.groups, *row.in_2d(taps))
+    y = batch, filters, *row.in_2d(row.output_side)
     kinds: dict[Any, tuple[Any, ...]] = {  # The function, its operands, its result and its terms.
-        "fprop": (fl.conv2d, x, w, y, channels // row.groups * taps**2),
-        "dgrad": (fl.conv2d_dgrad, y, w, x, filters // row.groups * taps**2),
-        "wgrad": (fl.conv2d_wgrad, y, x, w, batch * row.output_side**2),
+        "fprop": (fl.conv2d, x, w, y, channels // row.groups * taps**row.axes),
+        "dgrad": (fl.conv2d_dgrad, y, w, x, filters // row.groups * taps**row.axes),
+        "wgrad": (fl.conv2d_wgrad, y, x, w, batch * row.output_side**row.axes),
     }
     function, first, second, result, terms = kinds[row.conv]
     order, tf32 = torch.channels_last if row.layout == "nhwc" else torch.contiguous_format, row.type == "tf32"
@@ -159,7 +159,8 @@ def _convolution(row: Row, new: Arrays) -> RowCall:
     out = torch.empty_like(new.result(*result), memory_format=order)
     b /= math.sqrt(terms)  # Keeps results near 1, well within f16.
     operands = (a, b) if row.conv == "fprop" else (a, b, result)
-    plain = partial(function, *operands, stride=stride, padding=padding, groups=row.groups, out=out)
+    geometry = {"stride": row.in_2d(stride), "padding": row.in_2d(padding, 0), "groups": row.groups}
+    plain = partial(function, *operands, **geometry, out=out)
     plain = partial(plain, precision="tf32") if tf32 else plain
     unread_bytes = 0
     if taps < stride and row.conv != "dgrad":  # The filter skips pixels of x.
@@ -200,7 +201,7 @@ def _bias_residual_relu(accum: Any, bias: Any, residual: Any) -> Any:
 
 def _convolve(row: Row, result: Tensor, a: Tensor, b: Tensor) -> Tensor:
     """`result` gives only its shape and layout."""
-    stride, padding = ([value] * 2 for value in row.shape[-2:])
+    stride, padding = row.in_2d(row.shape[-2]), row.in_2d(row.shape[-1], 0)
     if row.conv == "fprop":
         return functional.conv2d(a, b, None, stride, padding, groups=row.groups)
     wanted = [row.conv == "dgrad", row.conv == "wgrad", False]

@@ -47,6 +47,10 @@ class Row:
     suite: str = "shapes"
     conv: str | None = None  # "fprop", "dgrad" or "wgrad"
     groups: int = 1  # Of a convolution's channels.
+    axes: int = 2  # Of its images. A 1-D convolution runs on images of one row.
+
+    def in_2d(self, size: int, neutral: int = 1) -> tuple[int, int]:
+        return size if self.axes == 2 else neutral, size
 
     @property
     def output_side(self) -> int:
@@ -57,7 +61,7 @@ class Row:
     def operations(self) -> int:
         if self.conv:
             batch, _, channels, filters, taps = self.shape[:5]
-            return 2 * batch * channels // self.groups * filters * (self.output_side * taps) ** 2
+            return 2 * batch * channels // self.groups * filters * int((self.output_side * taps) ** self.axes)
         return 2 * math.prod(self.shape[self.suite == "grouped" :])
 
     def __str__(self) -> str:
@@ -126,7 +130,7 @@ def suites(seed: int = 0) -> dict[str, list[Row]]:
         known[suite] = [
             Row(tuple(shape[:7]), table["layout"], table["type"], None, suite, kind, *shape[7:])
             for shape in table["rows"]
-            for kind in _KINDS
+            for kind in table.get("kinds", _KINDS)
         ]
     return known | _random_suites(seed)
 

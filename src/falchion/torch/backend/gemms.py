@@ -35,6 +35,11 @@ class GemmNode:
         return self.node.target is GROUPED_MATMUL.operator
 
     @property
+    def is_1d(self) -> bool:
+        """Such a convolution runs on images of one row."""
+        return bool(self.geometry) and value(self.node).ndim == 3
+
+    @property
     def splits_m(self) -> bool:
         """If so, our kernel stores zero in rows past the last offset, whatever the epilogue is."""
         return bool(self.offsets) and value(self.node).ndim == 2
@@ -69,7 +74,10 @@ def as_gemm(node: Node) -> GemmNode | None:
         alpha, beta = node.kwargs.get("alpha", 1), node.kwargs.get("beta", 1)
         return GemmNode(node, "matmul", args[1:], None if beta == 0 else args[0], alpha, beta)
     if node.target is aten.convolution.default:
-        return GemmNode(node, "conv2d", args[:2], args[2], **_convolution(args[0], args[3:]))
+        keywords = _convolution(args[0], *args[3:])
+        if not args[6]:
+            del keywords["geometry"]["output_padding"]
+        return GemmNode(node, "conv_transpose2d" if args[6] else "conv2d", args[:2], args[2], **keywords)
     if node.target in _GROUPED:
         return _grouped(node, *args, **node.kwargs)
     if (
@@ -77,23 +85,41 @@ def as_gemm(node: Node) -> GemmNode | None:
         and args[0].target is aten.convolution_backward.default
         and args[1] < 2
     ):
-        dy, x, w, _, *settings = args[0].args
-        function, other, like = ("conv2d_wgrad", x, w) if args[1] else ("conv2d_dgrad", w, x)
-        return GemmNode(node, function, (dy, other), like=like, **_convolution(dy, settings))
+        return _convolution_gradient(node, args[1], *args[0].args[:10])
     return None
 
 
-def _convolution(first: Node, settings: Any) -> dict[str, Any]:
-    stride, padding, dilation, transposed, _, groups = settings[:6]
+def _convolution_gradient(
+    node: Node, side: int, dy: Node, x: Node, w: Node, _: Any, *settings: Any
+) -> GemmNode:
+    keywords, is_transposed = _convolution(dy, *settings), settings[3]
+    extras = keywords["geometry"].pop("output_padding")
+    pairs = zip(extras, keywords["geometry"]["stride"], strict=True)
+    if is_transposed and not all(type(a) is type(b) is int and a < b for a, b in pairs):
+        keywords["refusal"] = "its output padding is not less than its stride"
+    if side:
+        return GemmNode(node, "conv2d_wgrad", (x, dy) if is_transposed else (dy, x), like=w, **keywords)
+    if is_transposed:
+        return GemmNode(node, "conv2d", (dy, w), **keywords)
+    return GemmNode(node, "conv2d_dgrad", (dy, w), like=x, **keywords)
+
+
+def _convolution(
+    first: Node, stride: Any, padding: Any, dilation: Any, _: bool, output_padding: Any, groups: Any
+) -> dict[str, Any]:
+    axes = value(first).ndim - 2
+
+    def in_2d(sizes: Any, neutral: int) -> list[Any]:
+        return [sizes[0] if axes > 1 else neutral, sizes[-1]]
+
     geometry = {
-        "stride": list(stride),
-        "padding": list(padding),
-        "dilation": list(dilation),
+        "stride": in_2d(stride, 1),
+        "padding": in_2d(padding, 0),
+        "dilation": in_2d(dilation, 1),
+        "output_padding": in_2d(output_padding, 0),
         "groups": groups,
     }
-    axes = value(first).ndim - 2
-    refusal = "it is transposed" if transposed else f"it is a {axes}-D convolution" if axes != 2 else None
-    return {"geometry": geometry, "refusal": refusal}
+    return {"geometry": geometry, "refusal": f"it is a {axes}-D convolution" if axes > 2 else None}
 
 
 def _grouped(

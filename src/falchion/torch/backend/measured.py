@@ -1,6 +1,7 @@
 """Times a GEMM on Falchion and on PyTorch, on random tensors of the graph's example sizes."""
 
 import math
+import operator
 from functools import partial
 from typing import Any
 
@@ -24,9 +25,10 @@ _ROUNDS = 5
 
 def verdict(gemm: GemmNode, call: Node, target: Target) -> Verdict:
     """`call` is our node for it. PyTorch's time is the GEMM's alone."""
-    peer = gemm.node.all_input_nodes[0] if gemm.like else gemm.node
+    is_gradient = gemm.node.target is operator.getitem
+    peer = gemm.node.all_input_nodes[0] if is_gradient else gemm.node
     arguments = peer.args
-    if gemm.like:  # Only this one of the backward convolution's gradients.
+    if is_gradient:  # Only this one of the backward convolution's gradients.
         arguments = (*arguments[:-1], [position == gemm.node.args[1] for position in range(3)])
     sides = [(call.target, call.args, {}), (peer.target, arguments, peer.kwargs)]
     site, invocation = invocation_of(call)

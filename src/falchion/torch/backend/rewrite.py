@@ -99,16 +99,20 @@ def _fused_results(region: Region, options: Options) -> list[Node]:
         """A recipe holds no sizes, so the view is applied to the GEMM's inputs instead."""
         return add_call(aten.reshape.default, node, leading + _sizes(node)[1:]) if view else node
 
+    def as_image(node: Node) -> Node:
+        return add_call(aten.unsqueeze.default, node, -2) if gemm.is_1d and value(node).ndim > 1 else node
+
     def as_argument(node: Node, reader: Node) -> Node:
         node, shape = _uncopied(node), value(node).shape
         if gemm.geometry:
-            return add_call(aten.unsqueeze.default, node, 0) if len(shape) == 1 else node
+            return add_call(aten.unsqueeze.default, node, 0) if len(shape) == 1 else as_image(node)
         has_rows = len(shape) == len(own) and example(shape[0]) != 1
         return split(node) if has_rows and same_shape(value(reader).shape, own) else node
 
     first, second = map(_uncopied, gemm.operands)
     if gemm.geometry:
-        first, second = _channels_last(first), _channels_last(second) if gemm.like else second
+        first, second = _channels_last(as_image(first)), as_image(second)
+        second = second if gemm.function == "conv2d" else _channels_last(second)
     else:
         first, second = split(first), split(second) if len(own) > 2 else second
     names: dict[Node, str] = {}
@@ -125,6 +129,7 @@ def _fused_results(region: Region, options: Options) -> list[Node]:
     keywords |= {"like_cudnn": True} if gemm.geometry else {}
     keywords |= {"config": {"split_k": 1, "stream_k": False}} if options.batch_invariant else {}
     shape = _sizes(gemm.like) if gemm.like else []
+    shape = [*shape[:2], 1, shape[2]] if len(shape) == 3 else shape
     operands = (first, second, gemm.offsets) if gemm.offsets else (first, second)
     return add_node(gemm.node.graph, gemm.function, operands, DIRECT, shape=shape, **keywords)
 
@@ -158,7 +163,9 @@ def _reconnect(region: Region, results: dict[Node, Node]) -> None:
             continue
         # A node that is not stored has only users that ask for its sizes.
         result = results.get(base(node)) or next(iter(results.values()))
-        if not same_shape(value(result).shape, value(node).shape):
+        if gemm.is_1d:
+            result = add_call(aten.squeeze.dim, result, 2)
+        elif not same_shape(value(result).shape, value(node).shape):
             first, second = gemm.operands
             result = add_call(aten.reshape.default, result, [*_sizes(first)[:-1], _sizes(second)[-1]])
         if (order := memory_format(node)) and not is_dense(result, order):

@@ -1,0 +1,131 @@
+"""`conv1d` and `conv_transpose2d`, which run on the kernels of `conv2d` and its gradients."""
+
+from typing import Any
+
+from torch import Tensor
+
+from falchion.core.errors import ArgumentError
+from falchion.fusion import functions as fl
+from falchion.fusion.parameters import call_by_name
+from falchion.fusion.shaping import integers
+from falchion.ops.conv import Pair
+from falchion.ops.conv_transpose import ConvTranspose2dRules
+from falchion.torch.activations import check_activation
+from falchion.torch.checks import check_layer
+from falchion.torch.functional import (
+    Args,
+    Epilogue,
+    _check_tensors,
+    _custom,
+    _for_one_image,
+    _fx_node,
+    conv2d,
+)
+from falchion.torch.registry import autocast
+
+
+def conv1d(
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    stride: Pair = 1,
+    padding: Pair | str = 0,
+    dilation: Pair = 1,
+    groups: int = 1,
+    activation: str | None = None,
+    *,
+    epilogue: Epilogue = None,
+    args: Args = None,
+) -> Any:
+    """`torch.nn.functional.conv1d`, and then an activation and an epilogue as in `linear`.
+
+    `padding` may also be a pair, (before, after), as a causal convolution needs.
+    """
+    if tracer := _check_tensors({"x": x, "weight": weight, "bias": bias}, ("bias",)):
+        given = x, weight, bias, stride, padding, dilation, groups, activation
+        return _fx_node(tracer, conv1d, given, epilogue, args)
+    if x.dim() not in (2, 3) or weight.dim() != 3:
+        raise ArgumentError(
+            f"x has shape {tuple(x.shape)} and weight has shape {tuple(weight.shape)}; "
+            "expected (batch, channels, length) or (channels, length), and (filters, channels, taps)"
+        )
+    sides = padding if isinstance(padding, str) else (0, _read(padding, "padding", 0, 2))
+    geometry = (1, *_read(stride, "stride", 1)), sides, (1, *_read(dilation, "dilation", 1)), groups
+    images = x[None, :, None] if x.dim() == 2 else x[:, :, None]
+    if not callable(epilogue):
+        y = conv2d(images, weight[:, :, None], bias, *geometry, activation, epilogue=epilogue, args=args)
+        return y[0, :, 0] if x.dim() == 2 else y[:, :, 0]
+    vectors = tuple([name for name in args or () if _is_vector(args, name)])
+    epilogue = _for_sequences(epilogue, (*x.shape[:-2], weight.shape[0]), vectors)
+    return conv2d(images, weight[:, :, None], bias, *geometry, activation, epilogue=epilogue, args=args)
+
+
+def _read(given: Any, name: str, least: int, most_values: int = 1) -> tuple[int, ...]:
+    values = integers(given, name)
+    if not 1 <= len(values) <= most_values or min(values) < least:
+        count = "one integer or two" if most_values == 2 else "one integer"
+        raise ArgumentError(f"{name} is {given!r}; expected {count}, of at least {least}")
+    return values
+
+
+def _is_vector(args: Any, name: str) -> bool:
+    x = args[name] if isinstance(args, dict) else None
+    return isinstance(x, Tensor) and x.dim() == 1 and len(x) > 1
+
+
+def _for_sequences(epilogue: Any, leading: tuple[int, ...], vectors: tuple[str, ...]) -> Epilogue:
+    """The kernel runs on images of one row, whose height the epilogue must not see."""
+
+    def without_height(accum: Any, /, **args: Any) -> Any:
+        length = accum.shape[-1] if 0 in leading else -1
+        results = call_by_name(epilogue, fl.reshape(accum, (*leading, length)), args)
+        for result in results if isinstance(results, (tuple, list)) else [results]:
+            accum.tape.operand(result)  # Under torch.compile, an index is recorded only once it is used.
+        if any(step[0] == "index" for step in accum.tape.steps):
+            raise ArgumentError("the epilogue of conv1d uses fl.index; expected the indices in args")
+        tables = [step[1][0] for step in accum.tape.steps if step[0] == "take"]
+        for name in vectors:
+            if args[name].name not in tables:
+                raise ArgumentError(
+                    f"args[{name!r}] has one axis; expected the shape (filters, 1) for a value per channel, "
+                    "or (1, length) for one per position"
+                )
+        return results
+
+    return without_height
+
+
+def conv_transpose2d(
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    stride: Pair = 1,
+    padding: Pair = 0,
+    output_padding: Pair = 0,
+    groups: int = 1,
+    dilation: Pair = 1,
+    activation: str | None = None,
+    *,
+    epilogue: Epilogue = None,
+    args: Args = None,
+) -> Any:
+    """`torch.nn.functional.conv_transpose2d`, and then an activation and an epilogue as in `linear`."""
+    check_activation(activation)
+    if tracer := _check_tensors({"x": x, "weight": weight, "bias": bias}, ("bias",)):
+        given = x, weight, bias, stride, padding, output_padding, groups, dilation, activation
+        return _fx_node(tracer, conv_transpose2d, given, epilogue, args)
+    keywords = ConvTranspose2dRules(stride, padding, dilation, groups, "NCHW", output_padding).keywords
+    x, weight, bias = autocast(x, weight, bias)
+    check_layer(x, weight, bias, weight.shape[1] * keywords["groups"] if weight.dim() > 1 else None)
+    bias = None if bias is None else bias[:, None, None]
+    if epilogue is None and not args:
+        images = x[None] if x.dim() == 3 else x
+        y = _custom("conv_transpose2d", (images, weight), bias, activation, _unchanged, None, keywords)
+        return y[0] if x.dim() == 3 else y
+    if x.dim() == 3 and callable(epilogue):
+        x, epilogue = x[None], _for_one_image(epilogue)
+    return _custom("conv_transpose2d", (x, weight), bias, activation, epilogue, args, keywords)
+
+
+def _unchanged(accum: Any) -> Any:
+    return accum
