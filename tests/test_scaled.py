@@ -3,10 +3,12 @@
 import ml_dtypes
 import numpy as np
 import pytest
-from helpers import BF16, E4M3, Strided, assert_close, assert_product, place, to_numpy
+from helpers import BF16, E4M3, Strided, assert_close, assert_product, place, program_for, to_numpy
+from prologue_helpers import pack
 from scaled_helpers import random_scaled
 
 import falchion as fl
+from falchion.core.target import TYPICAL
 
 
 @pytest.fixture
@@ -111,3 +113,119 @@ def test_groups(device, rng):
     for begin, end, weights in zip([0, *ends], ends, exact.astype(np.float16), strict=False):
         assert_product(got[begin:end], x[begin:end], weights.T)
     assert not got[26:].any()
+
+
+def needs_hopper(device):
+    if fl.devices.get_target(device).capability != 90:
+        pytest.skip("only Hopper scales its accumulators")
+
+
+@pytest.mark.parametrize(
+    ("blocks", "config"),
+    [
+        (((1, 128), (128, 128)), {"tile": (128, 192, 128), "swap": False, "cluster": (2, 1)}),
+        (((1, 128), (1, 128)), {"tile": (256, 64, 128), "swap": False, "stream_k": True}),
+        (((1, 128), (128, 128)), {"tile": (64, 16, 128), "swap": True, "split_k": 2}),
+        (((3, 64), (48, 256)), {"tile": (64, 96, 64), "swap": False, "schedule": "pingpong"}),
+        (((1000, 1000), None), {}),
+    ],
+    ids=str,
+)
+def test_fp8_scales_go_on_the_accumulators(blocks, config, kernel_device, rng):
+    needs_hopper(kernel_device)
+    keywords = {"config": fl.Config(**config), "device": kernel_device}
+    for _ in range(6 if kernel_device == "cuda" else 1):
+        m, n, k = (int(rng.integers(most // 2, most)) for most in (280, 300, 700))
+        orders = rng.choice(["row", "column"], 2)
+        a, left = random_scaled(rng, kernel_device, "e4m3", (m, k), blocks[0], order=orders[0])
+        b, right = random_scaled(rng, kernel_device, "e5m2", (n, k), blocks[1] or (1, 1), order=orders[1])
+        if not blocks[1]:
+            right = rng.standard_normal((n, k)).astype(E4M3)
+            b, right = place(right.T, kernel_device, order="column", pad="aligned"), right.astype(np.float64)
+        b, out = b.T if blocks[1] else b, Strided(kernel_device, (m, n), np.float32, pad="aligned")
+        explained = fl.explain(fl.matmul, a, b, out=out.array, **keywords)
+        assert not explained.program.copies and "BlockScales" in explained.source
+        fl.matmul(a, b, out=out.array, **keywords)
+        assert_scaled_product(out.read(), left, right.T)
+
+
+@pytest.mark.parametrize("swap", [False, True])
+def test_grouped_fp8_scales(swap, kernel_device, rng):
+    needs_hopper(kernel_device)
+    keywords = {"config": fl.Config(swap=swap), "out_dtype": np.float32, "device": kernel_device}
+    for _ in range(4 if kernel_device == "cuda" else 1):
+        ends = np.sort(rng.integers(0, 150, 4))
+        a, left = random_scaled(rng, kernel_device, "e4m3", (160, 300), (1, 128))
+        b, right = random_scaled(rng, kernel_device, "e4m3", (4, 200, 300), (128, 128), BF16)
+        explained = fl.explain(fl.grouped_matmul, a, b.mT, offsets=ends, **keywords)
+        assert "BlockScales" in explained.source and explained.program.workspace_bytes < 1024
+        got = to_numpy(fl.grouped_matmul(a, b.mT, offsets=ends, **keywords))
+        for begin, end, weights in zip([0, *ends], ends, right, strict=False):
+            assert_scaled_product(got[begin:end], left[begin:end], weights.T)
+        assert not got[ends[-1] :].any()
+
+
+@pytest.mark.parametrize(("leading", "family"), [((), None), ((3,), None), ((), "sm80")])
+def test_batches_of_fp8_scales_in_any_family(leading, family, device, rng):
+    a, left = random_scaled(rng, device, "e4m3", (2, 3, 20, 256), (1, 128))
+    b, right = random_scaled(rng, device, "e4m3", (*leading, 24, 256), (128, 128))
+    keywords = {"out_dtype": np.float32, "config": fl.Config(family=family), "device": device}
+    assert_scaled_product(to_numpy(fl.matmul(a, b.mT, **keywords)), left, right.swapaxes(-1, -2))
+
+
+@pytest.mark.parametrize(
+    ("kind", "dtype", "block", "scales", "zeros", "config"),
+    [
+        ("uint4", BF16, (1, 128), BF16, np.uint8, {"tile": (128, 256, 64), "cluster": (2, 1)}),
+        ("uint4", np.float16, (1, 64), np.float16, np.uint8, {"tile": (256, 16, 128), "split_k": 2}),
+        ("uint4", BF16, (8, 32), BF16, BF16, {"family": "sm80", "tile": (64, 32, 128)}),
+        ("int4", np.float16, (1, 128), np.float16, np.float16, {"tile": (64, 16, 128)}),
+        ("int4", BF16, (1, 1000), BF16, np.int8, {"tile": (192, 96, 128)}),
+        ("uint8", BF16, (1, 128), BF16, np.uint8, {"tile": (64, 16, 128)}),
+        ("e2m1", BF16, (1, 32), "e8m0", None, {"tile": (64, 16, 128)}),
+        ("e2m1", np.float16, (1, 16), np.float16, None, {"tile": (64, 16, 128)}),
+        ("e2m1", np.float16, (1, 32), "e8m0", None, {"tile": (64, 16, 128)}),
+        ("e4m3", BF16, (128, 128), np.float32, None, {"tile": (128, 32, 128)}),
+    ],
+)
+def test_weights_are_dequantised_in_the_mainloop(
+    kind, dtype, block, scales, zeros, config, kernel_device, rng
+):
+    needs_hopper(kernel_device)
+    keywords = {"config": fl.Config(**config, swap=True, schedule="cooperative"), "device": kernel_device}
+    for _ in range(4 if kernel_device == "cuda" else 1):
+        m, n, k = int(rng.integers(260, 300)), int(rng.integers(70, 270)), 2 * int(rng.integers(270, 400))
+        m = m if config["tile"][1] > 32 else m // 10
+        x = rng.standard_normal((m, k)).astype(dtype)
+        w, exact = random_scaled(rng, kernel_device, kind, (n, k), block, scales, zeros)
+        operands = place(x, kernel_device, pad="aligned"), w.T
+        out = Strided(kernel_device, (m, n), np.float32)
+        explained = fl.explain(fl.matmul, *operands, out=out.array, **keywords)
+        is_paired = scales is dtype or (scales, dtype) == ("e8m0", BF16)
+        assert not explained.program.copies and ("Dequantiser" in explained.source) == is_paired
+        fl.matmul(*operands, out=out.array, **keywords)
+        assert_product(out.read(), x, exact.astype(np.float32).astype(dtype).T)
+
+
+def test_a_codebook_is_read_in_the_mainloop(kernel_device, rng):
+    x, codebook = rng.standard_normal((7, 192)).astype(BF16), rng.standard_normal(13).astype(np.float32)
+    codes, scales = rng.integers(0, 16, (80, 192)), rng.random((80, 3)).astype(np.float32)
+    operands = x, fl.packed(pack(codes, 1), "uint4", 1).mT
+    keywords = {
+        "prologue_b": lambda w, codebook, scales: fl.take(codebook, w) * scales,
+        "args": {"codebook": codebook, "scales": fl.blocked(scales.T, 64, 0)},
+        "out_dtype": np.float32,
+        "device": kernel_device,
+    }
+    assert "codebook" in fl.explain(fl.matmul, *operands, **keywords).source
+    weights = codebook.take(codes, mode="clip") * scales.repeat(64, 1)
+    assert_product(fl.matmul(*operands, **keywords), x, weights.astype(BF16).T)
+
+
+@pytest.mark.parametrize("tokens", [1, 64, 8192])
+def test_quantised_experts_are_never_widened(tokens):
+    x, ends = np.empty((8 * tokens, 2048), BF16), np.zeros(128, np.int32)
+    values, scales = np.empty((128, 1536, 1024), np.uint8), np.empty((128, 1536, 16), BF16)
+    w = fl.scaled(fl.packed(values, "uint4", 2), scales, (1, 128), np.empty(scales.shape, np.uint8))
+    problem = fl.explain(fl.grouped_matmul, x, w.mT, offsets=ends, device="cpu").problem
+    assert not program_for(problem, TYPICAL[90]).workspace_bytes

@@ -35,6 +35,7 @@ from falchion.ops import set_allocator as set_allocator
 from falchion.ops import tune as tune
 from falchion.ops import tuning as tuning
 from falchion.ops.gathered import gathered as gathered
+from falchion.ops.scaled import quantize as quantize
 from falchion.ops.scaled import scaled as scaled
 from falchion.plans.bindings import State as State
 from falchion.plans.enums import DataType as DataType

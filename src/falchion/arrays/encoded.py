@@ -27,6 +27,13 @@ class Note(NamedTuple):
     nibbles: str | None = None
     is_transposed: bool = False  # Not every framework can exchange two axes without a copy.
 
+    def shape_of(self, stored: Sequence[Any]) -> tuple[Any, ...]:
+        """As the array reads, with whole blocks."""
+        shape = list(stored)
+        for size, axis in zip(self.sizes, axes_of(self.axes, tuple(shape), "the axis"), strict=True):
+            shape[axis] = shape[axis] * size
+        return swapped(shape) if self.is_transposed else tuple(shape)
+
     def applied_to(self, layout: Layout, name: str) -> Layout:
         if self.nibbles and layout.dtype not in INT8:
             raise ArgumentTypeError(f"{name} is packed in {layout.dtype.numpy}; expected int8 or uint8")
@@ -44,11 +51,7 @@ class Encoded:
 
     @property
     def shape(self) -> tuple[Any, ...]:
-        """As it reads, with whole blocks."""
-        shape = list(self.array.shape)
-        for size, axis in zip(self.note.sizes, axes_of(self.note.axes, tuple(shape), "axis"), strict=True):
-            shape[axis] = shape[axis] * size
-        return swapped(shape) if self.note.is_transposed else tuple(shape)
+        return self.note.shape_of(self.array.shape)
 
     @property
     def mT(self) -> "Encoded":

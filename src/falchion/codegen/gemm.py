@@ -6,7 +6,7 @@ from falchion.codegen.epilogue import FusionWriter, epilogue_members, tma_output
 from falchion.codegen.gather import gathered_member
 from falchion.codegen.kernel import Kernel
 from falchion.codegen.names import kernel_name
-from falchion.codegen.params import Member, ParameterBlock, Pointer, bound_member, divisor, int32
+from falchion.codegen.params import Member, ParameterBlock, Pointer, bound_member, divisor, int32, strided
 from falchion.codegen.program import EntryPoint, Launch, Outline, render
 from falchion.codegen.schedule import packed_schedule
 from falchion.codegen.transform import stored_type, transform_members, transform_source
@@ -70,6 +70,9 @@ def _optional_members(gemm: Gemm, kernel: Kernel) -> dict[str, Member]:
         members["k"] = int32(gemm.k)
     if kernel.transform and gemm.transform:
         members |= transform_members(gemm.transform)
+    members |= {
+        f"{name}_scales": strided(x.scales) for name, x in zip("ab", gemm.operands, strict=True) if x.scales
+    }
     if gaps := traits.gaps(0) or traits.gaps(1):
         members["gaps"] = {"pitch": divisor(gaps.pitch or 0), "channels": int32(gaps.channels)}
     if gemm.bound:
@@ -95,8 +98,7 @@ def _outline(kernel: Kernel, ragged_k: bool, ragged_rows: bool) -> Outline:
         includes, statements = kernel.mainloop(scheduler)
         includes = '#include "load/gathered_async.cuh"\n' * kernel.has_gather + includes
         if kernel.transform:
-            struct = transform_source(kernel.transform, kernel.tile[2])
-            includes += f'\n#include "mainloop/transform.cuh"\n\n{struct}'
+            includes += f"\n{transform_source(kernel.transform, kernel.tile[2])}"
         parts += [includes, EntryPoint(kernel_name(kernel), "Config::threads", tuple(statements))]
         parts += ['#include "epilogue/finish.cuh"', _REDUCE] if kernel.has_split_tiles else []
     else:

@@ -73,6 +73,7 @@ class Kernel(ABC):
     # From this compute capability on, a newer family replaces it, and it runs only if a config names it.
     replaced_from: ClassVar[float] = math.inf
     uses_tma: ClassVar[bool] = False
+    scales_accumulators: ClassVar[bool] = False  # Whether it takes operands with block scales.
     is_persistent: ClassVar[bool] = False  # Whether each CTA stays on its SM and takes tile after tile.
     # The (M, N) of the tiles to consider, for each schedule. A short list means few compiles as sizes vary.
     TILES: ClassVar[Mapping[str, Sides]]
@@ -125,6 +126,8 @@ class Kernel(ABC):
 
     @classmethod
     def why_unavailable(cls, traits: Traits, target: Target) -> str | None:
+        if traits.scale_depth and not cls.scales_accumulators:
+            return "it cannot put block scales on its accumulators"
         if not cls.has_tensor_cores:
             return None
         if traits.a.dtype is F32 and traits.precision is None:
@@ -178,7 +181,7 @@ class Kernel(ABC):
         if traits.patches and not traits.reduces_over_pixels:
             while step_bytes > 32 and not cls._suits_channels(traits.patches[0], step_bytes // size):
                 step_bytes //= 2
-        return step_bytes // size
+        return traits.scale_depth or step_bytes // size
 
     @classmethod
     def _suits_channels(cls, patches: PatchTraits, depth: int) -> bool:

@@ -20,6 +20,7 @@ def kernel_name(kernel: Kernel) -> str:
         parts = [kernel.family, _operation(traits), *types, "x".join(map(str, kernel.tile))]
     if kernel.transform:
         parts += [kernel.transform.nibbles or kernel.transform.source.dtype.name, "prologue"]
+    parts += ["scaled"] * bool(traits.scale_depth)
     return "_".join(["falchion", *parts, *fusion_name(traits.epilogue)])
 
 

@@ -13,14 +13,16 @@ from falchion.codegen.kernel import Kernel
 from falchion.codegen.lists import merged, side_by_side
 from falchion.codegen.operands import why_channels_copied
 from falchion.codegen.program import Launch, Program
+from falchion.codegen.prologue import prologue_launch
 from falchion.codegen.reductions import reduction
 from falchion.core.blocked import stored
 from falchion.core.config import DIRECT, Config
 from falchion.core.dtypes import DType
 from falchion.core.errors import ConfigError
 from falchion.core.gathered import Gathered
-from falchion.core.problem import Copy
+from falchion.core.problem import Copy, Problem
 from falchion.core.prologue import Prologue
+from falchion.core.target import Target
 from falchion.core.tensor import Tensor, Workspace
 from falchion.lowering import Lowered, LoweredList
 from falchion.lowering.convolution import SIDE_BY_SIDE
@@ -46,6 +48,14 @@ def generate(lowered: Lowered | LoweredList, config: Config) -> Program:
         for gemm, problem, _ in members
     ]
     return merged(programs, [scalars for *_, scalars in members])
+
+
+def prologue_program(prologue: Prologue, target: Target) -> Program:
+    """For a prologue whose result is the call's."""
+    launches = _Sequence(Lowered(Problem.of_prologue(prologue), target, [], 0), Config()).prologue_launches(
+        prologue
+    )
+    return Program(tuple(launches), 0, "", ())
 
 
 @lru_cache(maxsize=256)
@@ -112,9 +122,14 @@ class _Sequence:
         ]
         for name, prologue in passes.items():
             if prologue:
-                launches += self._helpers([prologue_pass(problem, prologue)])
+                launches += self.prologue_launches(prologue)
                 self._notes.append(f"{name} is copied: its prologue runs as a pass of its own")
         return launches + self._helpers(lowered.before)
+
+    def prologue_launches(self, prologue: Prologue) -> list[Launch]:
+        gemm, kernel = self._with_kernel(prologue_pass(self._lowered.problem, prologue))
+        own = prologue_launch(gemm, kernel)
+        return [own] if own else list(self._gemm(gemm, kernel).launches)
 
     def _finished(self, launches: list[Launch], source: str) -> Program:
         launches = launches + self._helpers([*self._lowered.after, *self._lowered.problem.copies_after])

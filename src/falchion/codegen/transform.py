@@ -1,11 +1,29 @@
 """The C++ struct `Transform`: a prologue that runs in the mainloop."""
 
+import math
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
 from falchion.codegen.params import Member, scalar_members, strided
-from falchion.core.dtypes import F32, I8, INT8, U8, DType
-from falchion.core.graph import Node
+from falchion.core.dtypes import BF16, F32, I8, INT8, U8, DType
+from falchion.core.graph import Node, table_member
 from falchion.core.prologue import Prologue
 from falchion.fusion import cpp_expression
+from falchion.fusion.operations import constant_value
 from falchion.lowering.traits import TransformTraits
+
+# A 16-bit float holds every integer up to this magnitude. f16 holds more.
+_EXACT_INTEGERS = 256
+_NIBBLE_RANGES = {"int4": (-8, 7), "uint4": (0, 15)}
+
+
+class Dequantisation(NamedTuple):
+    """The nodes of a prologue that is `(accum - zero) * scale`, where either may be missing."""
+
+    zero: int | None
+    scale: int | None
 
 
 def stored_type(transform: TransformTraits) -> DType:
@@ -19,60 +37,156 @@ def transform_members(prologue: Prologue) -> dict[str, Member]:
 
 
 def transform_source(transform: TransformTraits, depth: int) -> str:
-    """kernels/mainloop/transform.cuh says what the struct is for."""
-    names = [f"a_in{i}" for i in range(len(transform.inputs))]
-    inputs = zip(names, transform.inputs, transform.spans(depth), strict=True)
-    body = ["using Pair = StoredPair;"]
-    body += [f"StepInput<{dtype}, {span}> {name};" for name, (dtype, _), span in inputs]
-    for method, parameters, arguments in (("start", "const Position& at", "at"), ("step", "int k", "k")):
-        calls = "".join(f" {name}.{method}(p, p.{name}, {arguments});" for name in names)
-        body.append(f"FL_DEVICE void {method}(const Params& p, {parameters}) {{{calls} }}")
-    body.append("FL_DEVICE u32 apply(const Params& p, const Pair& pair, int half, int k) const {")
-    body += [f"  {line}" for line in _in_halves(transform) or _in_general(transform)]
-    return "\n".join(["struct Transform {", *(f"  {line}" for line in [*body, "}"]), "};"])
+    """With its includes. kernels/mainloop/transform.cuh says what the struct is for."""
+    found = dequantisation(transform)
+    header, body = "dequantise" if found else "transform", _in_halves if found else _in_general
+    includes = [f'#include "mainloop/{name}.cuh"' for name in (header, "windows")]
+    return "\n".join([*includes, "", *_block("struct Transform", body(transform, depth), "};")])
 
 
-def _in_halves(transform: TransformTraits) -> list[str] | None:
-    """An integer, alone or times a 16-bit scale, is exact in f32. So 16-bit pairs round just as f32 would."""
+def dequantisation(transform: TransformTraits) -> Dequantisation | None:
+    """If arithmetic on pairs of 16-bit floats gives the very bits that the graph does."""
     nodes, dtype = transform.graph.nodes, transform.result
 
-    def uncast(position: int) -> Node:
-        node = nodes[position]
-        return nodes[node.args[0]] if node.op == "cast" and node.dtype in (F32, dtype) else node
+    def unwidened(at: int) -> int:
+        while nodes[at].op == "cast" and np.can_cast(
+            nodes[nodes[at].args[0]].dtype.numpy, nodes[at].dtype.numpy
+        ):
+            at = nodes[at].args[0]
+        return at
 
-    if transform.arriving not in INT8:
+    def unrounded(at: int) -> int:
+        is_rounded = nodes[at].op == "cast" and nodes[at].dtype is dtype
+        return unwidened(nodes[at].args[0]) if is_rounded else at
+
+    if transform.arriving not in INT8 and transform.nibbles != "e2m1":
         return None
-    last = uncast(transform.graph.results[0].node)
-    if last.op == "accum":
-        return ["return pair.exact();"]
-    if last.op == "multiply" and last.dtype is F32:
-        weight, scale = sorted(map(uncast, last.args), key=lambda node: node.op)
-        if (weight.op, scale.op, scale.dtype) == ("accum", "input", dtype):
-            return [f"return scaled(pair.exact(), a_in{scale.detail}.at(half, k));"]
-    return None
+    value, zero, scale = unrounded(unwidened(transform.graph.results[0].node)), None, None
+    if nodes[value].op == "multiply" and nodes[value].dtype is F32:
+        scale, value = sorted(map(unwidened, nodes[value].args), key=lambda at: _reads_accum(nodes, at))
+        if _reads_accum(nodes, scale) or nodes[scale].dtype is not dtype:
+            return None
+    if nodes[difference := unrounded(value)].op == "subtract":
+        is_rounded, (value, zero) = difference != value, map(unwidened, nodes[difference].args)
+        is_float = is_rounded and nodes[zero].dtype is dtype
+        if _reads_accum(nodes, zero) or not (
+            is_float or _is_exact(transform, nodes[difference], nodes[zero])
+        ):
+            return None
+    return Dequantisation(zero, scale) if nodes[value].op == "accum" else None
 
 
-def _in_general(transform: TransformTraits) -> list[str]:
+def _is_exact(transform: TransformTraits, difference: Node, zero: Node) -> bool:
+    """Whether the difference is an integer that neither wraps nor is rounded."""
+    if transform.arriving not in INT8:
+        return False
+    if zero.op == "constant" and float(constant_value(zero)).is_integer():
+        least = most = int(constant_value(zero))
+    elif zero.dtype in INT8:
+        least, most = _limits(zero.dtype)
+    else:
+        return False
+    low, high = _NIBBLE_RANGES.get(transform.nibbles or "") or _limits(transform.arriving)
+    bounds = _limits(difference.dtype) if not difference.dtype.is_float else (-math.inf, math.inf)
+    limit = _EXACT_INTEGERS * (1 if transform.result is BF16 else 2)
+    return max(bounds[0], -limit) <= low - most and high - least <= min(bounds[1], limit)
+
+
+def _limits(dtype: DType) -> tuple[int, int]:
+    return np.iinfo(dtype.numpy).min, np.iinfo(dtype.numpy).max
+
+
+def _reads_accum(nodes: Sequence[Node], at: int) -> bool:
+    return any(nodes[position].op == "accum" for position in _needed(nodes, [at]))
+
+
+def _needed(nodes: Sequence[Node], roots: Iterable[int]) -> list[int]:
+    needed = set(roots)
+    for position in reversed(range(len(nodes))):
+        needed.update(nodes[position].args if position in needed else ())
+    return sorted(needed)
+
+
+def _block(head: str, body: Iterable[str], tail: str = "}") -> list[str]:
+    return [f"{head} {{", *(f"  {line}" for line in body), tail]
+
+
+def _statement(nodes: Sequence[Node], position: int, value: str | None) -> str:
+    node = nodes[position]
+    value = value or (f"p.{node.scalar_name}" if node.op == "scalar" else cpp_expression(nodes, node))
+    return f"[[maybe_unused]] const Wide<{node.dtype}> v{position} = {value};"
+
+
+def _methods(start: list[str], step: list[str], apply: list[str]) -> list[str]:
+    return [
+        *_block("FL_DEVICE void start(const Params& p, const Position& at)", start),
+        *_block("FL_DEVICE void step(const Params& p, int k)", step),
+        *_block("FL_DEVICE u32 apply(const Params& p, const Pair& pair, int half, int k) const", apply),
+    ]
+
+
+def _in_halves(transform: TransformTraits, depth: int) -> list[str]:
+    """Each block's zero point and scale are worked out once, by one lane."""
+    nodes, found = transform.graph.nodes, dequantisation(transform)
+    assert found
+    names, span = [f"a_in{i}" for i in range(len(transform.inputs))], math.gcd(depth, *transform.spans(depth))
+    pair = "WordOfPairs" if transform.nibbles and transform.source.k_major.are_readable else "StoredPair"
+    zeros = "none" if found.zero is None else "integers"
+    zeros = "floats" if found.zero is not None and nodes[found.zero].dtype is transform.result else zeros
+    flags = f"{transform.nibbles == 'e2m1'}, Zeros::{zeros}, {found.scale is not None}"
+    members = [
+        f"using Pair = {pair};",
+        f"Dequantiser<Pair, {flags.replace('True', 'true').replace('False', 'false')}> dequantiser;",
+    ]
+    statements = [
+        _statement(nodes, at, f"widen(a_in{nodes[at].detail}.next[i])" if nodes[at].op == "input" else None)
+        for at in _needed(nodes, [at for at in found if at is not None])
+    ]
+    zero, scale = (default if at is None else f"v{at}" for at, default in zip(found, "01", strict=True))
+    factors = f"dequantiser.factors({zero}, {scale})"
+    if not names:
+        return members + _methods([], [], [*statements, f"return dequantiser.apply(pair, {factors});"])
+    members += [
+        f"WindowLoader<{x[0]}, {span}> {name};" for name, x in zip(names, transform.inputs, strict=True)
+    ]
+    members += [f"Window<u32, {span}> factors;"]
+    loop = f"for (int i = 0; i < WindowShape<{span}>::held; ++i)"
+    refill = ["FL_UNROLL", *_block(loop, [*statements, f"factors.held[i] = {factors};"])]
+    refill += [f"{name}.fetch(p, p.{name}, k);" for name in names]
+    return members + _methods(
+        [f"{name}.start(p, p.{name}, at);" for name in names],
+        [*_block("if (factors.is_due())", refill), "factors.advance();"],
+        ["return dequantiser.apply(pair, factors.at(half, k));"],
+    )
+
+
+def _in_general(transform: TransformTraits, depth: int) -> list[str]:
     nodes, result = transform.graph.nodes, transform.graph.results[0].node
-    lines = []
-    for position, node in enumerate(nodes):
+    names = [f"a_in{i}" for i in range(len(transform.inputs))]
+    inputs = zip(names, transform.inputs, transform.spans(depth), strict=True)
+    members = [
+        "using Pair = StoredPair;",
+        *(f"WindowedInput<{x[0]}, {span}> {name};" for name, x, span in inputs),
+    ]
+    start, lines = [f"{name}.start(p, p.{name}, at);" for name in names], []
+    for at, node in enumerate(nodes):
+        value, of_accum = None, bool(node.args) and nodes[node.args[0]].op == "accum"
         if node.op == "accum":
             value = "widen_e2m1(pair.value(e))" if transform.nibbles == "e2m1" else "pair.value(e)"
-        elif (
-            node.op == "cast"
-            and node.dtype is F32
-            and nodes[node.args[0]] == Node("accum", transform.arriving)
-            and transform.arriving in INT8
-        ):
+        elif node.op == "cast" and node.dtype is F32 and of_accum and transform.arriving in INT8:
             value = "pair.as_float(e)"
         elif node.op == "input":
             value = f"a_in{node.detail}.at(half, k)"
-        elif node.op == "scalar":
-            value = f"p.{node.scalar_name}"
-        else:
-            value = cpp_expression(nodes, node)
-        lines.append(f"  [[maybe_unused]] const Wide<{node.dtype}> v{position} = {value};")
+        elif node.op == "take" and of_accum and transform.nibbles == "uint4":
+            # A codebook has 16 entries, so a shuffle can look one up.
+            members.append(f"Wide<{node.dtype}> codebook{at};")
+            start.append(
+                f"codebook{at} = math::take(p.bound.{table_member(node.code)}, hw::lane_index() % 16);"
+            )
+            value = f"hw::shuffle(+codebook{at}, pair.bits >> 4 * e)"
+        lines.append(_statement(nodes, at, value))
     if nodes[result].op == "cast" and nodes[result].dtype is transform.result:
         result = nodes[result].args[0]  # Packing rounds to that type anyway.
-    loop = ["FL_UNROLL", "for (int e = 0; e < 2; ++e) {", *lines, f"  both[e] = f32(v{result});", "}"]
-    return ["f32 both[2];", *loop, "return hw::pack_halves<Config::A>(both[0], both[1]);"]
+    loop = ["FL_UNROLL", *_block("for (int e = 0; e < 2; ++e)", [*lines, f"both[e] = f32(v{result});"])]
+    apply = ["f32 both[2];", *loop, "return hw::pack_halves<Config::A>(both[0], both[1]);"]
+    return members + _methods(start, [f"{name}.step(p, p.{name}, k);" for name in names], apply)

@@ -13,9 +13,12 @@ from falchion.core.convolution import CHANNELS_FIRST, Convolution, Window
 from falchion.core.errors import DeviceError
 from falchion.core.gathered import Gathered
 from falchion.core.problem import Groups, Matmul, Problem, ProblemList
+from falchion.core.quantisation import Quantisation
 from falchion.core.target import Target
 from falchion.core.tensor import Tensor
 from falchion.devices import edits
+from falchion.devices.base import Prepared
+from falchion.devices.cpu_quantisation import quantised
 from falchion.fusion import convert, evaluate
 
 
@@ -23,9 +26,25 @@ class CpuDevice:
     name = "cpu"
     target: Target | None = None
 
-    def prepare(self, problem: Problem | ProblemList, program: object) -> "CpuCall | CpuList":
+    def prepare(self, problem: Problem | ProblemList | Quantisation, program: object) -> Prepared:
         edits.report(self.name, None)
+        if isinstance(problem, Quantisation):
+            return CpuQuantisation(problem)
         return CpuList(problem) if isinstance(problem, ProblemList) else CpuCall(problem)
+
+
+class CpuQuantisation:
+    workspace_bytes = 0
+
+    def __init__(self, problem: Quantisation) -> None:
+        self._problem = problem
+
+    def __call__(self, pointers: Sequence[int], scalars: Sequence[float], stream: int) -> None:
+        source, outputs = self._problem.source, self._problem[1:4]
+        results = quantised(self._problem, _view(source, pointers)) if source.elements else []
+        for tensor, result in zip(outputs, results, strict=False):
+            if tensor:
+                _view(tensor, pointers)[...] = convert(result, tensor.dtype)
 
 
 class CpuList:

@@ -6,13 +6,17 @@ from falchion.core.target import Target
 from falchion.lowering.convolution import lower_convolution
 from falchion.lowering.lists import LoweredList
 from falchion.lowering.matmul import Lowered, gemm_of
+from falchion.lowering.scaled import lower_scaled
 
 __all__ = ["Lowered", "LoweredList", "lower"]
 
 
-def lower(problem: Problem | ProblemList, target: Target) -> Lowered | LoweredList:
+def lower(problem: Problem | ProblemList, target: Target, family: str | None = None) -> Lowered | LoweredList:
+    """`family` is the one that the call's config names, if any."""
     if isinstance(problem, ProblemList):
         return LoweredList(problem, target)
     if isinstance(problem.operation, Convolution):
         return lower_convolution(problem, problem.operation, target)
+    if family in (None, "sm90") and (scaled := lower_scaled(problem, target)):
+        return scaled
     return Lowered(problem, target, [gemm_of(problem)], problem.scratch_bytes)

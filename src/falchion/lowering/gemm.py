@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
-from falchion.core.blocked import blocks_of, stored
+from falchion.core.blocked import Blocked, blocks_of, stored
 from falchion.core.dtypes import HALF, DType
 from falchion.core.errors import ConfigError
 from falchion.core.gathered import Gathered
@@ -17,13 +17,14 @@ from falchion.lowering.im2col import Filters, Patches, PixelRows
 from falchion.lowering.traits import (
     ListLayout,
     OperandTraits,
+    ScaleBlock,
     Traits,
     TransformTraits,
     array_traits,
     is_readable,
 )
 
-# In the mainloop, each tile of columns transforms A again. Beyond this N, a separate pass is cheaper.
+# In the mainloop, each tile of columns transforms A again. Beyond this N, a pass is cheaper for a 16-bit A.
 MAX_TRANSFORM_N = 256
 # From here on, trimming even the widest tile to N would take off less than the 16 columns that it can.
 MAX_TRIMMED_N = 4096
@@ -39,6 +40,12 @@ class Operand(NamedTuple):
     prologue: Prologue | None = None  # What makes `source`, if that is in the workspace.
     # Whether few tiles read each element, as with a convolution's images. A copy then costs the most.
     is_hardly_reused: bool = False
+    scales: Blocked | None = None  # Of the same shape. They go on the accumulators, after each K step.
+
+    @property
+    def traits(self) -> OperandTraits:
+        traits = OperandTraits.of(self.source, self.is_hardly_reused)
+        return traits._replace(scale_block=ScaleBlock.of(self.scales)) if self.scales else traits
 
     @property
     def tensor(self) -> Tensor:
@@ -96,8 +103,7 @@ class Gemm:
 
     @cached_property
     def traits(self) -> Traits:
-        a = OperandTraits.of(self.a.source, self.a.is_hardly_reused)
-        b, groups = OperandTraits.of(self.b.source, self.b.is_hardly_reused), self.groups
+        a, b, groups = self.a.traits, self.b.traits, self.groups
         gap_channels = b.patches.channels if b.patches and b.patches.has_gaps else 0
         is_uneven = (a.patches and a.patches.has_gaps) or (groups and groups.axis == "m")
         splits_n = bool(groups and groups.axis == "n")
@@ -129,18 +135,21 @@ class Gemm:
         That is A's prologue if it can be, and otherwise the widening of an 8-bit A.
         """
         a, b, prologue = self.a.source, self.b.source, self.a.prologue
-        if not (isinstance(a, Tensor) and isinstance(b, Tensor)) or self.groups or self.listed:
+        if not (isinstance(a, Tensor) and isinstance(b, Tensor)) or self.listed:
+            return None
+        if self.groups and self.groups.axis != "n":  # Only then is each A a whole matrix.
             return None
         dtype = a.dtype if a.dtype in HALF else b.dtype
-        if dtype not in HALF or isinstance(a, Gathered) or not self.k or self.n > MAX_TRANSFORM_N:
+        if dtype not in HALF or isinstance(a, Gathered) or not self.k:
             return None
         if a.dtype is not dtype:
             prologue = _widening(a, dtype)
         elif prologue and prologue.source.shape == a.shape[-2:] and not any(a.strides[:-2]):
             prologue = prologue.mapped(lambda tensor: tensor.broadcast_to(a.shape))
-        else:
+        elif not (prologue and prologue.result.axes == a.axes and not prologue.offsets):
             return None
-        return prologue if _suits_mainloop(prologue) else None
+        is_worthwhile = prologue.source.dtype.size == 1 or self.n <= MAX_TRANSFORM_N
+        return prologue if is_worthwhile and _suits_mainloop(prologue) else None
 
     @property
     def sums_rows(self) -> bool:

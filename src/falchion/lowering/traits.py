@@ -77,6 +77,19 @@ class PatchTraits(NamedTuple):
         )
 
 
+class ScaleBlock(NamedTuple):
+    """What shares one of the scales that go on the accumulators."""
+
+    rows: int  # Of M or N, or 0 if all do.
+    depth: int  # The longest K step, up to 128, that never has two.
+
+    @staticmethod
+    def of(scales: Tensor) -> "ScaleBlock":
+        pairs = zip(blocks_of(scales)[-2:], scales.shape[-2:], strict=True)
+        rows, k = (0 if 1 < block >= extent else block for block, extent in pairs)
+        return ScaleBlock(rows, math.gcd(k, 128))
+
+
 class OperandTraits(NamedTuple):
     dtype: DType
     k_major: Rows  # For an image, its channels.
@@ -85,6 +98,7 @@ class OperandTraits(NamedTuple):
     is_filters: bool = False
     is_hardly_reused: bool = False  # As in `Operand`.
     gathers_k: bool | None = None  # If it is gathered, whether along K rather than along M or N.
+    scale_block: ScaleBlock | None = None
 
     @staticmethod
     @lru_cache(maxsize=32)  # The weights are the same at every size.
@@ -253,6 +267,11 @@ class Traits(NamedTuple):
     @property
     def patches(self) -> list[PatchTraits]:
         return [x.patches for x in self.operands if x.patches]
+
+    @property
+    def scale_depth(self) -> int:
+        """The longest K step that block scales allow, or 0 if there are none."""
+        return min((x.scale_block.depth for x in self.operands if x.scale_block), default=0)
 
     @property
     def has_gather(self) -> bool:

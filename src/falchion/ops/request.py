@@ -87,10 +87,10 @@ class Request:
 
     @cached_property
     def lowered(self) -> Lowered | LoweredList | None:
-        target = devices.get_target(self.device)
-        return lower(self.problem, target) if target else None
+        target, config = devices.get_target(self.device), self.signature.config
+        return lower(self.problem, target, config and config.family) if target else None
 
-    def generate(self) -> tuple[tuner.Choice, Program] | tuple[None, None]:
+    def generate(self) -> tuple[tuner.Choice | None, Program | None]:
         """The config and the launches. The cpu device has neither."""
         if (lowered := self.lowered) is None:
             return None, None

@@ -84,7 +84,9 @@ def _without_rows(signature: Signature) -> tuple[object, list[Layout]]:
 def _is_general(request: Request) -> bool:
     """Whether the rows reach nothing but the shapes of its tensors, where no other extent equals them."""
     problem, rows = request.problem, request.layouts[0].shape[0]
-    if not isinstance(problem, Problem) or request.staged or not request.trace.suits_any_size:
+    if not isinstance(problem, Problem) or len(request.signature.operator.operands) < 2:
+        return False
+    if request.staged or not request.trace.suits_any_size:
         return False
     if any(problem.prologues) or problem.bound or problem.copies_before or problem.copies_after:
         return False

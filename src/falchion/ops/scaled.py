@@ -1,13 +1,16 @@
-"""`fl.scaled`: quantised values with a scale, and perhaps a zero point, for each block."""
+"""`fl.scaled` and `fl.quantize`: values with a scale, and perhaps a zero point, for each block."""
 
 from collections.abc import Sequence
 from typing import Any
 
-from falchion.arrays.encoded import Encoded, Note, as_bytes, swapped
+from falchion.arrays.encoded import Encoded, Note, as_bytes, packed, swapped
 from falchion.core.errors import ArgumentError, ArgumentTypeError
 from falchion.core.problem import MAX_EXTENT
+from falchion.core.quantisation import format_of
 from falchion.fusion.shaping import integers
 from falchion.ops.composite import Composite
+from falchion.ops.dispatch import dispatch
+from falchion.ops.quantisation import DEQUANTIZE, Quantize
 
 
 class Scaled(Composite):
@@ -63,6 +66,12 @@ class Scaled(Composite):
         parts = {"scales": Encoded(scales if getattr(scales, "itemsize", 0) > 1 else as_bytes(scales), note)}
         return values, parts if zeros is None else {**parts, "zeros": Encoded(zeros, note)}
 
+    def dequantize(self, dtype: Any = "f32", *, device: str | None = None, stream: Any = None) -> Any:
+        """The array that it reads as."""
+        values, parts = self.split()
+        args = {f"a.{name}": x for name, x in parts.items()}
+        return dispatch(DEQUANTIZE, [values], None, dtype, None, args, None, None, device, stream)
+
     def __repr__(self) -> str:
         return f"Scaled(shape={self.shape}, block={self.block})"
 
@@ -89,3 +98,20 @@ def scaled(values: Any, scales: Any, block: Sequence[int], zeros: Any = None) ->
         if isinstance(x, (Composite, int, float, list, tuple)) or (x is None and name != "zeros"):
             raise ArgumentTypeError(f"the {name} of fl.scaled are a {type(x).__name__}; expected an array")
     return Scaled(values, scales, block_of(block, "scaled"), zeros)
+
+
+def quantize(
+    x: Any, dtype: Any, block: Sequence[int], *, device: str | None = None, stream: Any = None
+) -> Scaled:
+    """A scaled operand that reads as nearly `x`, made by one kernel. No gradients are recorded.
+
+    dtype  "e4m3", "e5m2", "int8" or "int4", which are symmetric, or "uint4", which has zero points
+    block  the extents, on the last two axes, of what shares a scale
+    """
+    form, extents = format_of(dtype), block_of(block, "quantize")
+    operator = Quantize(form.name, extents)
+    values, scales, *zeros = dispatch(operator, [x], None, None, None, None, None, None, device, stream)
+    values = packed(values, form.name, -1) if form.packing == 2 else values
+    return Scaled(
+        values, scales, (min(extents), max(extents)), zeros[0] if zeros else None, operator.is_turned
+    )

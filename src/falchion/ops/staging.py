@@ -8,6 +8,7 @@ import numpy as np
 from falchion.arrays import Layout
 from falchion.core.errors import ArgumentError
 from falchion.core.problem import Problem, ProblemList, problems_in
+from falchion.core.quantisation import Quantisation
 from falchion.core.tensor import Tensor
 from falchion.devices.base import Prepared
 from falchion.devices.cuda.memory import get_pool
@@ -33,9 +34,9 @@ class StagingCopy:
         return np.empty(view.shape, view.dtype.newbyteorder("="))
 
 
-def _gates(problem: Problem | ProblemList) -> dict[int, set[int]]:
+def _gates(problem: Problem | ProblemList | Quantisation) -> dict[int, set[int]]:
     """The slots that are not read while all of some scalars are zero, and those scalars' positions."""
-    if isinstance(problem, ProblemList):
+    if not isinstance(problem, Problem):
         return {}
     nodes = problem.epilogue.graph.nodes
     gates: dict[int, set[int]] = {}
@@ -56,16 +57,15 @@ class Staged:
     def __init__(
         self,
         prepared: Prepared,
-        problem: Problem | ProblemList,
+        problem: Problem | ProblemList | Quantisation,
         copies: Mapping[int, StagingCopy],
         first_output: int,
         gpu: int | None,
     ) -> None:
         self.workspace_bytes = prepared.workspace_bytes
         self._prepared, self._copies, self._gates = prepared, copies, _gates(problem)
-        states = {
-            x.value.slot for x in problems_in(problem)[0].bound if isinstance(x.value, Tensor) and x.writable
-        }
+        bound = () if isinstance(problem, Quantisation) else problems_in(problem)[0].bound
+        states = {x.value.slot for x in bound if isinstance(x.value, Tensor) and x.writable}
         self._outputs = [slot for slot in copies if slot >= first_output or slot in states]
         self._inputs = [slot for slot in copies if slot < first_output]
         self._pool = None if gpu is None else get_pool(gpu)

@@ -19,6 +19,7 @@ from falchion.core.errors import ArgumentError, KernelError
 from falchion.core.problem import Problem, ProblemList, problems_in
 from falchion.core.tensor import ceil_div
 from falchion.devices import cache
+from falchion.devices.base import Prepared
 from falchion.devices.cuda.context import get_context
 from falchion.devices.cuda.memory import get_pool
 from falchion.lowering import Lowered, LoweredList, lower
@@ -136,7 +137,7 @@ class _Job:
         target, wanted = devices.get_target(self.request.device), self.request.signature.config or Config()
         if target is None:
             return Tuning("cpu", None, "this device runs no kernel, so there is nothing to tune")
-        lowered = lower(problem, target)
+        lowered = lower(problem, target, wanted.family)
         key, sizes = records.key_of(lowered, wanted), records.sizes_of(lowered)
         title = records.title(key, sizes)
         configs = tuner.candidates(lowered, wanted)
@@ -147,7 +148,7 @@ class _Job:
             if old and old.sizes == sizes and old.is_as_thorough_as(effort.mode):
                 return Tuning(title, old.config, f"as recorded in {old.path}")
             record = records.Record(key, sizes, configs[0], effort.mode)
-            trials = self._try(lowered, configs, record, effort.budget)
+            trials = self._try(problem, lowered, configs, record, effort.budget)
         if trials.winner is None:
             first = f"{configs[0]}: {trials.rejected[configs[0]]}"
             raise KernelError(f"no config for {title} agrees with the simt kernel; the first was {first}")
@@ -155,14 +156,27 @@ class _Job:
         return Tuning(title, trials.winner, note, trials.microseconds, trials.rejected)
 
     def _try(
-        self, lowered: Lowered | LoweredList, configs: list[Config], record: records.Record, budget: float
+        self,
+        problem: Problem | ProblemList,
+        lowered: Lowered | LoweredList,
+        configs: list[Config],
+        record: records.Record,
+        budget: float,
     ) -> Trials:
-        gpu, device, problem = self.request.gpu, devices.get_device(self.request.device), lowered.problem
-        slots, reference = self._slots, tuner.candidates(lowered, REFERENCE)[0]
+        gpu, device = self.request.gpu, devices.get_device(self.request.device)
+        plain = lower(problem, lowered.target, REFERENCE.family)  # It may dequantise where the others scale.
+        slots, reference = self._slots, tuner.candidates(plain, REFERENCE)[0]
+
+        def prepare(config: Config) -> Prepared:
+            own = plain if config.family == REFERENCE.family else lowered
+            return device.prepare(problem, codegen.generate(own, config))
+
         with Rig() if gpu is None else GpuRig(gpu) as rig:
-            rotation = 1 if gpu is None else ceil_div(2 * lowered.target.l2_bytes, _operand_bytes(problem))
+            rotation = (
+                1 if gpu is None else ceil_div(2 * lowered.target.l2_bytes, _operand_bytes(lowered.problem))
+            )
             rig.load(slots, self._given.scalars, rotation, _has_floats(problem))
-            trials = Trials(rig, lambda config: device.prepare(problem, codegen.generate(lowered, config)))
+            trials = Trials(rig, prepare)
             try:
                 trials.run(records.title(record.key, record.sizes), configs, reference, record.mode, budget)
             except KeyboardInterrupt:

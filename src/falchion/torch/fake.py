@@ -12,6 +12,7 @@ import torch
 from torch.fx.experimental.symbolic_shapes import guard_or_false, statically_known_true
 
 from falchion.arrays import Layout
+from falchion.arrays.encoded import Encoded, Note
 from falchion.core.convolution import CHANNELS_FIRST, CHANNELS_LAST
 from falchion.core.dtypes import as_dtype
 from falchion.core.errors import Error
@@ -30,14 +31,30 @@ _LIKE_TORCH = Layouts(allocates_any_order=True)
 
 
 class Invocation:
-    """`fl.<operation>(*operands, **keywords)`, with recipes for functions and offsets as a third operand."""
+    """`fl.<operation>(*operands, **keywords)`, with recipes for functions and offsets as a third operand.
 
-    def __init__(self, operation: str, *operands: Any, **keywords: Any) -> None:
+    `notes` are pairs of a packed or blocked array's name, as "b" or "args.s", and the fields of its `Note`.
+    """
+
+    def __init__(self, operation: str, *operands: Any, notes: Sequence[Any] = (), **keywords: Any) -> None:
         self.operation, self.operands, self.keywords = operation, operands, keywords
+        self._notes = {name: Note(*fields) for name, fields in notes}
+
+    @property
+    def shapes(self) -> list[Any]:
+        """Those that the operands read as. An operand may be given as its shape."""
+        pairs = zip(DEFINITIONS[self.operation].operands, self.operands, strict=True)
+        shapes = {name: getattr(x, "shape", x) for name, x in pairs}
+        return [self._notes[name].shape_of(x) if name in self._notes else x for name, x in shapes.items()]
 
     def by_name(self) -> dict[str, Any]:
         _, names, own, _ = DEFINITIONS[self.operation]
         given = dict(zip(names, self.operands, strict=True)) | self.keywords
+        for name, note in self._notes.items():
+            if name in names:
+                given[name] = Encoded(given[name], note)
+            elif (key := name.removeprefix("args.")) in given.get("args", ()):
+                given["args"] = given["args"] | {key: Encoded(given["args"][key], note)}
         return given | {"layout": given.get("layout") or "NCHW"} if "layout" in own else given
 
     def operator(self) -> Operator:
@@ -50,7 +67,7 @@ class Invocation:
         return read_arguments(DEFINITIONS[self.operation].function, (), given, _LIKE_TORCH).request()
 
     def _examples(self, gpu: int | None) -> dict[str, Any]:
-        given, args = self.by_name(), self.keywords.get("args") or {}
+        args = (given := self.by_name()).get("args") or {}
         given |= {name: example_of(given[name], name, gpu) for name in DEFINITIONS[self.operation].operands}
         return given | {"args": {name: example_of(x, f"args[{name!r}]", gpu) for name, x in args.items()}}
 
@@ -59,7 +76,7 @@ def fake_results(invocation: Invocation) -> list[Any]:
     operation, operands, keywords = invocation.operation, invocation.operands, invocation.keywords
     request, args = invocation.request(), keywords.get("args") or {}
     operator, layouts = request.signature.operator, [request.layouts[slot] for slot in request.output_slots]
-    accum = tuple(operator.result_shape(*[getattr(x, "shape", x) for x in operands]))
+    accum = tuple(operator.result_shape(*invocation.shapes))
     for x in operands[:2] if isinstance(operator, Conv2dRules) and operator.layout == "NCHW" else ():
         guard_or_false(x.shape[2] * x.shape[3] == 1)  # One pixel has no say in the result's order in memory.
     given = {name: tuple(getattr(x, "shape", ())) for name, x in args.items()}
@@ -85,6 +102,9 @@ def fake_results(invocation: Invocation) -> list[Any]:
 
 def example_of(x: Any, name: str = "", gpu: int | None = None) -> Any:
     """Takes the place of a tensor or a symbol, without fixing any size."""
+    if isinstance(x, Encoded):
+        stored = example_of(x.array, name, gpu)
+        return x.note.applied_to(stored, name) if isinstance(stored, Layout) else stored
     if isinstance(x, torch.Tensor):
         strides = tuple(stride * x.itemsize for stride in example_of(x.stride()))
         misalignment = example_of(x.storage_offset()) * x.itemsize % VECTOR_BYTES

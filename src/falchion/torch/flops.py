@@ -16,6 +16,7 @@ from falchion.torch.fused_passes import FUSED_BACKWARD, FUSED_FORWARD, parse_req
 from falchion.torch.fused_plan import plan_of
 from falchion.torch.linear_ops import LINEAR, LINEAR_BACKWARD, LINEAR_FORWARD, MLP
 from falchion.torch.matmul_ops import GROUPED_MATMUL, MATMUL
+from falchion.torch.scaled import SCALED_PRODUCT
 from falchion.torch.stored_calls import parse_call
 
 
@@ -44,7 +45,8 @@ def _fused(
 ) -> Any:
     operation, names, keywords = parse_call(call)
     shapes = [*shapes, *bools, *ints, *floats][: -len(names) or None] + [shape] * bool(shape)
-    return Invocation(operation, *shapes, **keywords).operator().flops(*shapes)
+    invocation = Invocation(operation, *shapes, **keywords)
+    return invocation.operator().flops(*invocation.shapes)
 
 
 def _fused_backward(
@@ -71,5 +73,6 @@ _FORMULAS: dict[Any, Any] = {
 for _shortcut, _formula in _FORMULAS.items():
     register_flop_formula(_shortcut.operator.overloadpacket)(_formula)
 register_flop_formula(FUSED.overloadpacket)(_fused)
+register_flop_formula(SCALED_PRODUCT.overloadpacket)(_fused)
 register_flop_formula(FUSED_FORWARD.overloadpacket)(_fused)
 register_flop_formula(FUSED_BACKWARD.overloadpacket)(_fused_backward)

@@ -10,6 +10,7 @@ from falchion.core.errors import ArgumentError, ArgumentTypeError
 from falchion.fusion import functions as fl
 from falchion.fusion.parameters import call_by_name
 from falchion.ops.conv import Padding, Pair, rules
+from falchion.ops.scaled import Scaled
 from falchion.torch.activations import check_activation
 from falchion.torch.checks import check_device, check_layer, check_linear
 from falchion.torch.conv_ops import CONV2D
@@ -17,14 +18,18 @@ from falchion.torch.linear_ops import LINEAR, MLP
 from falchion.torch.matmul_ops import GROUPED_MATMUL, MATMUL
 from falchion.torch.recording import call_fused
 from falchion.torch.registry import autocast
+from falchion.torch.scaled import call_scaled, check_scaled_linear
 
+Operand = Tensor | Scaled
 Epilogue = Callable[..., Any] | None
 Args = Mapping[str, Any] | None
 _OPTIONAL = (Tensor, type(None))
 
 
-def matmul(a: Tensor, b: Tensor, *, epilogue: Epilogue = None, args: Args = None) -> Any:
+def matmul(a: Operand, b: Operand, *, epilogue: Epilogue = None, args: Args = None) -> Any:
     """`torch.matmul(a, b)`. An epilogue and its `args` are as in `fl.matmul`, and are differentiated too."""
+    if isinstance(a, Scaled) or isinstance(b, Scaled):
+        return call_scaled("matmul", (a, b), None, None, epilogue, _checked_args(epilogue, args))
     if tracer := _check_tensors({"a": a, "b": b}):
         return _fx_node(tracer, matmul, (a, b), epilogue, args)
     if epilogue is None and not args:
@@ -34,9 +39,13 @@ def matmul(a: Tensor, b: Tensor, *, epilogue: Epilogue = None, args: Args = None
 
 
 def grouped_matmul(
-    a: Tensor, b: Tensor, offsets: Tensor, *, epilogue: Epilogue = None, args: Args = None
+    a: Operand, b: Operand, offsets: Tensor, *, epilogue: Epilogue = None, args: Args = None
 ) -> Any:
     """`fl.grouped_matmul(a, b, offsets=offsets)`, with groups that split M or K."""
+    if isinstance(a, Scaled) or isinstance(b, Scaled):
+        return call_scaled(
+            "grouped_matmul", (a, b, offsets), None, None, epilogue, _checked_args(epilogue, args)
+        )
     if tracer := _check_tensors({"a": a, "b": b, "offsets": offsets}):
         return _fx_node(tracer, grouped_matmul, (a, b, offsets), epilogue, args)
     if epilogue is None and not args:
@@ -46,8 +55,8 @@ def grouped_matmul(
 
 
 def linear(
-    x: Tensor,
-    weight: Tensor,
+    x: Any,
+    weight: Any,
     bias: Tensor | None = None,
     activation: str | None = None,
     *,
@@ -61,6 +70,12 @@ def linear(
     if activation is not None:
         check_activation(activation)
     are_tensors = isinstance(x, Tensor) and isinstance(weight, Tensor) and isinstance(bias, _OPTIONAL)
+    if not are_tensors and (isinstance(x, Scaled) or isinstance(weight, Scaled)):
+        _check_tensors({"bias": bias}, ("bias",))
+        check_scaled_linear(x, weight, bias)
+        return call_scaled(
+            "matmul", (x, weight.mT), bias, activation, epilogue, _checked_args(epilogue, args)
+        )
     if not are_tensors and (tracer := _check_tensors({"x": x, "weight": weight, "bias": bias}, ("bias",))):
         return _fx_node(tracer, linear, (x, weight, bias, activation), epilogue, args)
     if epilogue is None and not args:
@@ -156,6 +171,15 @@ def _fx_node(tracer: Any, function: Any, given: Any, epilogue: Epilogue = None, 
     return tracer.create_proxy("call_function", with_epilogue, given, {"args": args})
 
 
+def _checked_args(epilogue: Epilogue, args: Args) -> Mapping[str, Any]:
+    args = {} if args is None else args
+    if not isinstance(args, Mapping):
+        raise ArgumentTypeError(f"args is of type {type(args).__name__}; expected a dict of names to values")
+    if epilogue is None and args:
+        raise ArgumentError(f"args has {list(args)}, but there is no epilogue to take them")
+    return args
+
+
 def _custom(
     operation: str,
     operands: Sequence[Tensor],
@@ -165,11 +189,7 @@ def _custom(
     args: Args,
     keywords: Mapping[str, Any],
 ) -> Any:
-    args = {} if args is None else args
-    if not isinstance(args, Mapping):
-        raise ArgumentTypeError(f"args is of type {type(args).__name__}; expected a dict of names to values")
-    if epilogue is None:
-        raise ArgumentError(f"args has {list(args)}, but there is no epilogue to take them")
+    args = _checked_args(epilogue, args)
     for name, x in args.items():
         if isinstance(x, Tensor):
             check_device(operands[0], x, ("the first operand", f"args[{name!r}]"))

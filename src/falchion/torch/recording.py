@@ -11,18 +11,22 @@ import torch
 from torch.fx.experimental.symbolic_shapes import guard_scalar
 
 from falchion.arrays import Layout
+from falchion.arrays.encoded import Encoded
 from falchion.core.dtypes import as_dtype
 from falchion.fusion import fingerprint
 from falchion.fusion.dynamo import constant_to_dynamo, in_dynamo
 from falchion.fusion.parameters import call_by_name
 from falchion.fusion.recipe import Recipe
 from falchion.fusion.value import Tape
+from falchion.ops import quantisation
+from falchion.ops.composite import PARTS, scaling_of
 from falchion.ops.dispatch import MAX_PREPARED_CALLS
 from falchion.ops.operator import Operator
 from falchion.ops.prologues import Hooks
 from falchion.torch.activations import activated
 from falchion.torch.fake import Invocation
 from falchion.torch.fused import FUSED
+from falchion.torch.quantisation_ops import QUANTIZE, dequantized
 from falchion.torch.stored_calls import call_text, sorted_args
 
 _SCALARS = (int, float, torch.SymInt, torch.SymFloat, torch.SymBool)
@@ -33,15 +37,20 @@ _texts: dict[object, tuple[str, bool]] = {}
 
 def call_fused(
     operation: str,
-    operands: Sequence[torch.Tensor],
+    operands: Sequence[Any],
     epilogue: Any,
     args: Mapping[str, Any],
     keywords: Mapping[str, Any],
     shape: Sequence[int] = (),
     bias: torch.Tensor | None = None,
     activation: str | None = None,
+    operator: Any = FUSED,
 ) -> Any:
-    """The bias and the activation come before the epilogue."""
+    """The bias and the activation come before the epilogue. Any array may be packed or blocked."""
+    noted = [*zip("ab", operands, strict=False), *[(f"args.{name}", x) for name, x in args.items()]]
+    if notes := tuple([(name, _fixed(tuple(x.note))) for name, x in noted if isinstance(x, Encoded)]):
+        operands, args = [_bare(x) for x in operands], {name: _bare(x) for name, x in args.items()}
+        keywords = {**keywords, "notes": notes}
     names, (tensors, *scalars) = sorted_args(args if bias is None else {_BIAS: bias, **args})
     items = tuple(keywords.items())
 
@@ -55,7 +64,7 @@ def call_fused(
         return _described(operation, names, _fixed(items), _fixed(steps), value, *_fixed(given))
 
     def recorded() -> Any:
-        tape = Tape(names, describe=describe)
+        tape = Tape(_own(names), describe=describe)
         results, steps = tape.run(whole if callable(epilogue) else epilogue), tape.steps
         text = _text(operation, names, _fixed(items), _fixed(steps), _fixed(results))
         return text, not isinstance(results, tuple), any(step[0] == "expect" for step in steps)
@@ -65,8 +74,17 @@ def call_fused(
     else:
         key = fingerprint(epilogue), activation, operation, names, items
         text, single = _texts.get(key) or _record_and_keep(key, recorded)
-    results = FUSED([*operands, *tensors], *scalars, list(shape), text)
+    results = operator([*operands, *tensors], *scalars, list(shape), text)
     return results[0] if single else tuple(results)
+
+
+def _bare(x: Any) -> Any:
+    return x.array if isinstance(x, Encoded) else x
+
+
+def _own(names: Sequence[str]) -> tuple[str, ...]:
+    """Those that the epilogue is given."""
+    return tuple([name for name in names if name not in PARTS])
 
 
 def _record_and_keep(key: tuple[Any, ...], recorded: Any) -> tuple[str, bool]:
@@ -89,7 +107,7 @@ def _fixed(x: Any) -> Any:
 
 @constant_to_dynamo
 def _text(operation: str, names: Any, keywords: Any, steps: Any, results: Any) -> str:
-    return call_text(operation, names, {**dict(keywords), "epilogue": Recipe.of(names, steps, results)})
+    return call_text(operation, names, {**dict(keywords), "epilogue": Recipe.of(_own(names), steps, results)})
 
 
 @constant_to_dynamo
@@ -101,7 +119,7 @@ def _described(
         return Layout.dense(as_dtype(x[0], "a tensor"), x[1]) if is_tensor else x
 
     given: Any = {"args": dict(zip(names, map(example, args), strict=True)), "out_dtype": None}
-    given = {**dict(keywords), **given, "epilogue": Recipe.of(names, steps, "%0")}
+    given = {**dict(keywords), **given, "epilogue": Recipe.of(_own(names), steps, "%0")}
     term = Invocation(operation, *map(example, operands), **given).request().trace.terms[value]
     return term.shape, term.dtype.name
 
@@ -111,15 +129,30 @@ def plain_call(
 ) -> Any:
     """A call such as `fl.matmul` as a node of the graph that is being compiled, or None if it cannot be."""
     args = {} if args is None else args
-    if not operator.name or isinstance(epilogue, Hooks) or not isinstance(args, dict):
+    if isinstance(epilogue, Hooks) or not isinstance(args, dict):
         return None
-    if not all(isinstance(x, torch.Tensor) for x in operands):
+    if not all(isinstance(_bare(x), torch.Tensor) for x in operands):
         return None
-    if not all(type(name) is str and isinstance(x, (torch.Tensor, *_SCALARS)) for name, x in args.items()):
+    if not all(
+        type(name) is str and isinstance(_bare(x), (torch.Tensor, *_SCALARS)) for name, x in args.items()
+    ):
+        return None
+    if isinstance(operator, quantisation.Quantize):
+        return QUANTIZE(operands[0].detach(), operator.dtype, operator.block)
+    if operator is quantisation.DEQUANTIZE:
+        return dequantized(operands[0], scaling_of(args, "a"), out_dtype)
+    if not operator.name:
         return None
     keywords = {"out_dtype": out_dtype, "precision": precision, "device": device and str(device)}
     keywords.update(operator.keywords)
-    # A plain call records no gradients.
-    args = {name: x.detach() if isinstance(x, torch.Tensor) else x for name, x in args.items()}
+    args = {name: _detached(x) for name, x in args.items()}  # A plain call records no gradients.
     epilogue = (lambda accum: accum) if epilogue is None else epilogue
-    return call_fused(operator.name, [x.detach() for x in operands], epilogue, args, keywords, operator.shape)
+    return call_fused(
+        operator.name, [_detached(x) for x in operands], epilogue, args, keywords, operator.shape
+    )
+
+
+def _detached(x: Any) -> Any:
+    if isinstance(x, Encoded):
+        return Encoded(x.array.detach(), x.note)
+    return x.detach() if isinstance(x, torch.Tensor) else x

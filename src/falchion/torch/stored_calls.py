@@ -20,7 +20,7 @@ from falchion.torch.fake import Invocation
 from falchion.torch.sites import CallSite
 
 _HOOKS = ("epilogue", "prologue_a", "prologue_b")
-_KEYWORDS = (*_HOOKS, "out_dtype", "precision", "like_cudnn", "device", "config")
+_KEYWORDS = (*_HOOKS, "out_dtype", "precision", "like_cudnn", "device", "config", "notes")
 
 
 # The operator has a list for each, since torch.export cannot save one of mixed scalars.

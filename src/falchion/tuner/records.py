@@ -102,6 +102,9 @@ def key_of(lowered: Lowered | LoweredList, wanted: Config) -> dict[str, str]:
         "fusion": " ".join([node.op for node in graph.nodes] + results),
         "prologues": prologues,
         "gathered": " ".join(_GATHERS[x.gathers_k] for x in gemm.traits.operands) * gemm.traits.has_gather,
+        "scales": " ".join(
+            f"{x.name}:{spell(block)}" for x in gemm.operands if (block := x.traits.scale_block)
+        ),
         "precision": gemm.precision,
         "given": " ".join(f"{name}={value}" for name, value in sorted(wanted.given().items())),
     }

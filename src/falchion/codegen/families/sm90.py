@@ -19,6 +19,7 @@ from falchion.codegen.kernel import (
 )
 from falchion.codegen.operands import Placement, filter_members, patch_members, place_in_order
 from falchion.codegen.params import GroupMap, Im2colMap, Member, TensorMap, int32
+from falchion.codegen.scales import scale_record_bytes, scale_span
 from falchion.codegen.staging import CHUNK_ROWS, Buffers
 from falchion.core.dtypes import F32, F64, FP8, I8, I32, INT8, U8, DType
 from falchion.core.errors import ConfigError
@@ -39,6 +40,8 @@ TRANSPOSING_REGISTERS = {1: 255, 2: 216, 3: 144}
 MAX_TRANSPOSING_ACCUMULATORS = 160
 # So does a producer that gathers, for its row numbers.
 GATHERING_REGISTERS = {1: 255, 2: 224, 3: 152, 4: 104}
+# And one that loads block scales.
+SCALING_REGISTERS = {1: 255, 2: 232, 3: 152}
 # For the cost model: 16-bit multiply-adds in a clock of one SM,
 MULTIPLY_ADDS = 2120.0
 # and what promoting fp8 accumulators costs when no other warpgroup multiplies meanwhile.
@@ -49,6 +52,11 @@ _PTX_NAMES = {F32: "tf32", I8: "s8", U8: "u8"}
 CONVOLUTION_TILES = [(256, 64), (256, 16), (64, 192), (192, 128)]
 # For swapped groups: an expert's weights as the rows, and its few tokens as the columns.
 FEW_TOKEN_TILES = [(m, n) for m in (256, 128, 64) for n in (64, 32, 16)]
+# For quantised weights as the rows, and many tokens as the columns. A wide tile has too few deep stages.
+WIDE_TRANSFORM_TILES = [
+    (128, 256, 64), (128, 224, 64), (128, 192, 64), (128, 160, 128), (192, 128, 128), (192, 96, 128),
+    (64, 256, 64),
+]  # fmt: skip
 # A matmul of about one wave needs a width that leaves few SMs idle.
 FILLING_TILES = [
     (128, 224), (128, 176), (128, 160), (128, 144), (128, 112), (128, 80), (192, 128), (192, 96), (192, 64),
@@ -80,7 +88,7 @@ PREFERRED = {
 
 class Sm90(Kernel):
     family = "sm90"
-    uses_tma = is_persistent = True
+    uses_tma = is_persistent = scales_accumulators = True
     GATHERING_THREADS = "sm90::gathering_threads"
     TILES: ClassVar[dict[str, Sides]] = {
         "cooperative": [
@@ -90,7 +98,7 @@ class Sm90(Kernel):
         "pingpong": [(128, 192), (128, 160), (128, 128), (64, 256), (128, 64), (64, 128)],
     }  # fmt: skip
     NARROW_TILES = (*((m, n) for m in (256, 192) for n in (64, 32, 16, 8)), (128, 8))
-    LARGEST_TRANSFORM_TILES = ((192, 128), (256, 64))
+    LARGEST_TRANSFORM_TILES = ((128, 256), (192, 128), (256, 64))
 
     @classmethod
     def why_unavailable(cls, traits: Traits, target: Target) -> str | None:
@@ -117,6 +125,8 @@ class Sm90(Kernel):
         if traits.grouped_axis == "n" and not can_transform(traits):
             depth = tiles[0][2]
             return [(*sides, k) for sides in FEW_TOKEN_TILES for k in (depth, 2 * depth)]
+        if schedule == "cooperative" and can_transform(traits):
+            tiles += WIDE_TRANSFORM_TILES
         if traits.patches or traits.grouped_axis:
             depth, n = tiles[0][2], traits.fixed_n
             tiles += [(*sides, depth) for sides in CONVOLUTION_TILES if traits.patches]
@@ -129,7 +139,8 @@ class Sm90(Kernel):
         if traits.depth and not can_transform(traits):
             tiles += [(*sides, tiles[0][2]) for sides in FILLING_TILES]
         # A small tile's K step is doubled, or the step's overhead would dominate.
-        tiles = [(m, n, 2 * k if m * n <= 64 * 64 and 2 * k <= traits.depth else k) for m, n, k in tiles]
+        deepest = min(traits.depth, traits.scale_depth or traits.depth)
+        tiles = [(m, n, 2 * k if m * n <= 64 * 64 and 2 * k <= deepest else k) for m, n, k in tiles]
         return list(dict.fromkeys(tiles + square))
 
     @classmethod
@@ -172,6 +183,8 @@ class Sm90(Kernel):
         require(dtype not in INT8 or suits_int8, tile, "above 32, int8 takes multiples of 16 for N")
         require(k * dtype.size in (32, 64, 128, 256), tile, "sm90 takes 32, 64, 128 or 256 bytes along K")
         require(not promotes or k <= 128, tile, "fp8 accumulators are promoted at least every 128 of K")
+        depth = self.traits.scale_depth
+        require(depth % k == 0, tile, f"K must divide {depth}, so that a step has one scale for each row")
         # A transform is a long chain of dependent instructions, which only other warps can hide.
         consumers = 2 if self.pingpong or (m == 256 and not self.transform) else m // 64
         rows = m if self.pingpong else m // consumers
@@ -182,6 +195,8 @@ class Sm90(Kernel):
             registers = TRANSPOSING_REGISTERS[consumers]
         elif self.traits.has_gather:
             registers = GATHERING_REGISTERS[consumers]
+        elif depth:
+            registers = SCALING_REGISTERS[consumers]
         free = registers - WORKING_REGISTERS - 8 * self.traits.has_gather  # Or the fullest tiles would spill.
         require(needed <= free, tile, f"its accumulators need {needed} registers, and {free} are free")
         # ptxas also wants one wgmma to fit in the registers that a thread starts with.
@@ -194,7 +209,8 @@ class Sm90(Kernel):
 
     @property
     def _stage_barrier_bytes(self) -> int:
-        return 24 if self.a.is_transposed or self.b.is_transposed else 16
+        barriers = 24 if self.a.is_transposed or self.b.is_transposed else 16
+        return barriers + scale_record_bytes(self.traits, self.tile)
 
     def _bytes_needed(self, stages: int, buffers: Buffers) -> int:
         barriers = self._stage_barrier_bytes * stages + 16 + 8 * self.threads.mma_warps * self._has_mailboxes
@@ -204,7 +220,7 @@ class Sm90(Kernel):
         """The epilogue's stores are double-buffered if that leaves four stages."""
         room = (self.target.shared_bytes - self._bytes_needed(0, Buffers(stores=n)) for n in (2, 1))
         double, single = (size // (self.stage_bytes + self._stage_barrier_bytes) for size in room)
-        most = TRANSFORM_STAGES if self.transform else MAX_STAGES
+        most = TRANSFORM_STAGES * 128 // self.tile[2] if self.transform else MAX_STAGES
         return max(2, min(most, double if double >= 4 else single))
 
     def _most_buffers(self) -> Buffers:
@@ -345,8 +361,9 @@ class Sm90(Kernel):
         return any(x.shape[-1] * x.dtype.size % VECTOR_BYTES for x in (a, b) if isinstance(x, Gathered))
 
     def constants(self, ragged_rows: bool) -> dict[str, int]:
-        halo = halo_side(self)
+        halo, scaled = halo_side(self), "ab" * bool(self.traits.scale_depth)
         return {
+            **{f"{x}_scale_span": scale_span(self.traits, self.tile, side) for side, x in enumerate(scaled)},
             **({} if halo is None else {f"{'ab'[halo]}_widest_box": 0}),
             **({"k_alignment": 1} if self.traits.grouped_axis else {}),
             **({"ragged_rows": ragged_rows} if self.has_gather else {}),
@@ -377,6 +394,12 @@ class Sm90(Kernel):
             transform = ", sm90::GatheredA"
         if self.has_gather:
             includes.append('#include "mainloop/sm90_indexed.cuh"')
+        if self.traits.scale_depth:
+            includes.append('#include "mainloop/sm90_scales.cuh"')
+            before.append("sm90::initialise_scale_barriers();")
+            scaled = [name for name, x in zip("ab", self.traits.operands, strict=True) if x.scale_block]
+            after += [f"sm90::load_scales<{scheduler}, Operand{x.upper()}>(p, p.{x}_scales);" for x in scaled]
+            transform = ", void, sm90::BlockScales"
         mainloop, epilogue = "sm90", "WarpEpilogue<Fusion, sm90::strips, 64, Config::tile_n>"
         if self.most_cluster_slices:
             mainloop, epilogue = "sm90_split", "sm90::SplitEpilogue<Fusion>"

@@ -70,11 +70,22 @@ FL_DEVICE void accumulate(const Params& p, Strip (&accum)[strips], Pipeline& pip
   pipeline.release(previous);
 }
 
+// What the promoting loop does without block scales. sm90_scales.cuh has the other case.
+struct Unscaled {
+  static constexpr bool reads_late = false;  // Whether `promote` still reads the stage.
+
+  FL_DEVICE void read(const Pipeline&, int) {}
+  FL_DEVICE void promote(Strip& accum, const Strip& step_accum) const {
+    FL_UNROLL
+    for (int i = 0; i < Config::tile_n / 2; ++i) accum[i] += step_accum[i];
+  }
+};
+
 // Tensor cores accumulate fp8 with only about 14 bits, so each step starts from zero and is then added in f32
 // (promotion). That needs a wait in every step, during which the other consumer uses the tensor cores.
-template <class B = Config::B>
+template <class Scales, class B = Config::B>
 FL_DEVICE void accumulate_promoted(const Params& p, Strip (&accum)[strips], Pipeline& pipeline, Turns& turns,
-                                   int first_row, int steps) {
+                                   int first_row, int warp_row, int steps) {
   clear(accum);
   Strip step_accum;
   FL_NO_UNROLL
@@ -87,12 +98,14 @@ FL_DEVICE void accumulate_promoted(const Params& p, Strip (&accum)[strips], Pipe
       hw::wgmma_fence();
       multiply<B>(p, step_accum, s, a, b, false);
       hw::wgmma_commit();
+      Scales scales;
+      scales.read(pipeline, warp_row + 64 * s);
       hw::wgmma_wait<0>();
       hw::pin_registers(step_accum);
-      if (s == strips - 1) pipeline.release(pipeline.stage);
-      FL_UNROLL
-      for (int i = 0; i < Config::tile_n / 2; ++i) accum[s][i] += step_accum[i];
+      if (s == strips - 1 && !Scales::reads_late) pipeline.release(pipeline.stage);
+      scales.promote(accum[s], step_accum);
     }
+    if (Scales::reads_late) hw::sync_warp(), pipeline.release(pipeline.stage);
     pipeline.advance();
   }
   turns.pass();
@@ -176,15 +189,14 @@ FL_DEVICE void produce(const Params& p) {
   if (cluster_size > 1) pipeline.drain();
 }
 
-template <class Scheduler, class Epilogue, class Transform>
+template <class Scheduler, class Epilogue, class Transform, class Scales = Unscaled>
 FL_DEVICE void consume(const Params& p, int warp) {
   const int consumer = warp / 4;
-  const int first_row = Config::pingpong ? 0 : consumer * consumer_rows;
+  const int first_row = Config::pingpong ? 0 : consumer * consumer_rows, warp_row = first_row + warp % 4 * 16;
   Pipeline pipeline = {hw::shuffle(hw::shared_base(), 0)};
   Turns turns(consumer);
   Scheduler scheduler(p);
-  Epilogue epilogue(hw::shared_base() + staging_offset + warp * Config::staging_bytes,
-                    first_row + warp % 4 * 16, 0);
+  Epilogue epilogue(hw::shared_base() + staging_offset + warp * Config::staging_bytes, warp_row, 0);
   hw::await_earlier_kernels();
   for (Work work; scheduler.next(p.schedule, work);) {
     if (!turns.owns_next_tile()) {
@@ -195,9 +207,9 @@ FL_DEVICE void consume(const Params& p, int warp) {
     Strip accum[strips];
     turns.wait();
     if constexpr (!same<Transform, void>)
-      accumulate_transformed<Transform>(accum, pipeline, p, work, first_row + warp % 4 * 16);
+      accumulate_transformed<Transform>(accum, pipeline, p, work, warp_row);
     else if constexpr (Config::promotes)
-      accumulate_promoted(p, accum, pipeline, turns, first_row, work.steps);
+      accumulate_promoted<Scales>(p, accum, pipeline, turns, first_row, warp_row, work.steps);
     else
       accumulate(p, accum, pipeline, turns, first_row, work.steps);
     epilogue.run(p, work, accum);
@@ -205,7 +217,8 @@ FL_DEVICE void consume(const Params& p, int warp) {
   epilogue.drain();
 }
 
-template <class Scheduler, class LoaderA, class LoaderB, class Epilogue, class Transform = void>
+template <class Scheduler, class LoaderA, class LoaderB, class Epilogue, class Transform = void,
+          class Scales = Unscaled>
 FL_DEVICE void run(const Params& p) {
   const int warp = hw::warp_index();
   if (warp == 0) initialise_barriers();
@@ -221,7 +234,7 @@ FL_DEVICE void run(const Params& p) {
     if (warp == 0 && hw::elect_one()) produce<Scheduler, LoaderA, LoaderB>(p);
   } else {
     if constexpr (Config::consumers > 1) hw::claim_registers<Config::consumer_registers>();
-    consume<Scheduler, Epilogue, Transform>(p, warp - 4);
+    consume<Scheduler, Epilogue, Transform, Scales>(p, warp - 4);
   }
 }
 

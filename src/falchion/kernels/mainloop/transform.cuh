@@ -6,15 +6,11 @@
 // `apply`, called for each pair. A thread has two rows, 8 apart, and `half` selects one.
 #pragma once
 #include "convert.cuh"
+#include "hw/bytes.cuh"
 #include "load/operands.cuh"
 
 // The same 16 bits in both halves of a word.
 FL_DEVICE constexpr u32 twice(u32 bits) { return bits * 0x10001; }
-
-// `scale` was stored as Config::A, so packing it loses nothing.
-FL_DEVICE u32 scaled(u32 pair, f32 scale) {
-  return hw::fma_halves<Config::A>(pair, hw::pack_halves<Config::A>(scale, scale), twice(0x8000));
-}
 
 // Two elements of A that are adjacent along K.
 struct StoredPair {
@@ -50,6 +46,8 @@ struct StoredPair {
     const u32 field = bits >> e * width;
     if constexpr (is_packed)
       return i8(is_signed ? int(field % 16 ^ 8) - 8 : int(field % 16));
+    else if constexpr (packs_e4m3<T>)
+      return hw::widen_f16(u16(hw::unpack_e4m3(u16(bits)) >> 16 * e));
     else if constexpr (size_of<T> == 1)
       return widen(bit_cast<T>(u8(field)));
     else
@@ -90,64 +88,6 @@ struct StoredPair {
       return hw::load_shared<u16>(address);
     else
       return hw::load_shared<u32>(address);
-  }
-};
-
-// A prologue's argument, such as scales, with one value per `Span` elements of K, or one for all K if Span is
-// 0. The mainloop is issue-bound and address arithmetic is costly. So the four lanes that share two rows each
-// load different values, up to four steps' worth (a window), and exchange them by shuffles. Loads run one
-// window ahead.
-template <class T, int Span>
-struct StepInput {
-  static constexpr int span = Span ? Span : Config::tile_k, count = Config::tile_k / span;
-  static constexpr int held = greater(1, count / 4), window_steps = greater(1, 4 / count);
-
-  const T* rows[2];
-  T next[2][held];
-  Wide<T> window[2][held], now[2][count];
-  u32 steps = 0;
-
-  // `at` is the thread's first row and first K. Out-of-bounds reads are clamped to the last value.
-  template <class Array>
-  FL_DEVICE void start(const Params& p, const Array& array, Position at) {
-    const int row = at.row, k = at.column;
-    FL_UNROLL
-    for (int half = 0; half < 2; ++half) {
-      at.row = lesser(row + 8 * half, p.m - 1), at.column = 0;
-      rows[half] = address_of(array, at);
-      if (!Span) now[half][0] = widen(hw::load_global(rows[half]));
-    }
-    fetch(p, array, k);
-  }
-  template <class Array>
-  FL_DEVICE void step(const Params& p, const Array& array, int k) {
-    if (!Span) return;
-    const int first = steps++ % window_steps * count;
-    if (first == 0) {
-      FL_UNROLL
-      for (int i = 0; i < 2 * held; ++i) window[i % 2][i / 2] = widen(next[i % 2][i / 2]);
-      fetch(p, array, k + window_steps * Config::tile_k);
-    }
-    // The plus sign widens a small integer to the 4 bytes that a shuffle moves.
-    FL_UNROLL
-    for (int i = 0; i < 2 * count; ++i)
-      now[i % 2][i / 2] =
-          Wide<T>(hw::shuffle(+window[i % 2][i / 8], (hw::lane_index() & ~3) + first + i / 2 % 4));
-  }
-  FL_DEVICE Wide<T> at(int half, int k) const { return now[half][k / span]; }
-
- private:
-  template <class Array>
-  FL_DEVICE void fetch(const Params& p, const Array& array, int k) {
-    if constexpr (Span > 0) {
-      FL_UNROLL
-      for (int i = 0; i < 2 * held; ++i) {
-        const int own = lesser(k + (i / 2 * 4 + hw::lane_index() % 4) * span, p.k - 1);
-        const int block = divide(own, array.blocks[Config::batch_rank + 1]).quotient;
-        // The array is small enough for 32-bit offsets, which halves the instructions.
-        next[i % 2][i / 2] = hw::load_global(rows[i % 2] + block * int(array.column_stride));
-      }
-    }
   }
 };
 
