@@ -1,6 +1,6 @@
 """`fl.gathered`: an operand whose rows are picked in the load."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -19,12 +19,18 @@ INDEX_KEYS = {"a.rows": (0, False), "a.columns": (0, True), "b.rows": (1, False)
 class GatheredRows(Composite):
     """An operand that reads as `x[rows]`, or as its transpose. `fl.gathered` makes one."""
 
+    ndim = 2
+
     def __init__(self, x: Any, rows: Any, is_transposed: bool = False) -> None:
         self.x, self.rows, self.is_transposed = x, rows, is_transposed
 
     @property
     def shape(self) -> tuple[Any, ...]:
-        shape = *self.rows.shape, *self.x.shape[1:]
+        return self.shape_from(self.x.shape)
+
+    def shape_from(self, stored: Sequence[Any]) -> tuple[Any, ...]:
+        """If x had this shape. `rows` too may be given as its shape."""
+        shape = *getattr(self.rows, "shape", self.rows), *stored[1:]
         return shape[::-1] if self.is_transposed else shape
 
     @property
@@ -54,6 +60,15 @@ def gathered(x: Any, rows: Any) -> GatheredRows:
         if array is None or isinstance(array, (Composite, int, float, np.generic, slice)):
             raise ArgumentTypeError(f"{name} is of type {type(array).__name__}; expected an array")
     return GatheredRows(x, rows)
+
+
+def with_rows(operands: Sequence[Any], args: Mapping[str, Any]) -> list[Any]:
+    """Puts the gathered operands together again, which `split_operands` took apart."""
+    found = list(operands)
+    for key, (side, is_transposed) in INDEX_KEYS.items():
+        if key in args:
+            found[side] = GatheredRows(found[side], args[key], is_transposed)
+    return found
 
 
 def with_indices(operands: Sequence[Tensor], args: dict[Any, Any]) -> list[Tensor]:

@@ -21,6 +21,7 @@ from falchion.fusion.shaping import ShapeRules
 from falchion.ops.arguments import Layouts, read_arguments
 from falchion.ops.conv import Conv2dRules
 from falchion.ops.definitions import DEFINITIONS
+from falchion.ops.gathered import GatheredRows, with_rows
 from falchion.ops.operator import Operator
 from falchion.ops.request import Request
 
@@ -45,7 +46,9 @@ class Invocation:
         """Those that the operands read as. An operand may be given as its shape."""
         pairs = zip(DEFINITIONS[self.operation].operands, self.operands, strict=True)
         shapes = {name: getattr(x, "shape", x) for name, x in pairs}
-        return [self._notes[name].shape_of(x) if name in self._notes else x for name, x in shapes.items()]
+        noted = [self._notes[name].shape_of(x) if name in self._notes else x for name, x in shapes.items()]
+        picked = with_rows(noted, self.keywords.get("args") or {})
+        return [x.shape_from(x.x) if isinstance(x, GatheredRows) else x for x in picked]
 
     def by_name(self) -> dict[str, Any]:
         _, names, own, _ = DEFINITIONS[self.operation]

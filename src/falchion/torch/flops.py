@@ -9,6 +9,7 @@ from typing import Any
 from torch.utils.flop_counter import register_flop_formula
 
 from falchion.ops import gemm, grouped
+from falchion.torch.composite import COMPOSITE_PRODUCT
 from falchion.torch.conv_ops import CONV2D, CONV2D_BACKWARD, CONV2D_FORWARD, operator_of
 from falchion.torch.fake import Invocation
 from falchion.torch.fused import FUSED
@@ -16,7 +17,6 @@ from falchion.torch.fused_passes import FUSED_BACKWARD, FUSED_FORWARD, parse_req
 from falchion.torch.fused_plan import plan_of
 from falchion.torch.linear_ops import LINEAR, LINEAR_BACKWARD, LINEAR_FORWARD, MLP
 from falchion.torch.matmul_ops import GROUPED_MATMUL, MATMUL
-from falchion.torch.scaled import SCALED_PRODUCT
 from falchion.torch.stored_calls import parse_call
 
 
@@ -44,8 +44,11 @@ def _fused(
     shapes: Any, bools: Any, ints: Any, floats: Any, shape: Any, call: str, *others: Any, out_shape: Any
 ) -> Any:
     operation, names, keywords = parse_call(call)
-    shapes = [*shapes, *bools, *ints, *floats][: -len(names) or None] + [shape] * bool(shape)
-    invocation = Invocation(operation, *shapes, **keywords)
+    given = [*shapes, *bools, *ints, *floats]
+    args = dict(zip(names, given[len(given) - len(names) :], strict=True))
+    invocation = Invocation(
+        operation, *given[: -len(names) or None], *[shape] * bool(shape), args=args, **keywords
+    )
     return invocation.operator().flops(*invocation.shapes)
 
 
@@ -73,6 +76,6 @@ _FORMULAS: dict[Any, Any] = {
 for _shortcut, _formula in _FORMULAS.items():
     register_flop_formula(_shortcut.operator.overloadpacket)(_formula)
 register_flop_formula(FUSED.overloadpacket)(_fused)
-register_flop_formula(SCALED_PRODUCT.overloadpacket)(_fused)
+register_flop_formula(COMPOSITE_PRODUCT.overloadpacket)(_fused)
 register_flop_formula(FUSED_FORWARD.overloadpacket)(_fused)
 register_flop_formula(FUSED_BACKWARD.overloadpacket)(_fused_backward)

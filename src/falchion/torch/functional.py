@@ -9,18 +9,18 @@ from torch.fx import Proxy
 from falchion.core.errors import ArgumentError, ArgumentTypeError
 from falchion.fusion import functions as fl
 from falchion.fusion.parameters import call_by_name
+from falchion.ops.composite import Composite
 from falchion.ops.conv import Padding, Pair, rules
-from falchion.ops.scaled import Scaled
 from falchion.torch.activations import check_activation
 from falchion.torch.checks import check_device, check_layer, check_linear
+from falchion.torch.composite import call_composite, check_composite_linear
 from falchion.torch.conv_ops import CONV2D
 from falchion.torch.linear_ops import LINEAR, MLP
 from falchion.torch.matmul_ops import GROUPED_MATMUL, MATMUL
 from falchion.torch.recording import call_fused
 from falchion.torch.registry import autocast
-from falchion.torch.scaled import call_scaled, check_scaled_linear
 
-Operand = Tensor | Scaled
+Operand = Tensor | Composite
 Epilogue = Callable[..., Any] | None
 Args = Mapping[str, Any] | None
 _OPTIONAL = (Tensor, type(None))
@@ -28,8 +28,8 @@ _OPTIONAL = (Tensor, type(None))
 
 def matmul(a: Operand, b: Operand, *, epilogue: Epilogue = None, args: Args = None) -> Any:
     """`torch.matmul(a, b)`. An epilogue and its `args` are as in `fl.matmul`, and are differentiated too."""
-    if isinstance(a, Scaled) or isinstance(b, Scaled):
-        return call_scaled("matmul", (a, b), None, None, epilogue, _checked_args(epilogue, args))
+    if isinstance(a, Composite) or isinstance(b, Composite):
+        return call_composite("matmul", (a, b), None, None, epilogue, _checked_args(epilogue, args))
     if tracer := _check_tensors({"a": a, "b": b}):
         return _fx_node(tracer, matmul, (a, b), epilogue, args)
     if epilogue is None and not args:
@@ -42,8 +42,8 @@ def grouped_matmul(
     a: Operand, b: Operand, offsets: Tensor, *, epilogue: Epilogue = None, args: Args = None
 ) -> Any:
     """`fl.grouped_matmul(a, b, offsets=offsets)`, with groups that split M or K."""
-    if isinstance(a, Scaled) or isinstance(b, Scaled):
-        return call_scaled(
+    if isinstance(a, Composite) or isinstance(b, Composite):
+        return call_composite(
             "grouped_matmul", (a, b, offsets), None, None, epilogue, _checked_args(epilogue, args)
         )
     if tracer := _check_tensors({"a": a, "b": b, "offsets": offsets}):
@@ -70,10 +70,10 @@ def linear(
     if activation is not None:
         check_activation(activation)
     are_tensors = isinstance(x, Tensor) and isinstance(weight, Tensor) and isinstance(bias, _OPTIONAL)
-    if not are_tensors and (isinstance(x, Scaled) or isinstance(weight, Scaled)):
+    if not are_tensors and (isinstance(x, Composite) or isinstance(weight, Composite)):
         _check_tensors({"bias": bias}, ("bias",))
-        check_scaled_linear(x, weight, bias)
-        return call_scaled(
+        check_composite_linear(x, weight, bias)
+        return call_composite(
             "matmul", (x, weight.mT), bias, activation, epilogue, _checked_args(epilogue, args)
         )
     if not are_tensors and (tracer := _check_tensors({"x": x, "weight": weight, "bias": bias}, ("bias",))):

@@ -1,4 +1,4 @@
-"""GEMMs with a scaled operand. Gradients reach the other operand, the bias and an epilogue's arguments."""
+"""GEMMs with a scaled or a gathered operand. Gradients reach all but the parts of a scaled one."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -9,13 +9,14 @@ from torch import Tensor
 from falchion.arrays.encoded import Encoded
 from falchion.core.errors import ArgumentError, ArgumentTypeError
 from falchion.ops.composite import PARTS, scaling_of, split_operands
-from falchion.ops.scaled import Scaled
+from falchion.ops.gathered import GatheredRows, with_rows
 from falchion.torch.checks import check_device
 from falchion.torch.fused import FUSED
 from falchion.torch.gradients import check_first_order
 from falchion.torch.quantisation_ops import dequantized
 from falchion.torch.recording import call_fused
 from falchion.torch.registry import REFUSE, autocast, define
+from falchion.torch.sorting import sort_by_key
 from falchion.torch.stored_calls import SCHEMA, call_text, run_fused, site_of
 
 _FROZEN = "the parts of a scaled operand, and an fp8 operand, have no gradient; expected requires_grad=False"
@@ -25,7 +26,13 @@ def _identity(accum: Any) -> Any:
     return accum
 
 
-def call_scaled(
+def _autocast(x: Any) -> Any:
+    if isinstance(x, GatheredRows):
+        return GatheredRows(_autocast(x.x), x.rows, x.is_transposed)
+    return autocast(x)[0] if isinstance(x, Tensor) else x
+
+
+def call_composite(
     operation: str,
     given: Sequence[Any],
     bias: Tensor | None,
@@ -33,8 +40,8 @@ def call_scaled(
     epilogue: Any,
     args: Mapping[str, Any],
 ) -> Any:
-    """`given` are the operands and any offsets. One operand or both are `Scaled`."""
-    operands = [x if isinstance(x, Scaled) else autocast(x)[0] for x in given]
+    """`given` are the operands and any offsets. One operand or both are `Composite`."""
+    operands = [_autocast(x) for x in given]
     parts = split_operands(operands, {})
     arrays: list[Any] = [x.array if isinstance(x, Encoded) else x for x in (*operands, *parts.values())]
     for name, x in zip(("a", "b", "offsets")[: len(operands)] + tuple(parts), arrays, strict=True):
@@ -48,13 +55,15 @@ def call_scaled(
         return call_fused(operation, operands, function, {**args, **parts}, {}, (), bias, activation)
 
     is_last = epilogue is None and activation is None
-    keywords = {} if is_last else {"out_dtype": "f32"}
-    product = call_fused(operation, operands, _identity, parts, keywords, (), bias, operator=SCALED_PRODUCT)
+    keywords = {} if is_last or arrays[0].itemsize > 2 else {"out_dtype": "f32"}
+    product = call_fused(
+        operation, operands, _identity, parts, keywords, (), bias, operator=COMPOSITE_PRODUCT
+    )
     if is_last:
         return product
     # The rest is the epilogue of a GEMM with K = 0, whose gradient is derived.
     floats = [x.dtype for x in arrays[:2] if x.itemsize > 1]
-    dtype, (a, b) = floats[0] if floats else torch.bfloat16, [x.shape for x in operands[:2]]
+    dtype, (a, b) = floats[0] if floats else torch.bfloat16, [x.shape for x in given[:2]]
     shapes = (*a[:-1], 0), (*b[:-2], 0, b[-1]) if len(b) > 1 else (0,)
     empty = [product.new_empty(shape, dtype=dtype) for shape in shapes]
     function = _identity if epilogue is None else epilogue
@@ -62,50 +71,73 @@ def call_scaled(
 
 
 class _Product(torch.autograd.Function):
-    """The tensors are the operands, any offsets, any bias, and the scaled operands' parts."""
+    """The tensors are the operands, any offsets, any bias, and the composite operands' parts."""
 
     @staticmethod
     def forward(ctx: Any, call: str, *tensors: Tensor) -> Any:
         ctx.call, ctx.forms = call, [(x.shape, x.dtype) for x in tensors]
-        ctx.save_for_backward(
-            *[x.new_empty(0) if x.requires_grad else x for x in tensors]
-        )  # None needs those.
+        # An operand that has a gradient is needed only for the other's.
+        needed = [
+            not x.requires_grad or (at < 2 and tensors[1 - at].requires_grad) for at, x in enumerate(tensors)
+        ]
+        ctx.save_for_backward(*[x if on else x.new_empty(0) for x, on in zip(tensors, needed, strict=True)])
         with torch._C._AutoDispatchBelowAutograd():
             return FUSED(list(tensors), [], [], [], [], call)[0]
 
     @staticmethod
     def backward(ctx: Any, dy: Tensor) -> tuple[Any, ...]:
-        check_first_order("linear or matmul with a scaled operand")
+        check_first_order("linear or matmul with a scaled or a gathered operand")
         invocation = site_of(ctx.call).describe(*ctx.saved_tensors, (), 0, 0)
         given, count = invocation.by_name(), len(invocation.operands)
         names = [*("a", "b", "offsets")[:count], *given["args"]]
 
-        def run(name: str, a: Tensor, b: Tensor) -> Any:
-            return FUSED([a, b, *invocation.operands[2:]], [], [], [], [], call_text(name, (), {}))[0]
+        a, b = with_rows((given["a"], given["b"]), given["args"])
+
+        def run(name: str, *operands: Any) -> Any:
+            return _plain(name, *operands, *invocation.operands[2:])
 
         def gradient(name: str, shape: Sequence[int], dtype: torch.dtype) -> Any:
             if refusal:
                 return REFUSE(dy, shape, refusal)
             if name not in ("a", "b"):
                 return dy.sum_to_size(shape).to(dtype)
-            other = "b" if name == "a" else "a"
-            wide = dequantized(given[other], scaling_of(given["args"], other), dtype)
-            return invocation.operator().gradient(run, "ab".index(name), dy.to(dtype), wide, shape)
+            side, own, other = (0, a, b) if name == "a" else (1, b, a)
+            if parts := scaling_of(given["args"], "ba"[side]):
+                other = dequantized(other, parts, dtype)
+            if not isinstance(own, GatheredRows):
+                return invocation.operator().gradient(run, side, dy.to(dtype), other, shape)
+            dense = invocation.operator().gradient(run, side, dy.to(dtype), other, own.shape_from(shape))
+            return _sums_by_row(dense.mT if own.is_transposed else dense, own.rows, shape[0])
 
         wanted = list(zip(names, ctx.forms, ctx.needs_input_grad[1:], strict=True))
         refusal = _FROZEN * any(on and (name in PARTS or form[1].itemsize == 1) for name, form, on in wanted)
         return None, *[gradient(name, *form) if is_wanted else None for name, form, is_wanted in wanted]
 
 
-SCALED_PRODUCT = define(
-    f"scaled_product{SCHEMA}",
+def _plain(operation: str, *given: Any) -> Any:
+    operands = list(given)
+    parts = split_operands(operands, {})
+    return FUSED([*operands, *parts.values()], [], [], [], [], call_text(operation, tuple(parts), {}))[0]
+
+
+def _sums_by_row(values: Tensor, rows: Tensor, count: int) -> Any:
+    """The gradient of a gather. Sorting in place of atomics gives the same bits on every run."""
+    if not count:
+        return values[:0]
+    order, ends = sort_by_key(rows, count)
+    ones = values.new_ones(1, 1).expand(1, order.shape[0])
+    return _plain("grouped_matmul", ones, GatheredRows(values, order), ends).squeeze(1)
+
+
+COMPOSITE_PRODUCT = define(
+    f"composite_product{SCHEMA}",
     run_fused,
     lambda tensors, *others: [_Product.apply(others[-1], *tensors)],  # type: ignore[no-untyped-call]
     autocasts=False,
 )
 
 
-def check_scaled_linear(x: Any, weight: Any, bias: Tensor | None) -> None:
+def check_composite_linear(x: Any, weight: Any, bias: Tensor | None) -> None:
     if len(weight.shape) != 2 or tuple(x.shape[-1:]) != tuple(weight.shape[1:]):
         raise ArgumentError(
             f"x has shape {tuple(x.shape)} and weight has shape {tuple(weight.shape)}; "
