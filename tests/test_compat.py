@@ -26,8 +26,8 @@ ACTIVATIONS = "gelu hardswish identity leaky_relu relu sigmoid silu tanh"
 PLANS = "Gemm GroupedGemm Conv2d Conv2dFprop Conv2dDgrad Conv2dWgrad OperationBase"
 WARP_SPECIALIZED = ["", "Pingpong", "Cooperative"]
 ENUMS = {
-    "DataType": "void f16 bf16 f32 tf32 f64 s8 u8 s32 e4m3 e5m2",
-    "LayoutType": "RowMajor ColumnMajor TensorNHWC",
+    "DataType": "void f16 bf16 f32 tf32 f64 s8 u8 s32 e4m3 e5m2 s4 u4",
+    "LayoutType": "RowMajor ColumnMajor TensorNHWC ColumnMajorInterleaved32 RowMajorInterleaved32",
     "OpcodeClass": "Simt TensorOp",
     "MathOperation": "multiply_add multiply_add_saturate "
     "multiply_add_mixed_input_upcast multiply_add_fast_f32",
@@ -279,7 +279,8 @@ def test_the_option_registry():
     simt, tensor_op, registry = fl.OpcodeClass.Simt, fl.OpcodeClass.TensorOp, fl.get_option_registry()
     hopper, volta = registry.options_for_cc(90), registry.options_for_cc(70)
     assert hopper.supporting_opclasses(f16, f16, f32, row, row) == {simt, tensor_op}
-    assert volta.supporting_opclasses(f16, f16, f32, row, row) == {simt}
+    assert volta.supporting_opclasses(f16, f16, f32, row, row) == {simt, tensor_op}
+    assert volta.supporting_opclasses(f32, f32, f32, row, row) == {simt}
     assert hopper.supporting_opclasses(f32, s8, f32, row, row) == set()
     assert hopper.supporting_opclasses(f32, f32, f32, row, row, "multiply_add_fast_f32") == {tensor_op}
 

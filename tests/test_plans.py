@@ -84,7 +84,7 @@ def test_names_and_signatures():
         half_plan().run: "A B C D alpha beta sync=True print_module=False visitor_args stream",
         half_plan().construct: tiles,
         half_plan().compile: tiles + " print_module=False",
-        fl.Tensor: "tensor element shape layout_tag is_constant=False",
+        fl.Tensor: "tensor element shape layout_tag is_constant=False stride",
     }
     for function, expected in signatures.items():
         parameters = inspect.signature(function).parameters.values()

@@ -270,8 +270,8 @@ def test_names_need_no_source_and_leave_a_debugger_in_place():
 
 
 def aliased(accum):
-    D = F = accum + 1
-    return D, F
+    D = F = accum + 1  # noqa: F841
+    return D
 
 
 def twice(accum):
@@ -292,13 +292,13 @@ def computes_with_a_sum(accum):
 @pytest.mark.parametrize(
     ("fn", "changes", "message"),
     [
-        (aliased, {}, r"could be any of \['D', 'F'\]"),
+        (aliased, {}, r"could be any of \['F', 'D'\]"),
         (lambda accum: accum + 1, {}, "could be any of"),
         (lambda accum: (accum + 1, accum + 2), {}, "is not a variable"),
         (twice, {}, "each variable once"),
         (unknown, {}, r"no example tensor under \['Z'\]"),
         (lambda accum: None, {}, "returned None"),
-        (lambda x: x, {}, "expected accum first"),
+        (lambda x: x, {}, "expected accum among them"),
         (computes_with_a_sum, {}, "computes with the result of"),
         (scaled, {}, r"lacks \['alpha', 'C'\]"),
         (scaled, {"alpha": "1", "C": 1.0}, "the example of alpha is a str"),
@@ -317,7 +317,6 @@ def test_bad_traces_are_refused(fn, changes, message):
     [
         ({"alpha": None}, "alpha is missing; expected it to be given in visitor_args"),
         ({"rows": None}, "rows is missing"),
-        ({"row": 1.0}, "visitor_args has 'row'"),
         ({"C": np.zeros((M, N))}, "C has type float64; expected float16"),
         ({"rows": np.zeros((M, 1), np.float16)}, "rows has type float16; expected float32"),
         ({"rows": np.zeros((M + 1, 1), np.float32)}, r"^rows has shape \(41, 1\); expected \(40, 1\)"),

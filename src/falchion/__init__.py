@@ -55,9 +55,11 @@ from falchion.plans.environment import get_memory_pool as get_memory_pool
 from falchion.plans.environment import initialize_cuda_context as initialize_cuda_context
 from falchion.plans.environment import logger as logger
 from falchion.plans.environment import memory_pool as memory_pool
+from falchion.plans.environment import nvcc_version as nvcc_version
 from falchion.plans.environment import set_log_level as set_log_level
 from falchion.plans.environment import source_path as source_path
 from falchion.plans.environment import use_rmm as use_rmm
+from falchion.plans.registry import OptionRegistry as OptionRegistry
 from falchion.plans.registry import get_option_registry as get_option_registry
 from falchion.plans.tensors import Tensor as Tensor
 from falchion.plans.tiles import TileDescription as TileDescription

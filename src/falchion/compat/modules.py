@@ -6,8 +6,10 @@ from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any
 
+import numpy as np
+
 import falchion as fl
-from falchion.compat import datatypes, profiler, shape
+from falchion.compat import datatypes, library, profiler, shape
 from falchion.core.errors import ArgumentError
 from falchion.plans import enums, registry
 
@@ -47,7 +49,7 @@ def _interface() -> dict[str, dict[str, Any]]:
         ".utils": {},
         ".utils.datatypes": _defined_in(datatypes),
         ".utils.profiler": _defined_in(profiler),
-        ".backend": activations | device | memory | tile,
+        ".backend": activations | device | memory | tile | _names(fl, "DataType") | {"np": np},
         ".backend.epilogue": activations,
         ".backend.library": tile,
         ".backend.memory_manager": memory,
@@ -65,6 +67,7 @@ def _library() -> dict[str, dict[str, Any]]:
         "DataType LayoutType OpcodeClass MathOperation KernelScheduleType EpilogueScheduleType "
         "TileSchedulerType ConvKind ConvMode SplitKMode IteratorAlgorithm StrideSupport",
     )
+    names |= _names(library)
     return {"": names | {"__version__": INTERFACE_VERSION}, ".library": names}
 
 

@@ -26,6 +26,7 @@ from falchion.plans.tensors import Declared
 from falchion.plans.tiles import MathInstruction, TileDescription, read_tile
 from falchion.plans.visitor import Visitor
 
+_NIBBLES = {"int4": DataType.s4, "uint4": DataType.u4}
 _SCALARS = ("bool", "int", "float")
 
 
@@ -42,7 +43,7 @@ def make_plan(content: Mapping[str, Any]) -> OperationBase:
     """It starts no GPU: the options were checked at export, and are again by each new kind of run."""
     kind, arrays = content["kind"], content["arrays"]
     keywords: dict[str, Any] = {"element_C": DataType.void}
-    keywords |= {f"element_{name}": x["dtype"] for name, x in arrays.items()}
+    keywords |= {f"element_{name}": _NIBBLES.get(x["dtype"], x["dtype"]) for name, x in arrays.items()}
     plan: OperationBase
     if kind in ("gemm", "grouped"):
         keywords |= {f"layout_{name}": x["order"] for name, x in arrays.items() if name != "D"}

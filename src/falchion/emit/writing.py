@@ -42,7 +42,7 @@ def describe(op: Any, cc: Any) -> str:
 
     content: dict[str, Any] = {"format": FORMAT, "version": VERSION, "kind": origin.kind}
     content["arrays"] = {
-        name: {"dtype": x.dtype.name, "order": x.order} for name, x in origin.declared.items()
+        name: {"dtype": x.nibbles or x.dtype.name, "order": x.order} for name, x in origin.declared.items()
     }
     content["options"] = _options(options)
     examples: dict[str, Any] = {name: _example(origin, name) for name in origin.bound}

@@ -37,6 +37,9 @@ class OperationBase(Plan):
     def activations() -> list[Function]:
         return list(ACTIVATIONS.values())
 
+    def swizzling_functors(self) -> list[Swizzle]:
+        return list(self._swizzles)
+
     @property
     def activation(self) -> Function:
         """Set it to a function, a name, or `(either, argument)`. That removes any `epilogue_visitor`."""
@@ -120,6 +123,8 @@ class OperationBase(Plan):
             self._tile = None
         else:
             self._adopt(self._with(opclass=opclass))
+
+    op_class = opclass
 
     @property
     def math_operation(self) -> MathOperation:

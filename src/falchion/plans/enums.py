@@ -5,8 +5,11 @@ from typing import Any, TypeVar
 
 from falchion.core.errors import ArgumentError
 
-DataType = Enum("DataType", "void f16 bf16 f32 tf32 f64 s8 u8 s32 e4m3 e5m2")
-LayoutType = Enum("LayoutType", "RowMajor ColumnMajor TensorNHWC")
+DataType = Enum("DataType", "void f16 bf16 f32 tf32 f64 s8 u8 s32 e4m3 e5m2 s4 u4")
+LayoutType = Enum(
+    "LayoutType", "RowMajor ColumnMajor TensorNHWC ColumnMajorInterleaved32 RowMajorInterleaved32"
+)
+INTERLEAVED = (LayoutType.ColumnMajorInterleaved32, LayoutType.RowMajorInterleaved32)
 OpcodeClass = Enum("OpcodeClass", "Simt TensorOp")
 MathOperation = Enum(
     "MathOperation",

@@ -81,6 +81,13 @@ def cuda_install_path() -> str:
     return str(Path(found).resolve().parent.parent)
 
 
+def nvcc_version() -> str:
+    """NVRTC's, such as "12.9", since that is what compiles the kernels."""
+    from falchion.devices.cuda.nvrtc import compiler
+
+    return "{}.{}".format(*compiler().version)
+
+
 class MemoryPool:
     """Falchion's own pool on `device_id()`. It exists from its first use."""
 

@@ -7,10 +7,13 @@ from falchion.core.errors import ArgumentError
 from falchion.ops.gemm import MATMUL
 from falchion.ops.operator import Operator
 from falchion.plans.base import OperationBase
-from falchion.plans.enums import DataType, LayoutType, Swizzle, optional
+from falchion.plans.calls import Settings
+from falchion.plans.enums import INTERLEAVED, DataType, LayoutType, Swizzle, optional
 from falchion.plans.operation import PlanOperation, RunResult
 from falchion.plans.plan import NATURAL, Alignments
-from falchion.plans.tensors import Declared, declare, layout_of, stand_ins
+from falchion.plans.storage import StorageRunner
+from falchion.plans.tensors import declare, layout_of, stand_ins
+from falchion.plans.visitor import Visitor
 from falchion.tuner.trials import Tuning
 
 # Without arrays, the kernel is chosen for a GEMM that is large enough to fill any GPU.
@@ -27,6 +30,7 @@ class Gemm(OperationBase):
 
     _kind = "gemm"
     _rules: Operator = MATMUL
+
     _swizzles = tuple(swizzle for swizzle in Swizzle if "Dgrad" not in swizzle.name)
 
     def __init__(
@@ -55,10 +59,14 @@ class Gemm(OperationBase):
         orders = {name: _read_layout(order, f"layout_{name}") for name, order in orders.items()}
         orders["D"] = orders["C"]
         elements = {"A": element_A, "B": element_B, "C": element_C, "D": element_D}
-        declared = {
-            name: Declared(dtype, orders[name] or order or common)
-            for name, (dtype, order) in declare({"A": A, "B": B, "C": C, "D": D}, elements, element).items()
-        }
+        declared = declare({"A": A, "B": B, "C": C, "D": D}, elements, element, self._kind == "gemm")
+        for name, x in declared.items():
+            order = orders[name] or (common if common in INTERLEAVED else x.order or common)
+            if order in INTERLEAVED and (self._kind != "gemm" or x.nibbles):
+                raise ArgumentError(f"{name} is {order}; expected that in a Gemm only, and not with 4 bits")
+            declared[name] = x._replace(order=order)
+            if x.nibbles or order in INTERLEAVED:
+                self._runner_type = StorageRunner
         super().__init__(
             self._rules,
             declared,
@@ -71,10 +79,21 @@ class Gemm(OperationBase):
             kernel_cc=kernel_cc,
         )
 
+    def _adopt(self, settings: Settings) -> None:
+        if isinstance(settings.epilogue, Visitor) and self._declared["D"].order in INTERLEAVED:
+            raise ArgumentError("layout_C is interleaved; expected no epilogue_visitor with that")
+        super()._adopt(settings)
+
     def _typical_layouts(self, alignments: Alignments, shape: tuple[int, ...] | None) -> dict[str, Layout]:
         arrays = {"A": self.A, "B": self.B, "C": self.C, "D": self.D}
         real = {}
-        if self.A is not None and self.B is not None and shape is None and alignments == NATURAL:
+        if (
+            self.A is not None
+            and self.B is not None
+            and shape is None
+            and alignments == NATURAL
+            and self._runner_type is not StorageRunner
+        ):
             real = {
                 name: layout_of(x, name)[1]._replace(gpu=None) for name, x in arrays.items() if x is not None
             }

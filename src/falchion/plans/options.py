@@ -1,5 +1,6 @@
 """Turns what was set on a plan into a precision and a `Config`."""
 
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -10,9 +11,10 @@ from falchion.core.dtypes import F32, FP8, HALF, INT8, DType
 from falchion.core.errors import ConfigError
 from falchion.core.problem import Problem, ProblemList
 from falchion.core.target import Target
-from falchion.lowering import lower
+from falchion.lowering import Lowered, LoweredList, lower
 from falchion.plans.enums import KernelScheduleType, MathOperation, OpcodeClass, Swizzle, TileSchedulerType
-from falchion.plans.tiles import TileDescription, oriented
+from falchion.plans.environment import logger
+from falchion.plans.tiles import TileDescription, near_shapes, oriented
 
 BANDS: dict[Swizzle, int] = {
     swizzle: 1 if "Horizontal" in swizzle.name else int(swizzle.name[-1])
@@ -37,6 +39,7 @@ class Options:
     swizzle: Swizzle | None = None
     split_k: int | None = None
     tile: TileDescription = field(default_factory=TileDescription)
+    logged: set[str] = field(default_factory=set, compare=False, repr=False)  # Each message is given once.
 
     def __post_init__(self) -> None:
         a, b = self.a, self.b
@@ -136,9 +139,37 @@ class Options:
         capability = target.capability
         if self.kernel_cc and (self.kernel_cc > capability or self.kernel_cc == 90 != capability):
             raise ConfigError(f"kernel_cc is {self.kernel_cc}, and such kernels do not run on {target.arch}")
-        families, refusals = (None, *families_for(self.kernel_cc or self.cc or capability)), []
-        configs = [config for config in self.configs(column_major) if config.family in families]
         lowered = lower(problem, target)
+        try:
+            return self._first_to_run(lowered, column_major)
+        except ConfigError:
+            if found := self._nearest(lowered, column_major):
+                return found
+            raise
+
+    def _nearest(self, lowered: Lowered | LoweredList, column_major: bool) -> tuple[Config, Config] | None:
+        """CUTLASS has tiles that Falchion lacks. One that it would refuse too stays refused."""
+        if not (shape := self.tile.threadblock_shape):
+            return None
+        m, n, k = shape
+        needed = (self.tile.stages or 2) * k * (m * self.a.size + n * self.b.size)
+        if m % 8 or n % 8 or k % 4 or needed > lowered.target.shared_bytes:
+            return None
+        for other in near_shapes(shape):
+            with suppress(ConfigError):
+                options = replace(self, tile=replace(self.tile, threadblock_shape=other))
+                found = options._first_to_run(lowered, column_major)
+                message = f"No kernel has the tile {list(shape)} with these options, so {list(other)} runs."
+                if message not in self.logged:
+                    self.logged.add(message)
+                    logger.warning(message)
+                return found
+        return None
+
+    def _first_to_run(self, lowered: Lowered | LoweredList, column_major: bool) -> tuple[Config, Config]:
+        target, refusals = lowered.target, []
+        families = None, *families_for(self.kernel_cc or self.cc or target.capability)
+        configs = [config for config in self.configs(column_major) if config.family in families]
         # The most useful error comes from a family that the GPU supports.
         usable = [
             c

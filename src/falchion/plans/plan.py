@@ -42,7 +42,7 @@ class Plan:
     """`OperationBase` adds the public settings. A subclass supplies `_typical_layouts`."""
 
     _kind: str  # "gemm", "grouped", or a convolution's.
-    _runner_type = Runner
+    _runner_type: type[Runner] = Runner
 
     def __init__(
         self,

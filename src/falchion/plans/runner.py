@@ -11,6 +11,7 @@ from falchion.ops.prologues import Hooks, hooks
 from falchion.ops.signature import Signature, device_variable, read_call
 from falchion.plans.bindings import Bindings
 from falchion.plans.calls import PlanCall, Settings
+from falchion.plans.enums import INTERLEAVED
 from falchion.plans.environment import logger
 from falchion.plans.linear_combination import ACTIVATIONS, LinearCombination
 from falchion.plans.operation import PlanOperation, RunResult
@@ -195,12 +196,12 @@ class Runner:
             kind, layout = layout_of(array, getattr(name, "name", name), stream)
             if layout.gpu is not None:
                 on_gpu.append((max(layout.gpu, 0), kind.current_stream, layout.is_empty))
-            if declared and layout.dtype is not declared.dtype:
+            if declared and layout.dtype is not declared.dtype and not (declared.nibbles and layout.encoding):
                 raise ArgumentTypeError(
                     f"{name} has type {layout.dtype.numpy}; expected {declared.dtype.numpy}, as declared"
                 )
             order = order_of(layout)
-            if order and declared and declared.order and order is not declared.order:
+            if order and declared and declared.order not in (None, order, *INTERLEAVED):
                 warnings[name] = f"{name} is {order.name}, but the plan declares it {declared.order.name}."
             return layout
 

@@ -24,6 +24,8 @@ DATA_TYPES = {
     dtypes.E5M2: DataType.e5m2,
 }
 _DTYPES = {public: dtype for dtype, public in DATA_TYPES.items()} | {DataType.tf32: dtypes.F32}
+# The type that their values are read as, and their name for `packed`.
+_NIBBLES = {DataType.s4: (dtypes.I8, "int4"), DataType.u4: (dtypes.U8, "uint4")}
 # What `args` may hold besides arrays.
 NOT_ARRAYS = frozenset({type(None), bool, int, float})
 
@@ -31,6 +33,8 @@ NOT_ARRAYS = frozenset({type(None), bool, int, float})
 def element_type(element: Any, argument: str) -> DType:
     if element is DataType.void:
         raise ArgumentTypeError(f"{argument} is DataType.void; expected a type, as only C can be left out")
+    if isinstance(element, DataType) and element in _NIBBLES:
+        raise ArgumentTypeError(f"{argument} is {element}, which only a Gemm's A and B can be")
     return _DTYPES[element] if isinstance(element, DataType) else as_dtype(element, argument)
 
 
@@ -57,6 +61,7 @@ def order_of(layout: Layout) -> LayoutType | None:
 class Declared(NamedTuple):
     dtype: DType
     order: LayoutType | None = None  # None if either will do.
+    nibbles: str | None = None  # If its bytes hold two values each.
 
     def stand_in(self, shape: Sequence[int], alignment: Any = None, argument: str = "") -> Layout:
         """A layout whose rows, or columns, are aligned to exactly `alignment` elements."""
@@ -88,11 +93,17 @@ def stand_ins(
     }
 
 
-def declare(arrays: Mapping[str, Any], elements: Mapping[str, Any], element: Any) -> dict[str, Declared]:
+def declare(
+    arrays: Mapping[str, Any], elements: Mapping[str, Any], element: Any, takes_nibbles: bool = False
+) -> dict[str, Declared]:
     """A, B, D and, unless it is void, C: from their own element types, the arrays, or the common type."""
     declared: dict[str, Declared] = {}
     for name in "ABDC":
         if name == "C" and elements[name] is DataType.void:
+            continue
+        given = element if elements[name] is None else elements[name]
+        if takes_nibbles and name in "AB" and isinstance(given, DataType) and given in _NIBBLES:
+            declared[name] = Declared(_NIBBLES[given][0], None, _NIBBLES[given][1])
             continue
         real = None if arrays[name] is None else layout_of(arrays[name], name)[1]
         if elements[name] is not None:
@@ -101,7 +112,7 @@ def declare(arrays: Mapping[str, Any], elements: Mapping[str, Any], element: Any
                 raise ArgumentTypeError(
                     f"{name} has type {real.dtype.numpy}; expected {dtype.numpy}, as element_{name} says"
                 )
-        elif real or element is not None:
+        elif real or not (element is None or (takes_nibbles and element in (DataType.s4, DataType.u4))):
             dtype = real.dtype if real else element_type(element, "element")
         elif name in "AB":
             raise ArgumentError(
@@ -118,7 +129,8 @@ def declare(arrays: Mapping[str, Any], elements: Mapping[str, Any], element: Any
 class Tensor:
     """Describes an array that need not exist: `tensor`'s type, shape and layout, or those given.
 
-    `is_constant` is recorded and changes nothing: every number is a run-time value.
+    `stride`, in elements, may take `layout_tag`'s place. `is_constant` is recorded and changes nothing:
+    every number is a run-time value.
     """
 
     element: Any
@@ -132,9 +144,13 @@ class Tensor:
         shape: Sequence[int] | None = None,
         layout_tag: Any = None,
         is_constant: bool = False,
+        *,
+        stride: Sequence[int] | None = None,
     ) -> None:
+        if isinstance(layout_tag, tuple | list):  # CUTLASS 4.2 has it in this position.
+            layout_tag, stride = None, layout_tag
         if tensor is not None:
-            if any(given is not None for given in (element, shape, layout_tag)):
+            if any(given is not None for given in (element, shape, layout_tag, stride)):
                 raise ArgumentError("Tensor was given a tensor and a description; expected one or the other")
             if isinstance(tensor, Tensor):
                 element, shape, layout_tag = tensor.element, tensor.shape, tensor.layout
@@ -150,7 +166,14 @@ class Tensor:
         self.shape = integers(shape, "shape")
         if min(self.shape, default=0) < 0:
             raise ArgumentError(f"shape is {shape!r}; expected no negative extent")
-        self.layout = optional(LayoutType, layout_tag, "layout_tag") or LayoutType.RowMajor
+        order = optional(LayoutType, layout_tag, "layout_tag")
+        if stride is not None:
+            if order or len(steps := integers(stride, "stride")) != len(self.shape):
+                raise ArgumentError(f"stride is {stride!r}; expected one for each axis, and no layout_tag")
+            order = order_of(Layout.dense(dtype, self.shape)._replace(strides=steps))
+        self.layout = order or LayoutType.RowMajor
+        dense = Declared(dtype, self.layout if len(self.shape) > 1 else None).stand_in(self.shape)
+        self.stride = tuple([step // dtype.size for step in dense.strides] if stride is None else stride)
         self.is_constant = is_constant
 
     def __repr__(self) -> str:

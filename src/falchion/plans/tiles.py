@@ -1,8 +1,10 @@
 """A kernel's shape, in the CUTLASS interface's terms."""
 
+import itertools
 import operator
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, fields, replace
+from math import log2, prod
 from typing import Any
 
 from falchion.codegen.families import kernel_for
@@ -55,6 +57,11 @@ class TileDescription:
     tile_scheduler: TileSchedulerType | None = None
     instruction_shape: Sequence[int] | None = None
 
+    def procedural_name(self) -> str:
+        """The cluster, M x N, and K x stages. A field that is left to be chosen counts as 0."""
+        (m, n, k), cluster = self.threadblock_shape or (0, 0, 0), self.cluster_shape or (1, 1, 1)
+        return f"{'x'.join(map(str, cluster))}_{m}x{n}_{k}x{self.stages or 0}"
+
     def __str__(self) -> str:
         values = vars(self) | {
             "math_instruction": self.math_instruction and self.math_instruction.opcode_class
@@ -105,6 +112,19 @@ def _is_count(value: Any, least: int) -> bool:
 def oriented(shape: Sequence[int], swap: bool | None) -> list[int]:
     """Converts between the GEMM's (M, N, ...) and the kernel's, which with `swap` computes the transpose."""
     return [shape[1], shape[0], *shape[2:]] if swap else list(shape)
+
+
+def near_shapes(shape: Sequence[int]) -> list[tuple[int, ...]]:
+    """Other tiles, from the nearest. K matters least, and of two as near the smaller comes first."""
+
+    def distance(other: tuple[int, ...]) -> tuple[float, int]:
+        m, n, k = (abs(log2(one / two)) for one, two in zip(shape, other, strict=True))
+        return 8 * (m + n) + k, prod(other)
+
+    sides = [
+        {side, *(2**power for power in range(least, 9))} for side, least in zip(shape, (4, 4, 2), strict=True)
+    ]
+    return sorted(itertools.product(*sides), key=lambda other: (distance(other), other))[1:]
 
 
 def describe(config: Config, lowered: Lowered | LoweredList, math: MathOperation) -> TileDescription:

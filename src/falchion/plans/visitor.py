@@ -1,5 +1,6 @@
 """`epilogue.trace`: an epilogue whose inputs and outputs all have names."""
 
+import dis
 import inspect
 import operator
 import sys
@@ -31,6 +32,10 @@ def reduction(reduce: Function, x: Any, dim: Any) -> Any:
 
 def as_values(returned: Any) -> Sequence[Any]:
     return returned if isinstance(returned, (tuple, list)) else [returned]
+
+
+def _by_keyword(fn: Function, accum: Any, /, **inputs: Any) -> Any:
+    return fn(accum=accum, **inputs)
 
 
 def _fitted(fn: Function, shapes: tuple[Shape | None, ...]) -> Function:
@@ -71,13 +76,18 @@ class Visitor:
     def __init__(self, fn: Function, example_tensors: Mapping[str, Any]) -> None:
         if not callable(fn) or not isinstance(example_tensors, Mapping):
             raise ArgumentTypeError("trace takes a function, and a dict from names to example tensors")
-        self.fn = fn
         body = getattr(fn, "forward", fn)  # An `nn.Module`'s, whose first parameter may have any name.
         parameters = dict(inspect.signature(body).parameters)
         first = next(iter(parameters), None)
-        if not first or (first != "accum" and body is fn):
-            raise ArgumentError(f"the epilogue's parameters are {list(parameters)}; expected accum first")
-        del parameters[first]
+        if not first or ("accum" not in parameters and body is fn):
+            raise ArgumentError(
+                f"the epilogue's parameters are {list(parameters)}; expected accum among them"
+            )
+        self._given, self.fn = (
+            fn,
+            fn if first == "accum" or "accum" not in parameters else partial(_by_keyword, fn),
+        )
+        del parameters["accum" if "accum" in parameters else first]
         required = ["accum", *(name for name, p in parameters.items() if p.default is p.empty)]
         if missing := [name for name in required if name not in example_tensors]:
             raise ArgumentError(f"example_tensors lacks {missing}; expected every parameter of the epilogue")
@@ -117,11 +127,11 @@ class Visitor:
         return self.outputs
 
     def __call__(self, *args: Any, **keywords: Any) -> Any:
-        return self.fn(*args, **keywords)
+        return self._given(*args, **keywords)
 
     def _naming(self, accum: Any, /, **inputs: Any) -> Any:
         try:
-            returned, variables = _call_keeping_locals(self.fn, accum, inputs)
+            returned, variables = _call_keeping_locals(self._given, partial(self.fn, accum, **inputs))
         except (TypeError, AttributeError) as error:
             if "partial" not in str(error):  # A deferred reduction is a `partial`.
                 raise
@@ -130,9 +140,7 @@ class Visitor:
                 "ends; return it as it is, and do the arithmetic before it or after the run"
             ) from error
         values = as_values(returned)
-        self.outputs = tuple(self._name_of(value, variables, len(values)) for value in values)
-        if len(set(self.outputs)) < len(values):
-            raise ArgumentError(f"the epilogue returns {self.outputs}; expected each variable once")
+        self.outputs = tuple(self._name_of(values, position, variables) for position in range(len(values)))
         results = _fit(returned, tuple(self.examples[name].shape for name in self.outputs))
         self.reduced_axes = {
             name: _meant_axes(value, self.examples[name].shape)
@@ -142,18 +150,19 @@ class Visitor:
         self._fits_as_it_is = all(map(operator.is_, results, values))
         return results
 
-    def _name_of(self, value: Any, variables: Mapping[str, Any], count: int) -> str:
+    def _name_of(self, values: Sequence[Any], position: int, variables: Mapping[str, Any]) -> str:
+        value = values[position]
+        places = [at for at, other in enumerate(values) if other is value]
         if value is None:
             raise ArgumentTypeError("the epilogue returned None; expected its outputs, as in `return D, F`")
         holders = [name for name, held in variables.items() if held is value]
         spare = [name for name in self.declared if name not in self.inputs]
-        names = [name for name in holders if name in spare] or [
-            name for name in holders if name in self.declared
-        ]
+        names = [name for name in holders if name in spare]
+        names = names if len(names) >= len(places) else [name for name in holders if name in self.declared]
         # A lambda or a module may not name its result. A single spare example then names it.
-        if not names and count == 1 and (not holders or hasattr(self.fn, "forward")):
+        if not names and len(values) == 1 and (not holders or hasattr(self._given, "forward")):
             names = spare
-        if len(names) > 1:
+        if len(names) > len(places):
             raise ArgumentError(
                 f"a result of the epilogue could be any of {names}; expected one name for each"
             )
@@ -162,7 +171,9 @@ class Visitor:
             raise ArgumentError(
                 f"a result of the epilogue {what}; expected it to return variables that example_tensors names"
             )
-        return names[0]
+        if len(names) < len(places):
+            raise ArgumentError(f"the epilogue returns {names} more than once; expected each variable once")
+        return names[places.index(position)]
 
     def with_defaults(self, visitor_args: Any, bound: Mapping[str, Any]) -> Any:
         """Bound values fill in for inputs that `visitor_args` lacks."""
@@ -177,9 +188,6 @@ class Visitor:
         if type(visitor_args) is not dict and not isinstance(visitor_args, Mapping | None):
             raise ArgumentTypeError(f"visitor_args is of type {type(visitor_args).__name__}; expected a dict")
         given = {"C": C, "D": D, **(visitor_args or {})}
-        for name in given:
-            if name not in self.examples and name not in ("C", "D", "accum"):
-                raise ArgumentError(f"visitor_args has {name!r}; expected names among {list(self.examples)}")
         args = {}
         for name in self.inputs:
             value = given.get(name)
@@ -216,8 +224,11 @@ def _read_example(name: str, example: Any) -> Any:
         ) from error
 
 
-def _call_keeping_locals(fn: Function, accum: Any, inputs: Mapping[str, Any]) -> tuple[Any, dict[str, Any]]:
-    """Also returns `fn`'s local variables, which its frame keeps for as long as it is referenced."""
+def _call_keeping_locals(fn: Function, call: Function) -> tuple[Any, dict[str, Any]]:
+    """Also returns `fn`'s local variables, which its frame keeps for as long as it is referenced.
+
+    They are in the order of their last mention, and so in that of the return statement.
+    """
     code = getattr(inspect.unwrap(getattr(fn, "forward", fn)), "__code__", None)
     frames: list[FrameType] = []
     debugger = sys.gettrace()
@@ -230,8 +241,13 @@ def _call_keeping_locals(fn: Function, accum: Any, inputs: Mapping[str, Any]) ->
 
     sys.settrace(catch)
     try:
-        returned = fn(accum, **inputs)
+        returned = call()
     finally:
         if sys.gettrace() is catch:
             sys.settrace(debugger)
-    return returned, dict(frames[0].f_locals) if frames else {}
+    variables = dict(frames[0].f_locals) if frames else {}
+    for step in dis.get_instructions(frames[0].f_code) if frames else ():
+        if step.offset < frames[0].f_lasti and step.opcode in (*dis.haslocal, *dis.hasfree):
+            for name in filter(variables.__contains__, as_values(step.argval)):
+                variables[name] = variables.pop(name)
+    return returned, variables
