@@ -91,7 +91,7 @@ def test_names_and_signatures():
         assert " ".join(f"{p.name}={p.default}".removesuffix("=None") for p in parameters) == expected
     enums = [fl.DataType, fl.LayoutType, fl.OpcodeClass, fl.MathOperation, fl.KernelScheduleType]
     enums += [fl.EpilogueScheduleType, fl.TileSchedulerType]
-    assert [len(enum) for enum in enums] == [11, 3, 2, 4, 12, 4, 3]
+    assert [len(enum) for enum in enums] == [13, 5, 2, 4, 12, 4, 3]
     swizzles = falchion.swizzle.get_swizzling_functors()
     assert len(swizzles) == 9 and all(getattr(falchion.swizzle, x.name) is x for x in swizzles)
 
