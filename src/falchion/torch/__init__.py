@@ -15,6 +15,7 @@ from falchion.torch.backend import fusion_report
 from falchion.torch.convolutions import conv1d, conv_transpose2d
 from falchion.torch.functional import conv2d, grouped_matmul, linear, matmul, mlp
 from falchion.torch.modules import MLP, Conv2d, Linear
+from falchion.torch.quant_linear import QuantLinear, quantize_
 
 if _torch.distributed.is_available():
     from falchion.torch import sharding  # noqa: F401
@@ -23,6 +24,7 @@ __all__ = [
     "MLP",
     "Conv2d",
     "Linear",
+    "QuantLinear",
     "conv1d",
     "conv2d",
     "conv_transpose2d",
@@ -31,4 +33,5 @@ __all__ = [
     "linear",
     "matmul",
     "mlp",
+    "quantize_",
 ]
