@@ -88,7 +88,7 @@ def test_a_shape_that_was_read_is_never_stale():
         (lambda x: x + np.ones(3), "captured"),
         (lambda x: x if x > 0 else 0, "fl.where"),
         (lambda x: math.exp(x), "Python number"),
-        (lambda x: np.sin(x), "NumPy's sin"),
+        (lambda x: np.tan(x), "NumPy's tan"),
         (lambda x: x.sum(), r"uses \.sum"),
         (lambda x: x[1:], "indexes"),
         (lambda x: None, "returned None"),

@@ -30,6 +30,8 @@ KINKED = [
 SMOOTH = [
     (fl.tanh, torch.tanh),
     (fl.erf, torch.erf),
+    (fl.sin, torch.sin),
+    (fl.cos, torch.cos),
     (fl.sigmoid, torch.sigmoid),
     (fl.silu, F.silu),
     (fl.gelu, F.gelu),
@@ -146,13 +148,65 @@ class Generator:
     def reduced(self, x):
         rank, keep = x.reference.ndim, self.chance(0.5)
         axes = tuple(axis for axis in range(rank) if self.chance(0.5)) or tuple(range(rank))
-        axes = axes if self.owners is None else (1,)
+        return self.reduction(x, axes if self.owners is None else (1,), keep)
+
+    def reduction(self, x, axes, keep):
         extremes = [(fl.max, torch.amax), (fl.min, torch.amin)] * (x.bits < 24)
-        ours, theirs = self.pick([(fl.sum, torch.sum), *extremes])
-        return derive((lambda v: ours(v, axes, keep), lambda v: theirs(v, axes, keep)), x)
+        ours, theirs = self.pick([(fl.sum, torch.sum), (fl.logsumexp, torch.logsumexp), *extremes])
+        bits = math.inf if ours is fl.logsumexp else x.bits + 4
+        return derive((lambda v: ours(v, axes, keep), lambda v: theirs(v, axes, keep)), x, bits=bits)
+
+    def folded(self, x):
+        """Values from the runs of columns of x, and from their halves."""
+        *rows, n = x.reference.shape
+        width, results = self.pick([d for d in range(1, n + 1) if n % d == 0]), []
+        if is_reshaped := width < n or self.chance(0.3):
+            shape = (*rows, n // width, width)
+            x = derive((lambda v: fl.reshape(v, shape), lambda v: v.reshape(shape)), x)
+
+        def grown(x):
+            return (
+                x
+                if is_reshaped and self.owners is not None
+                else self.grow([x], self.pick([0, 1, 2]), is_reshaped)[-1]
+            )
+
+        def with_short_reductions(x):
+            for _ in range(self.pick([0, 1, 1, 2])):
+                short = derive(self.pick(SMOOTH), self.reduction(x, (-1,), True), bits=math.inf)
+                results.extend([short] * self.chance(0.3))
+                x = grown(derive(self.pick(ARITHMETIC), x, short))
+            return x
+
+        x = with_short_reductions(grown(x))
+        if width % 2 == 0 and self.chance(0.6):
+            u, v = (
+                grown(derive((lambda v, p=p: fl.split(v, 2, -1)[p], lambda v, p=p: v.chunk(2, -1)[p]), x))
+                for p in (0, 1)
+            )
+            if self.chance(0.5):
+                x = derive(self.pick(ARITHMETIC), u, v)
+            else:
+                joined = derive((lambda *uv: fl.concatenate(uv, -1), lambda *uv: torch.cat(uv, -1)), v, u)
+                x = derive(self.pick(ARITHMETIC), x, joined) if self.chance(0.5) else joined
+            x = with_short_reductions(x)
+        elif self.chance(0.3):
+            axis = self.pick([-1, -2] if x.reference.ndim > 2 else [-1])
+            ours, theirs = self.pick([(fl.concatenate, torch.cat), (fl.stack, torch.stack)])
+            x = derive((lambda *uv: ours(uv, axis), lambda *uv: theirs(uv, axis)), x, grown(x))
+        results.append(self.reduced(x) if self.chance(0.3) else x)
+        return [self.owned(x) for x in results]
+
+    def owned(self, x):
+        """Rows past the last offset are zero."""
+        if self.owners is None:
+            return x
+        return x._replace(reference=torch.where(self.is_owned, x.reference.movedim(0, -1), 0).movedim(-1, 0))
 
     def results(self, accum):
         pools = [self.grow([accum], self.pick([1, 2, 3, 5]))]
+        if self.leaves["b"].ndim > 1 and self.chance(0.45):
+            return self.folded(pools[0][-1])
         if accum.reference.shape[-1] % 2 == 0 and self.leaves["b"].ndim > 1 and self.chance(0.5):
             picks = [(lambda v: v[..., 0::2],) * 2, (lambda v: v[..., 1::2],) * 2]
             pairs = [derive(pick, self.pick(pools[0])) for pick in picks]
@@ -161,11 +215,9 @@ class Generator:
         results = []
         for pool in [*pools, *(self.pick(pools) for _ in range(self.pick([0, 0, 1, 2])))]:
             x = self.pick(pool[-2:])
-            if self.owners is not None:  # Rows past the last offset are zero.
-                x = x._replace(reference=torch.where(self.is_owned[:, None], x.reference, 0))
             if self.chance(0.35):
-                x = self.reduced(x)
-            elif self.chance(0.35):
+                x = self.owned(self.reduced(x))
+            elif (x := self.owned(x)) and self.chance(0.35):
                 x = self.rearranged(x)
                 x = x if self.owners is not None else self.grow([x], self.pick([0, 1, 2]), True)[-1]
             results.append(x)
@@ -173,7 +225,7 @@ class Generator:
 
     def call(self):
         """Our call, given its tensors by name, and the reference for accum."""
-        m, n, k = self.pick([1, 6, 24, 70]), self.pick([2, 7, 12, 72]), self.pick([3, 16])
+        m, n, k = self.pick([1, 6, 24, 70]), self.pick([2, 7, 12, 72, 96]), self.pick([3, 16])
         kind = self.pick(["matmul", "linear", "conv2d", "groups of M", "groups of K"])
         if kind == "matmul":
             first = self.pick([(m, k), (m, k), (3, m, k), (2, 1, m, k), (k,)])
@@ -221,7 +273,7 @@ def cases(device, seeds, *marks):
 
 @pytest.mark.parametrize(
     ("device", "seed"),
-    cases("cpu", range(300)) + cases("emulator", range(9)) + cases("cuda", range(30), pytest.mark.gpu),
+    cases("cpu", range(400)) + cases("emulator", range(9)) + cases("cuda", range(30), pytest.mark.gpu),
 )
 def test_random_gradients(device, seed, monkeypatch):
     monkeypatch.setenv("FALCHION_DEVICE", device)

@@ -3,7 +3,7 @@
 Arrays are called in0, out0 and so on: no name of the user's reaches the source.
 """
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 from falchion.codegen.kernel import Kernel
 from falchion.codegen.params import Im2colMap, Member, TensorMap, scalar_members, strided
@@ -61,6 +61,10 @@ def _layout(halved: bool) -> str:
     return "Halved" if halved else "Full"
 
 
+def _has_pairs(result: Result) -> bool:
+    return bool(result.reduction and REDUCERS[result.reduction].state > 1)
+
+
 def _block(head: str, body: Iterable[str], tail: str = "}") -> list[str]:
     return [f"{head} {{", *(f"  {line}" for line in body), tail]
 
@@ -81,11 +85,12 @@ class FusionWriter:
 
     def _output_class(self, result: Result, array: ArrayTraits, offset: int) -> str:
         common = f"{array.dtype}, {_layout(array.halved)}"
-        if array.access is Access.WRITE_REDUCED:
-            assert result.reduction
+        if result.reduction and (_has_pairs(result) or array.access is Access.WRITE_REDUCED):
             over = ", ".join(str(axis in result.axes).lower() for axis in (-2, -1))
             reducer = f"{REDUCERS[result.reduction].cpp}<{array.dtype}>"
-            return f"ReducedOutput<{reducer}, {_layout(array.halved)}, {over}>"
+            return f"{'Pair' * _has_pairs(result)}ReducedOutput<{reducer}, {_layout(array.halved)}, {over}>"
+        if result.axes and not result.reduction:
+            return f"PerRunOutput<{common}>"
         if array.access is Access.WRITE_DIRECT:
             return f"DirectOutput<{common}>"
         if by_tma := tma_output_class(self._kernel, array):
@@ -100,7 +105,9 @@ class FusionWriter:
         nodes = self.graph.nodes
         fragments = [self._fragment(name, at, nodes[at].halved) for at, name in self._input_names.items()]
         arguments = "const Params& p, const Chunk& chunk"
-        values = "const Config::Sum* accum, const Inputs& inputs"
+        values = "const Config::Sum* accum, const Inputs& inputs" + ", const Reduced& reduced" * bool(
+            self.graph.fold
+        )
         prefetches = self._for_each_input("{0}.prefetch(p.{0}, chunk);")
         fetches = self._for_each_input("{0}.fetch(p.{0}, chunk);")
         reads = self._for_each_input("inputs.{0} = {0}.read(p.{0}, chunk);")
@@ -110,9 +117,12 @@ class FusionWriter:
             *_block(f"FL_DEVICE void prefetch({arguments})", prefetches),
             *_block(f"FL_DEVICE void fetch({arguments})", fetches),
             *_block(f"FL_DEVICE Inputs read({arguments})", ["Inputs inputs = {};", *reads, "return inputs;"]),
+            *(self._short_reductions() if self.graph.fold else ()),
             *_block(f"FL_DEVICE void apply({arguments}, {values})", self._apply()),
         ]
         needed = {
+            "folded": self.graph.fold,
+            "row_reductions": any(map(_has_pairs, self.graph.results)),
             "pixel_columns": any(array.pixel_run for array in self._kernel.arrays),
             "column_output": any(array.access is Access.WRITE_COLUMNS for array in self._kernel.arrays),
         }
@@ -120,15 +130,49 @@ class FusionWriter:
         return "\n".join(includes + _block("struct Fusion", body, "};"))
 
     def _for_each_input(self, statement: str) -> list[str]:
+        return [self._gate(at) + statement.format(name) for at, name in self._input_names.items()]
+
+    def _gate(self, position: int) -> str:
         nodes = self.graph.nodes
-        return [
-            "".join(f"if (p.{nodes[gate].scalar_name} != 0) " for gate in nodes[at].args)
-            + statement.format(name)
-            for at, name in self._input_names.items()
-        ]
+        return "".join(f"if (p.{nodes[gate].scalar_name} != 0) " for gate in nodes[position].args)
+
+    def _type(self, position: int) -> str:
+        node = self.graph.nodes[position]
+        return f"{'Indexed' if node.op == 'indexed' else 'Wide'}<{node.dtype}>"
 
     def _fragment(self, name: str, position: int, halved: bool) -> str:
-        return f"Fragment<Wide<{self.graph.nodes[position].dtype}>, {_layout(halved)}> {name};"
+        return f"Fragment<{self._type(position)}, {_layout(halved)}> {name};"
+
+    def _short_reductions(self) -> list[str]:
+        """Those that need no other's result share a pass over the run's chunks. Later ones follow."""
+        nodes, depths, passes = self.graph.nodes, list[int](), dict[int, list[int]]()
+        for at, node in enumerate(nodes):
+            depths.append(max([depths[arg] for arg in node.args], default=0) + (node.op == "reduce"))
+            if node.op == "reduce":
+                passes.setdefault(depths[-1], []).append(at)
+        lines = ["Reduced reduced;"]
+        for _, own in sorted(passes.items()):
+            terms = {f"terms{at}": (nodes[at].args[0], nodes[at].halved) for at in own}
+            read = set(self._needed([at for at, _ in terms.values()], ("input", "reduce")))
+            body = ["const Chunk chunk = chunk_of_run(first, c);", "[[maybe_unused]] Inputs inputs = {};"]
+            for (at, name), array in zip(self._input_names.items(), self._kernel.arrays, strict=False):
+                kind = "RunInput" if array.access is Access.READ_STAGED else _INPUT_CLASSES[array.access]
+                reading = f"read_now<{kind}<{array.dtype}, {_layout(array.halved)}>>(p.{name}, chunk)"
+                body += [f"{self._gate(at)}inputs.{name} = {reading};"] * (at in read)
+            body += [
+                "[[maybe_unused]] const Config::Sum* accum = run + c * Full::count;",
+                *self._loops(terms),
+            ]
+            for at in own:
+                node, (arg,) = nodes[at], nodes[at].args
+                reducer = f"{REDUCERS[node.code].cpp}<{nodes[arg].dtype}>"
+                lines.append(f"RowReduction<{reducer}, {_layout(node.halved)}, {self._type(arg)}> rows{at};")
+                body.append(f"rows{at}.add(chunk, terms{at}, c == 0);")
+            lines += ["FL_UNROLL", *_block("for (int c = 0; c < Config::run_chunks; ++c)", body)]
+            lines += [f"rows{at}.finish(reduced.v{at});" for at in own]
+        members = [f"{self._type(at)} v{at}[2];" for own in passes.values() for at in own]
+        head = "FL_DEVICE Reduced reduce(const Params& p, const Chunk& first, const Config::Sum* run) const"
+        return [*_block("struct Reduced", members, "};"), *_block(head, [*lines, "return reduced;"])]
 
     def _stored_node(self, result: Result, array: ArrayTraits) -> int:
         """The store rounds to the output's type anyway, and does it two values at a time."""
@@ -137,39 +181,55 @@ class FusionWriter:
         return node.args[0] if rounds_twice and not result.reduction else result.node
 
     def _apply(self) -> list[str]:
-        """Loops over the full-width values, the halved and any interleaved, then the stores."""
-        results, loops = self.graph.results, [dict[str, int]() for _ in range(3)]
-        halves = [arg for node in self.graph.nodes if node.op == "interleave" for arg in node.args]
-        for i, (result, array) in enumerate(zip(results, self._kernel.arrays[-len(results) :], strict=True)):
-            loops[1 if result.halved else 2 if halves else 0][f"result{i}"] = self._stored_node(result, array)
-        paired = [node.args[0] for node in self.graph.nodes if node.op == "pick"]
-        loops[0] |= {f"pairs{at}": at for at in paired}
+        results = self.graph.results
+        stores = enumerate(zip(results, self._kernel.arrays[-len(results) :], strict=True))
+        lines = self._loops(
+            {f"result{i}": (self._stored_node(x, array), x.halved) for i, (x, array) in stores}
+        )
+        if self._kernel.traits.grouped_side is not None:
+            lines += [f"if (chunk.is_vacant) result{i} = {{}};" for i in range(len(results))]
+        return lines + [f"out{i}.write(p.out{i}, chunk, result{i});" for i in range(len(results))]
+
+    def _loops(self, wanted: Mapping[str, tuple[int, bool]]) -> list[str]:
+        """Fills a fragment for each node and width: the full-width values, the halved and any interleaved."""
+        nodes = [
+            self.graph.nodes[at]
+            for at in self._needed([at for at, _ in wanted.values()], ("input", "reduce"))
+        ]
+        loops = [dict[str, int]() for _ in range(3)]
+        halves = [arg for node in nodes if node.op == "interleave" for arg in node.args]
+        for name, (at, halved) in wanted.items():
+            loops[1 if halved else 2 if halves else 0][name] = at
+        loops[0] |= {f"pairs{node.args[0]}": node.args[0] for node in nodes if node.op == "pick"}
         loops[1] |= {f"half{at}": at for at in halves}
 
         lines = []
         for halved, fragments in zip((False, True, False), loops, strict=True):
             if fragments:
-                values = [self._statement(at, halved) for at in self._needed(fragments.values())]
+                needed = self._needed(fragments.values(), ("input", "reduce", "pick", "interleave"))
+                values = [self._statement(at, halved) for at in needed]
                 values += [f"{name}[i] = v{at};" for name, at in fragments.items()]
                 lines += [self._fragment(name, at, halved) for name, at in fragments.items()]
                 lines += ["FL_UNROLL", *_block(f"for (int i = 0; i < {_layout(halved)}::count; ++i)", values)]
-        if self._kernel.traits.grouped_side is not None:
-            lines += [f"if (chunk.is_vacant) result{i} = {{}};" for i in range(len(results))]
-        return lines + [f"out{i}.write(p.out{i}, chunk, result{i});" for i in range(len(results))]
+        return lines
 
-    def _needed(self, roots: Iterable[int]) -> list[int]:
-        """The nodes that one loop computes, in order."""
+    def _needed(self, roots: Iterable[int], given: Sequence[str]) -> list[int]:
+        """The nodes that the roots are computed from, in order, as far back as those of the `given` kinds."""
         needed = set(roots)
         for position in reversed(range(len(self.graph.nodes))):
             node = self.graph.nodes[position]
-            if position in needed and node.op not in ("pick", "interleave", "input"):
+            if position in needed and node.op not in given:
                 needed.update(node.args)
         return sorted(needed)
 
     def _statement(self, position: int, halved: bool) -> str:
         node, layout = self.graph.nodes[position], _layout(halved)
         if node.op == "accum":
-            value = "accum[i]"
+            value = "accum[i + Config::half_distance / 2]" if node.detail else "accum[i]"
+        elif node.op == "reduce":
+            value = f"reduced.v{position}[i / {layout}::run % 2]"
+        elif node.op == "indexed":
+            value = "{{v{}, v{}}}".format(*node.args)
         elif node.op == "input":
             value = f"inputs.{self._input_names[position]}[i]"
         elif node.op == "scalar":
@@ -186,4 +246,4 @@ class FusionWriter:
         else:
             value = cpp_expression(self.graph.nodes, node)
         unused = "[[maybe_unused]] " * (node.op == "multiply")  # If it is part of an FMA.
-        return f"{unused}const Wide<{node.dtype}> v{position} = {value};"
+        return f"{unused}const {self._type(position)} v{position} = {value};"

@@ -1,5 +1,6 @@
 """The source and the launches of a GEMM's own kernels."""
 
+from dataclasses import replace
 from functools import lru_cache
 
 from falchion.codegen.epilogue import FusionWriter, epilogue_members, tma_output_class
@@ -9,6 +10,7 @@ from falchion.codegen.names import kernel_name
 from falchion.codegen.params import Member, ParameterBlock, Pointer, bound_member, divisor, int32, strided
 from falchion.codegen.program import EntryPoint, Launch, Outline, render
 from falchion.codegen.schedule import packed_schedule
+from falchion.codegen.staging import CHUNK_ROWS
 from falchion.codegen.transform import stored_type, transform_members, transform_source
 from falchion.core.dtypes import DType
 from falchion.core.gathered import Gathered
@@ -16,7 +18,7 @@ from falchion.core.tensor import Tensor, Workspace, ceil_div
 from falchion.lowering.gemm import Gemm
 
 # Split-K's reduction kernel, which stream-K has too.
-_REDUCE = EntryPoint("falchion_finish", "finish_threads", ("finish_cut_tiles<TileScheduler, Fusion>(p);",))
+_REDUCE = "falchion_finish"
 # A user's older copy of a header lacks these names, and would store one group's results over the next's.
 _CAN_SPLIT_N = "static_assert(group_tile_side && sizeof(&column_end));"
 
@@ -29,9 +31,7 @@ def gemm_launches(
     partials = workspace.allocate(accumulator, (schedule.partial_buffers, *kernel.tile[:2]))
     members: dict[str, Member] = {}
     for side, x in enumerate(operands if gemm.k else ()):
-        members["ab"[side]] = (
-            gathered_member(x) if isinstance(x, Gathered) else kernel.loader_member(gemm, side, x)
-        )
+        members["ab"[side]] = _operand_member(gemm, kernel, side, x)
     members |= {
         "m": int32(gemm.m),
         "n": int32(gemm.n),
@@ -58,9 +58,21 @@ def gemm_launches(
     cluster = schedule.cluster_slices or kernel.cluster_size
     launches = [launch(name, schedule.blocks, threads, kernel.shared_bytes, cluster)]
     if chunks and not schedule.cluster_slices:
-        threads = kernel.chunk_columns // 8 * 32
-        launches.append(launch(_REDUCE.name, chunks, threads, staging_bytes + threads * 4 * accumulator.size))
+        sums_bytes = CHUNK_ROWS * kernel.unit_columns * accumulator.size
+        launches.append(launch(_REDUCE, chunks, kernel.chunk_columns // 8 * 32, staging_bytes + sums_bytes))
     return launches
+
+
+def _operand_member(gemm: Gemm, kernel: Kernel, side: int, tensor: Tensor) -> Member:
+    if isinstance(tensor, Gathered):
+        return gathered_member(tensor)
+    if side and kernel.loads_halves:
+        axis = -1 if kernel.b.mn_major else -2
+        shape = list(tensor.shape)
+        shape[axis] //= 2
+        halves = [replace(tensor.sliced(axis, first, 1), shape=tuple(shape)) for first in (0, shape[axis])]
+        return [kernel.loader_member(gemm, side, half) for half in halves]
+    return kernel.loader_member(gemm, side, tensor)
 
 
 def _optional_members(gemm: Gemm, kernel: Kernel) -> dict[str, Member]:
@@ -75,6 +87,12 @@ def _optional_members(gemm: Gemm, kernel: Kernel) -> dict[str, Member]:
     }
     if gaps := traits.gaps(0) or traits.gaps(1):
         members["gaps"] = {"pitch": divisor(gaps.pitch or 0), "channels": int32(gaps.channels)}
+    if fold := traits.epilogue.fold:
+        members["fold"] = {
+            "pitch": divisor(traits.epilogue.pitch),
+            "runs": int32(fold.runs),
+            "width": int32(fold.width),
+        }
     if gemm.bound:
         members["bound"] = {bound.name: bound_member(bound) for bound in gemm.bound}
     return members
@@ -94,16 +112,21 @@ def _outline(kernel: Kernel, ragged_k: bool, ragged_rows: bool) -> Outline:
         _CAN_SPLIT_N * (kernel.traits.grouped_axis == "n"),
         FusionWriter(kernel).source(),
     ]
+    unit = f", {kernel.unit_columns}, {kernel.epilogue_class}" * bool(kernel.traits.epilogue.fold)
     if kernel.traits.depth:
         includes, statements = kernel.mainloop(scheduler)
         includes = '#include "load/gathered_async.cuh"\n' * kernel.has_gather + includes
+        includes = '#include "load/halves.cuh"\n' * kernel.loads_halves + includes
         if kernel.transform:
             includes += f"\n{transform_source(kernel.transform, kernel.tile[2])}"
         parts += [includes, EntryPoint(kernel_name(kernel), "Config::threads", tuple(statements))]
-        parts += ['#include "epilogue/finish.cuh"', _REDUCE] if kernel.has_split_tiles else []
+        finish = EntryPoint(
+            _REDUCE, "finish_threads", (f"finish_cut_tiles<TileScheduler, Fusion{unit}>(p);",)
+        )
+        parts += ['#include "epilogue/finish.cuh"', finish] if kernel.has_split_tiles else []
     else:
         warps = _warps_of_pass(kernel)
-        call = f"epilogue_alone<{scheduler}, Fusion, {warps}>(p);"
+        call = f"epilogue_alone<{scheduler}, Fusion, {warps}{unit}>(p);"
         parts += ['#include "epilogue/alone.cuh"', EntryPoint(kernel_name(kernel), f"32 * {warps}", (call,))]
     return Outline((config_struct(kernel, ragged_k, ragged_rows),), tuple(parts))
 
@@ -141,9 +164,21 @@ def config_struct(kernel: Kernel, ragged_k: bool = False, ragged_rows: bool = Fa
         "groups_split_n": traits.grouped_axis == "n",
         **({"groups_split_k": traits.grouped_axis == "k"} if kernel.has_gather else {}),
         **({"ragged_k": ragged_k} if kernel.transform else {}),
+        **(_fold_constants(kernel) if traits.epilogue.fold else {}),
         **kernel.constants(ragged_rows),
     }
     return struct_source("Config", types, values)
+
+
+def _fold_constants(kernel: Kernel) -> dict[str, int]:
+    graph = kernel.traits.epilogue
+    return {
+        "halves": kernel.halves,
+        "half_distance": graph.pitch
+        if kernel.halves > 1 and not kernel.loads_halves
+        else kernel.tile[1] // 2,
+        "run_chunks": graph.pitch // kernel.chunk_columns if graph.has_short_reduction else 1,
+    }
 
 
 def struct_source(struct: str, types: dict[str, DType], values: dict[str, int]) -> str:

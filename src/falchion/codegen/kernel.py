@@ -99,6 +99,7 @@ class Kernel(ABC):
         type_a, type_b = self.multiplied_types(traits, target)
         self.transform = None if self.pingpong else self.transform_of(traits, self.tile)
         self.threads = self._divide_tile(type_a)
+        self._check_fold()
         self.spare_registers = self.threads.registers - self.threads.accumulator_registers - WORKING_REGISTERS
         self.a_packing = 2 if self.transform and self.transform.nibbles else 1  # Values in a stored element.
         self.a, self.b = self.operands = self._placement(type_a, 0), self._placement(type_b, 1)
@@ -240,11 +241,51 @@ class Kernel(ABC):
     def rolls_epilogue(self) -> bool:
         """A very long epilogue loops over its chunks, if there are registers for a copy of one."""
         functions = sum(node.is_function and not node.halved for node in self.traits.epilogue.nodes)
-        return functions >= FEWEST_ROLLED_FUNCTIONS and self.spare_registers >= self.chunk_columns // 2
+        is_long = functions >= FEWEST_ROLLED_FUNCTIONS and not self.traits.epilogue.fold
+        return is_long and self.spare_registers >= self.chunk_columns // 2
+
+    @property
+    def epilogue_class(self) -> str:
+        return "FoldedEpilogue" if self.traits.epilogue.fold else "WarpEpilogue"
+
+    @property
+    def halves(self) -> int:
+        """How many accumulators each element of the epilogue has."""
+        return self.traits.epilogue.fold.parts if self.traits.epilogue.fold else 1
+
+    @property
+    def loads_halves(self) -> bool:
+        """Whether a tile has the same columns of both halves of B."""
+        return bool(self.traits.epilogue.fold and self.traits.epilogue.fold.halves == "outer")
+
+    @property
+    def unit_columns(self) -> int:
+        """What a warp takes of a tile where it runs the epilogue alone, or after split-K."""
+        graph = self.traits.epilogue
+        return (
+            self.chunk_columns
+            if not graph.needs_whole_runs
+            else self.tile[1]
+            if self.traits.depth
+            else graph.pitch
+        )
+
+    def _check_fold(self) -> None:
+        graph, (_, n, k) = self.traits.epilogue, self.tile
+        if graph.needs_whole_runs:
+            run = self.halves * (graph.pitch if graph.has_short_reduction or not self.loads_halves else 8)
+            require(
+                n % run == 0, self.tile, f"the epilogue combines columns, and needs a multiple of {run} for N"
+            )
+        if self.loads_halves:
+            size = self.multiplied_types(self.traits, self.target)[1].size
+            require(k * size <= STEP_BYTES, self.tile, f"a split takes at most {STEP_BYTES} bytes along K")
 
     def _widest_chunk(self, kept_registers: int = 0) -> int:
         has_k, gaps = self.traits.depth > 0, self.traits.gaps(1)
         run = math.gcd(self.threads.warp_columns if has_k else self.tile[1], (gaps and gaps.pitch) or 0)
+        if self.traits.epilogue.fold:
+            run = math.gcd(run // self.halves, self.traits.epilogue.pitch)
         if has_k and not self.has_whole_tiles:
             run = math.gcd(run, REDUCTION_COLUMNS)
         return choose_chunk_columns(self.traits.arrays, run, self.spare_registers - kept_registers)
@@ -265,6 +306,10 @@ class Kernel(ABC):
     def widest_box(self, side: int) -> int:
         """In bytes, of a swizzled box of the operand's tile in shared memory."""
         return 128
+
+    def loaded_extent(self, side: int) -> int:
+        """Of the part of the tile that one loader fills, along M or N."""
+        return self.tile[side] // (2 if side and self.loads_halves else 1)
 
     def has_edge_map(self, side: int) -> bool:
         """Whether the loader skips the rows past the end of M or N."""
@@ -290,6 +335,8 @@ class Kernel(ABC):
             return place_image(x, dtype)
         # A group's first row need not start a vector.
         allowed = self._may_be_mn_major(dtype, side) and side != self.traits.grouped_side
+        if side and self.loads_halves:  # Each half of the tile must be whole boxes.
+            allowed &= self.loaded_extent(1) * dtype.size % STEP_BYTES == 0
         if self.traits.listed:
             return place_in_order(x, dtype, allowed and self.traits.listed.mn_major[side])
         return place_matrix(x, dtype, allowed)
@@ -319,6 +366,9 @@ class Kernel(ABC):
             operand = f"sm90::Transposed<{operand}>" if placement.is_transposed else operand
             gathering = f"GatherLoader<{operand}, decltype(Params::{name}), {self.GATHERING_THREADS}>"
             types.append(gathering if placement.is_gathered else f"{suffix}{kind}Loader<{operand}{source}>")
+        if self.loads_halves:
+            source = ", decltype(half_of(p.b))" * self.uses_tma
+            types[1] = f"{suffix}HalvesLoader<{suffix}MatrixLoader<HalfOfB{source}>>"
         header = "matrix" if traits.a.is_plain and traits.b.is_plain else "convolution"
         header = "groups" if traits.grouped_axis == "k" else header
         return f"load/{header}_{suffix.lower()}.cuh", ", ".join(types)

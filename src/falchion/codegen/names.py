@@ -9,6 +9,7 @@ from falchion.lowering.traits import Traits
 
 # A longer fusion is named by its first operations and a checksum of them all.
 MOST_OPERATIONS = 6
+_UNNAMED = ("cast", "input", "pick", "indexed")
 
 
 @lru_cache(maxsize=1024)
@@ -36,7 +37,7 @@ def _operation(traits: Traits) -> str:
 
 
 def fusion_name(graph: Graph) -> list[str]:
-    names = [node.op for node in graph.nodes if node.args and node.op not in ("cast", "input", "pick")]
+    names = [x.code if x.op == "reduce" else x.op for x in graph.nodes if x.args and x.op not in _UNNAMED]
     names += [result.reduction for result in graph.results if result.reduction]
     if len(names) > MOST_OPERATIONS:
         names = [*names[:MOST_OPERATIONS], f"{zlib.crc32(' '.join(names).encode()):08x}"]

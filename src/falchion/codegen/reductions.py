@@ -14,18 +14,33 @@ from falchion.lowering.gemm import Gemm
 THREADS = 1024
 
 
+class _Pairs(Tensor):
+    """The first elements of partial results that each take two."""
+
+    @property
+    def span(self) -> tuple[int, int]:
+        low, high = super().span
+        return low, high + self.dtype.size * (high > low)
+
+
 def reduction(gemm: Gemm, index: int, chunk_columns: int, workspace: Workspace) -> tuple[Tensor, Launch]:
     """Where the epilogue stores each chunk's part of a result, and the launch that combines the parts."""
     result, out = gemm.epilogue.graph.results[index], gemm.epilogue.outputs[index]
     assert result.reduction
-    chunks = (*gemm.batch, ceil_div(gemm.m, CHUNK_ROWS), ceil_div(gemm.n, chunk_columns))
+    batch, n = gemm.batch, gemm.n
+    if fold := gemm.epilogue.graph.fold:
+        batch, n = (*batch[:-1], fold.runs), fold.width
+    chunks = (*batch, ceil_div(gemm.m, CHUNK_ROWS), ceil_div(n, chunk_columns))
     axes = range(-len(chunks), 0)
     reduced, kept = [a for a in axes if a in result.axes], [a for a in axes if a not in result.axes]
     dtype = gemm.epilogue.graph.nodes[result.node].dtype
-    terms = workspace.allocate(dtype, [chunks[a] for a in reduced] + [out.shape[a] for a in kept])
+    shape = [chunks[a] for a in reduced] + [out.shape[a] for a in kept]
+    state = REDUCERS[result.reduction].state
+    terms = workspace.allocate(dtype, [*shape, 2] if state > 1 else shape)
     count = math.prod(chunks[axis] for axis in reduced)
     launch = reduce_launch(result.reduction, terms, count, out, keeps_rows=-2 not in result.axes)
-    return terms.permuted([(reduced + kept).index(axis) for axis in axes]), launch
+    stored = terms.permuted([(reduced + kept).index(axis) for axis in axes])
+    return _Pairs(**vars(stored)) if state > 1 else stored, launch
 
 
 def reduce_launch(
@@ -47,7 +62,9 @@ def reduce_launch(
     }
     call = f"reduce<{REDUCERS[reducer].cpp}<{dtype}>, {out.dtype}, {THREADS}>"
     blocks = ceil_div(out.elements, width)
-    return helper_launch("reduce.cuh", call, members, blocks, THREADS, THREADS * dtype.size)
+    return helper_launch(
+        "reduce.cuh", call, members, blocks, THREADS, THREADS * dtype.size * REDUCERS[reducer].state
+    )
 
 
 def _block_width(results: int, terms: int, narrowest: int) -> int:

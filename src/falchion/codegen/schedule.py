@@ -100,7 +100,7 @@ class KernelSchedule(Schedule):
         self.split(kernel.config.split_k)
         self._band_rows = min(kernel.config.band or 1, self._along)
         elements = self.split_tiles * kernel.cluster_size * kernel.tile[0] * kernel.tile[1]
-        self.split_chunks: int = elements // (CHUNK_ROWS * kernel.chunk_columns)
+        self.split_chunks: int = elements // (CHUNK_ROWS * kernel.unit_columns)
         split_steps = self.split_tiles * self.pitch
         if max(self.tiles, self.blocks, split_steps, self.partial_buffers, self.split_chunks) > MAX_EXTENT:
             raise ConfigError(f"tile {kernel.tile} splits this problem into more than {MAX_EXTENT} pieces")

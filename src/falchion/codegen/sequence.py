@@ -159,6 +159,8 @@ class _Sequence:
                 pass
         is_large = gemm.n > 32 and math.prod(gemm.sizes[:3]) >= LARGE_PASS
         sides = (64, 64) if gemm.k else (16, 64 if is_large else 16)
+        if gemm.epilogue.graph.has_short_reduction:
+            sides = sides[0], max(sides[1], gemm.epilogue.graph.pitch)
         depth, split_k = Simt.step_depth(gemm.traits, target, 32), config.split_k if gemm.k else 1
         return gemm, kernel_for(gemm.traits, _plain_config(*sides, depth, split_k), target)
 

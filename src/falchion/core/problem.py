@@ -63,7 +63,10 @@ Operation = Matmul | Convolution
 
 
 class Epilogue(NamedTuple):
-    """Its arrays have the accumulator's shape, with half the columns if halved, and 1 on a reduced axis."""
+    """Its arrays have the accumulator's shape, with half the columns if halved, and 1 on a reduced axis.
+
+    If the graph folds the columns, they have both of its axes. In a `Gemm`, the runs come before the rows.
+    """
 
     graph: Graph
     inputs: tuple[Tensor, ...]
@@ -76,13 +79,16 @@ class Epilogue(NamedTuple):
     @property
     def depends_on_axes(self) -> bool:
         """Whether it has coordinates, blocks or reductions, which refer to the axes that the user gave."""
+        if self.graph.fold:  # Its last two axes are the columns', which nothing merges.
+            axes = [x.detail for x in self.graph.nodes if x.op == "index"]
+            return min([0, *axes, *[at for x in self.graph.results for at in x.axes]]) < -2
         has_index = any(node.op == "index" for node in self.graph.nodes)
         return has_index or self.graph.has_reduction or any_blocked(self.inputs)
 
     @property
     def is_elementwise(self) -> bool:
         """Whether it would do the same on any other arrangement of its arrays' elements."""
-        return not (self.depends_on_axes or any(node.halved for node in self.graph.nodes))
+        return not (self.depends_on_axes or self.graph.fold or any(node.halved for node in self.graph.nodes))
 
     def mapped(self, change: Callable[[Tensor], Tensor]) -> "Epilogue":
         return Epilogue(self.graph, tuple(map(change, self.inputs)), tuple(map(change, self.outputs)))

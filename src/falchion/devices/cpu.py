@@ -104,7 +104,8 @@ class CpuCall:
         if splits_m:
             owners = np.searchsorted(ends, np.arange(operation.shape[-2]), side="right")
             results = evaluate(graph, accum[:1], [_own_rows(x, owners) for x in inputs], scalars, bound)
-            results = [np.where((owners < len(ends))[:, None], x, np.zeros((), x.dtype)) for x in results]
+            is_owned = (owners < len(ends)).reshape(-1, *[1] * (-1 - graph.row_axis))
+            results = [np.where(is_owned, x, np.zeros((), x.dtype)) for x in results]
         else:
             results = evaluate(graph, accum, inputs, scalars, bound)
         # A result may be a view of an input that an earlier output overwrites.
@@ -157,7 +158,7 @@ def _own_rows(array: NDArray[Any], owners: NDArray[Any]) -> NDArray[Any]:
     """A batch of one, in which each row comes from the matrix of the group that owns it."""
     if len(array) <= 1:
         return array
-    rows = np.broadcast_to(array, (len(array), len(owners), array.shape[2]))
+    rows = np.broadcast_to(array, (len(array), len(owners), *array.shape[2:]))
     return np.expand_dims(rows[np.minimum(owners, len(array) - 1), np.arange(len(owners))], 0)
 
 

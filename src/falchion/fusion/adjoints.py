@@ -2,13 +2,13 @@
 
 import functools
 from collections.abc import Callable, Collection, Iterable
-from dataclasses import dataclass
 from typing import Any
 
-from falchion.core.dtypes import BOOL, F32, F64, DType
+from falchion.core.dtypes import BOOL, F32, F64, I32, DType
 from falchion.core.errors import ArgumentError
-from falchion.core.graph import Graph, Node
-from falchion.fusion.operations import OPERATIONS, Rule, constant_node
+from falchion.core.graph import Node
+from falchion.fusion.nodes import Functions, Handle, Nodes
+from falchion.fusion.operations import OPERATIONS, REDUCERS
 
 
 class NoDerivative(ArgumentError):
@@ -23,32 +23,11 @@ def computed_in(dtype: DType) -> DType:
     return F64 if dtype is F64 else F32
 
 
-class Adjoints:
-    """A graph's nodes, and after them those of its derivatives. A value is a node's position."""
+class Adjoints(Nodes):
+    """A graph's nodes, and after them those of its derivatives.
 
-    def __init__(self, graph: Graph) -> None:
-        self.nodes = list(graph.nodes)
-        self._positions = {node: position for position, node in enumerate(self.nodes)}
-
-    def add(self, node: Node) -> int:
-        if node not in self._positions:
-            self._positions[node] = len(self.nodes)
-            self.nodes.append(node)
-        return self._positions[node]
-
-    def constant(self, number: float, dtype: DType) -> int:
-        return self.add(constant_node(float(number), dtype))
-
-    def cast(self, x: int, dtype: DType, halved: bool) -> int:
-        return x if self.nodes[x].dtype is dtype else self.add(Node("cast", dtype, (x,), 0, halved))
-
-    def apply(self, op: str, dtype: DType, halved: bool, *operands: int) -> int:
-        """A row of `OPERATIONS` that computes in `dtype`."""
-        if op == "multiply" and (one := self.constant(1, dtype)) in operands:
-            return operands[operands[0] == one]
-        row = OPERATIONS[op]
-        result = BOOL if row.rule in (Rule.COMPARE, Rule.BITS) else dtype
-        return self.add(Node(op, result, operands, 0, halved, is_function=row.is_function))
+    A short reduction counts as a value of every element in its run, so its gradient is their sum.
+    """
 
     def total(self, terms: Iterable[int], dtype: DType, halved: bool) -> int:
         return functools.reduce(functools.partial(self.apply, "add", dtype, halved), terms)
@@ -63,27 +42,63 @@ class Adjoints:
     def backward(self, seeds: Iterable[tuple[int, int]], targets: Collection[int]) -> dict[int, int]:
         """Given pairs of a value and its gradient, the gradient of each target that they reach."""
         needed, found = self.dependents(targets), {}
-        # By value, and for what was picked from it also by parity.
+        # By value. Also by parity for what was picked from it, and by width for a short reduction.
         terms: dict[tuple[int, int | None], list[int]] = {}
+
+        def send(value: int, gradient: int, halved: bool, parity: int | None = None) -> None:
+            terms.setdefault((value, halved if self.nodes[value].op == "reduce" else parity), []).append(
+                gradient
+            )
+
         for value, gradient in seeds:
-            terms.setdefault((value, None), []).append(gradient)
+            send(value, gradient, self.nodes[gradient].halved)
         for position in sorted(needed, reverse=True):
             node = self.nodes[position]
             dtype, own = computed_in(node.dtype), terms.get((position, None), [])
-            if (position, 0) in terms or (position, 1) in terms:
+            sides = {side: terms[position, side] for side in (0, 1) if (position, side) in terms}
+            if node.op == "reduce":
+                own = [
+                    self._run_sum(self.total(x, dtype, bool(side)), bool(side)) for side, x in sides.items()
+                ]
+            elif sides:
                 zero = [self.constant(0, dtype)]
-                halves = [self.total(terms.get((position, parity), zero), dtype, True) for parity in (0, 1)]
+                halves = [self.total(sides.get(parity, zero), dtype, True) for parity in (0, 1)]
                 own.append(self.add(Node("interleave", dtype, tuple(halves))))
             if not own or not node.dtype.is_float:
                 continue
             gradient = self.total(own, dtype, node.halved)
             if position in targets:
                 found[position] = self._gated(node, gradient)
-                continue
-            for arg, term in zip(node.args, self._of_operands(position, gradient), strict=True):
-                if term is not None:
-                    terms.setdefault((arg, node.detail if node.op == "pick" else None), []).append(term)
+            elif node.op == "reduce":
+                for arg, term in self.through(node.code, node.args[0], position, gradient, node.halved):
+                    send(arg, term, node.halved)
+            else:
+                for arg, own_term in zip(node.args, self._of_operands(position, gradient), strict=True):
+                    if own_term is not None:
+                        send(arg, own_term, node.halved, node.detail if node.op == "pick" else None)
         return found
+
+    def _run_sum(self, x: int, halved: bool) -> int:
+        return self.add(Node("reduce", self.nodes[x].dtype, (x,), 0, halved, "sum"))
+
+    def through(
+        self, reducer: str, value: int, result: int, gradient: int, halved: bool, sum_of: Any = None
+    ) -> list[tuple[int, int]]:
+        """The values that a reduction takes, and their gradients. `sum_of` sums a node over the same axes."""
+        node, derivative = self.nodes[value], REDUCERS[reducer].derivative
+        assert derivative
+        f, is_of_halves = (
+            Functions(self, node.dtype, halved),
+            node.op in ("maximum", "minimum") and node.detail,
+        )
+        elements = [Handle(f, x) for x in (node.args if is_of_halves else [value])]
+
+        def count(condition: Callable[[Handle], Handle]) -> Handle:
+            ones = self.total([self.cast(condition(x).position, I32, halved) for x in elements], I32, halved)
+            return Handle(f, self.cast((sum_of or self._run_sum)(ones, halved), node.dtype, halved))
+
+        g, y = Handle(f, gradient), Handle(f, result)
+        return [(x.position, derivative(f, g, y, x, count).position) for x in elements]
 
     def _gated(self, node: Node, gradient: int) -> int:
         """An input with an operand is zero while that is."""
@@ -96,47 +111,11 @@ class Adjoints:
         node = self.nodes[position]
         if node.op in ("cast", "pick"):  # Rounding to a narrower float passes the gradient on, unrounded.
             return [self.cast(gradient, computed_in(self.nodes[node.args[0]].dtype), node.halved)]
+        if node.op == "indexed":
+            return [None, None]
         derivative = OPERATIONS[node.op].derivative if node.op in OPERATIONS else None
         if derivative is None:
             raise NoDerivative(node.op)
         f = Functions(self, node.dtype, node.halved)
         values = [Handle(f, x) for x in (gradient, position, *node.args)]
         return [None if x is None else x.position for x in derivative(f, *values)]
-
-
-@dataclass
-class Functions:
-    """What a derivative is written with: each row of `OPERATIONS` as a method, in one type and width."""
-
-    adjoints: Adjoints
-    dtype: DType
-    halved: bool
-
-    def __getattr__(self, op: str) -> Callable[..., "Handle"]:
-        def apply(*operands: Any) -> Handle:
-            positions = [
-                x.position if isinstance(x, Handle) else self.adjoints.constant(x, self.dtype)
-                for x in operands
-            ]
-            return Handle(self, self.adjoints.apply(op, self.dtype, self.halved, *positions))
-
-        return apply
-
-
-@dataclass(eq=False)
-class Handle:
-    """A node with Python's operators."""
-
-    functions: Functions
-    position: int
-
-
-def _operator(op: str, order: int) -> Callable[..., Any]:
-    return lambda self, *other: getattr(self.functions, op)(*(self, *other)[::order])
-
-
-for _op, _row in OPERATIONS.items():
-    if _row.operator:
-        setattr(Handle, f"__{_row.operator}__", _operator(_op, 1))
-    if hasattr(int, f"__r{_row.operator}__"):
-        setattr(Handle, f"__r{_row.operator}__", _operator(_op, -1))

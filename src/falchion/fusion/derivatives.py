@@ -128,3 +128,16 @@ def gelu_tanh(f: Any, g: Any, y: Any, x: Any) -> tuple[Any, ...]:
 
 def hardswish(f: Any, g: Any, y: Any, x: Any) -> tuple[Any, ...]:
     return (f.where(x <= -3, 0, f.where(x < 3, g * (x * (1 / 3) + 0.5), g)),)
+
+
+def sum_of(f: Any, g: Any, y: Any, x: Any, total: Any) -> Any:
+    return g
+
+
+def extreme_of(f: Any, g: Any, y: Any, x: Any, total: Any) -> Any:
+    """As in `torch.amax`, equal elements share the gradient."""
+    return g / total(lambda element: element == y) * f.where(x == y, 1, 0)
+
+
+def logsumexp_of(f: Any, g: Any, y: Any, x: Any, total: Any) -> Any:
+    return g * f.exp(x - y)

@@ -11,6 +11,7 @@ from falchion.core.errors import ArgumentError
 from falchion.fusion import evaluation
 from falchion.fusion.dynamo import in_dynamo, untraced
 from falchion.fusion.operations import (
+    REDUCERS,
     Array,
     as_number,
     check_bitcast,
@@ -87,11 +88,29 @@ def take(table: Any, index: Any) -> Any:
     return on_host(look_up, table, index)
 
 
+def split(x: Any, axis: int, part: int) -> Any:
+    def half(array: Any) -> Array:
+        return np.split(np.asarray(array), 2, ShapeRules().split(np.shape(array), axis, part)[1])[part]
+
+    return on_host(half, x)
+
+
+def join(op: str, values: Sequence[Any], axis: int) -> Any:
+    def joined(first: Any, second: Any) -> Array:
+        both = [x if np.ndim(x) else np.full_like(y, x) for x, y in ((first, second), (second, first))]
+        return np.asarray(getattr(np, op)(both, axis))
+
+    return on_host(joined, *values)
+
+
 def reduce(reduction: str, x: Any, axis: Any, keepdims: bool) -> Any:
     def compute(operand: Any) -> Array:
         array = np.asarray(operand)
-        dtype = partial_type(as_dtype(array.dtype, f"the operand of {reduction}"), F32)
+        dtype = partial_type(reduction, as_dtype(array.dtype, f"the operand of {reduction}"), F32)
         _, axes = ShapeRules().reduce(reduction, array.shape, axis, keepdims)
-        return evaluation.reduce(reduction, evaluation.convert(array, dtype), axes, keepdims)
+        array = evaluation.convert(array, dtype)
+        if REDUCERS[reduction].gives_index:
+            return np.asarray(getattr(np, reduction)(array, axis, keepdims=keepdims), np.int64)
+        return evaluation.reduce(reduction, array, axes, keepdims)
 
     return on_host(compute, x)

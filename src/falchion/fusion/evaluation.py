@@ -36,8 +36,14 @@ def compute(op: str, operands: Sequence[Array], dtype: DType) -> Array:
         return np.asarray(OPERATIONS[op].numpy(*wide), dtype.numpy)
 
 
-def reduce(reduction: str, x: Array, axes: tuple[int, ...], keepdims: bool) -> Array:
-    """Integer sums wrap, and float sums are rounded once."""
+def reduce(reduction: str, x: Any, axes: tuple[int, ...], keepdims: bool) -> Array:
+    """Integer sums wrap, and float sums are rounded once. An `indexed` node's value is a pair of arrays."""
+    if REDUCERS[reduction].gives_index:
+        x, index = x
+        best = REDUCERS[reduction].combine.reduce(x, axes, keepdims=True)
+        return np.asarray(
+            index.astype(np.int64).min(axes, keepdims=keepdims, initial=2**31, where=(x == best) | (x != x))
+        )
     with np.errstate(all="ignore"):
         wide = x.astype(np.float64 if x.dtype.kind == "f" else np.int64)
         return np.asarray(REDUCERS[reduction].combine.reduce(wide, axes, keepdims=keepdims)).astype(x.dtype)
@@ -47,15 +53,27 @@ def evaluate(
     graph: Graph, accum: Array, inputs: Sequence[Array], scalars: Sequence[float], bound: Mapping[str, Array]
 ) -> list[Array]:
     """Each result in its node's type, with the rank of `accum`. Inputs broadcast."""
-    values: dict[int, Array] = {}
+    values: dict[int, Any] = {}
+    halves = [accum]
+    if fold := graph.fold:
+        accum = accum.reshape(*accum.shape[:-1], *fold.columns)
+        halves = list(np.moveaxis(accum, -2 if fold.halves == "inner" else -3, 0)) if fold.halves else [accum]
+        accum = halves[0]
 
     def shape(halved: bool) -> tuple[int, ...]:
         return (*accum.shape[:-1], accum.shape[-1] // 2) if halved else accum.shape
 
+    def whole(x: Any, halved: bool) -> Any:
+        return x if isinstance(x, list) else np.broadcast_to(x, shape(halved))
+
     def value_of(node: Node, operands: list[Array]) -> Any:
         match node.op:
             case "accum":
-                return accum
+                return halves[node.detail]
+            case "indexed":
+                return [whole(x, node.halved) for x in operands]
+            case "reduce":
+                return reduce(node.code, whole(operands[0], node.halved), (-1,), True)
             case "input":
                 return np.zeros((), node.dtype.numpy) if operands and not operands[0] else inputs[node.detail]
             case "scalar":
@@ -72,8 +90,7 @@ def evaluate(
             case "pick":
                 return np.broadcast_to(operands[0], accum.shape)[..., node.detail :: 2]
             case "interleave":
-                halves = [np.broadcast_to(x, shape(True)) for x in operands]
-                return np.stack(halves, -1).reshape(accum.shape)
+                return np.stack([whole(x, True) for x in operands], -1).reshape(accum.shape)
             case "nibble":
                 nibble = (operands[0] >> operands[1] % 2 * 4 & 15).astype(np.int8)
                 if node.dtype is E4M3:
@@ -97,6 +114,11 @@ def evaluate(
 
     results = []
     for result in graph.results:
-        value = np.broadcast_to(values[result.node], shape(result.halved))
-        results.append(reduce(result.reduction, value, result.axes, True) if result.reduction else value)
+        value = whole(values[result.node], result.halved)
+        if result.reduction:
+            is_wide = result.reduction == "logsumexp"  # Its last addition is in the output's type.
+            value = reduce(
+                result.reduction, value.astype(np.float64) if is_wide else value, result.axes, True
+            )
+        results.append(value[..., :1] if result.axes and not result.reduction else value)
     return results

@@ -11,9 +11,12 @@ from falchion.fusion.value import Value, on_current_tape, type_name, view
 
 __all__ = [
     "abs",
+    "argmax",
+    "argmin",
     "bitcast",
     "ceil",
     "clip",
+    "concatenate",
     "cos",
     "cuda",
     "erf",
@@ -25,6 +28,7 @@ __all__ = [
     "index",
     "leaky_relu",
     "log",
+    "logsumexp",
     "max",
     "maximum",
     "min",
@@ -37,7 +41,9 @@ __all__ = [
     "sigmoid",
     "silu",
     "sin",
+    "split",
     "sqrt",
+    "stack",
     "sum",
     "take",
     "tanh",
@@ -173,19 +179,66 @@ def permute(x: Any, indices: Sequence[int]) -> Any:
     return eager.on_host(lambda array: np.transpose(array, indices), x)
 
 
+def split(x: Any, sections: int, axis: int = 0) -> tuple[Any, Any]:
+    """The two halves of an axis: of the columns, or of an axis that `reshape` made from them."""
+    if not isinstance(sections, int) or sections != 2:
+        raise ArgumentError(
+            f"fl.split was asked for {sections!r} sections; expected 2, as in fl.split(x, 2, -1)"
+        )
+    if isinstance(x, Value):
+        return view(x, "split", axis, 0), view(x, "split", axis, 1)
+    return eager.split(x, axis, 0), eager.split(x, axis, 1)
+
+
+def _join(op: str, values: Sequence[Any], axis: int) -> Any:
+    if not isinstance(values, (tuple, list)) or len(values) != 2:
+        raise ArgumentError(f"fl.{op} takes a list of two values, as in fl.{op}([u, v], -1)")
+    if isinstance(values[0], Value) or isinstance(values[1], Value):
+        return Value(op, tuple(values), axis)
+    return eager.join(op, values, axis)
+
+
+def concatenate(values: Sequence[Any], axis: int = 0) -> Any:
+    """Two values of one shape, end to end along an axis. Either may be a number."""
+    return _join("concatenate", values, axis)
+
+
+def stack(values: Sequence[Any], axis: int = 0) -> Any:
+    """Two values of one shape, along a new axis. Either may be a number."""
+    return _join("stack", values, axis)
+
+
 def sum(x: Any, axis: Axes = None, keepdims: bool = False) -> Any:
-    """The sum along some axes, or all. An epilogue can return it, but not compute with it."""
+    """The sum along some axes, or all.
+
+    An epilogue can return any reduction, and compute with one over at most 256 neighbouring columns.
+    """
     return _reduce("sum", x, axis, keepdims)
 
 
 def max(x: Any, axis: Axes = None, keepdims: bool = False) -> Any:
-    """The greatest element along some axes, or all. An epilogue can return it, but not compute with it."""
+    """The greatest element along some axes, or all."""
     return _reduce("max", x, axis, keepdims)
 
 
 def min(x: Any, axis: Axes = None, keepdims: bool = False) -> Any:
-    """The least element along some axes, or all. An epilogue can return it, but not compute with it."""
+    """The least element along some axes, or all."""
     return _reduce("min", x, axis, keepdims)
+
+
+def logsumexp(x: Any, axis: Axes = None, keepdims: bool = False) -> Any:
+    """`log(sum(exp(x)))` along some axes, or all. It never overflows."""
+    return _reduce("logsumexp", x, axis, keepdims)
+
+
+def argmax(x: Any, axis: int, keepdims: bool = False) -> Any:
+    """Where along one axis the greatest element is, as int64: the first of equals, or the first NaN."""
+    return _reduce("argmax", x, axis, keepdims)
+
+
+def argmin(x: Any, axis: int, keepdims: bool = False) -> Any:
+    """Where along one axis the least element is, as int64: the first of equals, or the first NaN."""
+    return _reduce("argmin", x, axis, keepdims)
 
 
 def unless_zero(scalar: Any, array: Any) -> Any:

@@ -9,16 +9,29 @@ from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
-from falchion.core.dtypes import BF16, F32, FP8, I32, DType
+from falchion.core.dtypes import BF16, F32, FP8, DType
 from falchion.core.errors import ArgumentError
-from falchion.core.graph import Graph, Node, Result
+from falchion.core.graph import Node, Result
 from falchion.core.tensor import Tensor
-from falchion.fusion.adjoints import Adjoints, Functions, Handle, NoDerivative, computed_in
+from falchion.fusion.adjoints import Adjoints, NoDerivative, computed_in
+from falchion.fusion.nodes import Functions, Handle
 from falchion.fusion.operations import REDUCERS
-from falchion.fusion.tracer import MAX_ARGUMENTS, MAX_RESULTS, Output, Pretraced, Trace, pruned
-from falchion.fusion.views import Route, Shape, View, collapsed, half, prefixed, strided_views
+from falchion.fusion.tracer import MAX_ARGUMENTS, MAX_RESULTS, Output, Pretraced, Trace, pruned, stores_of
+from falchion.fusion.views import (
+    Route,
+    Shape,
+    View,
+    collapsed,
+    folded,
+    half,
+    part_routes,
+    prefixed,
+    strided_views,
+)
 
 ACCUM = "%accum"
+# An array that a kernel writes: one result, or the two halves of accum or of its gradient.
+Store = tuple[tuple[Result, ...], DType]
 
 
 def dy_name(result: int) -> str:
@@ -77,61 +90,76 @@ class Gradient:
         named = {at: ACCUM if x.op == "accum" else self.reads[x.detail][0] for at, x in leaves.items()}
         named |= {at: node.code for at, node in enumerate(graph.nodes) if node.op == "take"}
         self.targets = {at: name for at, name in named.items() if name in self.wanted}
-        self.accum = [at for at, name in named.items() if name == ACCUM]
-        self.adjoints = adjoints = Adjoints(graph)
-        # For each result that has a derivative, the slope with respect to each target.
+        self.adjoints = adjoints = Adjoints(graph.nodes)
+        self.space, self.route = folded(self.gemm_shape, graph.fold)
+        self.parts, self.stores = graph.fold.parts if graph.fold else 1, stores_of(self.trace.results)
+        used = [node for node in graph.nodes if node.op == "accum"][:1]
+        self.accum = [adjoints.add(replace(node, detail=part)) for node in used for part in range(self.parts)]
+        # For each of the graph's results that has a derivative, the slope with respect to each target.
         self.slopes: dict[int, dict[int, int]] = {}
-        for index, (result, output) in enumerate(zip(graph.results, self.trace.results, strict=True)):
+        for index, (result, (_, output)) in enumerate(zip(graph.results, self.stores, strict=True)):
             with contextlib.suppress(NoDerivative):  # It matters only if that result gets a gradient.
                 if output.dtype.is_float and output.dtype not in FP8:
                     one = adjoints.constant(1, computed_in(graph.nodes[result.node].dtype))
                     self.slopes[index] = adjoints.backward([(result.node, one)], self.targets)
+        lacking = {position for index, (position, _) in enumerate(self.stores) if index not in self.slopes}
+        self.differentiable = tuple([at for at in range(len(self.trace.results)) if at not in lacking])
         self.saved, self.saves_slopes = self._choose_saved()
 
-    def _choose_saved(self) -> tuple[dict[str, tuple[int, DType]], bool]:
-        """By name, each node to store and its type. Also whether they are slopes."""
-        nodes, results = self.adjoints.nodes, self.trace.graph.results
+    def _choose_saved(self) -> tuple[dict[str, Store], bool]:
+        """By name, each array to store. Also whether they are slopes."""
+        nodes, graph = self.adjoints.nodes, self.trace.graph
         from_accum = self.adjoints.dependents(self.accum)
         slopes = sorted({x for own in self.slopes.values() for x in own.values() if x in from_accum})
         # The choice must hold for any size, so it counts reductions over an extent of 1 too.
-        reducers = [output.reducer for output in self.trace.results]
-        extremes = {results[index].node for index in self.extremes(self.slopes, reducers)}
-        if not slopes and from_accum.isdisjoint(extremes):
+        reducers = [output.reducer for _, output in self.stores]
+        nonlinear = {graph.results[index].node for index in self.nonlinear(self.slopes, reducers)}
+        if not slopes and from_accum.isdisjoint(nonlinear):
             return {}, False
-        if all(reducers) or len(results) == MAX_RESULTS:
+        if all(reducers) or len(graph.results) + self.parts > MAX_RESULTS:
             return {}, False
         # bf16 has f32's range. In f16 a slope could overflow or vanish where the gradient itself would not.
         narrow = {F32: BF16} if self.accum_gradient_type is BF16 else {}
         types = {x: narrow.get(nodes[x].dtype, nodes[x].dtype) for x in slopes}
-        size = sum(dtype.size / (1 + nodes[x].halved) for x, dtype in types.items())
-        accumulator = nodes[self.accum[0]].dtype
-        if size < accumulator.size and not extremes and len(results) + len(slopes) <= MAX_RESULTS:
-            return {f"%slope{index}": saved for index, saved in enumerate(types.items())}, True
-        return {ACCUM: (self.accum[0], accumulator)}, False
+        size = sum(dtype.size / (1 + nodes[x].halved) / self.parts for x, dtype in types.items())
+        # A slope is for one element, or for one of a pair.
+        has_slopes = not (
+            nonlinear or graph.has_short_reduction or (graph.fold and any(x.halved for x in nodes))
+        )
+        accum = self.accumulators()
+        if size < accum[1].size and has_slopes and len(graph.results) + len(slopes) <= MAX_RESULTS:
+            stores = [((Result(x, halved=nodes[x].halved),), dtype) for x, dtype in types.items()]
+            return {f"%slope{index}": store for index, store in enumerate(stores)}, True
+        return {ACCUM: accum}, False
 
-    def extremes(self, given: Collection[int], reducers: Sequence[str | None]) -> list[int]:
-        """The results among those that are a max or a min of something that needs a gradient."""
-        return [at for at in given if (x := reducers[at]) and REDUCERS[x].selects and self.slopes.get(at)]
+    def accumulators(self) -> Store:
+        return tuple(map(Result, self.accum)), self.adjoints.nodes[self.accum[0]].dtype
+
+    def nonlinear(self, given: Collection[int], reducers: Sequence[str | None]) -> list[int]:
+        """The results among those that reduce something which needs a gradient, and are no sum."""
+        return [at for at in given if reducers[at] not in (None, "", "sum") and self.slopes.get(at)]
 
     def shape_of(self, result: Result) -> Shape:
-        shape = half(self.gemm_shape) if result.halved else self.gemm_shape
+        shape = half(self.space) if result.halved else self.space
         return collapsed(shape, tuple([axis % len(shape) for axis in result.axes]))
 
-    def _saved_output(self, node: int, dtype: DType) -> tuple[Result, Output]:
-        result = Result(node, halved=self.adjoints.nodes[node].halved)
-        shape = half(self.shape) if result.halved else self.shape
-        return result, Output(shape, dtype, prefixed(shape, View("reshape", self.shape_of(result)), ()), None)
+    def _saved_output(self, results: Sequence[Result], dtype: DType) -> Output:
+        if len(results) > 1:
+            route = prefixed(self.shape, View("reshape", self.gemm_shape), self.route)
+            return Output(self.shape, dtype, route, None, parts=2)
+        shape = half(self.shape) if results[0].halved or self.parts > 1 else self.shape
+        return Output(shape, dtype, prefixed(shape, View("reshape", self.shape_of(results[0])), ()), None)
 
     def forward(self) -> Pretraced:
         """The epilogue, with `saved` after its own results."""
-        more = [self._saved_output(*saved) for saved in self.saved.values()]
-        graph, used = pruned(self.adjoints.nodes, [*self.trace.graph.results, *[x for x, _ in more]])
-        outputs = (*self.trace.results, *[x for _, x in more])
+        results = [*self.trace.graph.results, *[x for own, _ in self.saved.values() for x in own]]
+        graph, used = pruned(self.adjoints.nodes, results, self.trace.graph.fold)
+        outputs = (*self.trace.results, *[self._saved_output(*store) for store in self.saved.values()])
         return Pretraced(graph, tuple([self.reads[at] for at in used]), outputs)
 
     def backward(self, given: Sequence[int]) -> Backward:
-        """For when the results at these positions get a gradient."""
-        return _Writer(self).backward(given)
+        """For when the function's results at these positions get a gradient."""
+        return _Writer(self).backward([index for index, (at, _) in enumerate(self.stores) if at in given])
 
 
 class _Writer:
@@ -139,7 +167,7 @@ class _Writer:
 
     def __init__(self, plan: Gradient) -> None:
         self.plan, self.trace = plan, plan.trace
-        self.adjoints = Adjoints(Graph(tuple(plan.adjoints.nodes), ()))
+        self.adjoints = Adjoints(plan.adjoints.nodes)
         self.reads = list(plan.reads)
         self.passes: list[Pass] = []
         self.has_accum = ACCUM in plan.saved
@@ -153,69 +181,82 @@ class _Writer:
     def value(self, node: Node, dtype: DType) -> int:
         return self.adjoints.cast(self.adjoints.add(node), dtype, node.halved)
 
-    def run(self, outputs: Mapping[str, tuple[Result, DType]]) -> None:
+    def run(self, outputs: Mapping[str, Store]) -> None:
         plan, nodes = self.plan, list(self.adjoints.nodes)
-        for at in plan.accum if self.has_accum else ():
-            nodes[at] = self.read(ACCUM, nodes[at].dtype, plan.gemm_shape, (), False)
+        for at, route in zip(plan.accum, part_routes(plan.route, plan.parts), strict=False):
+            if self.has_accum:
+                nodes[at] = self.read(ACCUM, nodes[at].dtype, plan.gemm_shape, route, False)
         for first in range(0, len(outputs), MAX_RESULTS):
             names = tuple(outputs)[first : first + MAX_RESULTS]
-            graph, used = pruned(nodes, [outputs[name][0] for name in names])
+            graph, used = pruned(
+                nodes, [x for name in names for x in outputs[name][0]], self.trace.graph.fold
+            )
             if len(used) > MAX_ARGUMENTS:
                 raise ArgumentError(
                     f"the epilogue's gradient reads {len(used)} arrays; expected at most {MAX_ARGUMENTS}"
                 )
-            results = [Output(plan.shape_of(outputs[name][0]), outputs[name][1], (), None) for name in names]
+            results = [
+                Output(plan.gemm_shape, dtype, plan.route, None, parts=2)
+                if len(own) > 1
+                else Output(plan.shape_of(own[0]), dtype, (), None)
+                for own, dtype in map(outputs.__getitem__, names)
+            ]
             epilogue = Pretraced(graph, tuple([self.reads[at] for at in used]), tuple(results))
-            self.passes.append(Pass(epilogue, names, graph.nodes[0].op == "accum"))
+            self.passes.append(Pass(epilogue, names, any(node.op == "accum" for node in graph.nodes)))
 
     def seeds(self, given: Sequence[int]) -> dict[int, int]:
-        """For each of those results, the gradient of the value that it stores or reduces."""
+        """For each of those results of the graph, its gradient at every element that goes into it."""
         seeds = {}
         for index in given:
-            result, output = self.trace.graph.results[index], self.trace.results[index]
+            result, (position, output) = self.trace.graph.results[index], self.plan.stores[index]
             if output.dtype in FP8:
                 raise ArgumentError(
                     f"a gradient was asked for through a result of type {output.dtype.numpy}, and has been "
                     "rounded to fp8 with no scale; expected a type of 16 bits or more, or a detached result"
                 )
-            dy = self.read(dy_name(index), output.dtype, output.shape, output.route, result.halved)
-            seeds[index] = self.value(dy, computed_in(self.adjoints.nodes[result.node].dtype))
-        extremes = self.plan.extremes(given, [result.reduction for result in self.trace.graph.results])
-        for index, (is_tied, count) in self.ties(extremes).items():
-            f = count.functions
-            seeds[index] = f.multiply(f.divide(Handle(f, seeds[index]), count), is_tied).position
+            dtype = computed_in(self.adjoints.nodes[result.node].dtype)
+            seed = self.value(
+                self.read(dy_name(position), output.dtype, output.shape, output.route, result.halved), dtype
+            )
+            if result.axes and not result.reduction:  # Only the first column of each run is stored.
+                others = self.adjoints.constant(0, dtype)
+                seed = self.adjoints.apply(
+                    "where", dtype, False, self.adjoints.is_first_column(), seed, others
+                )
+            seeds[index] = seed
         return seeds
 
-    def ties(self, extremes: Sequence[int]) -> dict[int, tuple[Handle, Handle]]:
-        """As in `torch.amax`, equal elements share the gradient. Gives 1 for each, and how many they are."""
-        plan, adjoints = self.plan, self.adjoints
-        results = {index: self.trace.graph.results[index] for index in extremes}
-        types = {index: adjoints.nodes[result.node].dtype for index, result in results.items()}
-        if not self.has_accum and adjoints.dependents(plan.accum) & {x.node for x in results.values()}:
+    def through_reductions(self, seeds: Mapping[int, int]) -> list[tuple[int, int]]:
+        """Pairs of a value and its gradient. For any reduction but a sum, a pass first finds its result."""
+        plan, adjoints, results = self.plan, self.adjoints, self.trace.graph.results
+        nonlinear = plan.nonlinear(seeds, [result.reduction for result in results])
+        compared = {results[at].node for at in nonlinear if REDUCERS[str(results[at].reduction)].selects}
+        if not self.has_accum and adjoints.dependents(plan.accum) & compared:
             # Two GEMMs may split K differently, so all that compares values reads those of one.
-            self.run({ACCUM: (Result(plan.accum[0]), adjoints.nodes[plan.accum[0]].dtype)})
+            self.run({ACCUM: plan.accumulators()})
             self.has_accum = True
-        self.run({f"%extreme{index}": (result, types[index]) for index, result in results.items()})
-        counts, found = {}, {}
-        for index, result in results.items():
-            dtype, halved, shape = types[index], result.halved, plan.shape_of(result)
-            extreme = self.value(self.read(f"%extreme{index}", dtype, shape, (), halved), dtype)
-            is_tied = adjoints.apply("equal", dtype, halved, result.node, extreme)
-            counts[f"%ties{index}"] = (
-                Result(adjoints.cast(is_tied, I32, halved), "sum", result.axes, halved),
-                I32,
-            )
-            count = self.value(self.read(f"%ties{index}", I32, shape, (), halved), dtype)
-            f = Functions(adjoints, dtype, halved)
-            found[index] = Handle(f, adjoints.cast(is_tied, dtype, halved)), Handle(f, count)
-        self.run(counts)
-        return found
+        pairs = [(results[at].node, seed) for at, seed in seeds.items() if at not in nonlinear]
+        for at in nonlinear:
+            result = results[at]
+
+            def total(node: int, _: bool, like: Result = result) -> int:
+                return self.reduced(replace(like, node=node, reduction="sum"))
+
+            y = self.reduced(result)
+            pairs += adjoints.through(str(result.reduction), result.node, y, seeds[at], result.halved, total)
+        return pairs
+
+    def reduced(self, result: Result) -> int:
+        """Runs a pass for a reduction, and gives its result as later passes read it."""
+        name, dtype = f"%reduced{len(self.passes)}", self.adjoints.nodes[result.node].dtype
+        self.run({name: ((result,), dtype)})
+        return self.adjoints.add(self.read(name, dtype, self.plan.shape_of(result), (), result.halved))
 
     def from_slopes(self, seeds: Mapping[int, int]) -> dict[int, int]:
         plan, adjoints, nodes = self.plan, self.adjoints, self.adjoints.nodes
         stored, terms = {}, dict[int, list[int]]()
-        for name, (at, dtype) in plan.saved.items():
-            shape = plan.shape_of(Result(at, halved=nodes[at].halved))
+        for name, ((slope_result,), dtype) in plan.saved.items():
+            at, shape = slope_result.node, plan.shape_of(slope_result)
             stored[at] = self.value(self.read(name, dtype, shape, (), nodes[at].halved), nodes[at].dtype)
         for index, seed in seeds.items():
             result = self.trace.graph.results[index]
@@ -238,7 +279,7 @@ class _Writer:
         for at, gradient in sorted(gradients.items()):
             node = self.adjoints.nodes[at]
             if self.plan.targets[at] == name == ACCUM:
-                yield Result(gradient), self.plan.accum_gradient_type, self.plan.gemm_shape, ()
+                yield Result(gradient), self.plan.accum_gradient_type, self.plan.gemm_shape, self.plan.route
             elif self.plan.targets[at] == name and node.op == "input":
                 tensor, route = self.trace.reads[node.detail]
                 yield Result(gradient, halved=node.halved), tensor.dtype, tensor.shape, route
@@ -254,18 +295,23 @@ class _Writer:
         if plan.saves_slopes:
             gradients = self.from_slopes(seeds)
         else:
-            gradients = self.adjoints.backward([(results[i].node, x) for i, x in seeds.items()], plan.targets)
+            gradients = self.adjoints.backward(self.through_reductions(seeds), plan.targets)
         whole = {
-            (Result(seeds[index]), output.dtype): dy_name(index)
-            for index, output in enumerate(self.trace.results)
+            (Result(seeds[index]), output.dtype): dy_name(position)
+            for index, (position, output) in enumerate(plan.stores)
             if index in seeds
             and not results[index].reduction
             and self.is_in_order(output.shape, output.route)
         }
-        outputs: dict[tuple[Result, DType], str] = {}
+        outputs: dict[Store, str] = {}
         parts: dict[str, list[Part]] = {}
         aliases = {}
         for name in sorted(plan.wanted):  # Accum is the first.
+            if name == ACCUM and plan.parts > 1 and plan.accum:
+                halves = [gradients.get(at, self.adjoints.constant(0, F32)) for at in plan.accum]
+                outputs[tuple(map(Result, halves)), plan.accum_gradient_type] = "%halves"
+                parts[name] = [Part("%halves", ())]
+                continue
             uses = list(self.uses(name, gradients))
             looked_up = [at for at in gradients if plan.targets[at] == name and nodes[at].op == "take"]
             if len(uses) == 1 and self.is_in_order(*uses[0][2:]) and uses[0][:2] in whole and not looked_up:
@@ -275,7 +321,7 @@ class _Writer:
             parts[name] = []
             for at in looked_up:
                 pair = [
-                    (Result(x, halved=nodes[at].halved), nodes[x].dtype)
+                    ((Result(x, halved=nodes[at].halved),), nodes[x].dtype)
                     for x in (gradients[at], *nodes[at].args)
                 ]
                 values, index = [outputs.setdefault(x, f"%part{len(outputs)}") for x in pair]
@@ -287,12 +333,16 @@ class _Writer:
                     for at, (n, stride) in enumerate(views[0][0].axes, -len(views[0][0].shape))
                     if n > 1 and not stride
                 ]
-                summed = tuple([axis for axis in axes if not (plan.splits_m and axis == -2)])
+                summed = tuple(
+                    [axis for axis in axes if not (plan.splits_m and axis == self.trace.graph.row_axis)]
+                )
                 result = replace(result, reduction="sum" if summed else None, axes=summed)
-                if (result, plan.accum_gradient_type) in outputs and len(summed) < len(axes):
+                if ((result,), plan.accum_gradient_type) in outputs and len(summed) < len(axes):
                     dtype = plan.accum_gradient_type  # A bias for each group is summed from accum's gradient.
                 elif len(uses) > 1 or len(views) > 1 or len(summed) < len(axes):
                     dtype = self.adjoints.nodes[result.node].dtype  # More sums follow, so it is not rounded.
-                parts[name].append(Part(outputs.setdefault((result, dtype), f"%part{len(outputs)}"), views))
+                parts[name].append(
+                    Part(outputs.setdefault(((result,), dtype), f"%part{len(outputs)}"), views)
+                )
         self.run({name: output for output, name in outputs.items()})
         return Backward(tuple(self.passes), parts, aliases)

@@ -154,18 +154,28 @@ class Reducer(NamedTuple):
     combine: np.ufunc  # Of two partial results. If it has no identity, an empty axis is refused.
     cpp: str  # The same, as a struct of reducers.cuh.
     selects: bool  # Whether the result is one of the elements, so that an integer keeps its type.
+    # Takes `f`, the result's gradient, the result, an element, and a function that sums over the elements.
+    derivative: Callable[..., Any] | None = None
+    state: int = 1  # A partial result's size, in elements.
+
+    @property
+    def gives_index(self) -> bool:
+        return self.selects and self.state > 1
 
 
 REDUCERS = {
-    "sum": Reducer(np.add, "SumOf", selects=False),
-    "max": Reducer(np.maximum, "MaxOf", selects=True),
-    "min": Reducer(np.minimum, "MinOf", selects=True),
+    "sum": Reducer(np.add, "SumOf", False, d.sum_of),
+    "max": Reducer(np.maximum, "MaxOf", True, d.extreme_of),
+    "min": Reducer(np.minimum, "MinOf", True, d.extreme_of),
+    "logsumexp": Reducer(np.logaddexp, "LogSumExpOf", False, d.logsumexp_of, state=2),
+    "argmax": Reducer(np.maximum, "ArgMaxOf", True, state=2),
+    "argmin": Reducer(np.minimum, "ArgMinOf", True, state=2),
 }
 
 
-def partial_type(dtype: DType, float_type: DType) -> DType:
+def partial_type(reduction: str, dtype: DType, float_type: DType) -> DType:
     """The type of a reduction's partial results, given its operand's."""
-    if dtype.is_float:
+    if dtype.is_float or reduction == "logsumexp":
         return dtype if dtype is F64 else float_type
     return I64 if dtype in (U32, I64) else I32
 

@@ -18,6 +18,7 @@ SUBSCRIPTS: dict[str, Any] = {
     "0::2": slice(0, None, 2),
     "1::2": slice(1, None, 2),
 }
+_REARRANGING = ("reshape", "permute", "subscript", "split", "stack", "concatenate")
 
 
 def integers(given: Any, what: str) -> Shape:
@@ -35,6 +36,12 @@ def axes_of(given: Any, shape: Shape, what: str) -> Shape:
     return tuple(axis % rank for axis in axes)
 
 
+def axis_of(given: Any, shape: Shape, what: str) -> int:
+    if given is None or isinstance(given, tuple | list):
+        raise ArgumentError(f"{what} is {given!r}; expected one axis of the shape {shape}")
+    return axes_of(given, shape, what)[0]
+
+
 def _surely(condition: Any) -> bool:
     """False for a symbolic one, which adds no guard: such sizes have been checked on examples."""
     return condition is True
@@ -50,7 +57,7 @@ class ShapeRules(NamedTuple):
         shape = self.broadcast(op, [x for x in operands[op == "take" :] if isinstance(x, tuple)])
         if op in REDUCERS:
             return self.reduce(op, shape, *detail)[0]
-        return getattr(self, op)(shape, *detail)[0] if op in ("reshape", "permute", "subscript") else shape
+        return getattr(self, op)(shape, *detail)[0] if op in _REARRANGING else shape
 
     def mismatch(self, message: str) -> ArgumentError:
         listed = [f"{name} has shape {x.shape}" for name, x in self.args.items() if hasattr(x, "shape")]
@@ -108,9 +115,27 @@ class ShapeRules(NamedTuple):
         extents = iter(shape)
         return tuple([1 if item is None else next(extents) // (item.step or 1) for item in items]), parity
 
+    def split(self, shape: Shape, axis: Any, part: int) -> tuple[Shape, int]:
+        """These three give the new shape, and the axis counted from the front."""
+        at = axis_of(axis, shape, "the axis of fl.split")
+        if _surely(shape[at] % 2 != 0) or part not in (0, 1):
+            raise ArgumentError(
+                f"fl.split cannot halve axis {axis!r} of shape {shape}; expected an even extent"
+            )
+        return (*shape[:at], shape[at] // 2, *shape[at + 1 :]), at
+
+    def stack(self, shape: Shape, axis: Any) -> tuple[Shape, int]:
+        at = axis_of(axis, (*shape, 2), "the axis of fl.stack")
+        return (*shape[:at], 2, *shape[at:]), at
+
+    def concatenate(self, shape: Shape, axis: Any) -> tuple[Shape, int]:
+        at = axis_of(axis, shape, "the axis of fl.concatenate")
+        return (*shape[:at], 2 * shape[at], *shape[at + 1 :]), at
+
     def reduce(self, reduction: str, shape: Shape, axis: Any, keepdims: bool) -> tuple[Shape, Shape]:
         """The new shape, and the reduced axes."""
         what = f"the axis of fl.{reduction}"
+        axis = axis_of(axis, shape, what) if REDUCERS[reduction].gives_index else axis
         axes = tuple(range(len(shape))) if axis is None else axes_of(axis, shape, what)
         if not axes and axis is not None:
             raise ArgumentError(f"{what} is {axis!r}; expected at least one axis, or None for all")

@@ -9,10 +9,11 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from falchion.core.blocked import Blocked
-from falchion.core.dtypes import BOOL, F32, F64, I32, DType, as_dtype
+from falchion.core.dtypes import BOOL, F32, F64, I32, I64, DType, as_dtype
 from falchion.core.errors import ArgumentError, ArgumentTypeError
 from falchion.core.graph import Node, Result
 from falchion.core.prologue import check_identifier
+from falchion.fusion import halves, reductions
 from falchion.fusion.builder import Builder, Place, Term
 from falchion.fusion.conversions import check_converted_once
 from falchion.fusion.operations import (
@@ -27,7 +28,7 @@ from falchion.fusion.operations import (
     types_of,
 )
 from falchion.fusion.shaping import axes_of, integers
-from falchion.fusion.views import Shape, View, collapsed, half, halved_route, prefixed, reduced_route
+from falchion.fusion.views import View, half, halved_route
 
 # Larger powers of a float would gather too many rounding errors as products.
 MAX_MULTIPLIED_POWER = 8
@@ -186,27 +187,25 @@ def _index(builder: Builder, axis: Any) -> Term:
 
 
 def _reshape(builder: Builder, term: Term, new_shape: Any) -> Term:
-    term = _sized(builder, term)
-    shape, _ = builder.shapes.reshape(term.shape, new_shape)
-    return _view(term, shape, View("reshape", shape), View("reshape", term.shape))
+    term = builder.sized(term)
+    return builder.reshaped(term, builder.shapes.reshape(term.shape, new_shape)[0])
 
 
 def _permute(builder: Builder, term: Term, indices: Any) -> Term:
-    term = _sized(builder, term)
-    shape, order = builder.shapes.permute(term.shape, indices)
-    inverse = tuple(order.index(axis) for axis in range(len(order)))
-    return _view(term, shape, View("permute", order), View("permute", inverse))
+    term = builder.sized(term)
+    return builder.permuted(term, builder.shapes.permute(term.shape, indices)[1])
 
 
 def _subscript(builder: Builder, term: Term, *names: str) -> Term:
-    term = _sized(builder, term)
+    term = builder.sized(term)
     shape, parity = builder.shapes.subscript(term.shape, *names)
     term = term if parity is None else _pick(builder, term, parity)
     return term if shape == term.shape else _reshape(builder, term, shape)
 
 
 def _pick(builder: Builder, term: Term, parity: int) -> Term:
-    shape, place = half(term.shape), builder.unreduced(term).place
+    term = builder.unreduced(term)
+    shape, place = half(term.shape), term.place
     if place is None:
         return Term("view", term.dtype, shape, (term,), View("pick", (parity,)), stored=term.stored)
     route = halved_route(term.shape, place.route)
@@ -215,41 +214,30 @@ def _pick(builder: Builder, term: Term, parity: int) -> Term:
             f"{builder.role.name} takes every other element along the last axis of shape {term.shape}; "
             "expected neighbouring columns of the GEMM there, which can be paired once"
         )
-    node = builder.add(Node("pick", term.dtype, (place.result.node,), parity, True))
-    return Term("pick", term.dtype, shape, place=Place(Result(node, halved=True), route), stored=term.stored)
+    first, *second = [builder.add(Node("pick", term.dtype, (x,), parity, True)) for x in place.nodes]
+    place = Place(Result(first, halved=True), route, *second)
+    return Term("pick", term.dtype, shape, place=place, stored=term.stored)
 
 
-def _sized(builder: Builder, term: Term) -> Term:
-    return builder.placed(term, "a value made from fl.index") if term.indexed else term
-
-
-def _view(term: Term, shape: Shape, view: View, undo: View) -> Term:
-    if term.place is None:
-        return Term("view", term.dtype, shape, (term,), view, stored=term.stored)
-    place = term.place._replace(route=prefixed(shape, undo, term.place.route))
-    return replace(term, shape=shape, operands=(), place=place)
+def _join(op: str, builder: Builder, first: Term, second: Term, axis: Any) -> Term:
+    dtype = first.dtype
+    if second.dtype is not dtype:
+        dtype = common_type(_kinds(first, second), builder.float_type)
+    return halves.join(op, builder, _cast(builder, first, dtype), _cast(builder, second, dtype), axis)
 
 
 def _reduce(reduction: str, builder: Builder, term: Term, axis: Any, keepdims: bool) -> Term:
-    what, first = f"the value given to fl.{reduction}", builder.role.value
-    whole = builder.placed(builder.unreduced(term), what)
+    what, reducer, term = f"the value given to fl.{reduction}", REDUCERS[reduction], builder.unreduced(term)
+    state = partial_type(reduction, term.dtype, builder.float_type)
+    whole = builder.placed(_cast(builder, term, state) if term.per_run else term, what)
     if whole.shape != term.shape and not term.indexed:
-        raise ArgumentError(f"{what} has shape {term.shape}; expected {first}'s {builder.accum.shape}")
-    shape, axes = builder.shapes.reduce(reduction, whole.shape, axis, keepdims)
-    state = partial_type(term.dtype, builder.float_type)
-    place = _cast(builder, whole, state).place
-    assert place
-    followed = reduced_route(whole.shape, axes, place.route)
-    if followed is None:
         raise ArgumentError(
-            f"fl.{reduction} over axis {axis!r} of shape {whole.shape} takes part of an axis of {first} "
-            f"{builder.accum.shape}; expected whole axes"
+            f"{what} has shape {term.shape}; expected {builder.role.value}'s {builder.accum.shape}"
         )
-    gemm_axes, route = followed
-    result = replace(place.result, reduction=reduction if gemm_axes else None, axes=gemm_axes)
-    place = Place(result, prefixed(shape, View("reshape", collapsed(whole.shape, axes)), route))
-    stored = term.dtype if REDUCERS[reduction].selects and not term.dtype.is_float else state
-    return Term(reduction, stored, shape, detail=None, place=place, stored=stored)
+    stored = (
+        I64 if reducer.gives_index else term.dtype if reducer.selects and not term.dtype.is_float else state
+    )
+    return reductions.reduce(reduction, builder, _cast(builder, whole, state), stored, axis, keepdims)
 
 
 class StepRule(NamedTuple):
@@ -267,6 +255,8 @@ STEPS = {
     "reshape": StepRule(_reshape, details=1),
     "permute": StepRule(_permute, details=1),
     "subscript": StepRule(_subscript, details=None),
+    "split": StepRule(halves.split, details=2),
+    **{op: StepRule(functools.partial(_join, op), 2, 1) for op in ("stack", "concatenate")},
     "index": StepRule(_index, 0, 1),
     "overwrite": StepRule(_overwrite, 2),
     "unless_zero": StepRule(_unless_zero, 2),

@@ -9,10 +9,11 @@ import numpy as np
 
 from falchion.core.dtypes import BOOL, F32, F64, I32, I64, DType
 from falchion.core.errors import ArgumentError
+from falchion.core.fold import Fold
 from falchion.core.graph import Graph, Node, Result
 from falchion.core.problem import Copy, Epilogue, Operation, Problem
 from falchion.core.tensor import Tensor, Workspace
-from falchion.fusion.builder import Builder, Read, Term, too_long
+from falchion.fusion.builder import Builder, Read, Refold, Term, too_long
 from falchion.fusion.conversions import check_converted_once, keeps_low_bits
 from falchion.fusion.functions import identity
 from falchion.fusion.operations import OPERATIONS, REDUCERS
@@ -20,7 +21,7 @@ from falchion.fusion.parameters import EPILOGUE, Role
 from falchion.fusion.shaping import ShapeRules
 from falchion.fusion.steps import STEPS, as_term
 from falchion.fusion.value import Step, Tape
-from falchion.fusion.views import Route, Shape, follow
+from falchion.fusion.views import Route, Shape, follow, part_routes
 
 # All of them travel in a kernel's parameter block, which has 4 KB.
 MAX_ARGUMENTS = 32
@@ -44,6 +45,16 @@ class Output(NamedTuple):
     converted: DType | None  # The `astype` of a reduction, which is left to its store.
     is_typed: bool = False  # Whether the function itself settled `dtype`.
     reducer: str = ""  # As written. The graph may have no reduction, if the axes have extent 1.
+    parts: int = 1  # 2 if it is two of the graph's results side by side, at which its route then ends.
+
+
+def stores_of(outputs: Sequence[Output]) -> list[tuple[int, Output]]:
+    """For each of a graph's results: its position among `outputs`, and that output with its own route."""
+    return [
+        (at, x._replace(route=route, parts=1) if x.parts > 1 else x)
+        for at, x in enumerate(outputs)
+        for route in part_routes(x.route, x.parts)
+    ]
 
 
 @dataclass(frozen=True)
@@ -62,7 +73,8 @@ class Trace:
     def graph_for(self, dtypes: Sequence[DType]) -> Graph:
         """The graph to run, given the outputs' types."""
         nodes, results = list(self.graph.nodes), list(self.graph.results)
-        for at, (result, output, dtype) in enumerate(zip(results, self.results, dtypes, strict=True)):
+        for at, (result, (position, output)) in enumerate(zip(results, stores_of(self.results), strict=True)):
+            dtype = dtypes[position]
             check_converted_once(output.converted, dtype)
             source, node = result.node, nodes[result.node]
             if result.reduction == "sum" and node.dtype is I32 and dtype is not I32:
@@ -75,7 +87,9 @@ class Trace:
             else:
                 continue
             results[at] = replace(result, node=len(nodes) - 1)
-        return self.graph if len(nodes) == len(self.graph.nodes) else pruned(nodes, results)[0]
+        return (
+            self.graph if len(nodes) == len(self.graph.nodes) else pruned(nodes, results, self.graph.fold)[0]
+        )
 
     def problem(
         self, operation: Operation, outputs: Sequence[Tensor], precision: str | None, scratch_bytes: int = 0
@@ -84,15 +98,35 @@ class Trace:
         workspace = Workspace(scratch_bytes)
         inputs = [follow(read.tensor, read.route, workspace) for read in self.reads]
         stores = [follow(out, r.route, workspace) for out, r in zip(outputs, self.results, strict=True)]
-        graph = self.graph_for([out.dtype for out in outputs])
+        graph, views = self.graph_for([out.dtype for out in outputs]), [x for x, _ in stores]
+        if len(graph.results) > len(views):
+            graph, views = _side_by_side(graph, views, self.results)
         return Problem(
             operation,
-            Epilogue(graph, tuple([x for x, _ in inputs]), tuple([x for x, _ in stores])),
+            Epilogue(graph, tuple([x for x, _ in inputs]), tuple(views)),
             precision,
             copies_before=tuple(copy for _, copies in inputs for copy in copies),
             copies_after=tuple(Copy(to, out) for _, copies in stores for out, to in reversed(copies)),
             scratch_bytes=workspace.used,
         )
+
+
+def _side_by_side(
+    graph: Graph, views: Sequence[Tensor], outputs: Sequence[Output]
+) -> tuple[Graph, list[Tensor]]:
+    """A view for each result. Two that fill the even and the odd columns of one array are stored as one."""
+    nodes, given, stores = list(graph.nodes), iter(graph.results), list[tuple[Result, Tensor]]()
+    for view, output in zip(views, outputs, strict=True):
+        own = list(itertools.islice(given, output.parts))
+        if len(own) > 1 and own[0].halved and not own[0].axes and view.strides[-1] == 2 * view.strides[0]:
+            nodes.append(Node("interleave", nodes[own[0].node].dtype, (own[0].node, own[1].node)))
+            whole = view.with_axes([*view.axes[1:-1], (2 * view.shape[-1], view.strides[0])])
+            stores.append((Result(len(nodes) - 1), whole))
+        else:
+            stores += zip(
+                own, [follow(view, x, Workspace())[0] for x in part_routes((), len(own))], strict=True
+            )
+    return Graph(tuple(nodes), tuple([x for x, _ in stores]), graph.fold), [x for _, x in stores]
 
 
 @dataclass(frozen=True, eq=False)
@@ -146,15 +180,28 @@ class TypedTape(Tape):
         return self.terms[name].shape, self.terms[name].dtype.name
 
     def append(self, step: Step) -> str:
-        op, names, detail = step
-        self.is_elementwise &= op in _ELEMENTWISE
-        operands: list[Any] = [self.terms.get(x, x) for x in names]
-        if op not in OPERATIONS:  # Only their constants take a type from the other operands.
-            operands = [as_term(self.builder, x) for x in operands]
-        term = STEPS[op].make(self.builder, *operands, *detail)
+        self.is_elementwise &= step[0] in _ELEMENTWISE
+        term = self._typed(step)
         name = super().append(step)
         self.terms[name] = term
         return name
+
+    def _typed(self, step: Step) -> Term:
+        op, names, detail = step
+        operands: list[Any] = [self.terms.get(x, x) for x in names]
+        if op not in OPERATIONS:  # Only their constants take a type from the other operands.
+            operands = [as_term(self.builder, x) for x in operands]
+        try:
+            return STEPS[op].make(self.builder, *operands, *detail)
+        except Refold as wanted:
+            old, (fold,) = self.builder, wanted.args
+        self.builder = Builder(
+            old.accum.dtype, old.accum.shape, old.gemm_shape, old.float_type, old.shapes, fold
+        )
+        self.builder.is_for_gradient, self.terms["%0"] = old.is_for_gradient, self.builder.accum
+        for position, earlier in enumerate(self.steps, len(self.names) + 1):
+            self.terms[f"%{position}"] = self._typed(earlier)
+        return self._typed(step)
 
 
 def trace(
@@ -178,36 +225,39 @@ def trace(
         raise ArgumentError(f"args has {list(args)}, but there is no epilogue to take them")
     check_count(len(args), MAX_ARGUMENTS, "has {} arguments")
     tape = TypedTape(accumulator, tuple(shape), tuple(gemm_shape), args, float_type, role)
-    builder, results, outputs = tape.builder, [], []
-    builder.is_for_gradient = is_for_gradient
+    results, outputs = list[Result](), []
+    tape.builder.is_for_gradient = is_for_gradient
     try:
         returned = tape.run(identity if fn is None else fn)
-        single = not isinstance(returned, tuple)
+        builder, single = tape.builder, not isinstance(returned, tuple)
         for x in [returned] if single else returned:
             term = builder.placed(as_term(builder, tape.terms.get(x, x)), f"a result of {role.name}")
             assert term.place
-            results.append(term.place.result)
+            (result, route, _), nodes = term.place, term.place.nodes
+            results += [result, *[replace(result, node=node) for node in nodes[1:]]]
             dtype, reducer = _default_type(term, default_out), term.op if term.op in REDUCERS else ""
             converted = term.detail if reducer else None
-            outputs.append(Output(term.shape, dtype, term.place.route, converted, bool(term.stored), reducer))
+            outputs.append(
+                Output(term.shape, dtype, route, converted, bool(term.stored), reducer, len(nodes))
+            )
     except RecursionError:
         raise too_long(role) from None
     check_count(len(results), MAX_RESULTS, "returns {} values")
-    graph, used = pruned(list(builder.nodes), results)
+    graph, used = pruned(builder.nodes, results, builder.fold)
     check_count(len(used), MAX_ARGUMENTS, "reads arrays with {} access patterns")
     reads = list(builder.reads)
     return Trace(graph, tuple([reads[position] for position in used]), tuple(outputs), single, lambda: tape)
 
 
 def _default_type(term: Term, default_out: DType) -> DType:
-    if term.stored:
-        return term.stored
+    if term.stored or term.per_run:
+        return term.stored or term.dtype
     if term.dtype.is_float:
         return default_out if default_out.is_float else F32
     return term.dtype if default_out.is_float or term.dtype is BOOL else I32
 
 
-def pruned(nodes: Sequence[Node], results: Sequence[Result]) -> tuple[Graph, list[int]]:
+def pruned(nodes: Sequence[Node], results: Sequence[Result], fold: Fold | None) -> tuple[Graph, list[int]]:
     """The graph of the nodes that the results need, and the former numbers of its inputs."""
     live = {result.node for result in results}
     for position in reversed(range(len(nodes))):
@@ -215,7 +265,7 @@ def pruned(nodes: Sequence[Node], results: Sequence[Result]) -> tuple[Graph, lis
             live.update(nodes[position].args)
     inputs = [node.detail for position, node in enumerate(nodes) if node.op == "input" and position in live]
     if len(live) == len(nodes) and inputs == list(range(len(inputs))):
-        return Graph(tuple(nodes), tuple(results)), inputs
+        return Graph(tuple(nodes), tuple(results), fold), inputs
     moved, numbers = {old: new for new, old in enumerate(sorted(live))}, itertools.count()
     kept = [
         replace(
@@ -223,4 +273,4 @@ def pruned(nodes: Sequence[Node], results: Sequence[Result]) -> tuple[Graph, lis
         )
         for n in (nodes[position] for position in moved)
     ]
-    return Graph(tuple(kept), tuple(replace(r, node=moved[r.node]) for r in results)), inputs
+    return Graph(tuple(kept), tuple(replace(r, node=moved[r.node]) for r in results), fold), inputs

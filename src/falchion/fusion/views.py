@@ -5,6 +5,7 @@ from dataclasses import replace
 from typing import Literal, NamedTuple
 
 from falchion.core.dtypes import U8
+from falchion.core.fold import Fold
 from falchion.core.problem import Copy
 from falchion.core.tensor import Tensor, Workspace, dense_strides
 
@@ -12,8 +13,8 @@ Shape = tuple[int, ...]
 
 
 class View(NamedTuple):
-    kind: Literal["broadcast", "reshape", "permute", "pick"]
-    # The new shape, the order of the axes, or (0,) for even columns and (1,) for odd.
+    kind: Literal["broadcast", "reshape", "permute", "pick", "part"]
+    # The new shape, or the order of the axes. (0,) or (1,) picks the even or odd columns, or indexes axis 0.
     detail: tuple[int, ...]
 
 
@@ -27,13 +28,52 @@ def half(shape: Shape) -> Shape:
 
 def prefixed(shape: Shape, view: View, route: Route) -> Route:
     """The route from `shape` that takes `view` first. Views are merged so that equal routes compare equal."""
-    if route and route[0].kind == view.kind != "pick":
+    if route and route[0].kind == view.kind and view.kind not in ("pick", "part"):
         detail = route[0].detail
         if view.kind == "permute":
             detail = tuple(view.detail[axis] for axis in detail)
         view, route = View(view.kind, detail), route[1:]
     idle = view == (("permute", tuple(range(len(shape)))) if view.kind == "permute" else ("reshape", shape))
     return route if idle else (view, *route)
+
+
+def then_reshaped(route: Route, shape: Shape) -> Route:
+    """Reshapes in a row are merged, since strides may follow the two together and not the first."""
+    return *route[: -1 if route and route[-1].kind == "reshape" else None], View("reshape", shape)
+
+
+def shortest(shape: Shape, route: Route) -> Route:
+    """Reshapes and permutes as one of each, if they can be. Then none merges axes that a later splits."""
+    (view, _), *copied = strided_views(shape, route)
+    if copied or not view.elements:
+        return route
+    order = sorted(range(len(view.shape)), key=lambda at: (view.shape[at] > 1, -view.strides[at]))
+    factors = tuple([view.shape[at] for at in order])
+    turn = View("permute", tuple(map(order.index, range(len(order)))))
+    return prefixed(shape, View("reshape", factors), prefixed(factors, turn, ()))
+
+
+def folded(shape: Shape, fold: Fold | None) -> tuple[Shape, Route]:
+    """The GEMM's shape with its columns folded, and the route there. Any halves become a first axis."""
+    if not fold:
+        return shape, ()
+    route: Route = (View("reshape", (*shape[:-1], *fold.columns)),)
+    if fold.halves:
+        axis = len(shape) - (fold.halves == "outer")
+        route += (View("permute", (axis, *range(axis), *range(axis + 1, len(shape) + 2))),)
+    return (*shape[:-1], fold.runs, fold.width), route
+
+
+def part_routes(route: Route, parts: int) -> tuple[Route, ...]:
+    """Onward to each half, if the route ends at two."""
+    return (route,) if parts == 1 else tuple([(*route, View("part", (part,))) for part in range(parts)])
+
+
+def stacked_route(route: Route) -> Route:
+    """The same route for two arrays on a new first axis."""
+    return tuple(
+        [View(kind, (2, *x) if kind == "reshape" else (0, *[at + 1 for at in x])) for kind, x in route]
+    )
 
 
 def halved_route(shape: Shape, route: Route) -> Route | None:
@@ -81,6 +121,8 @@ def follow(tensor: Tensor, route: Route, workspace: Workspace) -> tuple[Tensor, 
             tensor = tensor.broadcast_to(detail)
         elif kind == "permute":
             tensor = tensor.permuted(detail)
+        elif kind == "part":
+            tensor = tensor.sliced(0, detail[0], 1).with_axes(tensor.axes[1:])
         elif kind == "pick":
             *rows, (columns, stride) = tensor.axes
             offset = tensor.offset + detail[0] * stride * tensor.dtype.size
@@ -105,6 +147,23 @@ def strided_views(shape: Shape, route: Route) -> tuple[tuple[Tensor, Shape], ...
     return tuple([(replace(view, offset=view.offset - base.offset), base.shape) for view, base in pairs])[
         ::-1
     ]
+
+
+def steps_along(shape: Shape, route: Route) -> object:
+    """Equal for two routes only if they bring the same elements to each place, whatever they broadcast."""
+    return tuple(
+        [
+            (view.offset, *[stride * (extent > 1) for extent, stride in view.axes]) if view.elements else ()
+            for view, _ in strided_views(shape, route)
+        ]
+    )
+
+
+def coordinates(shape: Shape, axis: int, route: Route) -> Tensor | None:
+    """A view at the route's end whose offsets are the positions along `axis`, if strides can give those."""
+    strides = tuple([int(at == axis % len(shape)) for at in range(len(shape))])
+    view, copies = follow(Tensor(0, U8, shape, strides), route, Workspace())
+    return None if copies else view
 
 
 def _staged_shape(tensor: Tensor, new_shape: Shape) -> Shape:

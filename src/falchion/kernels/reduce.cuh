@@ -6,12 +6,18 @@
 #include "grid.cuh"
 #include "hw/memory.cuh"
 
+template <class Result, class T>
+FL_DEVICE T finished(const T& total) {
+  return total;
+}
+
 // A CTA takes `width` results, a power of two. Its threads divide up the terms, then do a tree reduction.
 template <class Reducer, class Out, int Threads>
 FL_DEVICE void reduce(const Params& p) {
   using T = typename Reducer::Value;
   const int thread = hw::thread_index();
   const int result = own_block_index(p) * p.width + thread % p.width, helpers = Threads / p.width;
+  const T* partials = reinterpret_cast<const T*>(p.partials);
   hw::await_earlier_kernels();
 
   constexpr int at_once = 8;
@@ -21,8 +27,7 @@ FL_DEVICE void reduce(const Params& p) {
     FL_UNROLL
     for (int i = 0; i < at_once; ++i) {
       const i64 term = first + i * helpers;
-      terms[i] =
-          term < p.terms ? hw::load_global(p.partials + term * p.results + result) : Reducer::identity();
+      terms[i] = term < p.terms ? hw::load_global(partials + term * p.results + result) : Reducer::identity();
     }
     FL_UNROLL
     for (const T term : terms) total = Reducer::combine(total, term);
@@ -38,6 +43,6 @@ FL_DEVICE void reduce(const Params& p) {
   if (thread < p.width && result < p.results) {
     int at[sizeof(p.strides) / sizeof(i64)];
     unravel(result, p.extents, at);
-    hw::store_global(p.out + dot(at, p.strides), convert<Out>(total));
+    hw::store_global(p.out + dot(at, p.strides), convert<Out>(finished<Out>(total)));
   }
 }

@@ -4,6 +4,7 @@ from falchion.core.convolution import Convolution
 from falchion.core.problem import Problem, ProblemList
 from falchion.core.target import Target
 from falchion.lowering.convolution import lower_convolution
+from falchion.lowering.folds import deferred, why_not_fused
 from falchion.lowering.lists import LoweredList
 from falchion.lowering.matmul import Lowered, gemm_of
 from falchion.lowering.scaled import lower_scaled
@@ -15,6 +16,12 @@ def lower(problem: Problem | ProblemList, target: Target, family: str | None = N
     """`family` is the one that the call's config names, if any."""
     if isinstance(problem, ProblemList):
         return LoweredList(problem, target)
+    if problem.epilogue.graph.fold and (why := why_not_fused(problem)):
+        return deferred(problem, why, lambda storing: _lower(storing, target, family))
+    return _lower(problem, target, family)
+
+
+def _lower(problem: Problem, target: Target, family: str | None) -> Lowered:
     if isinstance(problem.operation, Convolution):
         return lower_convolution(problem, problem.operation, target)
     if family in (None, "sm90") and (scaled := lower_scaled(problem, target)):

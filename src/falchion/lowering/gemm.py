@@ -165,6 +165,8 @@ class Gemm:
     def why_not_swapped(self) -> str | None:
         if any(node.halved for node in self.epilogue.graph.nodes):
             return "an epilogue that pairs neighbouring columns"
+        if self.epilogue.graph.fold:
+            return "an epilogue that splits its columns, or reduces runs of them"
         is_wgrad = self.a.patches and self.a.patches.pitch
         if any(isinstance(x, PixelRows) and (is_wgrad or not x.as_columns()) for x in self.epilogue.arrays):
             return "an epilogue on pixels that are not evenly spaced"

@@ -6,10 +6,12 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from falchion.core.blocked import stored
+from falchion.core.errors import ArgumentError
 from falchion.core.graph import Graph
 from falchion.core.problem import ProblemList
 from falchion.core.target import Target
 from falchion.core.tensor import Tensor
+from falchion.lowering.folds import why_not_fused
 from falchion.lowering.gemm import Gemm, Operand
 from falchion.lowering.matmul import gemm_of
 from falchion.lowering.traits import Access, ListLayout, array_traits
@@ -20,6 +22,12 @@ class LoweredList:
 
     def __init__(self, problem: ProblemList, target: Target) -> None:
         self.problem, self.target = problem, target
+        for each in problem.problems:
+            if each.epilogue.graph.fold and (why := why_not_fused(each)):
+                raise ArgumentError(
+                    f"a list of GEMMs must run its epilogue in their own kernel, and cannot because {why}; "
+                    "expected offsets, or a call for each GEMM"
+                )
         self._gemms = list(map(gemm_of, problem.problems))
         self._oriented: dict[bool, list[Gemm]] = {}
 
@@ -49,7 +57,9 @@ class LoweredList:
             return stored(tensor).with_axes([(count, 16 * tensor.elements), *tensor.axes[1:]])
 
         a, b = (Operand(x.name, repeated(x.tensor)) for x in (middle.a, middle.b))
-        return replace(middle, batch=(count,), a=a, b=b, epilogue=middle.epilogue.mapped(repeated))
+        return replace(
+            middle, batch=(count, *middle.batch[1:]), a=a, b=b, epilogue=middle.epilogue.mapped(repeated)
+        )
 
 
 def _common_layout(gemms: Sequence[Gemm]) -> ListLayout:

@@ -1,12 +1,12 @@
 """Lowers a matmul, a grouped one, and the elementwise passes that go with any problem."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from falchion.core.convolution import Window
 from falchion.core.gathered import Gathered
-from falchion.core.problem import Copy, Matmul, Problem
+from falchion.core.problem import Copy, Epilogue, Matmul, Problem
 from falchion.core.prologue import Prologue
 from falchion.core.target import Target
 from falchion.core.tensor import Tensor
@@ -80,11 +80,26 @@ def gemm_of(problem: Problem) -> Gemm:
         a, epilogue = rest[0], epilogue.on(rest[1:])
     if len(a.shape) == 2:
         a, b, epilogue = with_leading_axis(a), with_leading_axis(b), epilogue.mapped(with_leading_axis)
+    n = b.shape[-1]
+    if epilogue.graph.fold:
+        a, b, epilogue, n = _with_runs_as_batch(a, b, epilogue)
     (*batch, m, k), (first, second) = a.shape, problem.prologues
     operands = Operand("a", a, first), Operand("b", b.transposed(), second and second.transposed())
-    return Gemm(
-        tuple(batch), m, b.shape[-1], k, *operands, epilogue, problem.precision, problem.bound, groups
-    )
+    return Gemm(tuple(batch), m, n, k, *operands, epilogue, problem.precision, problem.bound, groups)
+
+
+def _with_runs_as_batch(a: Tensor, b: Tensor, epilogue: Epilogue) -> tuple[Tensor, Tensor, Epilogue, int]:
+    """The runs of columns become the last batch axis, along which A and B have extent 1. Also gives N."""
+    graph, n, rank = epilogue.graph, b.shape[-1], len(a.shape)
+    assert graph.fold
+    if not a.shape[-1]:  # With no accumulators, each run can be padded.
+        nodes = tuple([replace(x, detail=0) if x.op == "accum" else x for x in graph.nodes])
+        fold = graph.fold._replace(halves="")
+        graph = replace(graph, nodes=nodes, fold=fold)
+        n = fold.runs * graph.pitch if n else 0
+    a, b = (with_leading_axis(x).permuted((*range(1, rank - 1), 0, rank - 1, rank)) for x in (a, b))
+    epilogue = epilogue.mapped(lambda x: x.permuted((*range(rank - 2), rank - 1, rank - 2, rank)))
+    return a, b, epilogue._replace(graph=graph.with_axes_moved({-3: -2, -2: -3})), n
 
 
 def prologue_pass(problem: Problem, prologue: Prologue) -> Gemm:

@@ -221,8 +221,10 @@ def _read_access(tensor: Tensor, is_aligned: bool) -> Access:
 
 
 def _write_access(tensor: Tensor, is_aligned: bool, has_even_rows: bool, result: Result) -> Access:
-    if result.reduction:
-        return Access.WRITE_REDUCED if {-1, -2} & set(result.axes) else Access.WRITE_DIRECT
+    if result.axes:
+        return (
+            Access.WRITE_REDUCED if result.reduction and {-1, -2} & set(result.axes) else Access.WRITE_DIRECT
+        )
     if is_aligned and tensor.shape[-1] * tensor.dtype.size % VECTOR_BYTES == 0:
         return Access.WRITE_VECTORS
     if tensor.has_contiguous_rows and tensor.shape[-1] > 1:

@@ -43,7 +43,7 @@ class _OffsetsRequest(Request):
     def _trace_epilogue(self, args: dict[str, Any]) -> None:
         splits_m = self._groups.axis == "m"
         super()._trace_epilogue(self._for_matrix(args) if splits_m else args)
-        if splits_m and any(result.reduction and -2 in result.axes for result in self.trace.graph.results):
+        if splits_m and any(self.trace.graph.row_axis in result.axes for result in self.trace.graph.results):
             raise ArgumentError(
                 "the epilogue reduces over rows, which belong to different groups; "
                 "expected reductions along axis -1 only where groups split M"

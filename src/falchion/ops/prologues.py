@@ -190,8 +190,14 @@ class Tracing:
         args = covering(self._for_matrix(args) if len(shape) == 2 else args, shape, self._hooks.names)
         trace = fusion.trace(hook, own, dtype, shape, matrix, args, self._float, role)
         output, graph = trace.results[0], trace.graph
-        moves = any(view.kind != "reshape" for view in output.route) or output.shape != shape
-        if not trace.single or moves or graph.results[0].reduction or any(n.halved for n in graph.nodes):
+        moves = any(view.kind != "reshape" for view in output.route) or output.shape != shape or graph.fold
+        if (
+            not trace.single
+            or output.parts > 1
+            or moves
+            or graph.results[0].reduction
+            or any(n.halved for n in graph.nodes)
+        ):
             raise ArgumentError(f"{keyword} must return one value for each element of its operand, {shape}")
         if not output.is_typed and graph.nodes[graph.results[0].node].dtype.is_float and not dtype.is_float:
             raise ArgumentTypeError(

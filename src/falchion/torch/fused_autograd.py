@@ -45,7 +45,7 @@ class _Fused(torch.autograd.Function):
         arrays = dict(zip((*plan.names, *saved), (*tensors, *results[count:]), strict=True))
         needed = {plan.operands[1 - side] for side in wanted if side < 2}
         try:
-            needed |= plan.inputs_of(plan.backward(tuple(plan.gradient.slopes)))
+            needed |= plan.inputs_of(plan.backward(plan.gradient.differentiable))
         except ArgumentError:  # A backward pass through fewer results may be within the limits.
             needed = set(arrays)
         ctx.names = [name for name in arrays if name in needed]

@@ -62,8 +62,8 @@ def _without_gemm(*given: Any, scalars: Sequence[Any] = ()) -> Invocation:
 
 @functools.lru_cache(maxsize=MAX_PREPARED_CALLS)
 def _channels_last(epilogue: Pretraced) -> Pretraced | None:
-    """With channels as the columns, as they are in memory. Pairs, which lie along the width, prevent that."""
-    if any(node.halved for node in epilogue.graph.nodes):
+    """With channels as the columns, as they are in memory. Pairs and folds of the width prevent that."""
+    if epilogue.graph.fold or any(node.halved for node in epilogue.graph.nodes):
         return None
     graph = epilogue.graph.with_axes_moved({old - 4: new - 4 for new, old in enumerate(CHANNELS_LAST)})
     reads = [(name, (*route, View("permute", CHANNELS_LAST))) for name, route in epilogue.reads]
@@ -104,8 +104,8 @@ def _fake_forward(
         run_fused(tensors, bools, ints, floats, shape, call),
         plan_for(tensors, bools, ints, call, wanted),
     )
-    saved = list(zip(plan.forward.graph.results, plan.forward.results, strict=True))[len(results) :]
-    recipe = record(lambda z: [(z[..., 0::2] if x.halved else z).astype(out.dtype.name) for x, out in saved])
+    saved = [(x.shape != plan.gradient.shape, x.dtype.name) for x in plan.forward.results[len(results) :]]
+    recipe = record(lambda z: [(z[..., 0::2] if is_half else z).astype(dtype) for is_half, dtype in saved])
     operands = tensors[: len(plan.operands)]
     return results + fake_results(
         Invocation(plan.operation, *operands, epilogue=recipe, **plan.operator.keywords)

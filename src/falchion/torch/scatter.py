@@ -47,7 +47,8 @@ def _column_sums(ones: torch.Tensor, x: torch.Tensor, offsets: torch.Tensor) -> 
 def sums_by_group(x: torch.Tensor, view: Strided, offsets: torch.Tensor, is_per_group: bool) -> torch.Tensor:
     """Where groups split M, x still has every row. An array with a matrix for each group gets their axis."""
     if len(x) > 1 and not view.strides[0]:
-        sums: torch.Tensor = _column_sums((x.new_ones(1, len(x)), x, offsets))[0]
+        sums: torch.Tensor = _column_sums((x.new_ones(1, len(x)), x.flatten(1), offsets))[0]
+        sums = sums.view(len(sums), 1, *x.shape[1:])
         return sums if is_per_group else sums.sum(0)
     if not is_per_group:
         return x
@@ -55,4 +56,4 @@ def sums_by_group(x: torch.Tensor, view: Strided, offsets: torch.Tensor, is_per_
     ends = offsets.to(x.device).cummax(0).values[:, None, None]
     has_ended = torch.arange(len(x), device=x.device)[:, None] >= ends
     has_begun = torch.cat([torch.ones_like(has_ended[:1]), has_ended[:-1]])
-    return torch.where(has_begun & ~has_ended, x, 0)
+    return torch.where(has_begun & ~has_ended, x.flatten(1), 0).view(len(ends), *x.shape)

@@ -20,6 +20,8 @@ def buckets(problem: Problem | ProblemList, vary: Any) -> list[Problem | Problem
         raise ArgumentError("vary cannot shrink groups; tune each size instead")
     if isinstance(conv := problem.operation, Convolution):
         extents, batch_is_k = {"batch": conv.operands[0].shape[0]}, conv.kind == "wgrad"
+    elif problem.epilogue.graph.fold:  # Its runs of columns are fixed.
+        extents, batch_is_k = {"m": problem.operation.shape[-2], "k": problem.operation.k}, False
     else:
         gemm = gemm_of(problem)  # In which a batch that shares B has become rows.
         matmul = Matmul(gemm.a.tensor, gemm.b.tensor.transposed())
@@ -61,7 +63,7 @@ def _shrunk(problem: Problem, name: str, old: int, new: int) -> Problem:
         shape[axis] = max(1, shape[axis] * new // old)
         return replace(tensor, shape=tuple(shape))
 
-    operation, axis = problem.operation, {"batch": 0, "m": -2, "n": -1}.get(name)
+    operation, axis = problem.operation, {"batch": 0, "m": problem.epilogue.graph.row_axis, "n": -1}.get(name)
     a, b = operation.operands
     if isinstance(operation, Matmul):
         a = a if name == "n" else shrink(a, -2 if name == "m" else -1)

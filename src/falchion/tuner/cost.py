@@ -215,7 +215,7 @@ def _issue_clocks(kernel: Kernel) -> float:
     if is_wide and kernel.spare_registers < ROOMY_REGISTERS:
         per_value *= SPILL_PENALTY
     warps_per_scheduler = 1 if kernel.pingpong else math.ceil(threads.mma_warps / 4)
-    per_warp = per_value * threads.warp_rows * threads.warp_columns / 32
+    per_warp = per_value * threads.warp_rows * threads.warp_columns / 32 / kernel.halves
     return per_warp * max(warps_per_scheduler, LONE_WARP_PENALTY)
 
 

@@ -19,7 +19,8 @@ def is_invariant(wanted: Config) -> bool:
 def _has_row_sums(traits: Traits, swap: bool | None = False) -> bool:
     """Those are added up chunk by chunk."""
     m, n = (-1, -2) if swap else (-2, -1)
-    return any(x.reduction == "sum" and n in x.axes and m not in x.axes for x in traits.epilogue.results)
+    sums = [x.axes for x in traits.epilogue.results if x.reduction in ("sum", "logsumexp")]
+    return traits.epilogue.has_short_reduction or any(n in axes and m not in axes for axes in sums)
 
 
 def depends_on_swap(traits: Traits, swap: bool | None = False) -> bool:

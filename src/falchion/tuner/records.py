@@ -100,6 +100,7 @@ def key_of(lowered: Lowered | LoweredList, wanted: Config) -> dict[str, str]:
         "types": " ".join(x.dtype.name for x in (*operands, *types)),
         "layouts": " ".join(map(_order, (*operands, *arrays))),
         "fusion": " ".join([node.op for node in graph.nodes] + results),
+        "halves": graph.fold and graph.fold.halves,
         "prologues": prologues,
         "gathered": " ".join(_GATHERS[x.gathers_k] for x in gemm.traits.operands) * gemm.traits.has_gather,
         "scales": " ".join(

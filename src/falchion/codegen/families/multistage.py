@@ -42,11 +42,13 @@ class Multistage(Kernel):
         most = 32 if self.traits.precision == "3xtf32" else self._most_accumulators(words)
         warps = max(min(4, m * n // 256), words // 32 // most)
         require(warps <= 8, tile, "its accumulators do not fit in the registers")
+        needs_whole_rows = self.traits.epilogue.needs_whole_runs
+        warps = min(warps, m // 16) if needs_whole_rows else warps
         rows, columns = m, n
         while rows * columns * warps > m * n:
             is_wide = columns > 16 and columns * self.COLUMN_WEIGHT >= rows
             # Warps side by side would transform the same rows.
-            if is_wide and not (self.transform and rows > 16):
+            if is_wide and not (self.transform and rows > 16) and not needs_whole_rows:
                 columns //= 2
             else:
                 rows //= 2
@@ -115,7 +117,7 @@ class Multistage(Kernel):
         math, transform = ("TransformingMath", ", Transform") if self.transform else (self.MATH, "")
         return f'#include "{header}"\n#include "mainloop/{self.family}.cuh"', [
             f"using Math = multistage::{math}<Config::A, Config::B{transform}>;",
-            WARP_EPILOGUE,
+            self._using_epilogue,
             f"{self.RUN}<Math, {scheduler}, {loaders}, Epilogue>(p);",
         ]
 
@@ -124,5 +126,7 @@ class Multistage(Kernel):
         sides = self.threads.warp_rows + self.threads.warp_columns
         return self.threads.mma_warps * sides * self.tile[2] * self.a.dtype.size
 
-
-WARP_EPILOGUE = "using Epilogue = WarpEpilogue<Fusion, multistage::strips, 16, multistage::warp_columns>;"
+    @property
+    def _using_epilogue(self) -> str:
+        warp = "multistage::strips, 16, multistage::warp_columns"
+        return f"using Epilogue = {self.epilogue_class}<Fusion, {warp}>;"

@@ -5,7 +5,7 @@ It runs no transform in its mainloop, which is issue-bound even at the narrowest
 
 from typing import ClassVar
 
-from falchion.codegen.families.multistage import WARP_EPILOGUE, Multistage
+from falchion.codegen.families.multistage import Multistage
 from falchion.codegen.kernel import STEP_BYTES, Sides, Threads, Tile
 from falchion.codegen.operands import Placement
 from falchion.codegen.staging import Buffers
@@ -32,7 +32,8 @@ class Simt(Multistage):
             return [(16 if traits.patches[0].pitch else 64, 64, depth)]
         # Unpacking 16-bit integers takes registers from the accumulators.
         tallest = 64 if cls.multiplied_types(traits, target)[0] is I16 else 128
-        return [(m, n, depth) for m, n in cls.TILES["cooperative"] if m <= tallest]
+        sides = [*cls.TILES["cooperative"], *[(64, 128), (64, 256)] * traits.epilogue.needs_whole_runs]
+        return [(m, n, depth) for m, n in sides if m <= tallest]
 
     def _most_accumulators(self, words: int) -> int:
         return 64 if words <= 2**14 else 128  # It needs many warps to hide its latencies.
@@ -60,7 +61,7 @@ class Simt(Multistage):
             return super().mainloop(scheduler)
         over_pixels = "true" if self.traits.patches[0].pitch else "false"
         run = f"depthwise::run<{over_pixels}, {scheduler}, Epilogue>(p);"
-        return '#include "mainloop/depthwise.cuh"', [WARP_EPILOGUE, run]
+        return '#include "mainloop/depthwise.cuh"', [self._using_epilogue, run]
 
     @property
     def instruction_shape(self) -> Tile:

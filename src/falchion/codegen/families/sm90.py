@@ -245,7 +245,8 @@ class Sm90(Kernel):
     def may_reduce_in_cluster(self) -> bool:
         """Not with multicast, since clusters of four leave SMs unused, nor in a launch of several GEMMs."""
         is_alone = not self.traits.listed and self.traits.sm_share in (None, self.target.sm_count)
-        return is_alone and self.traits.depth > 0 and self.cluster_size == 1 and not self.pingpong
+        has_chunks = self.traits.depth > 0 and not self.traits.epilogue.fold  # They are dealt out one by one.
+        return is_alone and has_chunks and self.cluster_size == 1 and not self.pingpong
 
     @property
     def _has_mailboxes(self) -> bool:
@@ -265,7 +266,13 @@ class Sm90(Kernel):
 
     @property
     def _warp_chunks(self) -> int:
-        return self.threads.warp_rows // CHUNK_ROWS * self.threads.warp_columns // self.chunk_columns
+        return (
+            self.threads.warp_rows
+            // CHUNK_ROWS
+            * self.threads.warp_columns
+            // self.chunk_columns
+            // self.halves
+        )
 
     def _clusters_at_once(self) -> int:
         """One too many would start only when another has ended, and so double a persistent kernel's time."""
@@ -314,7 +321,7 @@ class Sm90(Kernel):
             placement = place_in_order(x, dtype, mn_major=True)
         else:
             placement = super()._place(dtype, side)
-        rows, sharers = tile[2 if placement.mn_major else side], self.cluster[1 - side]
+        rows, sharers = tile[2] if placement.mn_major else self.loaded_extent(side), self.cluster[1 - side]
         if sharers > 1 and rows % (8 * sharers):
             raise ConfigError(
                 f"cluster {self.cluster} cannot share tile {tile}: "
@@ -347,12 +354,12 @@ class Sm90(Kernel):
         members: dict[str, Member] = {"map": kind(tensor, box, rounds)}
         if self.has_edge_map(side):
             members["edge_map"] = kind(tensor, (tensor.shape[-2] % box[0], box[1]), rounds)
-        members["extent"] = int32((gemm.m, gemm.n)[side])
+        members["extent"] = int32(gemm.n // (1 + self.loads_halves) if side else gemm.m)
         return members | filter_members(operand, self.tile[2])
 
     def _box(self, side: int, dtype: DType) -> tuple[int, int]:
         """One of SharedTile's boxes, less the rows that the cluster's other CTAs fetch."""
-        rows, columns = self.tile[side], self.tile[2] // (1 if side else self.a_packing)
+        rows, columns = self.loaded_extent(side), self.tile[2] // (1 if side else self.a_packing)
         if self.operands[side].mn_major:
             rows, columns = columns, rows
         return rows // self.cluster[1 - side], math.gcd(self.widest_box(side) // dtype.size, columns)
@@ -400,7 +407,7 @@ class Sm90(Kernel):
             scaled = [name for name, x in zip("ab", self.traits.operands, strict=True) if x.scale_block]
             after += [f"sm90::load_scales<{scheduler}, Operand{x.upper()}>(p, p.{x}_scales);" for x in scaled]
             transform = ", void, sm90::BlockScales"
-        mainloop, epilogue = "sm90", "WarpEpilogue<Fusion, sm90::strips, 64, Config::tile_n>"
+        mainloop, epilogue = "sm90", f"{self.epilogue_class}<Fusion, sm90::strips, 64, Config::tile_n>"
         if self.most_cluster_slices:
             mainloop, epilogue = "sm90_split", "sm90::SplitEpilogue<Fusion>"
         return "\n".join([*includes, f'#include "mainloop/{mainloop}.cuh"']), [

@@ -4,6 +4,14 @@
 #include "epilogue/chunk.cuh"
 #include "epilogue/reducers.cuh"
 
+template <class T>
+FL_DEVICE T from_partner(const T& value, int lane_mask) {
+  auto words = bit_cast<Vector<u32, sizeof(T) / 4>>(value);
+  FL_UNROLL
+  for (u32& word : words.items) word = hw::shuffle_xor(word, lane_mask);
+  return bit_cast<T>(words);
+}
+
 // Along a reduced axis the array has one element for each chunk.
 template <class Reducer, class L, bool OverRows, bool OverColumns>
 struct ReducedOutput {
@@ -12,7 +20,7 @@ struct ReducedOutput {
   static FL_DEVICE T across_lanes(T value, int first_mask, int last_mask) {
     FL_UNROLL
     for (int mask = first_mask; mask <= last_mask; mask *= 2)
-      value = Reducer::combine(value, hw::shuffle_xor(value, mask));
+      value = Reducer::combine(value, from_partner(value, mask));
     return value;
   }
 
@@ -21,7 +29,8 @@ struct ReducedOutput {
     Position at = view.corner.moved(row, column);
     if (OverRows) at.row = u32(at.row) / 16;
     if (OverColumns) at.column = u32(at.column) / L::columns;
-    if (row < view.rows_left && column < view.columns_left) hw::store_global(address_of(array, at), value);
+    if (row < view.rows_left && column < view.columns_left)
+      hw::store_global(reinterpret_cast<T*>(address_of(array, at)), value);
   }
 
   // Four lanes share a row.
@@ -31,6 +40,10 @@ struct ReducedOutput {
     FL_UNROLL
     for (int i = 1; i < L::count; ++i)
       if (i != L::run) rows[i / L::run % 2] = Reducer::combine(rows[i / L::run % 2], values[i]);
+    store_rows(array, view, rows);
+  }
+  template <class Array>
+  static FL_DEVICE void store_rows(const Array& array, const Chunk& view, const T (&rows)[2]) {
     if (OverRows) {
       const T all = across_lanes(Reducer::combine(rows[0], rows[1]), 1, 16);
       if (hw::lane_index() == 0) store(array, view, 0, 0, all);
@@ -65,7 +78,7 @@ struct ReducedOutput {
       for (int j = 0; j < count / 2; ++j) {
         if (j >= kept) continue;  // As the loop's bound, this would stop the unrolling.
         const T low = columns[j], high = columns[j + kept];
-        columns[j] = Reducer::combine(second ? high : low, hw::shuffle_xor(second ? low : high, mask));
+        columns[j] = Reducer::combine(second ? high : low, from_partner(second ? low : high, mask));
       }
       first += second * kept;
       if (kept == 0) columns[0] = across_lanes(columns[0], mask, mask), stores &= !second;

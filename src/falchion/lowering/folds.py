@@ -1,0 +1,64 @@
+"""Lowers a problem whose epilogue folds its columns, for a split or for reductions over runs of them."""
+
+from collections.abc import Callable
+from dataclasses import replace
+
+from falchion.core.convolution import CHANNELS_FIRST, Convolution
+from falchion.core.dtypes import F64, FP8
+from falchion.core.fold import MAX_SHORT_REDUCTION
+from falchion.core.graph import Graph, Node, Result
+from falchion.core.problem import Epilogue, Matmul, Problem
+from falchion.core.tensor import VECTOR_BYTES, Tensor, Workspace
+from falchion.lowering.matmul import Lowered, gemm_of
+
+
+def why_not_fused(problem: Problem) -> str | None:
+    """Why the GEMM's own kernel cannot run the folded epilogue."""
+    graph, operation = problem.epilogue.graph, problem.operation
+    assert graph.fold
+    (runs, width, halves), (a, b) = graph.fold, operation.operands
+    if isinstance(operation, Convolution):
+        return "it splits or reduces a part of a convolution's result"
+    if not operation.k:
+        return None
+    if any(problem.prologues) or a.dtype.size != b.dtype.size or type(b) is not Tensor:
+        return "an operand is converted or gathered as it is loaded"
+    if a.dtype is F64 or problem.precision == "3xtf32":
+        return "f64 and 3xtf32 leave too few registers"
+    if runs > 1 and graph.pitch != width:
+        return f"its runs have {width} columns, and {graph.pitch} would suit the tiles"
+    widest = MAX_SHORT_REDUCTION // (1 + (a.dtype in FP8))  # Promotion takes as many registers again.
+    if (halves == "inner" or graph.has_short_reduction) and graph.fold.parts * graph.pitch > widest:
+        return f"it combines columns that lie more than {widest} apart"
+    if halves == "outer" and problem.groups and problem.groups.axis == "k":
+        return "groups that split K cannot load the halves of b side by side"
+    if halves == "outer" and b.strides[-2] != 1 and runs * width % VECTOR_BYTES:
+        return "the second half of b is not aligned"
+    return None
+
+
+def deferred(problem: Problem, why: str, lower: Callable[[Problem], Lowered]) -> Lowered:
+    """The GEMM only stores its accumulators, and the epilogue is a second kernel."""
+    (graph, inputs, outputs), operation, groups = problem.epilogue, problem.operation, problem.groups
+    assert graph.fold
+    workspace, shape = Workspace(problem.scratch_bytes), operation.shape
+    if isinstance(operation, Convolution):
+        stored = workspace.allocate(problem.accumulator, operation.result)
+        stored = stored.permuted(CHANNELS_FIRST) if operation.channels_first else stored
+    else:  # Groups that split M share one matrix.
+        stored = workspace.allocate(problem.accumulator, shape[bool(groups and groups.axis == "m") :])
+        stored = stored.broadcast_to(shape)
+    storing = Epilogue(Graph((Node("accum", stored.dtype),), (Result(0),)), (), (stored,))
+    lowered = lower(problem._replace(epilogue=storing, scratch_bytes=workspace.used))
+
+    nodes = [
+        Node("input", x.dtype, detail=len(inputs) + x.detail) if x.op == "accum" else x for x in graph.nodes
+    ]
+    halves = [graph.fold.part_of(stored, part) for part in range(graph.fold.parts)]
+    epilogue = Epilogue(replace(graph, nodes=tuple(nodes)), (*inputs, *halves), outputs)
+    matmul = Matmul.empty(shape)._replace(groups=groups if groups and groups.axis == "m" else None)
+    second = gemm_of(Problem(matmul, epilogue, bound=problem.bound))
+    note = f"the accumulators are copied: the epilogue runs as a second kernel, because {why}"
+    for each in filter(None, (lowered, lowered.alternative, lowered.when_swapped)):
+        each.after, each.notes = [*each.after, second], [*each.notes, note]
+    return lowered
