@@ -14,7 +14,7 @@ import falchion as fl
 from falchion.cli.bench.epilogues import EPILOGUES
 from falchion.cli.bench.workloads import Row
 
-_INT4_BLOCK = 128
+_BLOCK = 128  # Of the values that share a scale.
 # The types of the operands and of the result.
 _DTYPES = {
     "bf16": (torch.bfloat16, torch.bfloat16),
@@ -33,7 +33,7 @@ class RowCall(NamedTuple):
     eager: Callable[..., Any]  # Takes the inputs. In f64 it is the reference.
     peers: dict[str, Callable[..., Any]]  # Likewise. One that refuses the row raises when it is called.
     terms: int  # The most products that go into one accumulator.
-    plain: partial[Any] | None = None  # Ours without the epilogue.
+    plain: partial[Any] | None = None  # Ours without the epilogue, or without the scales.
     unread_bytes: int = 0  # How much less than `inputs` our call must read.
 
 
@@ -64,7 +64,10 @@ def make_call(row: Row, new: Arrays) -> RowCall:
         return (_masked if row.suite == "prologue.masks" else _convolution)(row, new)
     if row.suite.startswith("prologue."):
         return _quantised(row, new)
-    return (_grouped if row.suite == "grouped" else _fused if row.epilogue else _gemm)(row, new)
+    call = (_grouped if row.suite.endswith("grouped") else _fused if row.epilogue else _gemm)(row, new)
+    if row.suite.startswith("fp8."):
+        return _with_block_scales(call, new)
+    return _with_4_bit_weights(call) if row.suite.startswith("int4.") else call
 
 
 def _gemm(row: Row, new: Arrays) -> RowCall:
@@ -128,10 +131,43 @@ def _group_by_group(a: Tensor, b: Tensor, ends: Tensor) -> Tensor:
     return torch.cat([a[begin:end] @ matrix for (begin, end), matrix in zip(ranges, b, strict=True)])
 
 
+def _with_block_scales(call: RowCall, new: Arrays) -> RowCall:
+    """The scales are in the order that `_scaled_mm` needs, and a weight's are shared by 128 columns."""
+    (a, b, *ends), out = call.inputs, call.ours.keywords["out"]
+    m, (*groups, k, n) = len(a), b.shape
+    a_scales = (0.5 + torch.rand((k // _BLOCK, m), **new.seeded)).T
+    b_scales = (0.5 + torch.rand((*groups, n // _BLOCK, k // _BLOCK), **new.seeded)).mT
+    operands = fl.scaled(a, a_scales, (1, _BLOCK)), fl.scaled(b, b_scales, (_BLOCK, _BLOCK))
+
+    def eager(a: Tensor, b: Tensor, a_scales: Tensor, b_scales: Tensor, *ends: Tensor) -> Any:
+        a_scales, b_scales = (x.repeat_interleave(_BLOCK, -1) for x in (a_scales, b_scales))
+        return call.eager(a * a_scales, b * b_scales.repeat_interleave(_BLOCK, -2), *ends)
+
+    peers: Any = {"_scaled_mm": partial(torch._scaled_mm, out_dtype=out.dtype, out=torch.empty_like(out))}
+    ours = partial(call.ours.func, *operands, **call.ours.keywords)
+    plain = partial(call.ours, out=torch.empty_like(out))
+    return RowCall(ours, (a, b, a_scales, b_scales, *ends), eager, {} if ends else peers, k, plain)
+
+
+def _with_4_bit_weights(call: RowCall) -> RowCall:
+    """The peers get the weights dequantised. Our own bf16 kernel is the peer of a grouped row."""
+    (a, b, *ends), function, keywords = call.inputs, call.ours.func, call.ours.keywords
+    weights = fl.quantize(b.mT, "uint4", (1, _BLOCK))
+    b, spare = weights.dequantize(b.dtype).mT, torch.empty_like(keywords["out"])
+    unquantised = {"our bf16": lambda a, b, ends: function(a, b, offsets=ends, out=spare)}
+    stored_bytes = b.numel() // 2 + weights.scales.nbytes + weights.zeros.nbytes
+    return call._replace(
+        ours=partial(function, a, weights.mT, **keywords),
+        inputs=(a, b, *ends),
+        peers=unquantised if ends else call.peers,
+        unread_bytes=b.nbytes - stored_bytes,
+    )
+
+
 def _quantised(row: Row, new: Arrays) -> RowCall:
     """int8 weights with a scale per column, or int4 with one per block. The peers get them dequantised."""
     (m, n, k), bits = row.shape, 4 if row.suite.endswith("int4") else 8
-    block, limit = _INT4_BLOCK if bits == 4 else k, 2 ** (bits - 1)
+    block, limit = _BLOCK if bits == 4 else k, 2 ** (bits - 1)
     w = torch.randint(-limit, limit, (n, k), dtype=torch.int8, **new.seeded)
     scales = ((torch.rand((n, math.ceil(k / block)), **new.seeded) + 1) / limit).to(new.dtype)
     stored: tuple[Any, Any] = w.T, scales.T

@@ -73,7 +73,8 @@ def measure(row: Row, config: fl.Config | None, target: Target, torch_compile: b
         if explanation.reason.startswith("Tuned"):
             result.notes.append("the config is a tuned one, not the default")
         peers = case.peers | ({"compiled": case.compiled_peer()} if torch_compile and row.epilogue else {})
-        plain = {"plain": Rotating([call.plain for call in case.calls if call.plain])} if row.epilogue else {}
+        plain_calls = [call.plain for call in case.calls if call.plain]
+        plain = {"plain": Rotating(plain_calls)} if plain_calls else {}
         result.plain_microseconds = time_and_verify(result, ours, peers, case.verify, **plain).get("plain")
         if limit := hardware_limit(row, case.traffic_bytes, target):
             result.limit_microseconds, result.bound = limit
