@@ -1,0 +1,227 @@
+"""A language model's head and loss, computed a chunk of tokens at a time.
+
+A chunk's GEMM stores its logits and their logsumexp. A pass turns the logits into their gradient in place,
+and two more GEMMs take that to x and the weight. So the forward pass makes the gradients, and the backward
+pass only scales them.
+"""
+
+import math
+import numbers
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from falchion.core.errors import ArgumentError, ArgumentTypeError
+from falchion.core.tensor import ceil_div, round_up
+from falchion.fusion import functions as fl
+from falchion.ops.gemm import matmul
+from falchion.torch.checks import check_device, check_linear
+from falchion.torch.functional import _check_tensors, _fx_node
+from falchion.torch.gradients import check_first_order
+from falchion.torch.registry import define
+from falchion.torch.sites import allows_tf32, device_of
+
+# Each chunk reads, adds to and rounds the weight's gradient, so there are few,
+MOST_CHUNKS = 4
+# and they are long enough to hide that traffic.
+FEWEST_TOKENS = 1024
+_REDUCTIONS = ("mean", "sum", "none")
+
+
+def linear_cross_entropy(
+    x: Tensor,
+    weight: Tensor,
+    target: Tensor,
+    bias: Tensor | None = None,
+    *,
+    ignore_index: int = -100,
+    reduction: str = "mean",
+    label_smoothing: float = 0.0,
+    softcap: float | None = None,
+) -> Any:
+    """`F.cross_entropy(F.linear(x, weight, bias).float(), target, ...)`, without holding all the logits.
+
+    target   class indices, with x's leading axes. One that is out of range gives a loss of NaN
+    softcap  replaces each logit z by `softcap * tanh(z / softcap)`
+    """
+    if reduction not in _REDUCTIONS:
+        raise ArgumentError(f"reduction is {reduction!r}; expected one of {list(_REDUCTIONS)}")
+    if not isinstance(ignore_index, numbers.Integral):
+        raise ArgumentTypeError(f"ignore_index is {ignore_index!r}; expected an int")
+    if not (isinstance(label_smoothing, numbers.Real) and 0 <= label_smoothing <= 1):
+        raise ArgumentError(f"label_smoothing is {label_smoothing!r}; expected a number from 0 to 1")
+    if softcap is not None and not (isinstance(softcap, numbers.Real) and 0 < softcap < math.inf):
+        raise ArgumentError(f"softcap is {softcap!r}; expected None or a positive number")
+    given = x, weight, bias, target, int(ignore_index), reduction, float(label_smoothing), float(softcap or 0)
+    if tracer := _check_tensors({"x": x, "weight": weight, "target": target, "bias": bias}, ("bias",)):
+        return _fx_node(tracer, LINEAR_CROSS_ENTROPY, given)
+    return LINEAR_CROSS_ENTROPY(*given)
+
+
+def _logits(dtype: str, accum: Any, bias: Any = None, softcap: Any = None, smoothing: Any = None) -> Any:
+    logits = (accum if bias is None else accum + bias).astype(dtype)
+    z = logits if softcap is None else softcap * fl.tanh(logits / softcap)
+    return logits, fl.logsumexp(z, -1), *([] if smoothing is None else [fl.sum(z, -1)])
+
+
+def _logits_gradient(
+    with_sum: bool,
+    _: Any,
+    z: Any,
+    lse: Any,
+    target: Any,
+    scale: Any,
+    softcap: Any = None,
+    smoothing: Any = None,
+) -> Any:
+    if softcap is not None:
+        tanh = fl.tanh(z / softcap)
+        z, scale = softcap * tanh, scale * (1 - tanh * tanh)
+    # Beside large logits, f32 would lose the logarithm of the sum. So it is subtracted in two parts.
+    high = lse.astype(scale.dtype)
+    probability = fl.exp(z - high - (lse - high).astype(scale.dtype))
+    wanted = fl.where(fl.index(-1) == target, 1.0, 0.0)
+    if smoothing is not None:
+        wanted = wanted * (1 - smoothing) + smoothing / z.shape[-1]
+    d = (probability - wanted) * scale
+    return (d, fl.sum(d, 0)) if with_sum else (d,)
+
+
+def _gemm(a: Tensor, b: Tensor, out: Any, epilogue: Any = None, **args: Any) -> None:
+    precision = "tf32" if a.is_cuda and a.dtype is torch.float32 and allows_tf32(False) else None
+    matmul(a, b, out=out, epilogue=epilogue, args=args, precision=precision, device=device_of(a))
+
+
+def _elementwise(z: Tensor, epilogue: Any, *sums: Tensor, **args: Any) -> None:
+    """In place. A GEMM with K = 0 runs only its epilogue."""
+    _gemm(z[:, :0], z[:0], (z, *sums), epilogue, z=z, **args)
+
+
+def _chunk_tokens(tokens: int, hidden: int) -> int:
+    chunks = max(1, min(MOST_CHUNKS, tokens // max(1, min(hidden, FEWEST_TOKENS))))
+    step = ceil_div(tokens, chunks)
+    return round_up(step, 128) if chunks > 1 and step > FEWEST_TOKENS else step
+
+
+def _by_chunks(*given: Any) -> tuple[Tensor, ...]:
+    """Each token's loss, and the wanted gradients of `(losses * scale).sum()`. The others are empty."""
+    x, weight, bias, target, scale, wanted, smoothing, softcap = given
+    results = losses, dx, dweight, dbias = _allocate(*given)
+    tokens, words, step = len(x), len(weight), _chunk_tokens(*x.shape)
+    if not tokens:
+        return losses, dx, dweight.zero_(), dbias.zero_()
+    options = {name: value for name, value in (("softcap", softcap), ("smoothing", smoothing)) if value}
+    forward = partial(_logits, str(x.dtype).removeprefix("torch."))
+    biased = options if bias is None else {"bias": bias, **options}
+
+    buffer = x.new_empty(step, round_up(words, 64))[:, :words]  # Rows begin on cache lines.
+    lse, total, picked = (
+        x.new_empty(tokens, dtype=torch.float64),
+        scale.new_empty(tokens),
+        x.new_empty(tokens),
+    )
+    columns, dbias_parts = target.int(), dbias.new_empty(ceil_div(tokens, step), len(dbias))
+    for start, dbias_part in zip(range(0, tokens, step), dbias_parts, strict=True):
+        rows, logits = slice(start, start + step), buffer[: tokens - start]
+        _gemm(x[rows], weight.T, (logits, lse[rows], *[total[rows]] * bool(smoothing)), forward, **biased)
+        torch.gather(logits, 1, target[rows, None], out=picked[rows, None])
+        if any(wanted):
+            by_row = {"lse": lse[rows, None], "target": columns[rows, None], "scale": scale[rows, None]}
+            backward = partial(_logits_gradient, wanted[2])
+            _elementwise(logits, backward, *[dbias_part] * wanted[2], **by_row, **options)
+        if wanted[0]:
+            _gemm(logits, weight, dx[rows])
+        if wanted[1] and start:
+            _gemm(logits.T, x[rows], dweight, lambda accum, earlier: accum + earlier, earlier=dweight)
+        elif wanted[1]:
+            _gemm(logits.T, x[rows], dweight)
+
+    z = softcap * torch.tanh(picked.double() / softcap) if softcap else picked
+    torch.sub(lse, z.double().lerp(total.double() / words, smoothing) if smoothing else z, out=losses)
+    torch.sum(dbias_parts, 0, out=dbias)
+    return results
+
+
+def _allocate(*given: Any) -> tuple[Tensor, ...]:
+    x, weight, _, _, scale, wanted, _, _ = given
+    dx, dweight = x.new_empty(x.shape if wanted[0] else 0), x.new_empty(weight.shape if wanted[1] else 0)
+    return scale.new_empty(scale.shape), dx, dweight, scale.new_empty(weight.shape[0] if wanted[2] else 0)
+
+
+_BY_CHUNKS = define(
+    "cross_entropy_chunks(Tensor x, Tensor weight, Tensor? bias, Tensor target, Tensor scale, bool[] wanted, "
+    "float smoothing, float softcap) -> (Tensor, Tensor, Tensor, Tensor)",
+    _by_chunks,
+    fake=_allocate,
+)
+
+
+def _check(x: Tensor, weight: Tensor, bias: Any, target: Tensor) -> None:
+    check_linear(x, weight, bias)
+    check_device(x, target, ("x", "target"))
+    if target.dtype not in (torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8):
+        raise ArgumentTypeError(f"target has type {target.dtype}; expected class indices, as integers")
+    if x.itemsize == 1:
+        raise ArgumentTypeError(f"x has type {x.dtype}; expected a type of 16 bits or more")
+    if target.shape != x.shape[:-1]:
+        raise ArgumentError(f"target has shape {tuple(target.shape)}; expected {tuple(x.shape[:-1])}")
+    if weight.shape[0] == 0:
+        raise ArgumentError(f"weight has shape {tuple(weight.shape)}; expected at least one class")
+
+
+def _loss(given: Sequence[Any], wanted: Sequence[bool] = (False,) * 3, dloss: Any = None) -> list[Any]:
+    """The loss, and its wanted gradients times `dloss`."""
+    x, weight, bias, target, ignore_index, reduction, *options = given
+    _check(x, weight, bias, target)
+    classes = target.flatten().long()
+    counts, clamped = classes != ignore_index, classes.clamp(0, weight.shape[0] - 1)
+    ones = counts.to(torch.promote_types(x.dtype, torch.float32))
+    divisor = ones.sum() if reduction == "mean" else 1
+    ones = ones.where(clamped == classes, math.nan)
+    scale = torch.where(counts, (ones if dloss is None else ones * dloss.flatten()) / divisor, 0)
+    with torch._C._AutoDispatchBelowAutograd():
+        results = _BY_CHUNKS(x[None].flatten(0, -2), weight, bias, clamped, scale, wanted, *options)
+    losses = torch.where(counts, results[0] * ones, 0)
+    loss = losses.view(target.shape) if reduction == "none" else losses.sum() / divisor
+    gradients = results[1].view(x.shape) if wanted[0] else None, *results[2:]
+    return [loss, *[gradient if on else None for gradient, on in zip(gradients, wanted, strict=True)]]
+
+
+class _LinearCrossEntropy(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, *given: Any) -> Any:
+        # The gradients wait if each token gets its own factor, or if f16 needs the loss's scale first.
+        is_early = given[5] != "none" and given[0].dtype is not torch.float16
+        loss, *gradients = _loss(given, [is_early and on for on in ctx.needs_input_grad[:3]])
+        ctx.save_for_backward(*given[:4])
+        ctx.options, ctx.gradients = given[4:], gradients if is_early else None
+        return loss
+
+    @staticmethod
+    def backward(ctx: Any, dloss: Any) -> Any:
+        check_first_order("linear_cross_entropy")
+        given, gradients, ctx.gradients = (*ctx.saved_tensors, *ctx.options), ctx.gradients, None
+        if gradients:  # They are given away, so a second backward pass computes them again.
+            gradients = [x if x is None else _scaled(x, dloss) for x in gradients]
+        else:
+            _, *gradients = _loss(given, ctx.needs_input_grad[:3], dloss)
+        return *gradients, *[None] * 5
+
+
+def _scaled(gradient: Tensor, factor: Tensor) -> Tensor:
+    """`mul_` would round the factor to the gradient's type."""
+    if type(gradient) is not Tensor or gradient.is_meta:  # As when it is traced.
+        return (gradient.to(factor.dtype) * factor).to(gradient.dtype)
+    _elementwise(gradient[None].flatten(0, -2), lambda _, z, factor: (z * factor,), factor=factor)
+    return gradient
+
+
+LINEAR_CROSS_ENTROPY = define(
+    "linear_cross_entropy(Tensor x, Tensor weight, Tensor? bias, Tensor target, int ignore_index, "
+    "str reduction, float smoothing, float softcap) -> Tensor",
+    lambda *given: _loss(given)[0],
+    _LinearCrossEntropy.apply,
+)

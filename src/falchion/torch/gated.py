@@ -1,0 +1,125 @@
+"""The gated MLP of Llama and its relatives. All its elementwise work is in the GEMMs' epilogues."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from falchion.core.errors import ArgumentError, ArgumentTypeError
+from falchion.torch.activations import ACTIVATIONS, activated_by_torch, check_activation
+from falchion.torch.checks import check_device
+from falchion.torch.functional import _check_tensors, _fx_node, linear, matmul
+from falchion.torch.gradients import check_first_order, kept
+from falchion.torch.modules import Linear, _is_plain
+from falchion.torch.registry import autocast
+
+
+def gated_mlp(
+    x: Tensor, w_gate: Tensor, w_up: Tensor, w_down: Tensor, activation: str | None = "silu"
+) -> Any:
+    """`(activation(x @ w_gate.T) * (x @ w_up.T)) @ w_down.T`: SwiGLU by default, and GEGLU with "gelu"."""
+    check_activation(activation)
+    if tracer := _check_tensors({"x": x, "w_gate": w_gate, "w_up": w_up, "w_down": w_down}):
+        return _fx_node(tracer, gated_mlp, (x, w_gate, w_up, w_down, activation))
+    x, w_gate, w_up, w_down = autocast(x, w_gate, w_up, w_down)
+    _check(x, w_gate, w_up, w_down)
+    if torch.is_grad_enabled() and (x.requires_grad or w_gate.requires_grad or w_up.requires_grad):
+        return _GatedMlp.apply(x, w_gate, w_up, w_down, activation)  # type: ignore[no-untyped-call]
+    gate = linear(x, w_gate, activation=activation)
+    return linear(linear(x, w_up, epilogue=_times, args={"gate": gate}), w_down)
+
+
+def _check(x: Tensor, w_gate: Tensor, w_up: Tensor, w_down: Tensor) -> None:
+    for name, w in (("w_gate", w_gate), ("w_up", w_up), ("w_down", w_down)):
+        check_device(x, w, ("x", name))
+        if w.dtype != x.dtype or not x.is_floating_point() or x.itemsize == 1:
+            raise ArgumentTypeError(
+                f"x has type {x.dtype} and {name} has type {w.dtype}; "
+                "expected one floating type of 16 bits or more"
+            )
+    fits = w_gate.dim() == 2 and x.shape[-1:] == w_gate.shape[1:] and w_up.shape == w_gate.shape
+    if not fits or w_down.shape[1:] != w_gate.shape[:1]:
+        raise ArgumentError(
+            f"x has shape {tuple(x.shape)}, w_gate {tuple(w_gate.shape)}, w_up {tuple(w_up.shape)} and "
+            f"w_down {tuple(w_down.shape)}; expected (..., H), (inner, H), (inner, H) and (outputs, inner)"
+        )
+
+
+def _times(up: Any, gate: Any) -> Any:
+    return up * gate
+
+
+def _plus(accum: Any, earlier: Any) -> Any:
+    return accum + earlier
+
+
+def _identity(z: Any) -> tuple[Any, Any]:
+    return z, 1.0
+
+
+class _GatedMlp(torch.autograd.Function):
+    """Saves only `gate` and `up`. The backward epilogue computes the hidden values again."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, w_gate: Tensor, w_up: Tensor, w_down: Tensor, activation: Any) -> Any:
+        function, gate = ACTIVATIONS.get(activation, _identity), linear(x, w_gate)
+        up, hidden = linear(
+            x, w_up, epilogue=lambda up, gate: (up, function(gate)[0] * up), args={"gate": gate}
+        )
+        ctx.save_for_backward(kept(x, any(ctx.needs_input_grad[1:3])), w_gate, w_up, w_down, gate, up)
+        ctx.activation = activation
+        return linear(hidden, w_down)
+
+    @staticmethod
+    def backward(ctx: Any, dy: Any) -> Any:
+        check_first_order("gated_mlp")
+        x, w_gate, w_up, w_down, gate, up = ctx.saved_tensors
+        for_x, for_gate, for_up, for_down = ctx.needs_input_grad[:4]
+        function = ACTIVATIONS.get(ctx.activation, _identity)
+
+        def epilogue(dhidden: Any, gate: Any, up: Any) -> Any:
+            value, slope = function(gate)
+            results = dhidden * up * slope, dhidden * value
+            return (*results, value * up) if for_down else results
+
+        dgate, dup, *hidden = matmul(dy, w_down, epilogue=epilogue, args={"gate": gate, "up": up})
+        dw_down = _weight_gradient(dy, hidden.pop()) if for_down else None
+        dx = matmul(dup, w_up, epilogue=_plus, args={"earlier": matmul(dgate, w_gate)}) if for_x else None
+        dw_gate = _weight_gradient(dgate, x) if for_gate else None
+        return dx, dw_gate, _weight_gradient(dup, x) if for_up else None, dw_down, None
+
+
+def _weight_gradient(dy: Tensor, x: Tensor) -> Any:
+    return matmul(dy[None].flatten(0, -2).T, x[None].flatten(0, -2))
+
+
+class GatedMLP(torch.nn.Module):
+    """`down_proj(activation(gate_proj(x)) * up_proj(x))`, which loads a Llama MLP's state dict.
+
+    It calls `gated_mlp`, unless a layer has been replaced or given a hook.
+    """
+
+    def __init__(
+        self,
+        hidden: int,
+        inner: int,
+        *,
+        activation: str | None = "silu",
+        device: Any = None,
+        dtype: torch.dtype | None = None,
+    ) -> None:
+        check_activation(activation)
+        super().__init__()
+        self.activation = activation
+        self.gate_proj = Linear(hidden, inner, False, device, dtype)
+        self.up_proj = Linear(hidden, inner, False, device, dtype)
+        self.down_proj = Linear(inner, hidden, False, device, dtype)
+
+    def forward(self, input: Tensor) -> Any:
+        gate, up, down = layers = self.gate_proj, self.up_proj, self.down_proj
+        if all(_is_plain(layer) and layer.bias is None and layer.activation is None for layer in layers):
+            return gated_mlp(input, gate.weight, up.weight, down.weight, self.activation)
+        return down(activated_by_torch(gate(input), self.activation) * up(input))
+
+    def extra_repr(self) -> str:
+        return f"activation={self.activation}"
