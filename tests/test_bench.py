@@ -16,7 +16,7 @@ from falchion.cli.bench import cases, command, host, jobs, measure, models, step
 from falchion.cli.bench.epilogues import EPILOGUES
 from falchion.cli.bench.report import Result, summarise
 from falchion.cli.bench.timing import Rotating, time_alternating
-from falchion.cli.bench.workloads import Model, Row, hardware_limit, select, select_models
+from falchion.cli.bench.workloads import LAYERS, Model, Row, hardware_limit, select, select_models
 from falchion.cli.spelling import TYPES
 from falchion.core.target import TYPICAL
 from falchion.torch import timing
@@ -360,6 +360,19 @@ def bench_models(bench, monkeypatch):
     monkeypatch.setattr(whole_models, "find_spec", lambda package: None)
     monkeypatch.setenv("FALCHION_DEVICE", "cpu")
     return bench
+
+
+def test_the_moe_rows_pass_their_checks(bench_models, monkeypatch):
+    for suite in ("moe.forward", "moe.train"):
+        monkeypatch.setitem(LAYERS, suite, [(24, 32, 16, 4, 2)])
+    monkeypatch.setattr(models, "measure_layer", functools.partial(models.measure_layer, device="cpu"))
+    status, report, lines = bench_models("moe")
+    forward, train = report["models"]
+    assert (status, forward["notes"], train["notes"]) == (0, [], []), lines
+    assert list(forward["figures"]) == ["time over that of its two GEMMs"]
+    assert 0 < train["figures"]["memory kept for backward, over the peer's"] < 1
+    assert [x["name"] for x in report["model_summaries"]] == ["moe.forward", "moe.train"]
+    assert "moe.train: geometric mean 1.500" in lines
 
 
 def test_the_models_pass_their_checks(bench_models):

@@ -13,7 +13,9 @@ if not _dynamo.has_recent_torch():
 from falchion.torch import flops  # noqa: F401
 from falchion.torch.backend import fusion_report
 from falchion.torch.convolutions import conv1d, conv_transpose2d
+from falchion.torch.experts import moe
 from falchion.torch.functional import conv2d, grouped_matmul, linear, matmul, mlp
+from falchion.torch.huggingface import transformers_experts
 from falchion.torch.modules import MLP, Conv2d, Linear
 from falchion.torch.quant_linear import QuantLinear, quantize_
 
@@ -33,5 +35,7 @@ __all__ = [
     "linear",
     "matmul",
     "mlp",
+    "moe",
     "quantize_",
+    "transformers_experts",
 ]

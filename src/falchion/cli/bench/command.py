@@ -11,7 +11,7 @@ from rich.progress import MofNCompleteColumn, Progress
 
 from falchion import ops
 from falchion.cli.bench import report, whole_models
-from falchion.cli.bench.workloads import MODELS, choices, select, select_models, suites
+from falchion.cli.bench.workloads import MODELS, choices, select, select_layers, select_models, suites
 from falchion.cli.console import make_console
 from falchion.cli.spelling import LAYOUTS, TYPES, sizes, type_name
 from falchion.core.config import DIRECT, FAMILY_NAMES, SCHEDULES, Config
@@ -71,7 +71,7 @@ def _seconds(text: str) -> float:
 
 def run(options: argparse.Namespace) -> int:
     names = [name for name in options.what if name not in ("host", "tuning", *MODELS)]
-    names = [name for name in names if not select_models([name])]
+    names = [name for name in names if not (select_models([name]) or select_layers([name]))]
     rows = select(names, options.seed, layout=options.layout, type=options.type, epilogue=options.epilogue)
     forced = Config(**{field.name: getattr(options, field.name, None) for field in fields(Config)})
     config = forced if forced.given() else None
@@ -120,6 +120,15 @@ def run(options: argparse.Namespace) -> int:
                 models.append(measure_model(name, offload=options.offload))
             report.print_model(console, models[-1])
             usable = measure.release_memory()
+    for layer in select_layers(options.what):
+        if usable:
+            from falchion.cli.bench.models import measure_layer
+
+            with tuned():
+                models.append(measure_layer(*layer))
+            report.print_model(console, models[-1])
+            usable = measure.release_memory()
+    report.print_summaries(console, report.summarise_models(models))
     models += whole
     for name, parts in host.PARTS.items():
         for part in parts if usable and name in options.what else ():

@@ -2,8 +2,9 @@
 
 import copy
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
+from importlib import import_module
 from typing import Any, NamedTuple
 
 import torch
@@ -42,9 +43,11 @@ class Workload(NamedTuple):
     peers: dict[str, Callable[..., Any]]
     reference: Callable[..., Any]
     tolerance: float  # For each element, beyond its own rounding, as a share of the typical element.
+    parts: Mapping[str, Callable[[], object]] = {}  # Timed beside it. Our time over each one's is a figure.
+    figures: Mapping[str, float] = {}
 
 
-def _with_gradients(layer: Callable[..., Tensor]) -> Callable[..., tuple[Tensor, ...]]:
+def with_gradients(layer: Callable[..., Tensor]) -> Callable[..., tuple[Tensor, ...]]:
     def step(dy: Tensor, *inputs: Tensor) -> tuple[Tensor, ...]:
         # Autograd ties a leaf to the stream of its first use, which a capture could not wait for.
         # So each step has new leaves, and nothing that it returns keeps them alive.
@@ -55,18 +58,18 @@ def _with_gradients(layer: Callable[..., Tensor]) -> Callable[..., tuple[Tensor,
     return step
 
 
-def _random(device: str, *shape: int, terms: int = 1) -> Tensor:
+def random_array(device: str, *shape: int, terms: int = 1) -> Tensor:
     return torch.randn(shape, dtype=torch.bfloat16, device=device).div_(math.sqrt(terms))
 
 
 def head(device: str, tokens: int = 8192, width: int = 768, words: int = 50257) -> Workload:
     def new_inputs() -> list[Tensor]:
-        dy, x = _random(device, tokens, words), _random(device, tokens, width)
-        return [dy, x, _random(device, words, width, terms=width)]
+        dy, x = random_array(device, tokens, words), random_array(device, tokens, width)
+        return [dy, x, random_array(device, words, width, terms=width)]
 
-    eager = _with_gradients(functional.linear)
+    eager = with_gradients(functional.linear)
     # Tensor cores truncate as they accumulate, by up to 2**-24 per word.
-    return Workload(new_inputs, _with_gradients(ft.linear), {"eager": eager}, eager, 2**-8)
+    return Workload(new_inputs, with_gradients(ft.linear), {"eager": eager}, eager, 2**-8)
 
 
 def _eager_mlp(x: Tensor, w1: Tensor, b1: Tensor, w2: Tensor, b2: Tensor) -> Tensor:
@@ -75,13 +78,13 @@ def _eager_mlp(x: Tensor, w1: Tensor, b1: Tensor, w2: Tensor, b2: Tensor) -> Ten
 
 def mlp(device: str, tokens: int = 8192, width: int = 768, hidden: int = 3072) -> Workload:
     def new_inputs() -> list[Tensor]:
-        first = _random(device, hidden, width, terms=width), _random(device, hidden)
-        second = _random(device, width, hidden, terms=hidden), _random(device, width)
-        return [_random(device, tokens, width), _random(device, tokens, width), *first, *second]
+        first = random_array(device, hidden, width, terms=width), random_array(device, hidden)
+        second = random_array(device, width, hidden, terms=hidden), random_array(device, width)
+        return [random_array(device, tokens, width), random_array(device, tokens, width), *first, *second]
 
-    eager = _with_gradients(_eager_mlp)
-    compiled = _with_gradients(torch.compile(_eager_mlp, dynamic=False, fullgraph=True))
-    ours = _with_gradients(partial(ft.mlp, activation="gelu_tanh"))
+    eager = with_gradients(_eager_mlp)
+    compiled = with_gradients(torch.compile(_eager_mlp, dynamic=False, fullgraph=True))
+    ours = with_gradients(partial(ft.mlp, activation="gelu_tanh"))
     # Every side rounds the hidden values, and their gradients, to bf16.
     return Workload(new_inputs, ours, {"eager": eager, "compiled": compiled}, eager, 2**-5)
 
@@ -93,7 +96,7 @@ def resnet50(device: str, batch: int = 128, side: int = 224, offload: str = "aut
 
     def new_inputs() -> list[Tensor]:
         # Pooling averages noise away. A colour for each image keeps their results apart.
-        images = _random(device, batch, side, side, 3) + _random(device, batch, 1, 1, 3)
+        images = random_array(device, batch, side, side, 3) + random_array(device, batch, 1, 1, 3)
         return [images.half().permute(0, 3, 1, 2)]
 
     compiled = partial(torch.compile, network, dynamic=False, fullgraph=True)
@@ -128,6 +131,19 @@ def measure_model(name: str, device: str = "cuda", offload: str = "auto") -> Mod
     return result
 
 
+def measure_layer(suite: str, shape: tuple[int, ...], device: str = "cuda") -> ModelResult:
+    """A row of `LAYERS`. It fails as in `measure_model`."""
+    result, (module, function) = ModelResult(f"{suite} {'x'.join(map(str, shape))}"), suite.split(".")
+    try:
+        reset_compiler()
+        torch.manual_seed(0)
+        workload = getattr(import_module(f"falchion.cli.bench.{module}"), function)(device, shape)
+        _measure(result, workload, may_decline=False)
+    except Exception as error:
+        result.error = f"{type(error).__name__}: {error}"
+    return result
+
+
 def _measure(result: ModelResult, workload: Workload, may_decline: bool) -> None:
     inputs = [workload.new_inputs()]
     if inputs[0][0].is_cuda:
@@ -150,4 +166,8 @@ def _measure(result: ModelResult, workload: Workload, may_decline: bool) -> None
         if not may_decline:
             raise RuntimeError("none of Falchion's kernels ran, so the time would be PyTorch's")
         result.notes.append("the backend left every product to PyTorch")
-    time_and_verify(result, ours, {name: rotating(peer) for name, peer in workload.peers.items()}, verify)
+    peers = {name: rotating(peer) for name, peer in workload.peers.items()}
+    parts = {name: Rotating([part]) for name, part in workload.parts.items()}
+    times = time_and_verify(result, ours, peers, verify, **parts)
+    result.figures = {f"time over that of {name}": times["ours"] / times[name] for name in parts}
+    result.figures |= workload.figures

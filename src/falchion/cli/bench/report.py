@@ -3,6 +3,7 @@
 import statistics
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field
+from itertools import groupby
 from typing import Any, NamedTuple
 
 from rich import box
@@ -40,6 +41,7 @@ class Result(Timed):
 @dataclass
 class ModelResult(Timed):
     name: str
+    figures: dict[str, float] = field(default_factory=dict, kw_only=True)  # Any others, by description.
 
 
 @dataclass
@@ -87,7 +89,9 @@ def summarise(results: Sequence[Result]) -> list[Summary]:
 def summarise_models(results: Sequence[ModelResult]) -> list[Summary]:
     whole = [result for result in results if isinstance(result, WholeResult)]
     first = [result for result in results if isinstance(result, FirstStepResult)]
+    layers = groupby([result for result in results if " " in result.name], lambda x: x.name.split()[0])
     return [
+        *(x for suite, rows in layers for x in _summary(suite, [(row.speedup, row.name) for row in rows])),
         *_summary("models by the wall clock", [(result.speedup, result.name) for result in whole]),
         *_summary("models in a graph", [(result.graph.speedup, result.name) for result in whole]),
         *_summary("first steps' speed-up", [(result.speedup, result.name) for result in first]),
@@ -149,6 +153,7 @@ def print_model(console: Console, result: ModelResult) -> None:
         notes = notes + result.graph.notes
     if isinstance(result, FirstStepResult) and result.multiple:
         line += f"; {result.multiple:.2f} times Inductor's time"
+    line += "".join(f"; {name} {value:.3f}" for name, value in result.figures.items())
     for text, style in [(line, "red" if result.error else "bold"), *((x, "yellow") for x in notes)]:
         if text:
             console.print(f"{result.name}: {text}", style=style, soft_wrap=True)

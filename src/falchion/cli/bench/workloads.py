@@ -18,6 +18,12 @@ else:
     import tomli as tomllib
 
 MODELS = ("models.head", "models.mlp", "models.resnet50", "models.emit")
+# The suite "moe.train" is the function `train` of moe.py here, for each of these shapes.
+_MOE = [(8192, 2048, 768, 128, 8), (24576, 1536, 256, 128, 8)]  # Tokens, hidden, inner, experts, choices.
+LAYERS: dict[str, Sequence[tuple[int, ...]]] = {
+    "moe.forward": [*_MOE, (64, 2048, 768, 128, 8)],
+    "moe.train": _MOE,
+}
 # Dense operations per SM per clock, in the order of TYPES, or None if the GPU has no instruction for the
 # type. GeForce cards have half the rate for floats on tensor cores.
 _OPERATIONS_PER_CLOCK = {
@@ -135,10 +141,15 @@ def suites(seed: int = 0) -> dict[str, list[Row]]:
     return known | _random_suites(seed)
 
 
+def select_layers(names: Sequence[str]) -> list[tuple[str, tuple[int, ...]]]:
+    """Each row's suite and shape."""
+    return [(x, shape) for x in LAYERS if {x, x.split(".")[0]} & {*names} for shape in LAYERS[x]]
+
+
 def choices() -> str:
     """All that the command can measure."""
     models = ["models", *MODELS, "models.whole", *select_models(["models"]), "models.first_step"]
-    return ", ".join(["gemm", "conv", *suites(), *models, "host", "tuning", "MxNxK or BxMxNxK"])
+    return ", ".join(["gemm", "conv", *suites(), *LAYERS, *models, "host", "tuning", "MxNxK or BxMxNxK"])
 
 
 def _random_suites(seed: int) -> dict[str, list[Row]]:
