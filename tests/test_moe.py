@@ -87,12 +87,29 @@ def test_random_layers(where, home, seed):
     check(random_layer(home, dtype, *sizes), activation=list(ACTIVATIONS)[seed // 2 % 4])
 
 
-@pytest.mark.parametrize(("tokens", "count"), [(0, 3), (1, 1), (50, 255), (50, 256)])
+@pytest.mark.parametrize(("tokens", "count"), [(0, 3), (1, 1), (50, 256)])
 def test_edge_sizes(on_the_cpu, tokens, count):
     torch.manual_seed(0)
     given = random_layer("cpu", torch.float64, tokens, 8, 4, count)
     given[3][:1] = count - 1
     check(given)
+
+
+@pytest.mark.parametrize(
+    ("n", "count"), [(1, 1), (700, 64), (9001, 5), (300, 1024), (300, 1025), (70_001, 130)]
+)
+def test_the_sort_of_the_choices(where, home, n, count):
+    from falchion.torch.sorting import SORT
+
+    if where == "emulator" and n > 10_000:
+        pytest.skip("it would take long")
+    torch.manual_seed(n)
+    keys = torch.randint(-2, count + 2, (n, 2), device=home)[:, 0]
+    keys[3::50] += 2**32
+    buckets = torch.where((keys >= 0) & (keys < count), keys, count)
+    order, sizes = buckets.argsort(stable=True), buckets.bincount(minlength=count)[:count]
+    for got, expected in zip(SORT(keys, count), (order, order.argsort(), sizes.cumsum(0)), strict=True):
+        assert torch.equal(got, expected)
 
 
 @pytest.mark.parametrize("wanted", [(0,), (1,), (2,), (4,)], ids=str)

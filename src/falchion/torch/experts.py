@@ -18,7 +18,7 @@ from falchion.torch.checks import check_device
 from falchion.torch.functional import grouped_matmul
 from falchion.torch.gradients import check_first_order
 from falchion.torch.registry import autocast
-from falchion.torch.sorting import sort_by_key
+from falchion.torch.sorting import SORT
 
 
 def moe(
@@ -57,9 +57,9 @@ class _Routes(NamedTuple):
 
 
 def _route(experts: Tensor, weights: Tensor, count: int) -> _Routes:
-    order, ends = sort_by_key(experts.flatten(), count)
-    rows = torch.empty_like(order).scatter_(0, order, torch.arange(order.shape[0], device=order.device))
-    return _Routes(ends, order // experts.shape[1], weights.reshape(-1, 1)[order], rows.view(experts.shape))
+    order, rows, ends = SORT(experts.flatten(), count)
+    column = weights.flatten().index_select(0, order)[:, None]
+    return _Routes(ends, order // experts.shape[1], column, rows.view(experts.shape))
 
 
 def _combine(results: Tensor, rows: Tensor) -> Any:
@@ -125,7 +125,8 @@ class _Layer(torch.autograd.Function):
         dw_down = grouped_matmul(picked.T, h, ends) if wanted[2] else None
         dw_gate_up = grouped_matmul(dz.T, gathered(x, tokens), ends) if wanted[1] else None
         dx = _combine(grouped_matmul(dz, w_gate_up, ends), rows) if wanted[0] else None
-        return dx, dw_gate_up, dw_down, dweights[rows].to(weights.dtype) if wanted[3] else None, None, None
+        dweights = dweights.index_select(0, rows.flatten()).view(rows.shape) if wanted[3] else None
+        return dx, dw_gate_up, dw_down, dweights, None, None
 
 
 def _check_kinds(x: Any, w_gate_up: Any, w_down: Any, experts: Any, weights: Any) -> None:
