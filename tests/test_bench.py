@@ -375,6 +375,17 @@ def test_the_moe_rows_pass_their_checks(bench_models, monkeypatch):
     assert "moe.train: geometric mean 1.500" in lines
 
 
+def test_the_training_rows_pass_their_checks(bench_models, monkeypatch):
+    suites = [suite for suite in LAYERS if suite.startswith("training.")]
+    for suite in suites:
+        monkeypatch.setitem(LAYERS, suite, [(24, 32, 768)])
+    monkeypatch.setattr(models, "measure_layer", functools.partial(models.measure_layer, device="cpu"))
+    status, report, lines = bench_models("training")
+    assert status == 0 and not any(row["notes"] for row in report["models"]), lines
+    assert [x["name"] for x in report["model_summaries"]] == suites
+    assert list(report["models"][-1]["figures"]) == ["time over that of the plain GEMM"]
+
+
 def test_the_models_pass_their_checks(bench_models):
     status, report, lines = bench_models("models")
     *compared, emit = report["models"][:4]

@@ -13,8 +13,10 @@ if not _dynamo.has_recent_torch():
 from falchion.torch import flops  # noqa: F401
 from falchion.torch.backend import fusion_report
 from falchion.torch.convolutions import conv1d, conv_transpose2d
+from falchion.torch.cross_entropy import linear_cross_entropy
 from falchion.torch.experts import moe
 from falchion.torch.functional import conv2d, grouped_matmul, linear, matmul, mlp
+from falchion.torch.gated import GatedMLP, gated_mlp
 from falchion.torch.huggingface import transformers_experts
 from falchion.torch.modules import MLP, Conv2d, Linear
 from falchion.torch.quant_linear import QuantLinear, quantize_
@@ -25,14 +27,17 @@ if _torch.distributed.is_available():
 __all__ = [
     "MLP",
     "Conv2d",
+    "GatedMLP",
     "Linear",
     "QuantLinear",
     "conv1d",
     "conv2d",
     "conv_transpose2d",
     "fusion_report",
+    "gated_mlp",
     "grouped_matmul",
     "linear",
+    "linear_cross_entropy",
     "matmul",
     "mlp",
     "moe",

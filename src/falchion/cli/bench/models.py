@@ -45,6 +45,7 @@ class Workload(NamedTuple):
     tolerance: float  # For each element, beyond its own rounding, as a share of the typical element.
     parts: Mapping[str, Callable[[], object]] = {}  # Timed beside it. Our time over each one's is a figure.
     figures: Mapping[str, float] = {}
+    relative: float = 0  # What it may be off by as a share of itself, where a few elements are far larger.
 
 
 def with_gradients(layer: Callable[..., Tensor]) -> Callable[..., tuple[Tensor, ...]]:
@@ -158,7 +159,7 @@ def _measure(result: ModelResult, workload: Workload, may_decline: bool) -> None
         expected = as_tuple(workload.reference(*(array.float() for array in inputs[side.index])))
         tolerance = PEER_ROUNDOFF if is_peer else workload.tolerance
         for position, pair in enumerate(zip(as_tuple(side.result), expected, strict=True)):
-            compare(f"result {position}", *pair, relative=0, of_typical=tolerance)
+            compare(f"result {position}", *pair, relative=workload.relative, of_typical=tolerance)
 
     ours, launches = rotating(workload.ours), fl.stats().launches
     ours()

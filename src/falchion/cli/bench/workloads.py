@@ -23,6 +23,11 @@ _MOE = [(8192, 2048, 768, 128, 8), (24576, 1536, 256, 128, 8)]  # Tokens, hidden
 LAYERS: dict[str, Sequence[tuple[int, ...]]] = {
     "moe.forward": [*_MOE, (64, 2048, 768, 128, 8)],
     "moe.train": _MOE,
+    # Tokens, hidden size, and the first GEMM's N.
+    "training.gated": [(8192, 4096, 14336), (16384, 1024, 2816)],
+    "training.cross_entropy": [(8192, 4096, 128256), (8192, 2048, 128256)],
+    "training.derived": [(16384, 768, 3072), (8192, 4096, 16384)],
+    "training.qkv": [(8192, 4096, 6144)],
 }
 # Dense operations per SM per clock, in the order of TYPES, or None if the GPU has no instruction for the
 # type. GeForce cards have half the rate for floats on tensor cores.
