@@ -165,6 +165,43 @@ def test_grouped_fp8_scales(swap, kernel_device, rng):
         assert not got[ends[-1] :].any()
 
 
+def swiglu(accum):
+    gate, up = fl.split(accum, 2, -1)
+    return fl.silu(gate) * up
+
+
+def less_each_runs_maximum(accum):
+    runs = fl.reshape(accum, (*accum.shape[:-1], -1, 32))
+    return fl.reshape(runs - fl.max(runs, -1, keepdims=True), accum.shape)
+
+
+@pytest.mark.parametrize(
+    ("epilogue", "leading", "n", "rows"),
+    [(swiglu, (), 512, 128), (swiglu, (3,), 400, 128), (less_each_runs_maximum, (), 288, 1)],
+)
+def test_scaled_accumulators_can_be_split_and_reduced(epilogue, leading, n, rows, kernel_device, rng):
+    needs_hopper(kernel_device)
+    a, left = random_scaled(rng, kernel_device, "e4m3", (70, 256), (1, 128))
+    b, right = random_scaled(rng, kernel_device, "e4m3", (*leading, n, 256), (rows, 128))
+    function, groups = (fl.grouped_matmul, {"offsets": [9, 40, 70]}) if leading else (fl.matmul, {})
+    keywords = {"epilogue": epilogue, "out_dtype": np.float32, **groups}
+    explained = fl.explain(function, a, b.mT, **keywords, device=kernel_device)
+    assert not explained.program.copies and "BlockScales" in explained.source
+    got = to_numpy(function(a, b.mT, **keywords, device=kernel_device))
+    expected = function(left, right.swapaxes(-1, -2), **keywords, device="cpu")
+    np.testing.assert_allclose(got, expected, atol=2.0**-8 * abs(expected).max())
+
+
+def test_a_second_kernel_finds_the_scaled_accumulators_in_the_workspace(device, rng):
+    a, left = random_scaled(rng, device, "e4m3", (9, 128), (1, 128))
+    b, right = random_scaled(rng, device, "e4m3", (200, 128), (128, 128))
+    got = fl.matmul(
+        a, b.T, epilogue=lambda d: d - fl.max(d, -1, keepdims=True), out_dtype="f32", device=device
+    )
+    expected = left @ right.T - (left @ right.T).max(-1, keepdims=True)
+    np.testing.assert_allclose(to_numpy(got), expected, atol=2.0**-8 * abs(expected).max())
+
+
 @pytest.mark.parametrize(("leading", "family"), [((), None), ((3,), None), ((), "sm80")])
 def test_batches_of_fp8_scales_in_any_family(leading, family, device, rng):
     a, left = random_scaled(rng, device, "e4m3", (2, 3, 20, 256), (1, 128))

@@ -119,7 +119,8 @@ def _outline(kernel: Kernel, ragged_k: bool, ragged_rows: bool) -> Outline:
         includes = '#include "load/halves.cuh"\n' * kernel.loads_halves + includes
         if kernel.transform:
             includes += f"\n{transform_source(kernel.transform, kernel.tile[2])}"
-        parts += [includes, EntryPoint(kernel_name(kernel), "Config::threads", tuple(statements))]
+        resident = kernel.threads.resident if kernel.is_persistent else 1
+        parts += [includes, EntryPoint(kernel_name(kernel), "Config::threads", tuple(statements), resident)]
         finish = EntryPoint(
             _REDUCE, "finish_threads", (f"finish_cut_tiles<TileScheduler, Fusion{unit}>(p);",)
         )

@@ -12,11 +12,12 @@ class EntryPoint(NamedTuple):
     name: str
     threads: str  # A C++ constant.
     statements: tuple[str, ...]
+    resident: int = 1  # How many CTAs' registers must fit one SM.
 
     def text(self, macro: str) -> str:
         one, *more = self.statements
         body = "".join(f"\n  {line}" for line in self.statements) + "\n" if more else f" {one} "
-        return f"{macro}({self.name}, {self.threads}, 1) {{{body}}}"
+        return f"{macro}({self.name}, {self.threads}, {self.resident}) {{{body}}}"
 
 
 class Outline(NamedTuple):

@@ -15,7 +15,9 @@ def scale_span(traits: Traits, tile: tuple[int, ...], side: int) -> int:
     block = traits.operands[side].scale_block
     if block is None:
         return 0
-    span = math.gcd(block.rows, tile[side])
+    span, fold = math.gcd(block.rows, tile[side]), traits.epilogue.fold
+    if side and fold and fold.halves == "outer":  # A tile has the same columns of both halves.
+        span = math.gcd(span, tile[1] // 2, fold.runs * fold.width if block.rows else 0)
     starts_anywhere = block.rows and side == traits.grouped_side
     return 1 if starts_anywhere or span % _GRANULES[side] else span
 

@@ -1,5 +1,7 @@
 """Turns what a call computes into the GEMMs that kernels run. No config is involved yet."""
 
+from typing import cast
+
 from falchion.core.convolution import Convolution
 from falchion.core.problem import Problem, ProblemList
 from falchion.core.target import Target
@@ -16,14 +18,10 @@ def lower(problem: Problem | ProblemList, target: Target, family: str | None = N
     """`family` is the one that the call's config names, if any."""
     if isinstance(problem, ProblemList):
         return LoweredList(problem, target)
-    if problem.epilogue.graph.fold and (why := why_not_fused(problem)):
-        return deferred(problem, why, lambda storing: _lower(storing, target, family))
-    return _lower(problem, target, family)
-
-
-def _lower(problem: Problem, target: Target, family: str | None) -> Lowered:
-    if isinstance(problem.operation, Convolution):
-        return lower_convolution(problem, problem.operation, target)
     if family in (None, "sm90") and (scaled := lower_scaled(problem, target)):
         return scaled
+    if problem.epilogue.graph.fold and (why := why_not_fused(problem)):
+        return deferred(problem, why, lambda storing: cast(Lowered, lower(storing, target, family)))
+    if isinstance(problem.operation, Convolution):
+        return lower_convolution(problem, problem.operation, target)
     return Lowered(problem, target, [gemm_of(problem)], problem.scratch_bytes)

@@ -82,13 +82,13 @@ def gemm_of(problem: Problem) -> Gemm:
         a, b, epilogue = with_leading_axis(a), with_leading_axis(b), epilogue.mapped(with_leading_axis)
     n = b.shape[-1]
     if epilogue.graph.fold:
-        a, b, epilogue, n = _with_runs_as_batch(a, b, epilogue)
+        a, b, epilogue, n = with_runs_as_batch(a, b, epilogue)
     (*batch, m, k), (first, second) = a.shape, problem.prologues
     operands = Operand("a", a, first), Operand("b", b.transposed(), second and second.transposed())
     return Gemm(tuple(batch), m, n, k, *operands, epilogue, problem.precision, problem.bound, groups)
 
 
-def _with_runs_as_batch(a: Tensor, b: Tensor, epilogue: Epilogue) -> tuple[Tensor, Tensor, Epilogue, int]:
+def with_runs_as_batch(a: Tensor, b: Tensor, epilogue: Epilogue) -> tuple[Tensor, Tensor, Epilogue, int]:
     """The runs of columns become the last batch axis, along which A and B have extent 1. Also gives N."""
     graph, n, rank = epilogue.graph, b.shape[-1], len(a.shape)
     assert graph.fold
@@ -97,9 +97,14 @@ def _with_runs_as_batch(a: Tensor, b: Tensor, epilogue: Epilogue) -> tuple[Tenso
         fold = graph.fold._replace(halves="")
         graph = replace(graph, nodes=nodes, fold=fold)
         n = fold.runs * graph.pitch if n else 0
-    a, b = (with_leading_axis(x).permuted((*range(1, rank - 1), 0, rank - 1, rank)) for x in (a, b))
     epilogue = epilogue.mapped(lambda x: x.permuted((*range(rank - 2), rank - 1, rank - 2, rank)))
-    return a, b, epilogue._replace(graph=graph.with_axes_moved({-3: -2, -2: -3})), n
+    epilogue = epilogue._replace(graph=graph.with_axes_moved({-3: -2, -2: -3}))
+    return with_axis_of_runs(a), with_axis_of_runs(b), epilogue, n
+
+
+def with_axis_of_runs(x: Tensor) -> Tensor:
+    rank = len(x.shape)
+    return with_leading_axis(x).permuted((*range(1, rank - 1), 0, rank - 1, rank))
 
 
 def prologue_pass(problem: Problem, prologue: Prologue) -> Gemm:

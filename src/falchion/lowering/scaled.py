@@ -1,16 +1,19 @@
 """Lowers a product of block-scaled fp8 operands to a GEMM that scales its accumulators."""
 
+from collections.abc import Callable
 from dataclasses import replace
+from typing import Any
 
 from falchion.core.blocked import Blocked, Encoding
 from falchion.core.dtypes import F32, FP8
 from falchion.core.problem import MAX_EXTENT, Copy, Epilogue, Matmul, Problem
 from falchion.core.prologue import Prologue
 from falchion.core.target import Target
-from falchion.core.tensor import Tensor, Workspace
+from falchion.core.tensor import WORKSPACE, Tensor, Workspace
 from falchion.lowering.axes import merge_axes, with_leading_axis
+from falchion.lowering.folds import why_not_fused
 from falchion.lowering.gemm import Gemm, Operand
-from falchion.lowering.matmul import Lowered
+from falchion.lowering.matmul import Lowered, with_axis_of_runs, with_runs_as_batch
 from falchion.lowering.traits import ScaleBlock
 
 # The depth of one fp8 MMA, and so of the shortest K step.
@@ -19,27 +22,36 @@ MAX_BATCH_AXES = 3
 
 
 def lower_scaled(problem: Problem, target: Target) -> Lowered | None:
-    """None if the operands must be dequantised instead, as the problem's prologues say."""
+    """None if the operands must be dequantised instead, or the epilogue must be a second kernel."""
     matmul, (first, second) = problem.operation, problem.prologues
     if not (target.has_wgmma and isinstance(matmul, Matmul) and first and second and matmul.k):
         return None
     if not (_suits(first, matmul.a) and _suits(second.transposed(), matmul.b.transposed())):
         return None
-    if (matmul.groups and matmul.groups.axis == "k") or len(matmul.shape) > 2 + MAX_BATCH_AXES:
+    fold = problem.epilogue.graph.fold
+    if (matmul.groups and matmul.groups.axis == "k") or len(matmul.shape) + bool(fold) > 2 + MAX_BATCH_AXES:
         return None
 
-    # The dequantised operands come first in the workspace, and are never stored.
-    workspace = Workspace(problem.scratch_bytes if problem.copies_before or problem.copies_after else 0)
+    # The dequantised operands are never stored, so they need no workspace unless other arrays follow them.
+    is_shared = any(x.slot == WORKSPACE for x in problem.epilogue.arrays) or problem.copies_before
+    workspace = Workspace(problem.scratch_bytes if is_shared else 0)
     copies: list[Copy] = []
     a = _operand("a", first, matmul.a.shape, workspace, copies)
     b = _operand("b", second.transposed(), matmul.b.transposed().shape, workspace, copies)
     stored = matmul._replace(a=a.tensor, b=b.tensor.transposed())
-    problem, epilogue = problem._replace(operation=stored, prologues=(None, None)), problem.epilogue
-    if len(matmul.shape) > 2 and not matmul.groups:
+    problem, epilogue = (
+        problem._replace(operation=stored, prologues=(None, None), precision=None),
+        problem.epilogue,
+    )
+    if fold and why_not_fused(problem):
+        return None
+    if len(matmul.shape) > 2 and not (matmul.groups or fold):
         a, b, epilogue = _as_matrices(a, b, epilogue)
     if len(a.tensor.shape) == 2:
-        a, b = (Operand(x.name, with_leading_axis(x.tensor), scales=_leading(x.scales)) for x in (a, b))
-        epilogue = epilogue.mapped(with_leading_axis)
+        a, b, epilogue = *_mapped(with_leading_axis, a, b), epilogue.mapped(with_leading_axis)
+    if fold:
+        epilogue = with_runs_as_batch(a.tensor, b.tensor.transposed(), epilogue)[2]
+        a, b = _mapped(with_axis_of_runs, a, b)
     *batch, m, k = a.tensor.shape
     gemm = Gemm(tuple(batch), m, matmul.shape[-1], k, a, b, epilogue, None, problem.bound, matmul.groups)
     notes = ["an operand's scales are copied: they are applied as f32"] * bool(copies)
@@ -72,8 +84,9 @@ def _operand(
     return Operand(name, prologue.source.broadcast_to(shape), scales=scales.broadcast_to(shape))
 
 
-def _leading(scales: Blocked | None) -> Blocked | None:
-    return scales and scales.broadcast_to((1, *scales.shape))
+def _mapped(view: Callable[[Any], Any], a: Operand, b: Operand) -> tuple[Operand, Operand]:
+    a, b = (Operand(x.name, view(x.tensor), scales=x.scales and view(x.scales)) for x in (a, b))
+    return a, b
 
 
 def _as_matrices(a: Operand, b: Operand, epilogue: Epilogue) -> tuple[Operand, Operand, Epilogue]:

@@ -61,8 +61,12 @@ def check_activation(activation: Any) -> None:
         raise ArgumentError(f"activation is {activation!r}; expected None or one of {list(ACTIVATIONS)}")
 
 
+def value_and_slope(z: Any, activation: str | None) -> tuple[Any, Any]:
+    return (z, 1.0) if activation is None else ACTIVATIONS[activation](z)
+
+
 def activated(z: Any, activation: str | None) -> Any:
-    return z if activation is None else ACTIVATIONS[activation](z)[0]
+    return value_and_slope(z, activation)[0]
 
 
 def activated_by_torch(z: Any, activation: str | None) -> Any:

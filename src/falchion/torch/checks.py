@@ -1,5 +1,8 @@
 """What the operators ask of their tensors, beyond what a plain call does."""
 
+from collections.abc import Sequence
+from typing import Any
+
 from torch import Tensor
 
 from falchion.core.errors import ArgumentError, ArgumentTypeError
@@ -26,9 +29,15 @@ def check_layer(x: Tensor, weight: Tensor, bias: Tensor | None, outputs: int | N
 
 
 def check_linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> None:
-    if weight.dim() != 2 or x.shape[-1:] != weight.shape[1:]:
+    check_linear_shapes(x.shape, weight, None)
+    check_layer(x, weight, bias)
+
+
+def check_linear_shapes(x: Sequence[int], weight: Any, bias: Tensor | None) -> None:
+    if len(weight.shape) != 2 or tuple(x[-1:]) != tuple(weight.shape[1:]):
         raise ArgumentError(
-            f"x has shape {tuple(x.shape)} and weight has shape {tuple(weight.shape)}; "
+            f"x has shape {tuple(x)} and weight has shape {tuple(weight.shape)}; "
             "expected (..., inputs) and (outputs, inputs)"
         )
-    check_layer(x, weight, bias)
+    if bias is not None and tuple(bias.shape) != tuple(weight.shape[:1]):
+        raise ArgumentError(f"bias has shape {tuple(bias.shape)}; expected {tuple(weight.shape[:1])}")

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from falchion.arrays.encoded import Encoded
-from falchion.core.errors import ArgumentError, ArgumentTypeError
+from falchion.core.errors import ArgumentTypeError
 from falchion.ops.composite import PARTS, scaling_of, split_operands
 from falchion.ops.gathered import GatheredRows, with_rows
 from falchion.torch.checks import check_device
@@ -135,13 +135,3 @@ COMPOSITE_PRODUCT = define(
     lambda tensors, *others: [_Product.apply(others[-1], *tensors)],  # type: ignore[no-untyped-call]
     autocasts=False,
 )
-
-
-def check_composite_linear(x: Any, weight: Any, bias: Tensor | None) -> None:
-    if len(weight.shape) != 2 or tuple(x.shape[-1:]) != tuple(weight.shape[1:]):
-        raise ArgumentError(
-            f"x has shape {tuple(x.shape)} and weight has shape {tuple(weight.shape)}; "
-            "expected (..., inputs) and (outputs, inputs)"
-        )
-    if bias is not None and tuple(bias.shape) != tuple(weight.shape[:1]):
-        raise ArgumentError(f"bias has shape {tuple(bias.shape)}; expected {tuple(weight.shape[:1])}")

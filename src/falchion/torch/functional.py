@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from torch import Tensor
+from torch import Tensor, float32
 from torch.fx import Proxy
 
 from falchion.core.errors import ArgumentError, ArgumentTypeError
@@ -11,9 +11,10 @@ from falchion.fusion import functions as fl
 from falchion.fusion.parameters import call_by_name
 from falchion.ops.composite import Composite
 from falchion.ops.conv import Padding, Pair, rules
+from falchion.torch import fp8
 from falchion.torch.activations import check_activation
-from falchion.torch.checks import check_device, check_layer, check_linear
-from falchion.torch.composite import call_composite, check_composite_linear
+from falchion.torch.checks import check_device, check_layer, check_linear, check_linear_shapes
+from falchion.torch.composite import call_composite
 from falchion.torch.conv_ops import CONV2D
 from falchion.torch.linear_ops import LINEAR, MLP
 from falchion.torch.matmul_ops import GROUPED_MATMUL, MATMUL
@@ -62,17 +63,21 @@ def linear(
     *,
     epilogue: Epilogue = None,
     args: Args = None,
+    precision: str | None = None,
 ) -> Any:
     """`activation(x @ weight.T + bias)`, in one kernel. An epilogue is given that.
 
     activation  "relu", "gelu", "gelu_tanh", "silu", "sigmoid", "tanh" or None
+    precision   "fp8" multiplies in block-scaled fp8, for the gradients too
     """
     if activation is not None:
         check_activation(activation)
+    if precision is not None and fp8.is_fp8(precision):
+        return _linear_in_fp8(x, weight, bias, activation, epilogue, args)
     are_tensors = isinstance(x, Tensor) and isinstance(weight, Tensor) and isinstance(bias, _OPTIONAL)
     if not are_tensors and (isinstance(x, Composite) or isinstance(weight, Composite)):
         _check_tensors({"bias": bias}, ("bias",))
-        check_composite_linear(x, weight, bias)
+        check_linear_shapes(x.shape, weight, bias)
         return call_composite(
             "matmul", (x, weight.mT), bias, activation, epilogue, _checked_args(epilogue, args)
         )
@@ -85,6 +90,20 @@ def linear(
     return _custom("matmul", (x, weight.t()), bias, activation, epilogue, args, {})
 
 
+def _linear_in_fp8(x: Any, weight: Any, bias: Any, activation: Any, epilogue: Epilogue, args: Args) -> Any:
+    if tracer := _check_tensors({"x": x, "weight": weight, "bias": bias}, ("bias",)):
+        return _fx_node(tracer, linear, (x, weight, bias, activation), epilogue, args, precision="fp8")
+    x = fp8.checked_input(x, weight=weight, bias=bias)
+    check_linear_shapes(x.shape, weight, bias)
+    if not _checked_args(epilogue, args) and epilogue is None:
+        return fp8.linear(x, weight, bias, activation, x.dtype)
+    # The rest is the epilogue of a GEMM with K = 0, whose gradient is derived.
+    empty = x.new_empty(*x.shape[:-1], 0), x.new_empty(0, len(weight))
+    return _custom(
+        "matmul", empty, fp8.linear(x, weight, bias, None, float32), activation, epilogue, args, {}
+    )
+
+
 def mlp(
     x: Tensor,
     w1: Tensor,
@@ -92,14 +111,21 @@ def mlp(
     w2: Tensor,
     b2: Tensor | None,
     activation: str | None = "gelu_tanh",
+    *,
+    precision: str | None = None,
 ) -> Any:
-    """`linear(linear(x, w1, b1, activation), w2, b2)`.
+    """`linear(linear(x, w1, b1, activation), w2, b2)`, both with the `precision`.
 
     The activation's backward and b1's gradient are fused into the GEMM that gives the hidden gradient.
     """
     check_activation(activation)
     if tracer := _check_tensors({"x": x, "w1": w1, "b1": b1, "w2": w2, "b2": b2}, ("b1", "b2")):
-        return _fx_node(tracer, mlp, (x, w1, b1, w2, b2, activation))
+        return _fx_node(tracer, mlp, (x, w1, b1, w2, b2, activation), precision=precision)
+    if precision is not None and fp8.is_fp8(precision):
+        x = fp8.checked_input(x, w1=w1, b1=b1, w2=w2, b2=b2)
+        check_linear_shapes(x.shape, w1, b1)
+        check_linear_shapes((*x.shape[:-1], len(w1)), w2, b2)
+        return fp8.mlp(x, w1, b1, w2, b2, activation)
     return MLP(x, w1, b1, w2, b2, activation)
 
 
@@ -160,14 +186,16 @@ def _check_tensors(tensors: dict[str, Any], optional: tuple[str, ...] = ()) -> A
     return None
 
 
-def _fx_node(tracer: Any, function: Any, given: Any, epilogue: Epilogue = None, args: Args = None) -> Any:
+def _fx_node(
+    tracer: Any, function: Any, given: Any, epilogue: Epilogue = None, args: Args = None, **keywords: Any
+) -> Any:
     """The whole call is one node. A node's arguments cannot hold a function, so its target does."""
 
     def with_epilogue(*given: Any, args: Args) -> Any:
-        return function(*given, epilogue=epilogue, args=args)
+        return function(*given, epilogue=epilogue, args=args, **keywords)
 
     if epilogue is None and not args:
-        return tracer.create_proxy("call_function", function, given, {})
+        return tracer.create_proxy("call_function", function, given, keywords)
     return tracer.create_proxy("call_function", with_epilogue, given, {"args": args})
 
 

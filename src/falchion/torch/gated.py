@@ -6,7 +6,8 @@ import torch
 from torch import Tensor
 
 from falchion.core.errors import ArgumentError, ArgumentTypeError
-from falchion.torch.activations import ACTIVATIONS, activated_by_torch, check_activation
+from falchion.torch import fp8
+from falchion.torch.activations import activated, activated_by_torch, check_activation, value_and_slope
 from falchion.torch.checks import check_device
 from falchion.torch.functional import _check_tensors, _fx_node, linear, matmul
 from falchion.torch.gradients import check_first_order, kept
@@ -15,12 +16,22 @@ from falchion.torch.registry import autocast
 
 
 def gated_mlp(
-    x: Tensor, w_gate: Tensor, w_up: Tensor, w_down: Tensor, activation: str | None = "silu"
+    x: Tensor,
+    w_gate: Tensor,
+    w_up: Tensor,
+    w_down: Tensor,
+    activation: str | None = "silu",
+    *,
+    precision: str | None = None,
 ) -> Any:
     """`(activation(x @ w_gate.T) * (x @ w_up.T)) @ w_down.T`: SwiGLU by default, and GEGLU with "gelu"."""
     check_activation(activation)
     if tracer := _check_tensors({"x": x, "w_gate": w_gate, "w_up": w_up, "w_down": w_down}):
-        return _fx_node(tracer, gated_mlp, (x, w_gate, w_up, w_down, activation))
+        return _fx_node(tracer, gated_mlp, (x, w_gate, w_up, w_down, activation), precision=precision)
+    if fp8.is_fp8(precision):
+        x = fp8.checked_input(x, w_gate=w_gate, w_up=w_up, w_down=w_down)
+        _check_shapes(x, w_gate, w_up, w_down)
+        return fp8.gated_mlp(x, w_gate, w_up, w_down, activation)
     x, w_gate, w_up, w_down = autocast(x, w_gate, w_up, w_down)
     _check(x, w_gate, w_up, w_down)
     if torch.is_grad_enabled() and (x.requires_grad or w_gate.requires_grad or w_up.requires_grad):
@@ -37,6 +48,10 @@ def _check(x: Tensor, w_gate: Tensor, w_up: Tensor, w_down: Tensor) -> None:
                 f"x has type {x.dtype} and {name} has type {w.dtype}; "
                 "expected one floating type of 16 bits or more"
             )
+    _check_shapes(x, w_gate, w_up, w_down)
+
+
+def _check_shapes(x: Tensor, w_gate: Tensor, w_up: Tensor, w_down: Tensor) -> None:
     fits = w_gate.dim() == 2 and x.shape[-1:] == w_gate.shape[1:] and w_up.shape == w_gate.shape
     if not fits or w_down.shape[1:] != w_gate.shape[:1]:
         raise ArgumentError(
@@ -53,18 +68,14 @@ def _plus(accum: Any, earlier: Any) -> Any:
     return accum + earlier
 
 
-def _identity(z: Any) -> tuple[Any, Any]:
-    return z, 1.0
-
-
 class _GatedMlp(torch.autograd.Function):
     """Saves only `gate` and `up`. The backward epilogue computes the hidden values again."""
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, w_gate: Tensor, w_up: Tensor, w_down: Tensor, activation: Any) -> Any:
-        function, gate = ACTIVATIONS.get(activation, _identity), linear(x, w_gate)
+        gate = linear(x, w_gate)
         up, hidden = linear(
-            x, w_up, epilogue=lambda up, gate: (up, function(gate)[0] * up), args={"gate": gate}
+            x, w_up, epilogue=lambda up, gate: (up, activated(gate, activation) * up), args={"gate": gate}
         )
         ctx.save_for_backward(kept(x, any(ctx.needs_input_grad[1:3])), w_gate, w_up, w_down, gate, up)
         ctx.activation = activation
@@ -75,10 +86,10 @@ class _GatedMlp(torch.autograd.Function):
         check_first_order("gated_mlp")
         x, w_gate, w_up, w_down, gate, up = ctx.saved_tensors
         for_x, for_gate, for_up, for_down = ctx.needs_input_grad[:4]
-        function = ACTIVATIONS.get(ctx.activation, _identity)
+        activation = ctx.activation
 
         def epilogue(dhidden: Any, gate: Any, up: Any) -> Any:
-            value, slope = function(gate)
+            value, slope = value_and_slope(gate, activation)
             results = dhidden * up * slope, dhidden * value
             return (*results, value * up) if for_down else results
 
@@ -105,20 +116,24 @@ class GatedMLP(torch.nn.Module):
         inner: int,
         *,
         activation: str | None = "silu",
+        precision: str | None = None,
         device: Any = None,
         dtype: torch.dtype | None = None,
     ) -> None:
         check_activation(activation)
         super().__init__()
         self.activation = activation
-        self.gate_proj = Linear(hidden, inner, False, device, dtype)
-        self.up_proj = Linear(hidden, inner, False, device, dtype)
-        self.down_proj = Linear(inner, hidden, False, device, dtype)
+        self.gate_proj = Linear(hidden, inner, False, device, dtype, precision=precision)
+        self.up_proj = Linear(hidden, inner, False, device, dtype, precision=precision)
+        self.down_proj = Linear(inner, hidden, False, device, dtype, precision=precision)
 
     def forward(self, input: Tensor) -> Any:
         gate, up, down = layers = self.gate_proj, self.up_proj, self.down_proj
-        if all(_is_plain(layer) and layer.bias is None and layer.activation is None for layer in layers):
-            return gated_mlp(input, gate.weight, up.weight, down.weight, self.activation)
+        are_plain = all(_is_plain(x) and x.bias is None and x.activation is None for x in layers)
+        if are_plain and gate.precision == up.precision == down.precision:
+            return gated_mlp(
+                input, gate.weight, up.weight, down.weight, self.activation, precision=up.precision
+            )
         return down(activated_by_torch(gate(input), self.activation) * up(input))
 
     def extra_repr(self) -> str:

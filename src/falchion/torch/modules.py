@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from falchion.torch.activations import activated_by_torch, check_activation
+from falchion.torch.fp8 import is_fp8
 from falchion.torch.functional import conv2d, linear, mlp
 
 
@@ -25,10 +26,26 @@ class _Activated(torch.nn.Module):
 
 
 class Linear(_Activated, torch.nn.Linear):
-    """`torch.nn.Linear`, and then an activation."""
+    """`torch.nn.Linear`, and then an activation. `precision` is as in `linear`."""
+
+    precision: str | None = None
+
+    def __init__(
+        self,
+        *args: Any,
+        activation: str | None = None,
+        device: Any = None,
+        precision: str | None = None,
+        **keywords: Any,
+    ) -> None:
+        super().__init__(*args, activation=activation, device=device, **keywords)
+        self.precision = "fp8" if is_fp8(precision) else None
 
     def forward(self, input: Tensor) -> Any:
-        return linear(input, self.weight, self.bias, self.activation)
+        return linear(input, self.weight, self.bias, self.activation, precision=self.precision)
+
+    def extra_repr(self) -> str:
+        return super().extra_repr() + (f", precision={self.precision}" if self.precision else "")
 
 
 class Conv2d(_Activated, torch.nn.Conv2d):
@@ -57,22 +74,26 @@ class MLP(torch.nn.Module):
         dtype: torch.dtype | None = None,
         *,
         activation: str | None = "gelu_tanh",
+        precision: str | None = None,
     ) -> None:
         check_activation(activation)
         super().__init__()
         self.activation = activation  # Not fc1's: an adapter on fc1 must be added before it.
         out_features = in_features if out_features is None else out_features
-        self.fc1 = Linear(in_features, hidden_features, bias, device, dtype)
-        self.fc2 = Linear(hidden_features, out_features, bias, device, dtype)
+        self.fc1 = Linear(in_features, hidden_features, bias, device, dtype, precision=precision)
+        self.fc2 = Linear(hidden_features, out_features, bias, device, dtype, precision=precision)
 
     def forward(self, input: Tensor) -> Any:
         first, second = self.fc1, self.fc2
         own = getattr(first, "activation", None)  # If fc1 has been given one, it replaces the MLP's.
         if not _is_plain(first):
             return second(first(input) if own else activated_by_torch(first(input), self.activation))
-        if _is_plain(second) and second.activation is None:
-            return mlp(input, first.weight, first.bias, second.weight, second.bias, own or self.activation)
-        return second(linear(input, first.weight, first.bias, own or self.activation))
+        activation, precision = own or self.activation, first.precision
+        if _is_plain(second) and second.activation is None and second.precision == precision:
+            return mlp(
+                input, first.weight, first.bias, second.weight, second.bias, activation, precision=precision
+            )
+        return second(linear(input, first.weight, first.bias, activation, precision=precision))
 
     def extra_repr(self) -> str:
         return f"activation={self.activation}"

@@ -9,6 +9,7 @@ from falchion.codegen.halo import block_members, halo_side
 from falchion.codegen.kernel import (
     MAX_STAGES,
     STREAM_K_REGISTERS,
+    TRANSFORM_DEPTH,
     WORKING_REGISTERS,
     Kernel,
     Sides,
@@ -42,6 +43,8 @@ MAX_TRANSPOSING_ACCUMULATORS = 160
 GATHERING_REGISTERS = {1: 255, 2: 224, 3: 152, 4: 104}
 # And one that loads block scales.
 SCALING_REGISTERS = {1: 255, 2: 232, 3: 152}
+# Two CTAs with narrow transforms share an SM, so that one's start and epilogue overlap the other's mainloop.
+SHARING_REGISTERS = {1: 128, 2: 104}
 # For the cost model: 16-bit multiply-adds in a clock of one SM,
 MULTIPLY_ADDS = 2120.0
 # and what promoting fp8 accumulators costs when no other warpgroup multiplies meanwhile.
@@ -181,7 +184,9 @@ class Sm90(Kernel):
         require(n % 8 == 0 and n <= 256, tile, "sm90 takes an N that is a multiple of 8, up to 256")
         suits_int8 = n <= 32 or n % 16 == 0
         require(dtype not in INT8 or suits_int8, tile, "above 32, int8 takes multiples of 16 for N")
-        require(k * dtype.size in (32, 64, 128, 256), tile, "sm90 takes 32, 64, 128 or 256 bytes along K")
+        is_deep = self.transform and k == 2 * TRANSFORM_DEPTH
+        suits_depth = k * dtype.size in (32, 64, 128, 256) or bool(is_deep)
+        require(suits_depth, tile, "sm90 takes 32, 64, 128 or 256 bytes along K")
         require(not promotes or k <= 128, tile, "fp8 accumulators are promoted at least every 128 of K")
         depth = self.traits.scale_depth
         require(depth % k == 0, tile, f"K must divide {depth}, so that a step has one scale for each row")
@@ -191,7 +196,10 @@ class Sm90(Kernel):
         needed = (rows // 64 + promotes) * n // 2
         # What setmaxnreg can give, once the producer has kept its own.
         registers = {1: 255, 2: 240, 3: 160, 4: 112}[consumers]
-        if self._transposes(0) or self._transposes(1):
+        resident = 2 if self.transform and consumers <= 2 and n <= 64 and not self.traits.has_gather else 1
+        if resident > 1:
+            registers = SHARING_REGISTERS[consumers]
+        elif self._transposes(0) or self._transposes(1):
             registers = TRANSPOSING_REGISTERS[consumers]
         elif self.traits.has_gather:
             registers = GATHERING_REGISTERS[consumers]
@@ -201,7 +209,7 @@ class Sm90(Kernel):
         require(needed <= free, tile, f"its accumulators need {needed} registers, and {free} are free")
         # ptxas also wants one wgmma to fit in the registers that a thread starts with.
         require(consumers < 3 or n <= 200, tile, "with a cooperative M of 192, N can be at most 200")
-        return Threads(128 * (consumers + 1), 4 * consumers, rows // 4, n, needed, registers, 1)
+        return Threads(128 * (consumers + 1), 4 * consumers, rows // 4, n, needed, registers, resident)
 
     def _widest_chunk(self, kept_registers: int = 0) -> int:
         own = STREAM_K_REGISTERS * bool(self.config.stream_k and self.traits.patches)
@@ -371,11 +379,13 @@ class Sm90(Kernel):
         halo, scaled = halo_side(self), "ab" * bool(self.traits.scale_depth)
         return {
             **{f"{x}_scale_span": scale_span(self.traits, self.tile, side) for side, x in enumerate(scaled)},
+            **({"loads_halves": self.loads_halves} if scaled else {}),
             **({} if halo is None else {f"{'ab'[halo]}_widest_box": 0}),
             **({"k_alignment": 1} if self.traits.grouped_axis else {}),
             **({"ragged_rows": ragged_rows} if self.has_gather else {}),
             "pingpong": self.pingpong,
             "promotes": self.promotes,
+            "resident": self.threads.resident,
             "consumers": self.threads.mma_warps // 4,
             "consumer_registers": self.threads.registers,
             **({"warp_exchange_bytes": self._warp_exchange_bytes} if self.most_cluster_slices else {}),

@@ -17,7 +17,8 @@ constexpr int strips = consumer_rows / 64;  // A wgmma covers 64 rows, 16 in eac
 using Strip = Sum[Config::tile_n / 2];
 
 // A CTA starts with the register file divided evenly among its threads, in multiples of 8.
-constexpr int block_registers = 512 / (Config::consumers + 1) / 8 * 8 * (Config::consumers + 1);
+constexpr int block_registers =
+    512 / Config::resident / (Config::consumers + 1) / 8 * 8 * (Config::consumers + 1);
 constexpr int producer_registers = block_registers - Config::consumers * Config::consumer_registers;
 
 template <class Tile>
@@ -111,15 +112,15 @@ FL_DEVICE void accumulate_promoted(const Params& p, Strip (&accum)[strips], Pipe
   turns.pass();
 }
 
-// The mainloop with a fused prologue, which converts A in registers. Each step has two halves: one is
-// converted while the tensor cores multiply the other.
+// The mainloop with a fused prologue, which converts A in registers. Each step has an even number of parts:
+// one is converted while the tensor cores multiply the one before.
 template <class Transform, class Parameters, class B = Config::B>
 FL_DEVICE void accumulate_transformed(Strip (&all_accum)[strips], Pipeline& pipeline, const Parameters& p,
                                       const Work& work, int warp_row) {
   using Wgmma = hw::RegisterWgmma<Config::tile_n, B, TileB::mn_major>;
   Strip& accum = all_accum[0];  // This mainloop has one strip.
   clear(all_accum);
-  constexpr int slices = Config::tile_k / 32;  // Slices of 16 along K in each half.
+  constexpr int slices = lesser(Config::tile_k / 32, 4);  // Slices of 16 along K in each part.
   const int row = warp_row + u32(hw::lane_index()) / 4;
   const u32 place = Transform::Pair::place_of(row);
   Position at = work.tile.moved(row, 0);
@@ -135,16 +136,16 @@ FL_DEVICE void accumulate_transformed(Strip (&all_accum)[strips], Pipeline& pipe
     transform.step(p, k);
     const u64 b = hw::opaque(descriptor<TileB>(stage + b_offset));
     FL_UNROLL
-    for (int part = 0; part < 2; ++part) {
-      transform_slices(a[part], transform, p, stage, place, 0, k, 16 * slices * part);
+    for (int part = 0; part < Config::tile_k / 16 / slices; ++part) {
+      transform_slices(a[part % 2], transform, p, stage, place, 0, k, 16 * slices * part);
       FL_UNROLL
-      for (int s = 0; s < slices; ++s) hw::pin_registers(a[part][s]);
+      for (int s = 0; s < slices; ++s) hw::pin_registers(a[part % 2][s]);
       hw::wgmma_fence();
       FL_UNROLL
       for (int s = 0; s < slices; ++s)
-        Wgmma::multiply(accum, a[part][s], b + TileB::at(0, 16 * (slices * part + s)) / 16);
+        Wgmma::multiply(accum, a[part % 2][s], b + TileB::at(0, 16 * (slices * part + s)) / 16);
       hw::wgmma_commit();
-      hw::wgmma_wait<1>();  // The other half's registers are free again.
+      hw::wgmma_wait<1>();  // The other part's registers are free again.
       if (part == 0 && step > 0) pipeline.release(previous);
     }
     previous = pipeline.stage;

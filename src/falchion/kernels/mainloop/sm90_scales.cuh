@@ -35,18 +35,21 @@ template <class Scheduler, class Operand, class Array>
 FL_DEVICE void load_scales(const Params& p, const Array& array) {
   constexpr bool is_a = same<Operand, OperandA>;
   constexpr int span = is_a ? RowScales::span : ColumnScales::span;
-  constexpr int count = is_a ? RowScales::count : ColumnScales::count, own = (count + 31) / 32;
+  constexpr int count = is_a ? RowScales::count : ColumnScales::count, per_lane = (count + 31) / 32;
   const int lane = hw::lane_index();
   if (hw::thread_index() / 32 != (is_a ? 2 : 3) || lane >= count) return;
   Pipeline pipeline = {hw::shared_base()};
   Scheduler scheduler(p, /* whole_warp */ false);
   hw::await_earlier_kernels();
   for (Work work; scheduler.next(p.schedule, work);) {
-    int offsets[own];
+    int offsets[per_lane];
     FL_UNROLL
-    for (int i = 0; i < own; ++i) {
+    for (int i = 0; i < per_lane; ++i) {
       Position at = work.tile;
-      at.row = lesser(Operand::start(work.tile) + (32 * i + lane) * span, (is_a ? p.m : p.n) - 1);
+      constexpr int half = Config::tile_n / 2;
+      const int start = Operand::start(work.tile), own = (32 * i + lane) * span;
+      at.row = !is_a && Config::loads_halves ? start / 2 + own % half + own / half * (p.n / 2) : start + own;
+      at.row = lesser(at.row, (is_a ? p.m : p.n) - 1);
       at.column = 0;
       offsets[i] = int(address_of(array, at) - array.data);
     }
@@ -58,7 +61,7 @@ FL_DEVICE void load_scales(const Params& p, const Array& array) {
       const u32 to = record + (is_a ? RowScales::offset : ColumnScales::offset) + 4 * lane;
       pipeline.wait_until_empty();
       FL_UNROLL
-      for (int i = 0; i < own; ++i)
+      for (int i = 0; i < per_lane; ++i)
         if (32 * i + lane < count) hw::copy_word_async(to + 128 * i, array.data + (offsets[i] + along_k));
       hw::barrier_arrive_after_copies(record);
       pipeline.advance();
