@@ -15,7 +15,7 @@ LAYERS = [
     ["devices"],
     ["arrays", "tuner"],
     ["ops"],
-    ["plans", "torch"],
+    ["jax", "plans", "torch"],
     ["emit", "epilogue", "op", "swizzle"],
     ["__init__"],
     ["cli", "compat"],

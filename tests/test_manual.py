@@ -137,10 +137,12 @@ def first_cells(text):
     return re.findall(r"^\| `(.*?)`", text, re.MULTILINE)
 
 
-@pytest.mark.parametrize("name", ["falchion", "falchion.torch", "falchion.emit", "falchion.compat"])
+@pytest.mark.parametrize(
+    "name", ["falchion", "falchion.torch", "falchion.jax", "falchion.emit", "falchion.compat"]
+)
 def test_the_reference_has_every_public_name_and_no_other(name):
-    if name == "falchion.torch":
-        pytest.importorskip("torch")
+    if name in ("falchion.torch", "falchion.jax"):
+        pytest.importorskip(name.removeprefix("falchion."))
     module = importlib.import_module(name)
     section = text_of("docs/reference.md").split(f"\n## `{name}`\n")[1].split("\n## ")[0]
     entries = [re.findall(r"\w+", cell) for cell in first_cells(section)]

@@ -74,6 +74,7 @@ def _add_to_graph(*call: _typing.Any) -> _typing.Any:
 _dispatch.add_to_graph = _add_to_graph
 
 if _typing.TYPE_CHECKING:
+    from falchion import jax as jax
     from falchion import torch as torch
 else:
     # What is imported above, without the internal packages that importing it has added here.
@@ -81,7 +82,7 @@ else:
     __all__ += ["__version__", "emit", "epilogue", "op", "swizzle"]
 
     def __getattr__(name):
-        """`fl.torch` imports PyTorch, so it waits until it is used."""
-        if name == "torch":
-            return _importlib.import_module("falchion.torch")
+        """`fl.torch` and `fl.jax` import their frameworks, so they wait until they are used."""
+        if name in ("torch", "jax"):
+            return _importlib.import_module(f"falchion.{name}")
         raise AttributeError(f"module 'falchion' has no attribute {name!r}")

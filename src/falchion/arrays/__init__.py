@@ -26,7 +26,7 @@ _KINDS: dict[tuple[str, str], Callable[[], Kind]] = {
 }
 _REFUSED = {
     ("numpy", "MaskedArray"): "it has a mask",
-    ("jax", "Tracer"): "it has no memory inside jax.jit, grad or vmap",
+    ("jax", "Tracer"): "it has no memory inside jax.jit, grad or vmap, where the functions of fl.jax work",
 }
 
 READERS: dict[type, Callable[[Any, int | None], Reading]] = {}

@@ -68,6 +68,11 @@ def _open(capsule: object) -> tuple[_Tensor, int]:
     raise ArgumentTypeError(f"its capsule is not an unused one of DLPack {VERSION[0]} or earlier")
 
 
+def address_of(capsule: object) -> int:
+    tensor, _ = _open(capsule)
+    return int(tensor.data + tensor.byte_offset)
+
+
 def read_capsule(capsule: object) -> tuple[int, Layout]:
     tensor, flags = _open(capsule)
     if tensor.device_type not in (CPU, CUDA, CUDA_HOST, CUDA_MANAGED):

@@ -43,12 +43,7 @@ class _Fused(torch.autograd.Function):
             results = FUSED_FORWARD(tensors, *others, wanted) if saved else fused(tensors, *others)
 
         arrays = dict(zip((*plan.names, *saved), (*tensors, *results[count:]), strict=True))
-        needed = {plan.operands[1 - side] for side in wanted if side < 2}
-        try:
-            needed |= plan.inputs_of(plan.backward(plan.gradient.differentiable))
-        except ArgumentError:  # A backward pass through fewer results may be within the limits.
-            needed = set(arrays)
-        ctx.names = [name for name in arrays if name in needed]
+        ctx.names = plan.to_keep()
         ctx.save_for_backward(*[arrays[name] for name in ctx.names])
         ctx.set_materialize_grads(False)
         ctx.mark_non_differentiable(*[x for x in results[:count] if not x.is_floating_point()])

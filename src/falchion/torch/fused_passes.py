@@ -21,10 +21,11 @@ from falchion.fusion.recipe import record
 from falchion.fusion.tracer import Pretraced
 from falchion.fusion.views import View
 from falchion.ops.dispatch import MAX_PREPARED_CALLS
+from falchion.ops.gradients import as_argument, empty_shapes
 from falchion.torch.fake import Invocation, fake_results
 from falchion.torch.fused_plan import Plan, plan_of
 from falchion.torch.registry import define
-from falchion.torch.scatter import scattered, sums_by_group, sums_by_index
+from falchion.torch.scatter import TorchScatter
 from falchion.torch.sites import CallSite
 from falchion.torch.stored_calls import run_fused
 
@@ -34,10 +35,7 @@ REQUEST_VERSION = 1
 
 
 def _arguments(plan: Plan, epilogue: Pretraced, arrays: Sequence[Tensor], scalars: Sequence[Any]) -> Any:
-    args: dict[str, Any] = dict(zip(epilogue.names, arrays, strict=True))
-    for name, x in args.items():
-        if name[0] == "%" and x.ndim in (1, 3):  # It would be taken for a value per channel, or per group.
-            args[name] = x[None]
+    args = {name: as_argument(name, x) for name, x in zip(epilogue.names, arrays, strict=True)}
     return {"epilogue": epilogue, "args": args | dict(zip(plan.scalar_names, scalars, strict=True))}
 
 
@@ -51,11 +49,10 @@ def _with_gemm(*given: Any, scalars: Sequence[Any] = ()) -> Invocation:
 
 @CallSite
 def _without_gemm(*given: Any, scalars: Sequence[Any] = ()) -> Invocation:
-    """A GEMM with K = 0 runs only its epilogue. Any float tensor can stand for its operands."""
-    like, _, *tensors, plan, epilogue, (*batch, m, n) = given
+    """Any float tensor can stand for the empty operands."""
+    like, _, *tensors, plan, epilogue, shape = given
     offsets = [tensors.pop(0)] if plan.gradient.splits_m else []
-    shapes = (*batch, m, 0), (*[len(x) for x in offsets], 0, n)
-    a, b = [like.new_empty(shape) for shape in shapes]
+    a, b = map(like.new_empty, empty_shapes(shape, offsets))
     keywords = _arguments(plan, epilogue, tensors, scalars)
     return Invocation(plan.operation if offsets else "matmul", a, b, *offsets, precision=None, **keywords)
 
@@ -180,17 +177,12 @@ def run_backward(tensors: list[Tensor], bools: Any, ints: Any, floats: Any, size
         arrays.update(zip(step.outputs, results, strict=True))
     gradients: dict[str, Tensor] = {}
     for name in request.targets:
-        (dtype, shape), terms = forms[name], []
-        if source := backward.aliases.get(name):  # A size that depends on data has turned out to be 1.
-            terms.append((arrays | gradients)[source].reshape(shape).clone())
-        for output, views, index in backward.parts.get(name, ()):
-            x = arrays[output]
-            if index:
-                x = sums_by_index(x, arrays[index], shape[0])
-            elif plan.gradient.splits_m and name != ACCUM:
-                x = sums_by_group(x, views[0][0], arrays["%offsets"], len(shape) == 3 and shape[0] > 1)
-            terms.append(scattered(x, views).reshape(shape))
-        total = sum(terms[1:], terms[0]) if terms else tensors[0].new_zeros(shape, dtype=dtype)
+        dtype, shape = forms[name]
+        total = plan.total(backward, name, shape, arrays | gradients, TorchScatter())
+        if total is None:
+            total = tensors[0].new_zeros(shape, dtype=dtype)
+        elif name in backward.aliases:  # A size that depends on data has turned out to be 1.
+            total = total.clone()
         total = total.to(dtype).contiguous(memory_format=_order(plan, shape))
         # An operator's results must not share memory.
         is_shared = any(x.data_ptr() == total.data_ptr() for x in gradients.values())

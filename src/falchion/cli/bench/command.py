@@ -70,7 +70,7 @@ def _seconds(text: str) -> float:
 
 
 def run(options: argparse.Namespace) -> int:
-    names = [name for name in options.what if name not in ("host", "tuning", *MODELS)]
+    names = [name for name in options.what if name not in ("host", "tuning", "jax", *MODELS)]
     names = [name for name in names if not (select_models([name]) or select_layers([name]))]
     rows = select(names, options.seed, layout=options.layout, type=options.type, epilogue=options.epilogue)
     forced = Config(**{field.name: getattr(options, field.name, None) for field in fields(Config)})

@@ -233,9 +233,21 @@ def tuning(figures: dict[str, Any]) -> Iterator[str]:
     yield f"{compiles:.0f} compiles while M goes from 1 to 4096 at N = K = 4096"
 
 
+def jitted(figures: dict[str, Any], mlp: tuple[int, int, int] = (8192, 1024, 4096)) -> Iterator[str]:
+    os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # PyTorch needs some of the memory.
+    try:
+        from falchion.cli.bench import jax_steps
+    except ImportError as error:
+        raise fl.DeviceError(f"{error}\nFix: pip install jax[cuda13]") from error
+    label = "a jitted MLP of {} x {} x {}, forward and backward".format(*mlp)
+    yield _record(figures, "mlp", label, "XLA", *jax_steps.mlp(*mlp))
+    yield _record(figures, "small_matmul", "a small jitted matmul", "jnp.dot", *jax_steps.small_matmul(_SIDE))
+
+
 PARTS: dict[str, list[Callable[[dict[str, Any]], Iterator[str]]]] = {
     "host": [repeated_call, compiled_layer, eager_linear, plan_run, first_call, lists, new_sizes],
     "tuning": [tuning],
+    "jax": [jitted],
 }
 
 

@@ -154,7 +154,9 @@ def select_layers(names: Sequence[str]) -> list[tuple[str, tuple[int, ...]]]:
 def choices() -> str:
     """All that the command can measure."""
     models = ["models", *MODELS, "models.whole", *select_models(["models"]), "models.first_step"]
-    return ", ".join(["gemm", "conv", *suites(), *LAYERS, *models, "host", "tuning", "MxNxK or BxMxNxK"])
+    return ", ".join(
+        ["gemm", "conv", *suites(), *LAYERS, *models, "host", "tuning", "jax", "MxNxK or BxMxNxK"]
+    )
 
 
 def _random_suites(seed: int) -> dict[str, list[Row]]:
