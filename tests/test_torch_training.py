@@ -31,6 +31,50 @@ class Transformer(nn.Module):
         return self.head(x + self.mlp(self.norms[1](x))).mT
 
 
+class Llama(nn.Module):
+    """Two blocks. Ours have the norm and the rotary embedding of each head in an epilogue."""
+
+    def __init__(self, ours):
+        super().__init__()
+        self.ours, self.words, self.norm = ours, nn.Embedding(19, 32), nn.RMSNorm(32)
+        self.blocks = nn.ModuleList(
+            nn.ModuleList([nn.RMSNorm(32), nn.Linear(32, 96), nn.RMSNorm(32), fl.torch.GatedMLP(32, 56)])
+            for _ in range(2)
+        )
+        self.gains, self.head = nn.Parameter(torch.ones(2, 6, 16)), nn.Linear(32, 19, bias=False)
+        self.angles = torch.arange(6)[:, None, None] * 0.5 ** torch.arange(8)
+
+    def forward(self, tokens, target):
+        x = self.words(tokens)
+        for (first_norm, qkv, second_norm, mlp), gain in zip(self.blocks, self.gains, strict=True):
+            args = {"gain": gain, "angles": self.angles * (torch.arange(6) < 4)[:, None]}  # V is not rotated.
+            if self.ours:
+                heads = fl.torch.linear(first_norm(x), qkv.weight, qkv.bias, epilogue=rotary, args=args)
+            else:
+                heads = rotary_by_torch(qkv(first_norm(x)), **args)
+            attended = F.scaled_dot_product_attention(*heads.transpose(1, 2).chunk(3, 1), is_causal=True)
+            x = x + attended.transpose(1, 2).flatten(2)
+            h, (gate, up, down) = second_norm(x), [layer.weight for layer in mlp.children()]
+            x = x + (mlp(h) if self.ours else (F.silu(h @ gate.T) * (h @ up.T)) @ down.T)
+        if self.ours:
+            return fl.torch.linear_cross_entropy(self.norm(x), self.head.weight, target)
+        return F.cross_entropy(self.head(self.norm(x)).mT, target)
+
+
+def rotary(accum, gain, angles):
+    heads = fl.reshape(accum, (*accum.shape[:2], 6, 16))
+    u, v = fl.split(heads * fl.rsqrt(fl.sum(heads * heads, -1, True) / 16 + 1e-6) * gain, 2, -1)
+    return fl.concatenate(
+        [u * fl.cos(angles) - v * fl.sin(angles), v * fl.cos(angles) + u * fl.sin(angles)], -1
+    )
+
+
+def rotary_by_torch(z, gain, angles):
+    halves = (F.rms_norm(z.unflatten(-1, (6, 16)), (16,), eps=1e-6) * gain).chunk(2, -1)
+    turned = torch.complex(*halves) * torch.exp(1j * angles)
+    return torch.cat([turned.real, turned.imag], -1)
+
+
 def cnn(ours):
     def conv(*sizes, **keywords):
         if ours:
@@ -56,8 +100,16 @@ def images():
     return torch.randn(8, 3, 7, 8) + 2 * (torch.arange(8) == labels[:, None, None, None]), labels
 
 
-@pytest.mark.parametrize(("make_model", "make_batch"), [(Transformer, sentences), (cnn, images)])
-def test_the_same_loss_curve(make_model, make_batch, monkeypatch):
+@pytest.mark.parametrize(
+    ("make_model", "make_batch", "device"),
+    [
+        (Transformer, sentences, "cpu"),
+        (cnn, images, "cpu"),
+        (Llama, sentences, "cpu"),
+        pytest.param(Llama, sentences, "cuda", marks=pytest.mark.gpu),
+    ],
+)
+def test_the_same_loss_curve(make_model, make_batch, device, monkeypatch):
     monkeypatch.delenv("FALCHION_DEVICE", raising=False)
 
     def curve(ours):
@@ -66,12 +118,13 @@ def test_the_same_loss_curve(make_model, make_batch, monkeypatch):
         optimiser = torch.optim.SGD(model.parameters(), 0.05, momentum=0.9)
         for _ in range(40):
             x, target = make_batch()
-            loss = F.cross_entropy(model(x), target)
+            loss = model(x, target) if make_model is Llama else F.cross_entropy(model(x), target)
             optimiser.zero_grad()
             loss.backward()
             optimiser.step()
             yield loss.item()
 
-    ours, theirs = list(curve(True)), list(curve(False))
+    with torch.device(device):
+        ours, theirs = list(curve(True)), list(curve(False))
     assert theirs[-1] < theirs[0] / 4
     torch.testing.assert_close(ours, theirs, rtol=1e-3, atol=1e-5)
