@@ -140,6 +140,11 @@ ROWS += [Row(LAYER, "nchw", "bf16", conv="dgrad"), Row(LAYER, "nhwc", "tf32", co
 ROWS += [Row(LAYER, "nhwc", "f16", "bias_residual_relu", conv="fprop")]
 ROWS += [Row((3, 72, 40, 48), suite="grouped")]
 ROWS += [Row((5, 80, 256), suite=f"prologue.{kind}") for kind in ("int8", "int4")]
+ROWS += [Row((5, 80, 256), suite="int4.zeros"), Row((3, 9, 80, 256), suite="int4.grouped")]
+ROWS += [
+    Row((5, 256, 384), type="e4m3", suite="fp8.blocks"),
+    Row((3, 9, 128, 256), type="e4m3", suite="fp8.grouped"),
+]
 ROWS += [Row(LAYER, "nhwc", "f16", suite="prologue.masks", conv="fprop")]
 
 
@@ -148,8 +153,8 @@ def test_both_sides_pass_the_check_and_one_wrong_element_fails_it(row, make_case
     case = make_case(row)
     case.check()
     for name, peer in case.peers.items():
-        # A CPU build cannot be told to prefer cuBLASLt, and has no cuDNN.
-        if name != "cuDNN fused" and (name != "cuBLASLt" or row.epilogue):
+        # A CPU build cannot be told to prefer cuBLASLt, and has neither cuDNN nor block scales.
+        if name != "cuDNN fused" and row.suite != "fp8.blocks" and (name != "cuBLASLt" or row.epilogue):
             peer()
             case.verify(peer, is_peer=True)
     ours = case.ours()

@@ -33,7 +33,7 @@ class Timed:
 class Result(Timed):
     row: Row
     config: Config | None = None
-    plain_microseconds: float | None = None  # Ours without the epilogue.
+    plain_microseconds: float | None = None  # Ours without the epilogue, or without the scales.
     limit_microseconds: float | None = None
     bound: str | None = None
 
@@ -107,7 +107,7 @@ def _summary(name: str, speedups: Sequence[tuple[float | None, str]]) -> list[Su
 
 
 def print_suite(console: Console, results: Sequence[Result]) -> None:
-    fused = any(result.row.epilogue for result in results)
+    fused = any(result.plain_microseconds for result in results)
     table = Table(box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True, show_edge=False)
     numbers = ["µs", "TFLOP/s", "of limit", *["/ plain"] * fused, "speed-up", "peer µs"]
     table.add_column(results[0].row.suite, overflow="fold")

@@ -35,6 +35,12 @@ def gated(device: str, shape: Shape) -> Workload:
     return _workload(new_inputs, ft.gated_mlp, _gated)
 
 
+def fp8(device: str, shape: Shape) -> Workload:
+    """The gated MLP, beside our own in bf16. fp8's rounding is about 7% of a typical result."""
+    in_bf16, ours = gated(device, shape), with_gradients(partial(ft.gated_mlp, precision="fp8"))
+    return in_bf16._replace(ours=ours, peers={"our bf16": in_bf16.ours}, tolerance=0.6, relative=0.2)
+
+
 def _cross_entropy(x: Tensor, weight: Tensor, target: Tensor) -> Tensor:
     return F.cross_entropy(F.linear(x, weight).float(), target)
 

@@ -25,6 +25,7 @@ LAYERS: dict[str, Sequence[tuple[int, ...]]] = {
     "moe.train": _MOE,
     # Tokens, hidden size, and the first GEMM's N.
     "training.gated": [(8192, 4096, 14336), (16384, 1024, 2816)],
+    "training.fp8": [(8192, 4096, 14336)],
     "training.cross_entropy": [(8192, 4096, 128256), (8192, 2048, 128256)],
     "training.derived": [(16384, 768, 3072), (8192, 4096, 16384)],
     "training.qkv": [(8192, 4096, 6144)],
@@ -73,7 +74,7 @@ class Row:
         if self.conv:
             batch, _, channels, filters, taps = self.shape[:5]
             return 2 * batch * channels // self.groups * filters * int((self.output_side * taps) ** self.axes)
-        return 2 * math.prod(self.shape[self.suite == "grouped" :])
+        return 2 * math.prod(self.shape[self.suite.endswith("grouped") :])
 
     def __str__(self) -> str:
         if self.conv:
