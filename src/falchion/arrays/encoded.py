@@ -54,6 +54,12 @@ class Encoded:
         return self.note.shape_of(self.array.shape)
 
     @property
+    def T(self) -> "Encoded":
+        if len(self.shape) > 2:
+            raise ArgumentError(f".T would reverse all the axes of {self.shape}; expected .mT")
+        return self.mT
+
+    @property
     def mT(self) -> "Encoded":
         sizes, axes, nibbles, is_transposed = self.note
         return Encoded(self.array, Note(sizes, axes, nibbles, not is_transposed))
