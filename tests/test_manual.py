@@ -295,6 +295,10 @@ LIMITS = {
     "Arguments": arguments,
     "Access patterns": reads,
     "Results": lambda count: matmul(epilogue=lambda x: tuple(x + i for i in range(count))),
+    "Columns": lambda count: matmul(b=(8, count), epilogue=lambda x: x - fl.max(x, -1, True)),
+    "Positions": lambda count: matmul(
+        a=(-(-count // 4096), 4096, 8), epilogue=lambda x: fl.argmax(fl.reshape(x, (-1, 8)), 0)
+    ),
     "Values": bound,
     "GEMMs": gemm_list,
     "Groups": groups,
