@@ -30,8 +30,11 @@ CONFIGS = {
     "cooperative": WHOLE | {"family": "sm90", "tile": (128, 64, 64)},
     "pingpong": WHOLE | {"family": "sm90", "tile": (64, 128, 64), "schedule": "pingpong", "cluster": (2, 1)},
     "sm80": WHOLE | {"family": "sm80", "tile": (64, 64, 32)},
+    "sm75": WHOLE | {"family": "sm75", "tile": (64, 64, 32)},
+    "sm70": WHOLE | {"family": "sm70", "tile": (64, 64, 32)},
     "simt": WHOLE | {"family": "simt", "tile": (32, 64, 32)},
 }
+CAPABILITIES = {"sm90": [90], "simt": range(200)} | {f"sm{x}": range(x, 200) for x in (70, 75, 80)}
 
 
 @pytest.fixture
@@ -42,7 +45,7 @@ def rng():
 @pytest.fixture(params=CONFIGS)
 def fields(request):
     fields, capability = CONFIGS[request.param], get_device(DEVICE).target.capability
-    if capability not in {"sm90": [90], "sm80": range(80, 200)}.get(fields["family"], [capability]):
+    if capability not in CAPABILITIES[fields["family"]]:
         pytest.skip("this GPU lacks the family")
     return fields
 
@@ -103,6 +106,8 @@ def test_wgrad_with_a_halo(cluster):
 
 @pytest.mark.parametrize("taps", [1, 3])
 def test_tf32_wgrad(fields, taps):
+    if fields["family"] in ("sm75", "sm70"):
+        pytest.skip("the family lacks TF32")
     layer = Layer((2, 9, 11, 24), (40, taps, taps, 24), np.float32, "tf32", padding=taps // 2)
     layer.check("wgrad", DEVICE, config=fl.Config(**fields | {"tile": (*fields["tile"][:2], 32)}))
 

@@ -213,6 +213,9 @@ def test_eager_calls_follow_scalars_and_closures(cpu):
         got = fl.jax.matmul(a, b, epilogue=lambda z, s: z * s * gain[0], args={"s": scale})
         np.testing.assert_array_equal(got, a @ b * scale * gain[0])
         assert isinstance(got, jax.Array) and got.dtype == (np.int32 if type(scale) is int else np.float32)
+    for zero in (0.0, -0.0):
+        got = fl.jax.matmul(a, b, epilogue=lambda z, s: z * s, args={"s": zero})
+        assert np.signbit(got).all() == np.signbit(zero)
 
 
 def test_a_shared_weight_under_shard_map():
@@ -237,6 +240,7 @@ for one, other in zip(got, expected):
     [
         (lambda a, b: fl.jax.matmul(a, a), "cannot multiply a of shape"),
         (lambda a, b: fl.jax.matmul(a, [1.0]), "b is a list"),
+        (lambda a, b: fl.jax.matmul(a, b, epilogue=jax.nn.relu), "calls a function of JAX"),
         (lambda a, b: fl.jax.matmul(a, b, args={"u": a}), "there is no epilogue"),
         (lambda a, b: fl.jax.matmul(a, b, epilogue=lambda z: z + b[0]), "uses an array"),
         (lambda a, b: fl.jax.matmul(a, b, precision=lax.Precision.HIGH), "precision is"),

@@ -35,7 +35,7 @@ class Call:
     operator: Operator
     epilogue: Any = None  # A `Recipe`, or a gradient's `Pretraced`.
     names: tuple[str, ...] = ()
-    scalars: tuple[tuple[str, type, Any], ...] = ()  # With their types, since 1 == 1.0.
+    scalars: tuple[tuple[str, str, Any], ...] = ()  # With their reprs, since 1 == 1.0 and 0.0 == -0.0.
     precision: str | None = None
     # Which operands are read with their last two axes exchanged. XLA would copy them to transpose them.
     transposed: tuple[bool, bool] = (False, False)

@@ -10,6 +10,7 @@ import numpy as np
 from falchion.core.dtypes import as_dtype
 from falchion.core.errors import ArgumentError, ArgumentTypeError
 from falchion.fusion.recipe import record
+from falchion.fusion.value import Value
 from falchion.jax.calls import Call
 from falchion.ops.conv import Padding, Pair, rules
 from falchion.ops.gemm import MATMUL
@@ -77,8 +78,15 @@ def _call(operator: Operator, operands: Any, epilogue: Epilogue, args: Args, pre
         accum = plain.read(plain.layouts(operands)).request().trace.tape().builder.accum
         examples = {name: (x.shape, as_dtype(x.dtype, f"args[{name!r}]")) for name, x in named.items()}
         kinds = {name: next(t for t in (bool, int, float) if isinstance(x, t)) for name, x in scalars.items()}
-        recipe = record(epilogue, {**examples, **kinds}, (accum.shape, accum.dtype))
-    constants = tuple([(name, type(x), x) for name, x in scalars.items()])
+        try:
+            recipe = record(epilogue, {**examples, **kinds}, (accum.shape, accum.dtype))
+        except TypeError as error:
+            if Value.__module__ not in str(error):  # JAX names the type that it refuses.
+                raise
+            raise ArgumentTypeError(
+                "the epilogue calls a function of JAX; expected Falchion's, such as fl.tanh for jnp.tanh"
+            ) from error
+    constants = tuple([(name, repr(x), x) for name, x in scalars.items()])
     results = Call(operator, recipe, tuple(named), constants, precision)(
         *_alike([*operands, *named.values()])
     )
