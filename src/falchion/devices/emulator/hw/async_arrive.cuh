@@ -9,8 +9,6 @@ inline void copy_word_async(u32 to, const f32* from, FL_SITE) {
   store_shared(to, load_global(from, site), site);
 }
 
-inline void barrier_arrive_after_copies(u32 barrier, FL_SITE) {
-  fl_emulator::barrier_arrive_after_copies(barrier, site);
-}
+using fl_emulator::barrier_arrive_after_copies;
 
 }  // namespace hw

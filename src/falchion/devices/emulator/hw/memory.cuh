@@ -38,11 +38,9 @@ T atomic_add(T* to, T value, FL_SITE) {
   return before;
 }
 
-inline void prefetch_to_l2(const void* from, FL_SITE) { fl_emulator::prefetch_to_l2(from, site); }
+using fl_emulator::prefetch_to_l2;
 
-inline void copy_async(u32 to, const void* from, int bytes, FL_SITE) {
-  fl_emulator::copy_async(to, from, bytes, site);
-}
+using fl_emulator::copy_async;
 template <int Pending>
 void wait_for_copies() {
   fl_emulator::wait_for_copies(Pending);

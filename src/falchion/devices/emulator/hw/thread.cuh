@@ -23,13 +23,13 @@ template <class T>
 T shuffle_xor(T value, int lane_mask, FL_SITE) {
   return hw::shuffle(value, lane_index() ^ lane_mask, site);
 }
-inline void sync_warp(FL_SITE) { fl_emulator::sync_warp(site); }
+using fl_emulator::sync_warp;
 inline int warp_index(FL_SITE) { return hw::shuffle(thread_index() / 32, 0, site); }
-inline void sync_block(FL_SITE) { fl_emulator::sync_block(site); }
+using fl_emulator::sync_block;
 
 #if FL_ARCH >= 900
-inline bool elect_one(FL_SITE) { return fl_emulator::elect_one(site); }
-inline void sync_cluster(FL_SITE) { fl_emulator::sync_cluster(site); }
+using fl_emulator::elect_one;
+using fl_emulator::sync_cluster;
 
 template <int PerThread>
 void release_registers(FL_SITE) {

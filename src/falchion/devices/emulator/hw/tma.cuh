@@ -7,7 +7,7 @@ namespace hw {
 inline void prefetch_tensor_map(const TensorMap& map, FL_SITE) {
   fl_emulator::prefetch_tensor_map(&map, site);
 }
-inline void acquire_tensor_map(const void* map, FL_SITE) { fl_emulator::acquire_tensor_map(map, site); }
+using fl_emulator::acquire_tensor_map;
 
 template <int Rank>
 void tma_load(u32 to, const TensorMap& map, const int (&at)[Rank], u32 barrier, FL_SITE) {
@@ -35,7 +35,7 @@ inline void tma_prefetch_im2col(const TensorMap& map, const int (&at)[4], u16 ac
   fl_emulator::tma_prefetch_im2col(&map, at, across, down, site);
 }
 
-inline void fence_async_proxy(FL_SITE) { fl_emulator::fence_async_proxy(site); }
+using fl_emulator::fence_async_proxy;
 
 template <int Rank>
 void tma_store(const TensorMap& map, const int (&at)[Rank], u32 from, FL_SITE) {
@@ -44,7 +44,7 @@ void tma_store(const TensorMap& map, const int (&at)[Rank], u32 from, FL_SITE) {
 inline void tma_store_im2col(const TensorMap& map, const int (&at)[4], u32 from, FL_SITE) {
   fl_emulator::tma_store_im2col(&map, at, from, site);
 }
-inline void commit_tma_stores(FL_SITE) { fl_emulator::commit_tma_stores(site); }
+using fl_emulator::commit_tma_stores;
 template <int Pending>
 void wait_for_tma_stores(FL_SITE) {
   fl_emulator::wait_for_tma_stores(Pending, site);

@@ -40,8 +40,8 @@ struct RegisterWgmma {
 #define FL_WGMMA_VARIANT(...)
 #define FL_WGMMA_REGISTER_VARIANT(...)
 
-inline void wgmma_fence(FL_SITE) { fl_emulator::wgmma_fence(site); }
-inline void wgmma_commit(FL_SITE) { fl_emulator::wgmma_commit(site); }
+using fl_emulator::wgmma_commit;
+using fl_emulator::wgmma_fence;
 template <int Pending>
 void wgmma_wait(FL_SITE) {
   fl_emulator::wgmma_wait(Pending, site);

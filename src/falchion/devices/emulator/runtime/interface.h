@@ -45,10 +45,10 @@ int thread_index();
 int block_index();
 int block_count();
 u64 shuffle(u64 bits, int from_lane, Site);
-void sync_warp(Site);
-void sync_block(Site);
-void sync_cluster(Site);
-bool elect_one(Site);
+void sync_warp(FL_SITE);
+void sync_block(FL_SITE);
+void sync_cluster(FL_SITE);
+bool elect_one(FL_SITE);
 void await_earlier_kernels();
 void release_registers(int per_thread, Site);
 void claim_registers(int per_thread, Site);
@@ -57,26 +57,26 @@ void claim_registers(int per_thread, Site);
 u32 shared_base();
 void* access_shared(u32 address, int bytes, int alignment, Access, Site);
 void access_global(const void* address, int bytes, int alignment, Access, Site);
-void prefetch_to_l2(const void* address, Site);
-void copy_async(u32 to, const void* from, int bytes, Site);
+void prefetch_to_l2(const void* address, FL_SITE);
+void copy_async(u32 to, const void* from, int bytes, FL_SITE);
 void commit_copies();
 void wait_for_copies(int pending);
 void load_matrices(u32 row_address, u32* words, bool transposed, Site);
 void store_matrices(u32 row_address, const u32* words, bool transposed, Site);
-void fence_async_proxy(Site);
+void fence_async_proxy(FL_SITE);
 void store_remote(u32 address, const u32* words, u32 barrier, int rank, Site);
 
 // mbarrier.cpp
-void barrier_init(u32 barrier, int arrivals, Site);
-void fence_barrier_init(Site);
-void barrier_arrive(u32 barrier, Site);
-void barrier_arrive_at(u32 barrier, int rank, Site);
-void barrier_arrive_expecting(u32 barrier, int bytes, Site);
-void barrier_arrive_after_copies(u32 barrier, Site);
-void barrier_wait(u32 barrier, int parity, Site);
+void barrier_init(u32 barrier, int arrivals, FL_SITE);
+void fence_barrier_init(FL_SITE);
+void barrier_arrive(u32 barrier, FL_SITE);
+void barrier_arrive_at(u32 barrier, int rank, FL_SITE);
+void barrier_arrive_expecting(u32 barrier, int bytes, FL_SITE);
+void barrier_arrive_after_copies(u32 barrier, FL_SITE);
+void barrier_wait(u32 barrier, int parity, FL_SITE);
 
 // tma.cpp
-void acquire_tensor_map(const void* map, Site);
+void acquire_tensor_map(const void* map, FL_SITE);
 void prefetch_tensor_map(const void* map, Site);
 void tma_load(u32 to, const void* map, const int* at, int rank, u32 barrier, Site);
 void tma_multicast(u32 to, const void* map, const int* at, int rank, u32 barrier, u32 ranks, Site);
@@ -87,7 +87,7 @@ void tma_prefetch(const void* map, const int* at, int rank, Site);
 void tma_prefetch_im2col(const void* map, const int* at, int across, int down, Site);
 void tma_store(const void* map, const int* at, int rank, u32 from, Site);
 void tma_store_im2col(const void* map, const int* at, u32 from, Site);
-void commit_tma_stores(Site);
+void commit_tma_stores(FL_SITE);
 void wait_for_tma_stores(int pending, Site);
 
 // tensor_cores.cpp
@@ -95,8 +95,8 @@ void mma(void* d, const u32* a, const u32* b, Element a_element, Element b_eleme
 void mma_turing(void* d, const u32* a, u32 b, Element a_element, Element b_element, Site);
 void mma_volta(float* d, const u32* a, const u32* b, bool a_mn_major, bool b_mn_major, Site);
 void wgmma(void* d, int n, const Operand& a, const Operand& b, bool accumulate, Site);
-void wgmma_fence(Site);
-void wgmma_commit(Site);
+void wgmma_fence(FL_SITE);
+void wgmma_commit(FL_SITE);
 void wgmma_wait(int pending, Site);
 
 // numeric.cpp
