@@ -16,12 +16,10 @@ jnp, lax = jax.numpy, jax.lax
 
 @pytest.fixture
 def home(where):
-    """Runs the test on that device. The references' f32 is exact there too."""
     if where == "cuda" and jax.default_backend() != "gpu":
         pytest.skip("needs a CUDA build of JAX")
     with jax.default_device(jax.devices("gpu" if where == "cuda" else "cpu")[0]):
-        with jax.default_matmul_precision("highest"):
-            yield where
+        yield where
 
 
 @pytest.fixture
@@ -47,7 +45,9 @@ def with_gradients(function):
 
 def assert_agree(ours, theirs, inputs, tolerance=2e-4):
     got = jax.tree.leaves(jax.jit(with_gradients(ours))(*inputs))
-    expected = jax.tree.leaves(jax.jit(with_gradients(theirs))(*[np.asarray(x, np.float32) for x in inputs]))
+    with jax.default_device(jax.devices("cpu")[0]):  # There f32 is exact, and XLA compiles quickly.
+        expected = jax.jit(with_gradients(theirs))(*[np.asarray(x, np.float32) for x in inputs])
+    expected = jax.tree.leaves(expected)
     assert [x.shape for x in got] == [x.shape for x in expected]
     assert [x.dtype for x in got[-len(inputs) :]] == [x.dtype for x in inputs]
     for one, other in zip(got, expected, strict=True):
@@ -145,7 +145,7 @@ def test_random_convolutions(layout, home):
 def test_groups_that_split_m(bias, home):
     if home == "emulator" and bias != (3, 1, 10):
         pytest.skip("one suffices")
-    ends, group = jnp.array([6, 6, 19]), np.repeat([0, 2, 2], [6, 13, 2])
+    ends, group = np.int32([6, 6, 19]), np.repeat([0, 2, 2], [6, 13, 2])
 
     def theirs(a, b, u):
         own = jnp.broadcast_to(u, (3, 21, 10))[group, np.arange(21)]
@@ -157,7 +157,7 @@ def test_groups_that_split_m(bias, home):
     assert_agree(ours, theirs, arrays((21, 8), (3, 8, 10), bias))
 
 
-def test_groups_that_split_k(cpu):
+def test_groups_that_split_k(home):
     def theirs(a, b):
         return jnp.stack([a[:, :5] @ b[:5], a[:, 5:11] @ b[5:11]])
 
@@ -216,6 +216,30 @@ def test_eager_calls_follow_scalars_and_closures(cpu):
     for zero in (0.0, -0.0):
         got = fl.jax.matmul(a, b, epilogue=lambda z, s: z * s, args={"s": zero})
         assert np.signbit(got).all() == np.signbit(zero)
+
+
+@pytest.mark.gpu
+def test_replays_follow_their_buffers():
+    """XLA captures these calls in a CUDA graph, with split-K's workspace, and runs it on other arrays."""
+    if jax.default_backend() != "gpu":
+        pytest.skip("needs a CUDA build of JAX")
+
+    def network(x, ws):
+        def layer(x, w):
+            return fl.jax.matmul(x, w, epilogue=fl.tanh), None
+
+        for w in ws:
+            x = layer(x, w)[0]
+        return lax.scan(layer, x, ws)[0]
+
+    jitted, runs = jax.jit(network), []
+    for seed in range(20):
+        x, ws = arrays((5, 1024), (6, 1024, 1024), seed=seed)
+        runs.append((x, ws := jax.device_put(np.asarray(ws) / 32), jitted(x, ws)))
+    for x, ws, got in runs:
+        for w in [*np.asarray(ws, np.float64)] * 2:
+            x = np.tanh(np.asarray(x) @ w)
+        np.testing.assert_allclose(got, x, atol=1e-4)
 
 
 def test_a_shared_weight_under_shard_map():
