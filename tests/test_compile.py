@@ -42,7 +42,29 @@ def gated_with_column_sums(accum, z):
     return d, fl.sum(d, axis=0)
 
 
+def split_swiglu(accum):
+    gate, up = fl.split(accum, 2, -1)
+    return accum, fl.silu(gate) * up
+
+
+def rotary(accum, gain, cos, sin):
+    heads = fl.reshape(accum, (M, -1, 128))
+    u, v = fl.split(heads * fl.rsqrt(fl.sum(heads * heads, -1, keepdims=True)) * gain, 2, -1)
+    return fl.concatenate([u * cos - v * sin, v * cos + u * sin], -1)
+
+
+def by_blocks(accum):
+    blocks = fl.reshape(accum, (M, -1, 128))
+    scales = fl.max(abs(blocks), -1, keepdims=True) / 448
+    return (blocks / scales).astype("e4m3"), scales
+
+
 PROBLEMS = {
+    "split": problem(epilogue=split_swiglu),
+    "rotary": problem(epilogue=rotary, args=[("gain", (128,)), ("cos", (M, 1, 64)), ("sin", (M, 1, 64))]),
+    "blocks": problem(epilogue=by_blocks),
+    "logsumexp": problem(epilogue=lambda z: (z, fl.logsumexp(z, -1))),
+    "sine": problem(epilogue=fl.sin),
     "f16": problem(F16, out=F16, layout="rr"),
     "bf16-transposed": problem(layout="cr"),
     "f32": problem(F32, out=F32, layout="rr"),
@@ -96,6 +118,10 @@ def test_swapped_stores_and_split_k_in_a_cluster(fields, out):
 @pytest.mark.parametrize("name", ["f16", "f32", "f64", "int8", "fp8", "residual-sumsq"])
 def test_other_gpus(name, capability):
     assert_compiles_cleanly(PROBLEMS[name], capability)
+
+
+def test_a_split_on_ampere():
+    assert_compiles_cleanly(PROBLEMS["split"], 80)
 
 
 def convolution(kind, side, channels, filters, taps, stride=1, groups=1, dtype=F16, fused=False, nchw=False):

@@ -79,6 +79,7 @@ FLOAT_GROUPS = {
         "rsqrt": (lambda x, y: fl.rsqrt(x), lambda x, y: x.rsqrt(), 2.5, 0),
         "erf": (lambda x, y: fl.erf(x), lambda x, y: x.erf(), 3, 0),
         "one_plus_erf": (lambda x, y: x * (1 + fl.erf(x)), lambda x, y: x * torch.erfc(-x), 1, 2.5),
+        "normal": (lambda x, y: x * (0.5 + 0.5 * fl.erf(x)), lambda x, y: x * torch.erfc(-x) / 2, 1, 1.5),
         "tanh": (lambda x, y: fl.tanh(x), lambda x, y: x.tanh(), 3, 0),
         "sigmoid": (lambda x, y: fl.sigmoid(x), lambda x, y: x.sigmoid(), 3, 0.5),
         "silu": (lambda x, y: fl.silu(x), lambda x, y: F.silu(x), 3, 1),
@@ -126,6 +127,22 @@ def test_float_operations(device, group, dtype):
         wrong = ~(same | (close & np.isfinite(rounded)))
         assert result.dtype == dtype
         assert not wrong.any(), (name, x[wrong], y[wrong], result[wrong], exact[wrong])
+
+
+def test_a_gaussian_loses_little_more_than_rounding_its_square_does(device):
+    x = np.float32([*np.linspace(-10, 10, 996), np.inf, -3e38, 1e-30, np.nan]).reshape(20, 50)
+    forms = {
+        -0.5: lambda x, y: fl.exp(-0.5 * x * x),
+        -0.75: lambda x, y: fl.exp(-(x**2) * 0.75),
+        -0.25: lambda x, y: fl.exp(-((x / 2) * (x / 2))),
+        0.125: lambda x, y: fl.exp(-x * -x / 8),  # This is no Gaussian.
+    }
+    for factor, got in zip(forms, apply_all(list(forms.values()), x, x, device), strict=True):
+        with np.errstate(all="ignore"):
+            power = factor * x.astype(np.float64) ** 2
+            exact = np.exp(power)
+            is_close = abs(got - exact) <= 2**-23 * (3 + 1.5 * abs(power)) * exact
+        assert (is_close | (got == exact) | (np.isnan(x) & np.isnan(got))).all()
 
 
 def test_division_and_square_root_are_correctly_rounded(device):

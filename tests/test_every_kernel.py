@@ -76,6 +76,23 @@ def test_swapped_product(fields, split, rng):
     check_product(DEVICE, a, b, np.float16, config=fl.Config(**fields | {"swap": True}, **split))
 
 
+@pytest.mark.parametrize("split_k", [1, 2])
+def test_halves_and_a_short_reduction(fields, split_k, rng):
+    def epilogue(accum, bias):
+        first, second = fl.split(accum + bias, 2, -1)
+        runs = fl.reshape(first - second, (150, -1, 16))
+        return runs - fl.max(runs, -1, True), fl.argmax(first, -1), fl.logsumexp(second, -1)
+
+    a, b, bias = (rng.integers(-2, 3, x).astype(np.float16) for x in ((150, 200), (160, 200), (160,)))
+    config = fl.Config(**fields, split_k=split_k)
+    got = fl.matmul(a, b.T, epilogue=epilogue, args={"bias": bias}, config=config, device=DEVICE)
+    first, second = np.split(a.astype(np.float64) @ b.T + bias, 2, -1)
+    runs = (first - second).reshape(150, -1, 16)
+    np.testing.assert_array_equal(got[0], runs - runs.max(-1, keepdims=True))
+    np.testing.assert_array_equal(got[1], first.argmax(-1))
+    np.testing.assert_allclose(got[2], np.logaddexp.reduce(second, -1), rtol=1e-6)
+
+
 def test_copied_operands(fields, rng):
     a, b = random_array(rng, (70, 99), np.float16), random_array(rng, (99, 45), np.float16)
     check_product(DEVICE, a, b, np.float16, ({"shift": 1}, {"step": 2}, {}), config=fl.Config(**fields))

@@ -164,6 +164,8 @@ def test_cheaper_forms_are_used():
     assert ops(lambda x: x**4) == ["accum", "multiply", "multiply"]
     assert ops(lambda x: x**-0.5) == ["accum", "rsqrt"]
     assert ops(lambda x: fl.erf(x) + 1.0) == ["accum", "one_plus_erf"]
+    assert ops(lambda x: 0.5 + fl.erf(x) / 2) == ["accum", "constant", "one_plus_erf", "multiply"]
+    assert "erf" in ops(lambda x: 0.5 + fl.erf(x) / 4) and "erf" in ops(lambda x: 0.5 + fl.erf(x))
 
 
 @pytest.mark.parametrize("exponent", [-3, -2, -1, -0.5, 0, 0.5, 1, 2, 5, 7, 8.0, 9, 1.5])

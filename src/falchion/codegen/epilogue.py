@@ -245,5 +245,7 @@ class FusionWriter:
             }.get(node.detail, f"chunk.corner.batch[Config::batch_rank - {-2 - node.detail}]")
         else:
             value = cpp_expression(self.graph.nodes, node)
-        unused = "[[maybe_unused]] " * (node.op == "multiply")  # If it is part of an FMA.
+        unused = "[[maybe_unused]] " * (
+            node.op in ("multiply", "negative")
+        )  # If an FMA or a Gaussian has it.
         return f"{unused}const {self._type(position)} v{position} = {value};"

@@ -240,7 +240,8 @@ class Kernel(ABC):
     @property
     def rolls_epilogue(self) -> bool:
         """A very long epilogue loops over its chunks, if there are registers for a copy of one."""
-        functions = sum(node.is_function and not node.halved for node in self.traits.epilogue.nodes)
+        nodes = [node for node in self.traits.epilogue.nodes if node.is_function and not node.halved]
+        functions = sum(2 if node.op in ("sin", "cos") else 1 for node in nodes)
         is_long = functions >= FEWEST_ROLLED_FUNCTIONS and not self.traits.epilogue.fold
         return is_long and self.spare_registers >= self.chunk_columns // 2
 

@@ -292,7 +292,7 @@ def cpp_expression(nodes: Sequence[Node], node: Node) -> str:
     operation = OPERATIONS[node.op]
     template = operation.cpp if node.dtype.is_float else operation.integer_cpp or operation.cpp
     f, p = ("f", "f") if node.dtype is F32 else ("", "d")
-    return _fused(nodes, node, f) or template.format(*operands, T=name, f=f, p=p)
+    return _fused(nodes, node, f) or _gaussian(nodes, node) or template.format(*operands, T=name, f=f, p=p)
 
 
 def _fused(nodes: Sequence[Node], node: Node, suffix: str) -> str | None:
@@ -305,6 +305,24 @@ def _fused(nodes: Sequence[Node], node: Node, suffix: str) -> str | None:
             left, right = product.args
             return f"fma{suffix}({signs[own]}v{left}, v{right}, {signs[other]}v{node.args[other]})"
     return None
+
+
+def _gaussian(nodes: Sequence[Node], node: Node) -> str | None:
+    """exp(-c * x * x) in 3 instructions for 10. `expf` would keep bits that rounding the square has lost."""
+    if node.op != "exp" or node.dtype is not F32:
+        return None
+    scale, factors, pending = math.log2(math.e), list[int](), list(node.args)
+    for at in pending:
+        if nodes[at].op in ("multiply", "negative") and len(pending) < 8:
+            scale = -scale if nodes[at].op == "negative" else scale
+            pending += nodes[at].args
+        elif nodes[at].op == "constant":
+            scale *= constant_value(nodes[at]).item()
+        else:
+            factors.append(at)
+    if factors != factors[:1] * 2 or not factors or not -(2**20) < scale < -(2**-20):
+        return None
+    return f"hw::fast_exp2(__fmul_rn(__fmul_rn(f32({scale!r}), v{factors[0]}), v{factors[0]}))"
 
 
 def _cpp_constant(node: Node) -> str:

@@ -80,11 +80,22 @@ def _elementwise(op: str, builder: Builder, *operands: Operand) -> Term:
             return _elementwise("multiply", builder, first, 1 / last)
     if op == "add":
         # Adding 1 discards erf's relative accuracy near zero, which is a third of its cost.
-        for one, term in ((first, last), (last, first)):
-            if one == 1 and isinstance(term, Term) and term.op == "erf" and term.operands:
-                return builder.combine("one_plus_erf", term.dtype, term.operands)
+        for number, term in ((first, last), (last, first)):
+            if not isinstance(number, Term) and (erf := _erf_times(number, term)):
+                shifted = builder.combine("one_plus_erf", erf.dtype, erf.operands)
+                return shifted if number == 1 else _elementwise("multiply", builder, shifted, number)
     types, result = types_of(op, _kinds(*operands), builder.float_type)
     return builder.combine(op, result, [_cast(builder, x, t) for x, t in zip(operands, types, strict=True)])
+
+
+def _erf_times(number: float, term: Operand) -> Term | None:
+    """The erf of which `term` is that multiple."""
+    if not isinstance(term, Term) or not term.operands or not 0 < abs(number) <= 1:
+        return None
+    if term.op == "multiply":
+        factor, other = term.operands if term.operands[0].op == "constant" else term.operands[::-1]
+        return _erf_times(1, other) if factor.op == "constant" and factor.detail == number else None
+    return term if term.op == "erf" and number == 1 else None
 
 
 def _power(builder: Builder, base: Operand, exponent: Operand) -> Term | None:

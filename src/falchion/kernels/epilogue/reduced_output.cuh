@@ -4,8 +4,9 @@
 #include "epilogue/chunk.cuh"
 #include "epilogue/reducers.cuh"
 
+// By value: a reference to one of two registers would put both in local memory.
 template <class T>
-FL_DEVICE T from_partner(const T& value, int lane_mask) {
+FL_DEVICE T from_partner(T value, int lane_mask) {
   auto words = bit_cast<Vector<u32, sizeof(T) / 4>>(value);
   FL_UNROLL
   for (u32& word : words.items) word = hw::shuffle_xor(word, lane_mask);
@@ -25,12 +26,16 @@ struct ReducedOutput {
   }
 
   template <class Array>
-  static FL_DEVICE void store(const Array& array, const Chunk& view, int row, int column, T value) {
+  static FL_DEVICE auto* slot(const Array& array, const Chunk& view, int row, int column) {
     Position at = view.corner.moved(row, column);
     if (OverRows) at.row = u32(at.row) / 16;
     if (OverColumns) at.column = u32(at.column) / L::columns;
+    return address_of(array, at);
+  }
+  template <class Array>
+  static FL_DEVICE void store(const Array& array, const Chunk& view, int row, int column, T value) {
     if (row < view.rows_left && column < view.columns_left)
-      hw::store_global(reinterpret_cast<T*>(address_of(array, at)), value);
+      hw::store_global(reinterpret_cast<T*>(slot(array, view, row, column)), value);
   }
 
   // Four lanes share a row.
@@ -48,12 +53,16 @@ struct ReducedOutput {
       const T all = across_lanes(Reducer::combine(rows[0], rows[1]), 1, 16);
       if (hw::lane_index() == 0) store(array, view, 0, 0, all);
     } else {
-      FL_UNROLL
-      for (int half = 0; half < 2; ++half) {
-        const T row = across_lanes(rows[half], 1, 2);
-        if (hw::lane_index() % 4 == 0) store(array, view, L::row(half * L::run), 0, row);
-      }
+      store_totals(array, view, {across_lanes(rows[0], 1, 2), across_lanes(rows[1], 1, 2)});
     }
+  }
+  // The first of the four lanes stores their upper row, and the second their lower.
+  template <class Array>
+  static FL_DEVICE void store_totals(const Array& array, const Chunk& view, const T (&rows)[2]) {
+    const int half = u32(hw::lane_index()) % 4;
+    T own = rows[0];
+    if (half) own = rows[1];
+    if (half < 2) store(array, view, L::row(0) + 8 * half, 0, own);
   }
 
   // Eight lanes share a column. In each round of this butterfly, a lane sends half of its columns to a
@@ -83,9 +92,13 @@ struct ReducedOutput {
       first += second * kept;
       if (kept == 0) columns[0] = across_lanes(columns[0], mask, mask), stores &= !second;
     }
+    // A lane is left with one column, or two neighbours.
+    const int column = L::column(in_upper_row(first));
+    auto* to = slot(array, view, 0, column);
     FL_UNROLL
     for (int j = 0; j < greater(1, count / 8); ++j)
-      if (stores) store(array, view, 0, L::column(in_upper_row(first + j)), columns[j]);
+      if (stores && view.rows_left > 0 && column + j < view.columns_left)
+        hw::store_global(reinterpret_cast<T*>(to + j * array.column_stride), columns[j]);
   }
 
   template <class Array>

@@ -22,14 +22,24 @@ template <class T>
 struct MaxOf {
   using Value = T;
   static FL_DEVICE T identity() { return -infinity_or_highest<T>() - 1; }
-  static FL_DEVICE T combine(T a, T b) { return a > b || a != a ? a : b; }
+  static FL_DEVICE T combine(T a, T b) {
+    if constexpr (same<T, f32>)
+      return hw::max_or_nan(a, b);
+    else
+      return a > b || a != a ? a : b;
+  }
 };
 
 template <class T>
 struct MinOf {
   using Value = T;
   static FL_DEVICE T identity() { return infinity_or_highest<T>(); }
-  static FL_DEVICE T combine(T a, T b) { return a < b || a != a ? a : b; }
+  static FL_DEVICE T combine(T a, T b) {
+    if constexpr (same<T, f32>)
+      return hw::min_or_nan(a, b);
+    else
+      return a < b || a != a ? a : b;
+  }
 };
 
 // The partial results of the other reducers take the room of two elements, and `finished` gives the result.

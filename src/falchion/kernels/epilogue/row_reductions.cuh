@@ -29,6 +29,7 @@ struct RowReduction {
         first = Reducer::combine(first, values[in_row(half, j)]);
     }
     if constexpr (is_logsumexp) {  // With the maximum known, each element takes one exponential.
+      first = ReducedOutput<MaxOf<Element>, L, false, true>::across_lanes(first, 1, 2);
       const Element shift = first - first == 0 ? first : 0;
       Element sum = 0;
       FL_UNROLL
@@ -50,16 +51,22 @@ struct RowReduction {
       rows[half] = is_first ? of_row(values, half) : Reducer::combine(rows[half], of_row(values, half));
   }
 
-  // The four lanes that share a row all get the same bits.
+  // The four lanes that share a row all get the same bits. For logsumexp they have one shift already.
+  FL_DEVICE T total(int half) const {
+    if constexpr (is_logsumexp)
+      return {rows[half].shift,
+              ReducedOutput<SumOf<Element>, L, false, true>::across_lanes(rows[half].sum, 1, 2)};
+    else
+      return ReducedOutput<Reducer, L, false, true>::across_lanes(rows[half], 1, 2);
+  }
   template <class Result>
   FL_DEVICE void finish(Result (&results)[2]) const {
     FL_UNROLL
     for (int half = 0; half < 2; ++half) {
-      const T total = ReducedOutput<Reducer, L, false, true>::across_lanes(rows[half], 1, 2);
       if constexpr (same<T, Result>)
-        results[half] = total;
+        results[half] = total(half);
       else
-        results[half] = finished<Result>(total);
+        results[half] = finished<Result>(total(half));
     }
   }
 };
@@ -80,7 +87,10 @@ struct PairReducedOutput : ReducedOutput<Reducer, L, OverRows, OverColumns> {
         if (OverRows && L::row(half * L::run) >= view.rows_left) own.rows[half] = Reducer::identity();
         if (chunk.is_vacant) own.rows[half] = {};
       }
-      this->store_rows(array, view, own.rows);
+      if constexpr (OverRows)
+        this->store_rows(array, view, own.rows);
+      else
+        this->store_totals(array, view, {own.total(0), own.total(1)});
     } else {
       Fragment<T, L> partials;
       FL_UNROLL
