@@ -72,6 +72,9 @@ FLOAT_GROUPS = {
         "clamp_max": (lambda x, y: fl.clip(x, -1, y), lambda x, y: x.clamp(min=-1).clamp(max=y), 0, 0),
         "relu": (lambda x, y: fl.relu(x), lambda x, y: F.relu(x), 0, 0),
     },
+    "rewritten": {
+        "normal": (lambda x, y: x * (0.5 + 0.5 * fl.erf(x)), lambda x, y: x * torch.erfc(-x) / 2, 1, 1.5),
+    },
     "functions": {
         "exp": (lambda x, y: fl.exp(x), lambda x, y: x.exp(), 2.5, 0),
         "log": (lambda x, y: fl.log(x), lambda x, y: x.log(), 2, 0),
@@ -79,7 +82,6 @@ FLOAT_GROUPS = {
         "rsqrt": (lambda x, y: fl.rsqrt(x), lambda x, y: x.rsqrt(), 2.5, 0),
         "erf": (lambda x, y: fl.erf(x), lambda x, y: x.erf(), 3, 0),
         "one_plus_erf": (lambda x, y: x * (1 + fl.erf(x)), lambda x, y: x * torch.erfc(-x), 1, 2.5),
-        "normal": (lambda x, y: x * (0.5 + 0.5 * fl.erf(x)), lambda x, y: x * torch.erfc(-x) / 2, 1, 1.5),
         "tanh": (lambda x, y: fl.tanh(x), lambda x, y: x.tanh(), 3, 0),
         "sigmoid": (lambda x, y: fl.sigmoid(x), lambda x, y: x.sigmoid(), 3, 0.5),
         "silu": (lambda x, y: fl.silu(x), lambda x, y: F.silu(x), 3, 1),
