@@ -268,12 +268,31 @@ def test_many_products_are_one_launch(kernel_device, rng, count):
         assert_product(got, left, right)
 
 
+@pytest.mark.parametrize(
+    "config", [{"family": "sm90", "swap": True}, {"family": "sm80", "swap": False}], ids=str
+)
+def test_a_tile_is_found_among_many_groups(kernel_device, rng, config):
+    """A warp searches 32 groups at a time. One run of empty ones is longer."""
+    if kernel_device == "cuda" and fl.devices.get_target("cuda").capability != 90:
+        pytest.skip("it names Hopper's family")
+    ends = np.cumsum(rng.integers(0, 3, 170) * (np.arange(170) // 40 != 1), dtype=np.int32)
+    a, b = random_array(rng, (ends.max() + 3, 16), np.float16), random_array(rng, (170, 16, 24), np.float16)
+    out = Strided(kernel_device, (len(a), 24), np.float16, pad=8)
+    keywords = {"offsets": place(ends, kernel_device), "out": out.array, "config": fl.Config(**config)}
+    fl.grouped_matmul(a, b, **keywords, device=kernel_device)
+    got = out.read()
+    for g, rows in enumerate(ranges(ends)):
+        assert_product(got[rows], a[rows], b[g])
+    assert not got[ends.max() :].any()
+
+
 @pytest.mark.parametrize("name", ["sm90", "sm80"])
-@pytest.mark.parametrize("b_shape", [(4, 96, 64), (96, 64)], ids=["m", "k"])
+@pytest.mark.parametrize("b_shape", [(40, 96, 64), (96, 64)], ids=["m", "k"])
 def test_the_device_clamps_bad_offsets(rng, name, b_shape):
     """The emulator checks every access. It is called directly, since `grouped_matmul` would refuse."""
     a, b = random_array(rng, (96, 96), np.float16), random_array(rng, b_shape, np.float16)
-    bad, clamped = np.array([-5, 50, 20, 2**31 - 1], np.int32), np.array([0, 50, 50, 96], np.int32)
+    bad = np.array([-5, 50, 20, *rng.integers(-9, 90, 36), 2**31 - 1], np.int32)
+    clamped = np.maximum.accumulate(bad.clip(0, 96))
     keywords = {"offsets": clamped, "config": CONFIGS[name], "device": "emulator"}
     expected, plan = fl.grouped_matmul(a, b, **keywords), fl.explain(fl.grouped_matmul, a, b, **keywords)
     prepared = get_device("emulator").prepare(plan.problem, plan.program)

@@ -39,7 +39,7 @@ class Product(torch.autograd.Function):
     @staticmethod
     def backward(ctx, dy):
         x, w = ctx.saved_tensors
-        return rounded(dy) @ rounded(w, 128), rounded(dy.T) @ rounded(x.T).T
+        return rounded(dy) @ rounded(w, 128), rounded(dy.T) @ rounded(x.T, 128).T
 
 
 def layer(x, w, bias=0):

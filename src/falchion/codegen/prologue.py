@@ -8,7 +8,6 @@ from falchion.codegen.kernel import Kernel
 from falchion.codegen.params import (
     Member,
     ParameterBlock,
-    Pointer,
     bound_member,
     divisor,
     int32,
@@ -26,27 +25,28 @@ from falchion.lowering.axes import vector_length
 from falchion.lowering.gemm import Gemm
 
 NAME = "falchion_prologue"
-THREADS, RUNS_PER_THREAD = 256, 4
+THREADS, ROWS_PER_THREAD = 128, 4
 
 
 def prologue_launch(gemm: Gemm, kernel: Kernel) -> Launch | None:
     """For the pass of a prologue, whose result is dense. None leaves it to the epilogue's own kernel."""
     graph, inputs, (result,) = gemm.epilogue
     run = math.gcd(VECTOR_BYTES // result.dtype.size, gemm.n)
-    runs = result.elements // run
+    extents = *result.shape[:-2], ceil_div(gemm.m, ROWS_PER_THREAD), gemm.n // run
+    threads = math.prod(extents)
     pairs = zip(result.axes, dense_strides(result.shape), strict=True)
     is_dense = all(extent == 1 or stride == dense for (extent, stride), dense in pairs)
     # That kernel is slow only on blocks. A plan binds values for it, whose header the user may have edited.
     if not any_blocked(inputs) or any(not x.name.startswith(table_member("")) for x in gemm.bound):
         return None
-    if gemm.groups or not is_dense or not 0 < runs <= MAX_EXTENT:
+    if gemm.groups or not is_dense or not 0 < threads <= MAX_EXTENT:
         return None
     members: dict[str, Member] = {
         "m": int32(gemm.m),
         "n": int32(gemm.n),
-        "runs": int32(runs),
-        "extents": [divisor(extent) for extent in (*result.shape[:-1], gemm.n // run)],
-        "result": Pointer(result, writable=True),
+        "threads": int32(threads),
+        "extents": [divisor(extent) for extent in extents],
+        "result": strided(result, writable=True),
         **{f"in{i}": strided(x) for i, x in enumerate(inputs)},
         **scalar_members(graph),
     }
@@ -54,7 +54,7 @@ def prologue_launch(gemm: Gemm, kernel: Kernel) -> Launch | None:
         members["bound"] = {bound.name: bound_member(bound) for bound in gemm.bound}
     params = ParameterBlock(members)
     outline = _outline(kernel, result.dtype, run, tuple([_input_class(x, run) for x in inputs]))
-    blocks = ceil_div(runs, THREADS * RUNS_PER_THREAD)
+    blocks = ceil_div(threads, THREADS)
     return Launch(NAME, render(outline, params.declaration), params, blocks, THREADS, outline=outline)
 
 
@@ -95,6 +95,6 @@ def _outline(kernel: Kernel, dtype: DType, run: int, classes: tuple[str, ...]) -
         "  }",
         "};",
     ]
-    call = f"prologue_pass<Pass, {dtype}, {run}, {THREADS}, {RUNS_PER_THREAD}>(p);"
+    call = f"prologue_pass<Pass, {dtype}, {run}, {THREADS}, {ROWS_PER_THREAD}>(p);"
     parts = '#include "prologue.cuh"', "\n".join(struct), EntryPoint(NAME, str(THREADS), (call,))
     return Outline((config_struct(kernel),), parts)

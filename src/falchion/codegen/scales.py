@@ -23,6 +23,6 @@ def scale_span(traits: Traits, tile: tuple[int, ...], side: int) -> int:
 
 
 def scale_record_bytes(traits: Traits, tile: tuple[int, ...]) -> int:
-    """Of shared memory, for each stage: a barrier, then A's and B's scales."""
+    """Of shared memory, for each stage: A's and B's scales."""
     counts = [tile[side] // span for side in (0, 1) if (span := scale_span(traits, tile, side))]
-    return VECTOR_BYTES + sum(round_up(4 * count, VECTOR_BYTES) for count in counts) if counts else 0
+    return sum(round_up(4 * count, VECTOR_BYTES) for count in counts)

@@ -39,7 +39,6 @@ def tiling_of(kernel: Kernel) -> SimpleNamespace:
         has_whole_tiles=kernel.has_whole_tiles,
         stream_k=bool(kernel.config.stream_k),
         gpcs=gpcs_among(kernel.sm_count),
-        gpc_ctas=GPC_SMS * kernel.resident_blocks,
         most_cluster_slices=kernel.most_cluster_slices,
         # With groups, so that a CTA walks through the offsets once for many tiles.
         is_persistent=kernel.is_persistent or bool(kernel.traits.grouped_axis),
@@ -64,7 +63,7 @@ class Schedule:
             self.tiles = gemm.batch * self.rows * self.columns
         # The most slices of split-K for which all the tiles' clusters run at once. Pairs fit on any SMs.
         tiles = arithmetic.maximum(self.tiles, 1)
-        fitting = tiling.gpc_ctas // divided(tiles, tiling.gpcs)
+        fitting = GPC_SMS // divided(tiles, tiling.gpcs)
         fitting = arithmetic.maximum(fitting, 2 * (2 * tiles <= tiling.wave))
         self.most_cluster_slices = arithmetic.minimum(fitting, tiling.most_cluster_slices)
 

@@ -1,8 +1,8 @@
 """`precision="fp8"`: the layers' forward and backward GEMMs on block-scaled e4m3.
 
-Every operand has its scales along the K of its GEMM: one for each 128 of an activation or a gradient, and one
-for each 128 x 128 of a weight. Where K is an earlier GEMM's N, that GEMM's epilogue quantises. A weight's
-gradient has the tokens as its K, so its operands take a pass each.
+Every operand has its scales along the K of its GEMM: one for each 128 of the first operand, and one for each
+128 x 128 of the second, which is a weight or a saved input. An MLP's epilogues quantise its hidden values. A
+weight's gradient has the tokens as its K, so its operands take a pass each.
 """
 
 from collections.abc import Callable
@@ -58,13 +58,13 @@ def _weights(w: Tensor) -> Scaled:
 
 def _saved(x: Tensor, is_wanted: bool) -> tuple[Any, Any]:
     """What a weight's gradient needs of its input, in half of the memory."""
-    return tuple(QUANTIZE(x.detach().T, "e4m3", (1, BLOCK))) if is_wanted else (None, None)
+    return tuple(QUANTIZE(x.detach().T, "e4m3", (BLOCK, BLOCK))) if is_wanted else (None, None)
 
 
 def _weight_gradient(dz: Tensor, values: Any, scales: Any, weight: Tensor) -> Any:
     if values is None:
         return None
-    return _gemm(_rows(dz.T), Scaled(values, scales, (1, BLOCK), None), weight.dtype)[0]
+    return _gemm(_rows(dz.T), Scaled(values, scales, (BLOCK, BLOCK), None), weight.dtype)[0]
 
 
 def _quantised(value: Any, n: int) -> tuple[Any, Any]:
@@ -193,18 +193,24 @@ class _GatedMlp(torch.autograd.Function):
 
         def epilogue(dhidden: Any, gate: Any, up: Any) -> Any:
             value, slope = value_and_slope(gate, activation)
-            dgate, dup = dhidden * up * slope, dhidden * value
-            return [dgate] * for_gate + [dup] * for_up + [value * up] * for_down + [dgate, dup] * for_x
+            return [dhidden * up * slope, dhidden * value] + [value * up] * for_down
 
-        results = _gemm(_rows(dy), _weights(w_down.T), dy.dtype, epilogue, 2 * for_x, gate=gate, up=up)
-        dw_gate = _weight_gradient(results.pop(0), values, scales, w_gate) if for_gate else None
-        dw_up = _weight_gradient(results.pop(0), values, scales, w_up) if for_up else None
-        dw_down = _weight_gradient(dy, *_saved(results.pop(0), True), w_down) if for_down else None
+        # Quantising here too would take seven outputs, whose staging leaves room only for small tiles.
+        dgate, dup, *hidden = _gemm(_rows(dy), _weights(w_down.T), dy.dtype, epilogue, gate=gate, up=up)
+        dw_down = _weight_gradient(dy, *_saved(hidden.pop(), True), w_down) if for_down else None
         dx = None
         if for_x:
-            (dx,) = _gemm(results[0], _weights(w_gate.T), dy.dtype)
-            (dx,) = _gemm(results[1], _weights(w_up.T), dy.dtype, _plus, earlier=dx)
-        return dx, dw_gate, dw_up, dw_down, None, None
+            (dx,) = _gemm(_rows(dgate), _weights(w_gate.T), dy.dtype)
+            (dx,) = _gemm(_rows(dup), _weights(w_up.T), dy.dtype, _plus, earlier=dx)
+        dw_gate = _weight_gradient(dgate, values, scales, w_gate) if for_gate else None
+        return (
+            dx,
+            dw_gate,
+            _weight_gradient(dup, values, scales, w_up) if for_up else None,
+            dw_down,
+            None,
+            None,
+        )
 
 
 def _plus(accum: Any, earlier: Any) -> Any:

@@ -9,7 +9,6 @@ from falchion.codegen.halo import block_members, halo_side
 from falchion.codegen.kernel import (
     MAX_STAGES,
     STREAM_K_REGISTERS,
-    TRANSFORM_DEPTH,
     WORKING_REGISTERS,
     Kernel,
     Sides,
@@ -44,7 +43,7 @@ GATHERING_REGISTERS = {1: 255, 2: 224, 3: 152, 4: 104}
 # And one that loads block scales.
 SCALING_REGISTERS = {1: 255, 2: 232, 3: 152}
 # Two CTAs with narrow transforms share an SM, so that one's start and epilogue overlap the other's mainloop.
-SHARING_REGISTERS = {1: 128, 2: 104}
+SHARING_REGISTERS = 104
 # For the cost model: 16-bit multiply-adds in a clock of one SM,
 MULTIPLY_ADDS = 2120.0
 # and what promoting fp8 accumulators costs when no other warpgroup multiplies meanwhile.
@@ -184,9 +183,7 @@ class Sm90(Kernel):
         require(n % 8 == 0 and n <= 256, tile, "sm90 takes an N that is a multiple of 8, up to 256")
         suits_int8 = n <= 32 or n % 16 == 0
         require(dtype not in INT8 or suits_int8, tile, "above 32, int8 takes multiples of 16 for N")
-        is_deep = self.transform and k == 2 * TRANSFORM_DEPTH
-        suits_depth = k * dtype.size in (32, 64, 128, 256) or bool(is_deep)
-        require(suits_depth, tile, "sm90 takes 32, 64, 128 or 256 bytes along K")
+        require(k * dtype.size in (32, 64, 128, 256), tile, "sm90 takes 32, 64, 128 or 256 bytes along K")
         require(not promotes or k <= 128, tile, "fp8 accumulators are promoted at least every 128 of K")
         depth = self.traits.scale_depth
         require(depth % k == 0, tile, f"K must divide {depth}, so that a step has one scale for each row")
@@ -196,9 +193,10 @@ class Sm90(Kernel):
         needed = (rows // 64 + promotes) * n // 2
         # What setmaxnreg can give, once the producer has kept its own.
         registers = {1: 255, 2: 240, 3: 160, 4: 112}[consumers]
-        resident = 2 if self.transform and consumers <= 2 and n <= 64 and not self.traits.has_gather else 1
+        is_narrow = self.transform and self.traits.grouped_axis and consumers == 2 and n <= 32
+        resident = 2 if is_narrow and not self.traits.has_gather else 1
         if resident > 1:
-            registers = SHARING_REGISTERS[consumers]
+            registers = SHARING_REGISTERS
         elif self._transposes(0) or self._transposes(1):
             registers = TRANSPOSING_REGISTERS[consumers]
         elif self.traits.has_gather:
@@ -413,7 +411,6 @@ class Sm90(Kernel):
             includes.append('#include "mainloop/sm90_indexed.cuh"')
         if self.traits.scale_depth:
             includes.append('#include "mainloop/sm90_scales.cuh"')
-            before.append("sm90::initialise_scale_barriers();")
             scaled = [name for name, x in zip("ab", self.traits.operands, strict=True) if x.scale_block]
             after += [f"sm90::load_scales<{scheduler}, Operand{x.upper()}>(p, p.{x}_scales);" for x in scaled]
             transform = ", void, sm90::BlockScales"

@@ -73,6 +73,7 @@ FL_DEVICE void accumulate(const Params& p, Strip (&accum)[strips], Pipeline& pip
 
 // What the promoting loop does without block scales. sm90_scales.cuh has the other case.
 struct Unscaled {
+  static constexpr int loading_lanes = 0;
   static constexpr bool reads_late = false;  // Whether `promote` still reads the stage.
 
   FL_DEVICE void read(const Pipeline&, int) {}
@@ -95,12 +96,12 @@ FL_DEVICE void accumulate_promoted(const Params& p, Strip (&accum)[strips], Pipe
     const u64 a = descriptor<TileA>(stage + TileA::at(first_row, 0)), b = descriptor<TileB>(stage + b_offset);
     FL_UNROLL
     for (int s = 0; s < strips; ++s) {
+      Scales scales;
+      scales.read(pipeline, warp_row + 64 * s);
       hw::pin_registers(step_accum);
       hw::wgmma_fence();
       multiply<B>(p, step_accum, s, a, b, false);
       hw::wgmma_commit();
-      Scales scales;
-      scales.read(pipeline, warp_row + 64 * s);
       hw::wgmma_wait<0>();
       hw::pin_registers(step_accum);
       if (s == strips - 1 && !Scales::reads_late) pipeline.release(pipeline.stage);
@@ -112,41 +113,66 @@ FL_DEVICE void accumulate_promoted(const Params& p, Strip (&accum)[strips], Pipe
   turns.pass();
 }
 
-// The mainloop with a fused prologue, which converts A in registers. Each step has an even number of parts:
-// one is converted while the tensor cores multiply the one before.
-template <class Transform, class Parameters, class B = Config::B>
+// A thread's stored pairs for two wgmmas, which share their loads.
+template <class Pair>
+struct StoredSlices {
+  Pair pairs[8];
+
+  FL_DEVICE StoredSlices(u32 stage, u32 place, int k)
+      : pairs{{stage, place, 0, k},      {stage, place, 8, k},      {stage, place, 0, k + 8},
+              {stage, place, 8, k + 8},  {stage, place, 0, k + 16}, {stage, place, 8, k + 16},
+              {stage, place, 0, k + 24}, {stage, place, 8, k + 24}} {}
+};
+
+// The mainloop with a fused prologue, which converts A in registers. A warp stalls at a wgmma until the one
+// before has started, so converting overlaps multiplying only if the two alternate closely.
+template <class Transform, class Parameters, class C = Config>
 FL_DEVICE void accumulate_transformed(Strip (&all_accum)[strips], Pipeline& pipeline, const Parameters& p,
                                       const Work& work, int warp_row) {
-  using Wgmma = hw::RegisterWgmma<Config::tile_n, B, TileB::mn_major>;
+  using Wgmma = hw::RegisterWgmma<Config::tile_n, typename C::B, TileB::mn_major>;
   Strip& accum = all_accum[0];  // This mainloop has one strip.
   clear(all_accum);
-  constexpr int slices = lesser(Config::tile_k / 32, 4);  // Slices of 16 along K in each part.
+  constexpr int slices = 1, buffers = 4;  // VARIANT
   const int row = warp_row + u32(hw::lane_index()) / 4;
   const u32 place = Transform::Pair::place_of(row);
   Position at = work.tile.moved(row, 0);
   at.column = work.first_step * Config::tile_k;
   Transform transform;
   transform.start(p, at);
-  u32 a[2][slices][4];
+  u32 a[buffers][slices][4];
   int previous = 0, step = 0;
   FL_NO_UNROLL
   do {
     const int k = at.column + step * Config::tile_k;
     const u32 stage = pipeline.wait_until_full();
+    StoredSlices<typename Transform::Pair> next(stage, place, 0), stored = next;
     transform.step(p, k);
     const u64 b = hw::opaque(descriptor<TileB>(stage + b_offset));
     FL_UNROLL
     for (int part = 0; part < Config::tile_k / 16 / slices; ++part) {
-      transform_slices(a[part % 2], transform, p, stage, place, 0, k, 16 * slices * part);
+      auto& fragments = a[part % buffers];
       FL_UNROLL
-      for (int s = 0; s < slices; ++s) hw::pin_registers(a[part % 2][s]);
+      for (int i = 0; i < 4 * slices; ++i) {
+        const int pair = 4 * slices * part + i, ahead = pair / 2 * 8;
+        if (pair % 8 == 0) stored = next;
+        if (pair % 8 == 0 && ahead + 32 < Config::tile_k) next = {stage, place, ahead + 32};
+        u32& both = fragments[i / 4][i % 4];
+        both = transform.apply(p, stored.pairs[pair % 8], i % 2, ahead);
+        // Past the end of K, the prologue may have turned the loader's zero fill into infinities or NaN.
+        if (C::ragged_k && p.k - k < Config::tile_k) {
+          const int left = p.k - k - ahead - hw::lane_index() % 4 * 2;
+          both &= left > 1 ? ~0u : left > 0 ? 0xFFFF : 0;
+        }
+      }
+      FL_UNROLL
+      for (int s = 0; s < slices; ++s) hw::pin_registers(fragments[s]);
       hw::wgmma_fence();
       FL_UNROLL
       for (int s = 0; s < slices; ++s)
-        Wgmma::multiply(accum, a[part % 2][s], b + TileB::at(0, 16 * (slices * part + s)) / 16);
+        Wgmma::multiply(accum, fragments[s], b + TileB::at(0, 16 * (slices * part + s)) / 16);
       hw::wgmma_commit();
-      hw::wgmma_wait<1>();  // The other part's registers are free again.
-      if (part == 0 && step > 0) pipeline.release(previous);
+      hw::wgmma_wait<buffers - 1>();  // The next buffer is free again.
+      if (part == buffers - 2 && step > 0) pipeline.release(previous);
     }
     previous = pipeline.stage;
     pipeline.advance();
@@ -166,14 +192,17 @@ FL_DEVICE void prefetch_first_step(const Params& p) {
   if (work.tile.row < Config::tile_m * Config::cluster_m) LoaderB(p.b, work).load_step(IntoL2{});
 }
 
+// One thread runs this. Its whole warp does if there are offsets to search, and then takes no other part.
 template <class Scheduler, class LoaderA, class LoaderB>
 FL_DEVICE void produce(const Params& p) {
-  LoaderA::prefetch_maps(p.a);
-  LoaderB::prefetch_maps(p.b);
+  constexpr bool whole_warp = Scheduler::reads_memory;
+  const auto is_issuer = [] { return !whole_warp || hw::elect_one(); };
+  if (is_issuer()) LoaderA::prefetch_maps(p.a), LoaderB::prefetch_maps(p.b);
   Pipeline pipeline = {hw::shared_base()};
-  Scheduler scheduler(p, /* whole_warp */ false);
+  Scheduler scheduler(p, whole_warp);
   if (Scheduler::reads_memory) hw::await_earlier_kernels();
   for (Work work; scheduler.next(p.schedule, work);) {
+    if (!is_issuer()) continue;
     LoaderA a(p.a, work);
     LoaderB b(p.b, work);
     hw::await_earlier_kernels();  // Placed last, so the first load follows at once. Only one tile waits.
@@ -187,7 +216,7 @@ FL_DEVICE void produce(const Params& p) {
     }
   }
   // A CTA must not exit before its peers' last arrivals on its barriers.
-  if (cluster_size > 1) pipeline.drain();
+  if (cluster_size > 1 && is_issuer()) pipeline.drain();
 }
 
 template <class Scheduler, class Epilogue, class Transform, class Scales = Unscaled>
@@ -214,6 +243,7 @@ FL_DEVICE void consume(const Params& p, int warp) {
     else
       accumulate(p, accum, pipeline, turns, first_row, work.steps);
     epilogue.run(p, work, accum);
+    hw::sync_warp();  // Or masked stores would cost the next mainloop its uniform registers.
   }
   epilogue.drain();
 }
@@ -222,7 +252,12 @@ template <class Scheduler, class LoaderA, class LoaderB, class Epilogue, class T
           class Scales = Unscaled>
 FL_DEVICE void run(const Params& p) {
   const int warp = hw::warp_index();
-  if (warp == 0) initialise_barriers();
+  if (warp == 0) {
+    if constexpr (Scales::loading_lanes > 0)  // An older copy of the pipeline's header takes no count.
+      initialise_barriers(1 + Scales::loading_lanes);
+    else
+      initialise_barriers();
+  }
   if (warp == 2 && hw::elect_one()) prefetch_first_step<Scheduler, LoaderA, LoaderB>(p);
   hw::sync_warp();
   // Every barrier in the cluster must be initialised before any thread uses one.
@@ -232,7 +267,7 @@ FL_DEVICE void run(const Params& p) {
   // The producer needs few registers, and gives the rest to the consumers for their accumulators.
   if (warp < 4) {
     if constexpr (Config::consumers > 1) hw::release_registers<producer_registers>();
-    if (warp == 0 && hw::elect_one()) produce<Scheduler, LoaderA, LoaderB>(p);
+    if (warp == 0 && (Scheduler::reads_memory || hw::elect_one())) produce<Scheduler, LoaderA, LoaderB>(p);
   } else {
     if constexpr (Config::consumers > 1) hw::claim_registers<Config::consumer_registers>();
     consume<Scheduler, Epilogue, Transform, Scales>(p, warp - 4);

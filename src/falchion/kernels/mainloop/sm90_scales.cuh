@@ -1,8 +1,8 @@
 // Block scales for the Hopper kernel's promoting loop, which multiplies each K step's fp8 results by them.
 //
 // Two of the producer's idle warps copy A's and B's scales into shared memory with cp.async, so the scales
-// may have any strides. Each stage has a record of them at the end of shared memory, with its own barrier.
-// Consumers wait for that only once their wgmmas are running.
+// may have any strides. Each stage has a record of them at the end of shared memory, and the copies
+// complete on the stage's own barrier.
 #pragma once
 #include "hw/async_arrive.cuh"
 #include "mainloop/sm90.cuh"
@@ -15,18 +15,11 @@ struct TileScales {
   static constexpr int span = Span, count = Span ? Extent / greater(Span, 1) : 0, lanes = lesser(count, 32);
   static constexpr int offset = Offset, end = Offset + (4 * count + 15) / 16 * 16;
 };
-using RowScales = TileScales<Config::tile_m, Config::a_scale_span, 16>;
+using RowScales = TileScales<Config::tile_m, Config::a_scale_span, 0>;
 using ColumnScales = TileScales<Config::tile_n, Config::b_scale_span, RowScales::end>;
 
-// A record starts with its barrier.
 FL_DEVICE u32 scale_record(const Pipeline& pipeline) {
   return pipeline.base + Config::shared_bytes - (Config::stages - pipeline.stage) * ColumnScales::end;
-}
-
-// The kernel calls this before `run`, which then synchronises the CTA.
-FL_DEVICE void initialise_scale_barriers() {
-  const Pipeline own = {hw::shared_base(), hw::thread_index()};
-  if (own.stage < Config::stages) hw::barrier_init(scale_record(own), RowScales::lanes + ColumnScales::lanes);
 }
 
 // The kernel calls this after `run`, from which the idle warps return at once. Scales past the end of M or N
@@ -37,11 +30,12 @@ FL_DEVICE void load_scales(const Params& p, const Array& array) {
   constexpr int span = is_a ? RowScales::span : ColumnScales::span;
   constexpr int count = is_a ? RowScales::count : ColumnScales::count, per_lane = (count + 31) / 32;
   const int lane = hw::lane_index();
-  if (hw::thread_index() / 32 != (is_a ? 2 : 3) || lane >= count) return;
+  if (hw::thread_index() / 32 != (is_a ? 2 : 3)) return;
   Pipeline pipeline = {hw::shared_base()};
-  Scheduler scheduler(p, /* whole_warp */ false);
+  Scheduler scheduler(p);
   hw::await_earlier_kernels();
   for (Work work; scheduler.next(p.schedule, work);) {
+    if (lane >= count) continue;
     int offsets[per_lane];
     FL_UNROLL
     for (int i = 0; i < per_lane; ++i) {
@@ -57,13 +51,12 @@ FL_DEVICE void load_scales(const Params& p, const Array& array) {
     for (int step = work.first_step; step < work.first_step + work.steps; ++step) {
       const int block = divide(step * Config::tile_k, array.blocks[Config::batch_rank + 1]).quotient;
       const int along_k = block * int(array.column_stride);
-      const u32 record = scale_record(pipeline);
-      const u32 to = record + (is_a ? RowScales::offset : ColumnScales::offset) + 4 * lane;
+      const u32 to = scale_record(pipeline) + (is_a ? RowScales::offset : ColumnScales::offset) + 4 * lane;
       pipeline.wait_until_empty();
       FL_UNROLL
       for (int i = 0; i < per_lane; ++i)
         if (32 * i + lane < count) hw::copy_word_async(to + 128 * i, array.data + (offsets[i] + along_k));
-      hw::barrier_arrive_after_copies(record);
+      hw::barrier_arrive_after_copies(pipeline.full());
       pipeline.advance();
     }
   }
@@ -73,6 +66,7 @@ FL_DEVICE void load_scales(const Params& p, const Array& array) {
 
 // Takes the place of `Unscaled` in the promoting loop.
 struct BlockScales {
+  static constexpr int loading_lanes = RowScales::lanes + ColumnScales::lanes;
   // A scale for each column would take too many registers, so those are read as they are needed.
   static constexpr bool reads_late = ColumnScales::span == 1;
   u32 record;
@@ -81,7 +75,6 @@ struct BlockScales {
   // `row` is the first of the warp's 16.
   FL_DEVICE void read(const Pipeline& pipeline, int row) {
     record = scale_record(pipeline);
-    hw::barrier_wait(record, pipeline.parity);
     FL_UNROLL
     for (int half = 0; half < 2; ++half) {
       const u32 own = RowScales::span == 1 ? row + u32(hw::lane_index()) / 4 + 8 * half

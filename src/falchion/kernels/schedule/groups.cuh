@@ -5,6 +5,7 @@
 // bounds and disjoint.
 #pragma once
 #include "hw/memory.cuh"
+#include "hw/vote.cuh"
 #include "schedule/tiles.cuh"
 
 // A cluster's extent along the axis that the groups split.
@@ -22,12 +23,43 @@ struct GroupScheduler {
 
   FL_DEVICE explicit GroupScheduler(const Params&, bool whole_warp = true) : whole_warp(whole_warp) {}
 
+  // Of a later group, if those between were empty.
+  template <class Schedule>
+  FL_DEVICE int end_of(const Schedule& s, u32 later) const {
+    if (later >= u32(s.groups)) return s.total;
+    return greater<i64>(end, lesser<i64>(hw::load_global(s.offsets + later * s.offsets_stride), s.total));
+  }
+
   template <class Schedule>
   FL_DEVICE void enter_next_group(const Schedule& s) {
     begin = end;
-    end = s.total;
-    if (++group < s.groups)
-      end = greater<i64>(begin, lesser<i64>(hw::load_global(s.offsets + group * s.offsets_stride), s.total));
+    end = end_of(s, ++group);
+  }
+
+  template <class Combine>
+  static FL_DEVICE u32 inclusive_scan(u32 value, Combine combine) {
+    FL_UNROLL
+    for (int distance = 1; distance < 32; distance *= 2) {
+      const u32 earlier = hw::shuffle(value, hw::lane_index() - distance & 31);
+      if (hw::lane_index() >= distance) value = combine(value, earlier);
+    }
+    return value;
+  }
+
+  // Walking costs about 200 clocks a group, so each lane takes one of the next 32. The warp enters the one
+  // that has the tile, or else the last.
+  template <class Schedule>
+  FL_DEVICE void enter_later_group(const Schedule& s, u32 tile) {
+    const int lane = hw::lane_index();
+    const u32 own = group + 1 + lane;
+    const u32 own_end = inclusive_scan(end_of(s, own), [](u32 a, u32 b) { return greater(a, b); });
+    const u32 before = hw::shuffle(own_end, lane - 1 & 31), own_begin = lane ? before : end;
+    const u32 items = (own_end - own_begin + group_tile_side - 1) / group_tile_side * s.columns;
+    const u32 next_item = first_item + inclusive_scan(items, [](u32 a, u32 b) { return a + b; });
+    const int passed = hw::count_bits(hw::ballot(lane < 31 && own < u32(s.groups) && tile >= next_item));
+    group += 1 + passed;
+    begin = hw::shuffle(own_begin, passed), end = hw::shuffle(own_end, passed);
+    first_item = hw::shuffle(next_item - items, passed);
   }
 
   // A group's tiles start at its own first row. Rows past the last offset form one extra, vacant group.
@@ -39,7 +71,7 @@ struct GroupScheduler {
     FL_NO_UNROLL
     while (group < s.groups && tile - first_item >= rows * s.columns) {
       first_item += rows * s.columns;
-      enter_next_group(s);
+      whole_warp ? enter_later_group(s, tile) : enter_next_group(s);
       rows = (end - begin + height - 1) / height;
     }
     if (tile - first_item >= rows * s.columns) return false;
