@@ -11,6 +11,8 @@ from falchion.lowering.axes import vector_length
 from falchion.lowering.gemm import Gemm
 
 THREADS = 256
+# In a sum of rows, a lane has this many vectors of each of this many rows in flight.
+RUNS, ROWS_AT_ONCE = 2, 4
 
 
 def _index_member(x: Gathered) -> Member:
@@ -45,20 +47,22 @@ def sum_rows_launch(gemm: Gemm) -> Launch:
     weights, rows, (out,) = gemm.a.tensor, gemm.b.tensor.transposed(), gemm.epilogue.outputs
     assert gemm.groups and isinstance(rows, Gathered)
     run = math.gcd(vector_length(rows.stored), vector_length(out))
-    items = gemm.batch[0] * gemm.n // run
+    parts = ceil_div(gemm.n // run, 32 * RUNS)
+    items = gemm.batch[0] * parts
     members: dict[str, Member] = {
         "from": Pointer(rows.stored),
         "to": Pointer(out, writable=True),
         "weights": Pointer(weights),
         "offsets": Pointer(gemm.groups.offsets),
-        "from_strides": int64((rows.strides[-2], rows.strides[-1] * run)),
+        "from_strides": int64(rows.strides[-2:]),
         "to_strides": int64((out.strides[0], out.strides[-1] * run)),
         "weights_stride": int64(weights.strides[-1]),
         "offsets_stride": int64(gemm.groups.offsets.strides[0]),
         "index": _index_member(rows),
-        "runs": divisor(gemm.n // run),
+        "runs": int32(gemm.n // run),
+        "parts": divisor(parts),
         "items": int32(items),
     }
     accumulator = accumulator_type(rows.dtype, rows.dtype)
-    call = f"sum_rows<{rows.dtype}, {accumulator}, {out.dtype}, {run}, {THREADS}>"
-    return helper_launch("gather.cuh", call, members, ceil_div(items, THREADS), THREADS)
+    call = f"sum_rows<{rows.dtype}, {accumulator}, {out.dtype}, {run}, {RUNS}, {ROWS_AT_ONCE}, {THREADS}>"
+    return helper_launch("gather.cuh", call, members, ceil_div(32 * items, THREADS), THREADS)

@@ -15,7 +15,7 @@ from falchion.ops.gathered import gathered
 from falchion.ops.scaled import Scaled
 from falchion.torch.activations import ACTIVATIONS, activated, check_activation
 from falchion.torch.checks import check_device
-from falchion.torch.functional import grouped_matmul
+from falchion.torch.functional import grouped_matmul, matmul
 from falchion.torch.gradients import check_first_order
 from falchion.torch.registry import autocast
 from falchion.torch.sorting import SORT
@@ -110,17 +110,20 @@ class _Layer(torch.autograd.Function):
         w_gate_up, w_down = [scaled if w is None else w for w, scaled in zip(dense, ctx.scaled, strict=True)]
         activation = ctx.activation
 
-        def before_gate(dh: Any, z: Any, weights: Any) -> Any:
+        def before_gate(zero: Any, dh: Any, z: Any, weights: Any) -> Any:
             """The gradients of z and of the router's weights, and h again for that of w_down."""
-            gate, up = fl.split(z, 2, -1)
+            dh, (gate, up) = zero + dh, fl.split(z, 2, -1)
             value, slope = ACTIVATIONS[activation](gate) if activation else (gate, 1.0)
             h, weighted = value * up, dh * weights
             dz = fl.concatenate([weighted * up * slope, weighted * value], -1)
             return dz, fl.sum(dh * h, -1), h * weights
 
         # A strided dy is copied before the gather, which makes it k times larger.
-        picked, args = gathered(dy.contiguous(), tokens), {"z": z, "weights": weights}
-        dz, dweights, h = grouped_matmul(picked, w_down, ends, epilogue=before_gate, args=args)
+        picked = gathered(dy.contiguous(), tokens)
+        dh = grouped_matmul(picked, w_down, ends)
+        # As that GEMM's epilogue this would stall its mainloop. With K = 0 it runs alone, at memory speed.
+        args = {"dh": dh, "z": z, "weights": weights}
+        dz, dweights, h = matmul(dh[:, :0], dh[:0], epilogue=before_gate, args=args)
         wanted = ctx.needs_input_grad
         dw_down = grouped_matmul(picked.T, h, ends) if wanted[2] else None
         dw_gate_up = grouped_matmul(dz.T, gathered(x, tokens), ends) if wanted[1] else None

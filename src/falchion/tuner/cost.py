@@ -49,6 +49,7 @@ MULTICAST_ROW_CLOCKS = 0.0404  # or goes to several CTAs.
 SECTOR_STRADDLE = 0.377  # The share of a straddle's costs that is left if rows start on 32 bytes.
 LAST_TILE_WEIGHT = 0.32  # How much an overhanging tile counts where every CTA has one tile.
 SHORT_STEP_WEIGHT = 0.604  # How much of a row counts as outside if only its end is.
+GATHER_STEP_CLOCKS, GATHER_ROW_CLOCKS = 250.0, 3.0  # For the producer's cp.async, in place of TMA.
 LOAD_LATENCY = 1620.0
 STEP_LATENCY = 111.0  # Of the barriers and the wait in every step, however small.
 STEP_CLOCKS = 11.3
@@ -142,7 +143,7 @@ def _loader(kernel: Kernel, side: int) -> dict[str, float]:
     """How a kernel loads A or B."""
     placement, extent, depth = kernel.operands[side], kernel.tile[side], kernel.tile[2]
     sharers, step_bytes, has_edge_map = (
-        kernel.cluster[1 - side],
+        1 if placement.is_gathered else kernel.cluster[1 - side],
         kernel.step_bytes[side],
         kernel.has_edge_map(side),
     )
@@ -156,6 +157,9 @@ def _loader(kernel: Kernel, side: int) -> dict[str, float]:
     is_image = bool(kernel.traits.operands[side].patches)
     row_clocks = ROW_CLOCKS + STRADDLE_ROW_CLOCKS * straddle + PATCH_ROW_CLOCKS * is_image
     row_clocks += MULTICAST_ROW_CLOCKS * (sharers > 1)
+    box_clocks = boxes * BOX_CLOCKS
+    if placement.is_gathered and kernel.uses_tma:
+        box_clocks, row_clocks = GATHER_STEP_CLOCKS, GATHER_ROW_CLOCKS
     return {
         "extent": extent,
         "rows": rows,  # Of a box.
@@ -163,7 +167,7 @@ def _loader(kernel: Kernel, side: int) -> dict[str, float]:
         "width": width,  # The granule in which the last tile overhangs,
         "is_k_major": not placement.mn_major,  # which is otherwise a row.
         "overhang": overhang,  # The share of a tile that one such granule is.
-        "box_clocks": boxes * BOX_CLOCKS,
+        "box_clocks": box_clocks,
         "row_clocks": boxes / sharers * row_clocks,
         "outside_clocks": boxes / sharers * OUTSIDE_ROW_CLOCKS * kernel.uses_tma,
         "band": BAND_ROWS / extent,
@@ -279,7 +283,11 @@ class CostModel:
         reread = (
             REREAD_COST + STREAM_K_REREAD_COST * self.tiling.stream_k * schedule.split_tiles / schedule.tiles
         )
-        reads = 1 + reread - reread / np.array([schedule.columns, schedule.rows])
+        readers = np.array([schedule.columns, schedule.rows], np.float64)
+        if gemm.grouped_axis in ("m", "n"):  # Only a group's own tiles read its matrix.
+            side = int(gemm.grouped_axis == "m")
+            readers[side] = np.maximum(readers[side] / gemm.batch, 1)
+        reads = 1 + reread - reread / readers
         return TileCosts(rounds[0] + rounds[1], overhead, reads / self._dram_rate, limits, items)
 
     def estimate(self, gemm: Workload, costs: TileCosts) -> Estimates:

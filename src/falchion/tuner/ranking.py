@@ -120,13 +120,14 @@ table_for = lru_cache(maxsize=512)(_Table)
 def _conditions(kernel: Kernel, whole: Kernel, wanted: Config) -> dict[str, float]:
     """What decides whether a kernel is worth ranking. `whole` is its variant with whole tiles."""
     is_chosen = kernel.cluster_size > 1 and not wanted.cluster  # A cluster's second CTA needs a tile.
+    is_plain = not (kernel.has_gather or kernel.traits.grouped_axis in ("m", "n"))
     return {
         "needs_m": (kernel.cluster[0] - 1) * kernel.tile[0] if is_chosen else -1,
         "needs_n": (kernel.cluster[1] - 1) * kernel.tile[1] if is_chosen else -1,
         "wave": whole.wave,
         "fewest_steps": FEWEST_STEPS // (2 if kernel.step_bytes[1] > STEP_BYTES else 1),
         "split_k": wanted.split_k or 1,
-        "bias": 1 / PREFERENCE if kernel.is_preferred else 1,
+        "bias": 1 / PREFERENCE if kernel.is_preferred and is_plain else 1,
         "split_k_variant": 0 if kernel.config.split_k == whole.config.split_k else kernel.config.split_k or 0,
         "adds_stream_k": kernel.config.stream_k != whole.config.stream_k,
     }
@@ -143,8 +144,11 @@ def _configs(
         for tile in _or(wanted.tile, kind.tiles(traits, target, schedule)):
             for cluster in _or(wanted.cluster, kind.clusters(traits)[:count]):
                 is_minor = schedule == "pingpong" or math.prod(tile[:2]) < SMALL_TILE
-                if math.prod(cluster) > 2 and is_minor and not wanted.cluster:
-                    continue
+                is_wasted = any(
+                    x.gathers_k is not None and cluster[1 - i] > 1 for i, x in enumerate(traits.operands)
+                )
+                if (is_wasted or (math.prod(cluster) > 2 and is_minor)) and not wanted.cluster:
+                    continue  # What is gathered cannot be multicast.
                 band = wanted.band or max(1, BAND_ROWS // (tile[0] * cluster[0]))
                 yield replace(base, tile=tile, cluster=cluster, schedule=schedule, band=band)
 

@@ -49,7 +49,9 @@ def _layer(device: str, shape: Shape) -> tuple[list[Tensor], Tensor]:
 def _workload(
     inputs: list[Tensor], experts: Tensor, step: Callable[[Any], Any] = lambda layer: layer
 ) -> Workload:
-    compiled = torch.compile(by_pytorch, dynamic=False, fullgraph=True)
+    # By default Inductor makes the sum over 8 choices a reduction, which is several times slower.
+    options = {"unroll_reductions_threshold": experts.shape[1] + 1}
+    compiled = torch.compile(by_pytorch, dynamic=False, fullgraph=True, options=options)
     ours, peer, loop = (step(partial(layer, experts=experts)) for layer in (by_falchion, compiled, by_loop))
     # The weights alone are many times L2, so one set of inputs will do. Each side rounds four times to bf16.
     return Workload(lambda: inputs, ours, {"compiled": peer}, loop, 2**-4)

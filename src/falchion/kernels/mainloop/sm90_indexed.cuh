@@ -16,11 +16,11 @@ template <class Operand, class Source>
 constexpr bool gathers<GatherLoader<Operand, Source, gathering_threads>> = true;
 
 template <class Scheduler, class LoaderA, class LoaderB>
-FL_DEVICE void produce_gathered(const Params& p, bool issues_tma) {
+FL_DEVICE void produce_gathered(const Params& p, int warp) {
   if constexpr (!gathers<LoaderA>)
-    if (issues_tma) LoaderA::prefetch_maps(p.a);
+    if (warp == 0 && hw::elect_one()) LoaderA::prefetch_maps(p.a);
   if constexpr (!gathers<LoaderB>)
-    if (issues_tma) LoaderB::prefetch_maps(p.b);
+    if (warp == 0 && hw::elect_one()) LoaderB::prefetch_maps(p.b);
   Pipeline pipeline = {hw::shared_base()};
   Scheduler scheduler(p);
   hw::await_earlier_kernels();
@@ -33,7 +33,7 @@ FL_DEVICE void produce_gathered(const Params& p, bool issues_tma) {
     FL_NO_UNROLL
     for (int step = 0; step < work.steps; ++step) {
       const u32 stage = pipeline.wait_until_empty();
-      if (issues_tma) {
+      if (warp == 0 && hw::elect_one()) {
         hw::barrier_arrive_expecting(pipeline.full(), bytes);
         if constexpr (!gathers<LoaderA>) a.load_step(IntoStage{stage, pipeline.full()});
         if constexpr (!gathers<LoaderB>) b.load_step(IntoStage{stage + b_offset, pipeline.full()});
@@ -61,7 +61,7 @@ FL_DEVICE void run_gathered(const Params& p) {
 
   if (warp < 4) {
     if constexpr (Config::consumers > 1) hw::release_registers<producer_registers>();
-    produce_gathered<Scheduler, LoaderA, LoaderB>(p, warp == 0 && hw::elect_one());
+    produce_gathered<Scheduler, LoaderA, LoaderB>(p, warp);
   } else {
     if constexpr (Config::consumers > 1) hw::claim_registers<Config::consumer_registers>();
     consume<Scheduler, Epilogue, Transform>(p, warp - 4);
