@@ -50,7 +50,7 @@ def _workload(
     inputs: list[Tensor], experts: Tensor, step: Callable[[Any], Any] = lambda layer: layer
 ) -> Workload:
     # By default Inductor makes the sum over 8 choices a reduction, which is several times slower.
-    options = {"unroll_reductions_threshold": experts.shape[1] + 1}
+    options: Any = {"unroll_reductions_threshold": experts.shape[1] + 1}
     compiled = torch.compile(by_pytorch, dynamic=False, fullgraph=True, options=options)
     ours, peer, loop = (step(partial(layer, experts=experts)) for layer in (by_falchion, compiled, by_loop))
     # The weights alone are many times L2, so one set of inputs will do. Each side rounds four times to bf16.
