@@ -11,6 +11,7 @@ torch = pytest.importorskip("torch")
 nn, F = torch.nn, torch.nn.functional
 
 from torch.utils.checkpoint import checkpoint  # noqa: E402
+from torch.utils.flop_counter import FlopCounterMode  # noqa: E402
 
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
 GPU = pytest.param("cuda", marks=pytest.mark.gpu)
@@ -201,6 +202,14 @@ def test_a_second_backward_pass_gives_the_gradient_again():
     loss.backward()
     expected = torch.autograd.grad(4 * cross_entropy(x, weight, target), (x, weight))
     torch.testing.assert_close((x.grad, weight.grad), expected)
+
+
+@pytest.mark.parametrize(("reduction", "gemms"), [("mean", 3), ("none", 4)])
+def test_the_count_of_gemms(reduction, gemms):
+    (x, weight, _), target = loss_inputs()
+    with FlopCounterMode(display=False) as counter:
+        fl.torch.linear_cross_entropy(x, weight, target, reduction=reduction).sum().backward()
+    assert counter.get_total_flops() == gemms * 2 * target.numel() * weight.numel()
 
 
 def test_loss_scaling_comes_before_f16_can_underflow():

@@ -106,23 +106,31 @@ def _chunk_tokens(tokens: int, hidden: int) -> int:
     return round_up(step, 128) if chunks > 1 and step > FEWEST_TOKENS else step
 
 
+def _add_weight_gradient(dweight: Tensor, dlogits: Tensor, x: Tensor, is_first: bool, **factor: Any) -> None:
+    def epilogue(accum: Any, earlier: Any = None, factor: Any = None) -> Any:
+        total = accum if earlier is None else accum + earlier
+        return total if factor is None else total * factor
+
+    _gemm(dlogits.T, x, dweight, epilogue, **({} if is_first else {"earlier": dweight}), **factor)
+
+
 def _by_chunks(*given: Any) -> tuple[Tensor, ...]:
-    """Each token's loss, and the wanted gradients of `(losses * scale).sum()`. The others are empty."""
-    x, weight, bias, target, scale, wanted, smoothing, softcap = given
-    results = losses, dx, dweight, dbias = _allocate(*given)
+    """Each token's loss, and the wanted gradients of `(losses * scale).sum()`. The others are empty.
+
+    If it `defers`, the weight's lacks the last chunk's part, and that chunk's dlogits are the last result.
+    """
+    x, weight, bias, target, scale, wanted, defers, smoothing, softcap = given
+    losses, dx, dweight, dbias, nothing = _allocate(*given)
     tokens, words, step = len(x), len(weight), _chunk_tokens(*x.shape)
     if not tokens:
-        return losses, dx, dweight.zero_(), dbias.zero_()
+        return losses, dx, dweight.zero_(), dbias.zero_(), nothing
     options = {name: value for name, value in (("softcap", softcap), ("smoothing", smoothing)) if value}
     forward = partial(_logits, str(x.dtype).removeprefix("torch."))
     biased = options if bias is None else {"bias": bias, **options}
 
     buffer = x.new_empty(step, round_up(words, 64))[:, :words]  # Rows begin on cache lines.
-    lse, total, picked = (
-        x.new_empty(tokens, dtype=torch.float64),
-        scale.new_empty(tokens),
-        x.new_empty(tokens),
-    )
+    lse = x.new_empty(tokens, dtype=torch.float64)
+    total, picked = scale.new_empty(tokens), x.new_empty(tokens)
     columns, dbias_parts = target.int(), dbias.new_empty(ceil_div(tokens, step), len(dbias))
     for start, dbias_part in zip(range(0, tokens, step), dbias_parts, strict=True):
         rows, logits = slice(start, start + step), buffer[: tokens - start]
@@ -134,26 +142,25 @@ def _by_chunks(*given: Any) -> tuple[Tensor, ...]:
             _elementwise(logits, backward, *[dbias_part] * wanted[2], **by_row, **options)
         if wanted[0]:
             _gemm(logits, weight, dx[rows])
-        if wanted[1] and start:
-            _gemm(logits.T, x[rows], dweight, lambda accum, earlier: accum + earlier, earlier=dweight)
-        elif wanted[1]:
-            _gemm(logits.T, x[rows], dweight)
+        if wanted[1] and not (defers and rows.stop >= tokens):
+            _add_weight_gradient(dweight, logits, x[rows], not start)
 
     z = softcap * torch.tanh(picked.double() / softcap) if softcap else picked
     torch.sub(lse, z.double().lerp(total.double() / words, smoothing) if smoothing else z, out=losses)
     torch.sum(dbias_parts, 0, out=dbias)
-    return results
+    return losses, dx, dweight, dbias, logits if defers else nothing
 
 
 def _allocate(*given: Any) -> tuple[Tensor, ...]:
-    x, weight, _, _, scale, wanted, _, _ = given
+    x, weight, _, _, scale, wanted, *_ = given
     dx, dweight = x.new_empty(x.shape if wanted[0] else 0), x.new_empty(weight.shape if wanted[1] else 0)
-    return scale.new_empty(scale.shape), dx, dweight, scale.new_empty(weight.shape[0] if wanted[2] else 0)
+    dbias = scale.new_empty(weight.shape[0] if wanted[2] else 0)
+    return scale.new_empty(scale.shape), dx, dweight, dbias, x.new_empty(0)
 
 
-_BY_CHUNKS = define(
+BY_CHUNKS = define(
     "cross_entropy_chunks(Tensor x, Tensor weight, Tensor? bias, Tensor target, Tensor scale, bool[] wanted, "
-    "float smoothing, float softcap) -> (Tensor, Tensor, Tensor, Tensor)",
+    "bool defers, float smoothing, float softcap) -> (Tensor, Tensor, Tensor, Tensor, Tensor)",
     _by_chunks,
     fake=_allocate,
 )
@@ -172,8 +179,8 @@ def _check(x: Tensor, weight: Tensor, bias: Any, target: Tensor) -> None:
         raise ArgumentError(f"weight has shape {tuple(weight.shape)}; expected at least one class")
 
 
-def _loss(given: Sequence[Any], wanted: Sequence[bool] = (False,) * 3, dloss: Any = None) -> list[Any]:
-    """The loss, and its wanted gradients times `dloss`."""
+def _loss(given: Sequence[Any], wanted: Sequence[bool], dloss: Any = None, defers: bool = False) -> list[Any]:
+    """The loss, its wanted gradients times `dloss`, and the dlogits that `_by_chunks` deferred."""
     x, weight, bias, target, ignore_index, reduction, *options = given
     _check(x, weight, bias, target)
     classes = target.flatten().long()
@@ -183,38 +190,62 @@ def _loss(given: Sequence[Any], wanted: Sequence[bool] = (False,) * 3, dloss: An
     ones = ones.where(clamped == classes, math.nan)
     scale = torch.where(counts, (ones if dloss is None else ones * dloss.flatten()) / divisor, 0)
     with torch._C._AutoDispatchBelowAutograd():
-        results = _BY_CHUNKS(x[None].flatten(0, -2), weight, bias, clamped, scale, wanted, *options)
+        results = BY_CHUNKS(x[None].flatten(0, -2), weight, bias, clamped, scale, wanted, defers, *options)
     losses = torch.where(counts, results[0] * ones, 0)
     loss = losses.view(target.shape) if reduction == "none" else losses.sum() / divisor
-    gradients = results[1].view(x.shape) if wanted[0] else None, *results[2:]
-    return [loss, *[gradient if on else None for gradient, on in zip(gradients, wanted, strict=True)]]
+    gradients = results[1].view(x.shape) if wanted[0] else None, *results[2:4]
+    return [
+        loss,
+        *[gradient if on else None for gradient, on in zip(gradients, wanted, strict=True)],
+        results[4],
+    ]
 
 
 class _LinearCrossEntropy(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, *given: Any) -> Any:
         # The gradients wait if each token gets its own factor, or if f16 needs the loss's scale first.
-        is_early = given[5] != "none" and given[0].dtype is not torch.float16
-        loss, *gradients = _loss(given, [is_early and on for on in ctx.needs_input_grad[:3]])
+        x, is_early = given[0], given[5] != "none" and given[0].dtype is not torch.float16
+        wanted = [is_early and on for on in ctx.needs_input_grad[:3]]
+        # The last chunk's GEMM can scale the weight's gradient, which saves a pass over it.
+        defers = wanted[1] and _is_real(x) and x.numel() > 0
+        loss, *gradients, dlogits = _loss(given, wanted, defers=defers)
         ctx.save_for_backward(*given[:4])
-        ctx.options, ctx.gradients = given[4:], gradients if is_early else None
+        ctx.options, ctx.early, ctx.deferred = given[4:], gradients if is_early else None, None
+        if defers:
+            rows = x[None].flatten(0, -2)
+            ctx.deferred = dlogits, rows[-len(dlogits) :].clone(), len(dlogits) == len(rows)
         return loss
 
     @staticmethod
     def backward(ctx: Any, dloss: Any) -> Any:
         check_first_order("linear_cross_entropy")
-        given, gradients, ctx.gradients = (*ctx.saved_tensors, *ctx.options), ctx.gradients, None
-        if gradients:  # They are given away, so a second backward pass computes them again.
-            gradients = [x if x is None else _scaled(x, dloss) for x in gradients]
-        else:
-            _, *gradients = _loss(given, ctx.needs_input_grad[:3], dloss)
-        return *gradients, *[None] * 5
+        # They are given away, so a second backward pass computes them again.
+        early, deferred, ctx.early, ctx.deferred = ctx.early, ctx.deferred, None, None
+        if not early:
+            return *_loss((*ctx.saved_tensors, *ctx.options), ctx.needs_input_grad[:3], dloss)[1:4], *[
+                None
+            ] * 5
+        dx, dweight, dbias = early
+        if deferred:
+            _add_weight_gradient(dweight, *deferred, factor=dloss)
+        return (
+            _scaled(dx, dloss),
+            dweight if deferred else _scaled(dweight, dloss),
+            _scaled(dbias, dloss),
+            *[None] * 5,
+        )
 
 
-def _scaled(gradient: Tensor, factor: Tensor) -> Tensor:
+def _is_real(x: Tensor) -> bool:
+    """Whether a plain call may take it, since no tracer or FLOP counter waits for an operator."""
+    return type(x) in (Tensor, torch.nn.Parameter) and not (x.is_meta or torch._C._len_torch_dispatch_stack())
+
+
+def _scaled(gradient: Any, factor: Tensor) -> Any:
     """`mul_` would round the factor to the gradient's type."""
-    if type(gradient) is not Tensor or gradient.is_meta:  # As when it is traced.
-        return (gradient.to(factor.dtype) * factor).to(gradient.dtype)
+    if gradient is None or not _is_real(gradient):
+        return None if gradient is None else (gradient.to(factor.dtype) * factor).to(gradient.dtype)
     _elementwise(gradient[None].flatten(0, -2), lambda _, z, factor: (z * factor,), factor=factor)
     return gradient
 
@@ -222,6 +253,6 @@ def _scaled(gradient: Tensor, factor: Tensor) -> Tensor:
 LINEAR_CROSS_ENTROPY = define(
     "linear_cross_entropy(Tensor x, Tensor weight, Tensor? bias, Tensor target, int ignore_index, "
     "str reduction, float smoothing, float softcap) -> Tensor",
-    lambda *given: _loss(given)[0],
+    lambda *given: _loss(given, [False] * 3)[0],
     _LinearCrossEntropy.apply,
 )

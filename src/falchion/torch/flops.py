@@ -11,6 +11,7 @@ from torch.utils.flop_counter import register_flop_formula
 from falchion.ops import gemm, grouped
 from falchion.torch.composite import COMPOSITE_PRODUCT
 from falchion.torch.conv_ops import CONV2D, CONV2D_BACKWARD, CONV2D_FORWARD, operator_of
+from falchion.torch.cross_entropy import BY_CHUNKS, LINEAR_CROSS_ENTROPY
 from falchion.torch.fake import Invocation
 from falchion.torch.fused import FUSED
 from falchion.torch.fused_passes import FUSED_BACKWARD, FUSED_FORWARD, parse_request
@@ -26,6 +27,11 @@ def _linear(x: Any, weight: Any, *others: Any, out_shape: Any = None) -> Any:
 
 def _linear_backward(dz: Any, x: Any, weight: Any, *others: Any, out_shape: Any) -> Any:
     return sum(2 * prod(dz) * shape[-1] for shape in (x, weight) if shape is not None)
+
+
+def _by_chunks(x: Any, weight: Any, *others: Any, out_shape: Any) -> Any:
+    wanted = others[3]
+    return (1 + wanted[0] + wanted[1]) * _linear(x, weight)
 
 
 def _mlp(x: Any, w1: Any, b1: Any, w2: Any, *others: Any, out_shape: Any) -> Any:
@@ -75,6 +81,8 @@ _FORMULAS: dict[Any, Any] = {
 }
 for _shortcut, _formula in _FORMULAS.items():
     register_flop_formula(_shortcut.operator.overloadpacket)(_formula)
+register_flop_formula(LINEAR_CROSS_ENTROPY.overloadpacket)(_linear)
+register_flop_formula(BY_CHUNKS.overloadpacket)(_by_chunks)
 register_flop_formula(FUSED.overloadpacket)(_fused)
 register_flop_formula(COMPOSITE_PRODUCT.overloadpacket)(_fused)
 register_flop_formula(FUSED_FORWARD.overloadpacket)(_fused)
