@@ -109,6 +109,17 @@ def test_a_quantised_model_compiles_and_passes_gradients(place):
         torch.testing.assert_close(*gradients, rtol=1e-4, atol=1e-5)
 
 
+@pytest.mark.parametrize("dtype", ["uint4", "e4m3"])
+def test_repeated_inference_gives_the_bits_of_linear(dtype, place):
+    """The layers have one layout, and so share a prepared call."""
+    for _ in range(2):
+        layer = ft.Linear(64, 24, activation="gelu").to(place, torch.bfloat16)
+        layer, x = ft.QuantLinear.from_linear(layer, dtype, 32), torch.randn(2, 3, 64).to(layer.weight)
+        assert torch.equal(layer(x), ft.linear(x, layer.weight, layer.bias, "gelu"))
+    with pytest.raises(fl.ArgumentError, match=r"x has shape \(2, 3, 63\)"):
+        layer(x[..., 1:])
+
+
 def test_which_layers_are_replaced():
     shared, model = nn.Linear(8, 8), nn.Module()
     model.embedding, model.head = nn.Embedding(5, 8), nn.Linear(8, 5)

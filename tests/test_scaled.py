@@ -244,6 +244,32 @@ def test_weights_are_dequantised_in_the_mainloop(
         assert_product(out.read(), x, exact.astype(np.float32).astype(dtype).T)
 
 
+def test_random_formats_blocks_and_sizes(device, rng):
+    """In default configs, dense and grouped, with the scaled operand on either side."""
+    for _ in range({"cpu": 40, "emulator": 2, "cuda": 24}[device]):
+        kind = rng.choice(["int4", "uint4", "e2m1", "int8", "uint8", "e4m3", "e5m2"])
+        dtype, order = (BF16, np.float16)[rng.integers(2)], rng.choice(["row", "column"])
+        m, n, k = int(2 ** rng.uniform(0, 9)), int(rng.integers(1, 300)), 2 * int(rng.integers(1, 400))
+        block = int(rng.choice([1, 1, 1, 3, 128])), int(rng.choice([16, 32, 64, 128, 128, 50, 1000]))
+        types = (
+            rng.choice([dtype, dtype, np.float32]),
+            rng.choice([None, np.uint8]) if "int" in kind else None,
+        )
+        x, form = rng.standard_normal((m, k)).astype(dtype), rng.choice(["b", "a", "groups"])
+        w, exact = random_scaled(rng, device, kind, (1 + 2 * (form == "groups"), n, k), block, *types, order)
+        operand, exact = place(x, device, pad="aligned"), exact.astype(np.float32).astype(dtype)
+        keywords, ends = {"out_dtype": np.float32, "device": device}, [m]
+        if form == "groups":
+            ends = [*sorted(rng.integers(0, m + 1, 2).tolist()), m]
+            got = to_numpy(fl.grouped_matmul(operand, w.mT, offsets=ends, **keywords))
+        elif form == "a":
+            got = to_numpy(fl.matmul(w, place(x.T, device, order="column"), **keywords))[0].T
+        else:
+            got = to_numpy(fl.matmul(operand, w.mT, **keywords))[0]
+        for begin, end, weights in zip([0, *ends], ends, exact, strict=False):
+            assert_product(got[begin:end], x[begin:end], weights.T)
+
+
 def test_a_codebook_is_read_in_the_mainloop(kernel_device, rng):
     x, codebook = rng.standard_normal((7, 192)).astype(BF16), rng.standard_normal(13).astype(np.float32)
     codes, scales = rng.integers(0, 16, (80, 192)), rng.random((80, 3)).astype(np.float32)

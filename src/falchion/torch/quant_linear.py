@@ -8,17 +8,22 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.compiler import is_dynamo_compiling
 from torch.nn import functional
 
 from falchion.arrays.encoded import Encoded, as_bytes, packed
 from falchion.core.errors import ArgumentError, ArgumentTypeError
 from falchion.core.quantisation import format_of
+from falchion.ops.composite import split_operands
 from falchion.ops.scaled import Scaled, quantize, scaled
 from falchion.torch import checkpoints
-from falchion.torch.activations import check_activation
+from falchion.torch.activations import check_activation, forward_recipe
+from falchion.torch.checks import check_device, check_linear_shapes
+from falchion.torch.fake import Invocation
 from falchion.torch.functional import linear
 from falchion.torch.modules import Linear
-from falchion.torch.sites import device_of
+from falchion.torch.registry import is_watched
+from falchion.torch.sites import CallSite, device_of
 
 # Of the state dict. Its `format` is this, a position in KINDS, the block's extents and the inputs' count.
 VERSION = 1
@@ -46,6 +51,32 @@ class _Weight(Scaled):
     def __torch_function__(cls, *call: Any, **keywords: Any) -> Any:
         """This also keeps PyTorch's transformer layers from the path on which they read weights directly."""
         return NotImplemented
+
+
+def _weight(values: Tensor, scales: Tensor, zeros: Any, kind: str, block: tuple[int, ...]) -> Scaled:
+    dtype = _BYTE_TYPES.get(kind)
+    return _Weight(packed(values, kind, 1) if dtype is None else values.view(dtype), scales, block, zeros)
+
+
+def _is_plain_inference(x: Tensor, *others: Any) -> bool:
+    if is_watched((x, *others)) or not isinstance(x, Tensor) or x.is_meta or x.itemsize == 1:
+        return False
+    wants_gradient = torch.is_grad_enabled() and torch._C._any_requires_grad(x, *others)
+    return not (wants_gradient or torch._C._is_any_autocast_enabled())
+
+
+@CallSite
+def _inference(x: Tensor, values: Tensor, bias: Any, scales: Tensor, zeros: Any, *how: Any) -> Invocation:
+    """What `linear` would call, in a fraction of its host time, which bounds eager decoding."""
+    kind, block, activation = how
+    weight = _weight(values, scales, zeros, kind, block)
+    check_device(x, values, ("x", "weight"))
+    check_linear_shapes(x.shape, weight, bias)
+    operands = [x, weight.mT]
+    args = split_operands(operands, {} if bias is None else {"bias": bias})
+    return Invocation(
+        "matmul", *operands, epilogue=forward_recipe(bias is not None, activation, False), args=args
+    )
 
 
 class QuantLinear(nn.Linear):
@@ -157,14 +188,17 @@ class QuantLinear(nn.Linear):
     @property
     def weight(self) -> Scaled:  # type: ignore[override]
         """The scaled operand, with its columns in `order`."""
-        dtype = _BYTE_TYPES.get(self.kind)
-        values = packed(self.qweight, self.kind, 1) if dtype is None else self.qweight.view(dtype)
-        return _Weight(values, self.scales, self.block, self.zeros)
+        return _weight(self.qweight, self.scales, self.zeros, self.kind, self.block)
 
     def forward(self, input: Tensor) -> Any:
-        if self.order is not None and input.shape[-1:] != (self.in_features,):
+        if (order := self.order) is not None and input.shape[-1:] != (self.in_features,):
             raise ArgumentError(f"x has shape {tuple(input.shape)}; expected (..., {self.in_features})")
-        return linear(_in_order(input, self.order), self.weight, self.bias, self.activation)
+        x, bias, scales = _in_order(input, order), self.bias, self.scales
+        if is_dynamo_compiling() or not _is_plain_inference(x, bias, scales):
+            return linear(x, self.weight, bias, self.activation)
+        return _inference(
+            (x, self.qweight, bias, scales, self.zeros), self.kind, self.block, self.activation
+        )[0]
 
     def extra_repr(self) -> str:
         return f"{super().extra_repr()}, dtype={self.kind}, block={self.block}, activation={self.activation}"
