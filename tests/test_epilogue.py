@@ -262,3 +262,19 @@ def test_the_backward_pass_of_gelu(device, rng):
     bound = 1.2 * error + 4 * ROUNDING * abs(exact)
     assert_close(d, expected, bound)
     assert_close(dbias, expected.sum(0), (bound + 8 * ROUNDING * abs(expected)).sum(0))
+
+
+def test_a_sum_over_many_rows_takes_two_launches_and_adds_in_f64_if_it_is_stored_so(device, rng):
+    a = rng.integers(900, 1000, (12_811, 1)).astype(np.float16)
+    b = rng.choice([1, -1, 0.5], (1, 27)).astype(np.float16)
+    operands, keywords = (place(a, device), place(b, device)), {"out_dtype": "f64", "device": device}
+
+    def squares(accum):
+        return fl.sum(accum * accum, 0)  # Sixteen of these add up exactly in f32, and all of them do not.
+
+    assert (
+        to_numpy(fl.matmul(*operands, epilogue=squares, **keywords)) == ((a.astype(float) @ b) ** 2).sum(0)
+    ).all()
+    if device != "cpu":
+        launches = fl.explain(fl.matmul, *operands, epilogue=squares, **keywords).program.launches
+        assert [launch.name for launch in launches[-2:]] == ["falchion_reduce"] * 2

@@ -101,7 +101,7 @@ def test_the_later_of_two_gemms_joins_them():
 def test_an_epilogue_does_not_wait_for_its_own_results():
     def centred(a, b):
         y = (a @ b).tanh()
-        return y - y.mean(1, keepdim=True)
+        return y - y.mean(0, keepdim=True)
 
     assert fused(centred, randn(10, 24), randn(24, 18)) == ["matmul fuses tanh"]
 

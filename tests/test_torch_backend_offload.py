@@ -294,7 +294,7 @@ def test_the_report_has_gemms_with_another_result_type_and_bilinear_layers():
 
     specs = [(shape, torch.float16) for shape in ((40, 16), (40, 24), (24, 16), (5, 24, 16))]
     assert rewrite_on_fakes(function, *specs)[0] == [
-        "mm float16 (40, 24) x (24, 16) is left to PyTorch: it has an out_dtype",
+        "matmul float16 (40, 24) x (24, 16) fuses nothing",
         "trilinear float16 (40, 24) x (5, 24, 16) is left to PyTorch: it has three operands",
     ]
 
@@ -306,11 +306,8 @@ def test_the_report_has_gemms_with_another_result_type_and_bilinear_layers():
         (lambda y: y.relu().sum(1), "relu; stops at sum, which is not pointwise"),
         (lambda y: y.sin(), "nothing; stops at sin, which is not among an epilogue's operations"),
         (lambda y: y.T + 1, "nothing; stops at permute, which rearranges the result"),
-        (lambda y: y.view(10, 2, 9) + 1, "nothing; stops at view, which regroups the result's columns"),
-        (
-            lambda y: (z := y.view(10, 2, 9), z + 1),
-            "nothing; stops at view, which regroups the result's columns",
-        ),
+        (lambda y: y.view(20, 9) + 1, "nothing; stops at view, which regroups the result's columns"),
+        (lambda y: (z := y.view(10, 2, 9), z + 1), "add, with 2 outputs"),
         (
             lambda y: y.long(),
             "nothing; stops at cast, which has a type, or a mix of types, that an epilogue lacks",
@@ -350,7 +347,7 @@ def test_an_odd_width_gradient_is_written_aligned(device):
     )
 
     def loss(x):
-        return F.cross_entropy(head(x).flatten(0, 1).float(), target, reduction="sum")
+        return F.nll_loss(head(x).flatten(0, 1).float().log_softmax(1), target, reduction="sum")
 
     def gradients(function):
         return torch.autograd.grad(function(x), [x, *head.parameters()])

@@ -169,8 +169,8 @@ class _Sequence:
         outputs, reductions = list(gemm.epilogue.outputs), []
         for i, result in enumerate(gemm.epilogue.graph.results):
             if result.reduction and outputs[i].elements:
-                outputs[i], launch = reduction(gemm, i, kernel.chunk_columns, self._workspace)
-                reductions.append(launch)
+                outputs[i], launches = reduction(gemm, i, kernel.chunk_columns, self._workspace)
+                reductions += launches
         return outputs, reductions
 
     def _gemm(self, gemm: Gemm, kernel: Kernel) -> Program:

@@ -111,6 +111,6 @@ def reduce(reduction: str, x: Any, axis: Any, keepdims: bool) -> Any:
         array = evaluation.convert(array, dtype)
         if REDUCERS[reduction].gives_index:
             return np.asarray(getattr(np, reduction)(array, axis, keepdims=keepdims), np.int64)
-        return evaluation.reduce(reduction, array, axes, keepdims)
+        return evaluation.convert(evaluation.reduce(reduction, array, axes, keepdims), dtype)
 
     return on_host(compute, x)

@@ -37,7 +37,7 @@ def compute(op: str, operands: Sequence[Array], dtype: DType) -> Array:
 
 
 def reduce(reduction: str, x: Any, axes: tuple[int, ...], keepdims: bool) -> Array:
-    """Integer sums wrap, and float sums are rounded once. An `indexed` node's value is a pair of arrays."""
+    """Integer sums wrap, and float sums are in f64. An `indexed` node's value is a pair of arrays."""
     if REDUCERS[reduction].gives_index:
         x, index = x
         best = REDUCERS[reduction].combine.reduce(x, axes, keepdims=True)
@@ -46,13 +46,14 @@ def reduce(reduction: str, x: Any, axes: tuple[int, ...], keepdims: bool) -> Arr
         )
     with np.errstate(all="ignore"):
         wide = x.astype(np.float64 if x.dtype.kind == "f" else np.int64)
-        return np.asarray(REDUCERS[reduction].combine.reduce(wide, axes, keepdims=keepdims)).astype(x.dtype)
+        total = np.asarray(REDUCERS[reduction].combine.reduce(wide, axes, keepdims=keepdims))
+        return total if x.dtype.kind == "f" else total.astype(x.dtype)
 
 
 def evaluate(
     graph: Graph, accum: Array, inputs: Sequence[Array], scalars: Sequence[float], bound: Mapping[str, Array]
 ) -> list[Array]:
-    """Each result in its node's type, with the rank of `accum`. Inputs broadcast."""
+    """Each result, with the rank of `accum`, in its node's type or that of `reduce`. Inputs broadcast."""
     values: dict[int, Any] = {}
     halves = [accum]
     if fold := graph.fold:
@@ -73,7 +74,7 @@ def evaluate(
             case "indexed":
                 return [whole(x, node.halved) for x in operands]
             case "reduce":
-                return reduce(node.code, whole(operands[0], node.halved), (-1,), True)
+                return convert(reduce(node.code, whole(operands[0], node.halved), (-1,), True), node.dtype)
             case "input":
                 return np.zeros((), node.dtype.numpy) if operands and not operands[0] else inputs[node.detail]
             case "scalar":
@@ -116,9 +117,6 @@ def evaluate(
     for result in graph.results:
         value = whole(values[result.node], result.halved)
         if result.reduction:
-            is_wide = result.reduction == "logsumexp"  # Its last addition is in the output's type.
-            value = reduce(
-                result.reduction, value.astype(np.float64) if is_wide else value, result.axes, True
-            )
+            value = reduce(result.reduction, value, result.axes, True)
         results.append(value[..., :1] if result.axes and not result.reduction else value)
     return results

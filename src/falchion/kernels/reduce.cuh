@@ -1,5 +1,5 @@
 // The second phase of an epilogue's reduction: combines the chunks' results, which form a dense (terms,
-// results) matrix.
+// results) matrix of `size` elements. Its last row may be short.
 #pragma once
 #include "divide.cuh"
 #include "epilogue/reducers.cuh"
@@ -12,22 +12,23 @@ FL_DEVICE T finished(const T& total) {
 }
 
 // A CTA takes `width` results, a power of two. Its threads divide up the terms, then do a tree reduction.
-template <class Reducer, class Out, int Threads>
+template <class Reducer, class Out, int Threads, class Term = typename Reducer::Value>
 FL_DEVICE void reduce(const Params& p) {
   using T = typename Reducer::Value;
   const int thread = hw::thread_index();
   const int result = own_block_index(p) * p.width + thread % p.width, helpers = Threads / p.width;
-  const T* partials = reinterpret_cast<const T*>(p.partials);
+  const Term* partials = reinterpret_cast<const Term*>(p.partials);
   hw::await_earlier_kernels();
 
   constexpr int at_once = 8;
   T total = Reducer::identity();
-  for (i64 first = thread / p.width; first < p.terms && result < p.results; first += at_once * helpers) {
+  const i64 step = i64(helpers) * p.results, size = result < p.results ? p.size : 0;
+  for (i64 first = i64(thread / p.width) * p.results + result; first < size; first += at_once * step) {
     T terms[at_once];
     FL_UNROLL
     for (int i = 0; i < at_once; ++i) {
-      const i64 term = first + i * helpers;
-      terms[i] = term < p.terms ? hw::load_global(partials + term * p.results + result) : Reducer::identity();
+      const i64 at = first + i * step;
+      terms[i] = at < size ? T(hw::load_global(partials + at)) : Reducer::identity();
     }
     FL_UNROLL
     for (const T term : terms) total = Reducer::combine(total, term);

@@ -1,6 +1,7 @@
 """`torch.compile(model, backend="falchion")`: Inductor, with GEMMs and their epilogues taken out."""
 
 from collections.abc import Mapping, Sequence
+from functools import partial
 from importlib.metadata import entry_points
 from typing import Any
 
@@ -25,6 +26,8 @@ def compile_graph(
     from torch._inductor.compile_fx import compile_fx
 
     from falchion.torch.backend.inlining import inline_operators
+    from falchion.torch.backend.losses import join_losses
+    from falchion.torch.backend.offload import takes_untimed
     from falchion.torch.backend.rewrite import FuseEpilogues
 
     given = {name.replace("-", "_"): setting for name, setting in (options or {}).items()}
@@ -48,7 +51,8 @@ def compile_graph(
         # Under this tuning, Inductor's patterns make some GEMMs into sums by its own table, not ours.
         settings["coordinate_descent_tuning"] = False
         decompositions = _keeping_gemms(settings)
-    return compile_fx(graph, example_inputs, config_patches=settings, decompositions=decompositions)
+    wrapped = join_losses(graph, partial(takes_untimed, ours))
+    return wrapped(compile_fx(graph, example_inputs, config_patches=settings, decompositions=decompositions))
 
 
 def _keeping_gemms(settings: dict[str, Any]) -> dict[Any, Any]:

@@ -9,8 +9,8 @@ from torch.fx import Node
 from falchion.torch.backend.nodes import FLOATS, aten, example, is_tensor, memory_format, value
 from falchion.torch.matmul_ops import GROUPED_MATMUL
 
-_PLAIN = (aten.mm.default, aten.bmm.default)
-_WITH_BIAS = (aten.addmm.default, aten.baddbmm.default)
+_PLAIN = (aten.mm.default, aten.bmm.default, aten.mm.dtype, aten.bmm.dtype)
+_WITH_BIAS = (aten.addmm.default, aten.baddbmm.default, aten.addmm.dtype, aten.baddbmm.dtype)
 _GROUPED = (aten._grouped_mm.default, GROUPED_MATMUL.operator)
 TARGETS = (*_PLAIN, *_WITH_BIAS, *_GROUPED, aten.convolution.default, aten.convolution_backward.default)
 
@@ -54,8 +54,10 @@ class GemmNode:
         result = value(self.node)
         if result.device.type not in ("cpu", "cuda"):
             return f"it is on {result.device.type}"
-        if result.dtype not in FLOATS or any(value(x).dtype != result.dtype for x in self.operands):
-            return "its operands are not floats of the result's type"
+        if len(types := {value(x).dtype for x in self.operands}) > 1 or not {result.dtype, *types} <= set(
+            FLOATS
+        ):
+            return "its operands are not floats of one type"
         if any(0 in map(example, value(x).shape) for x in tensors):
             return "it is empty"
         numbers = [self.alpha, self.beta]
@@ -69,10 +71,10 @@ class GemmNode:
 def as_gemm(node: Node) -> GemmNode | None:
     args: Any = node.args
     if node.target in _PLAIN:
-        return GemmNode(node, "matmul", args)
+        return GemmNode(node, "matmul", args[:2])
     if node.target in _WITH_BIAS:
         alpha, beta = node.kwargs.get("alpha", 1), node.kwargs.get("beta", 1)
-        return GemmNode(node, "matmul", args[1:], None if beta == 0 else args[0], alpha, beta)
+        return GemmNode(node, "matmul", args[1:3], None if beta == 0 else args[0], alpha, beta)
     if node.target is aten.convolution.default:
         keywords = _convolution(args[0], *args[3:])
         if not args[6]:

@@ -4,6 +4,7 @@ from typing import Any
 
 import torch
 from torch.fx import Node, map_arg
+from torch.fx.experimental.symbolic_shapes import is_concrete_int
 
 aten = torch.ops.aten
 FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
@@ -52,6 +53,13 @@ def is_view(node: Node) -> bool:
     return node.target in RESHAPES or getattr(node.target, "is_view", False)
 
 
+def only_moves_or_scales(node: Node) -> bool:
+    """Whether it is a reshape, a permutation, a broadcast, a copy or a multiplication by a number."""
+    if node.target in (aten.mul.Tensor, aten.mul.Scalar):
+        return type(node.args[1]) in (int, float) and value(node.args[0]).dtype == value(node).dtype
+    return node.target in (*RESHAPES, aten.permute.default, aten.expand.default, aten.clone.default)
+
+
 def readers(node: Node) -> list[Node]:
     """The users that need more than its sizes."""
     return [user for user in node.users if user.target is not aten.sym_size.int]
@@ -67,6 +75,19 @@ def add_call(target: Any, tensor: Node, *args: Any, **kwargs: Any) -> Node:
     with value(tensor).fake_mode:
         node.meta["val"] = target(*map_arg(node.args, value), **kwargs)
     return node
+
+
+def sizes_of(node: Node) -> list[Any]:
+    """Inductor refuses a node for a size that has turned out to be fixed."""
+    return [
+        example(size) if is_concrete_int(size) else add_call(aten.sym_size.int, node, axis)
+        for axis, size in enumerate(value(node).shape)
+    ]
+
+
+def axis_order(node: Node) -> list[int]:
+    """Its axes, from the outermost in memory."""
+    return sorted(range(value(node).ndim), key=lambda axis: -example(value(node).stride(axis)))
 
 
 def erase_if_unused(node: Node) -> None:

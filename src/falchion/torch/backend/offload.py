@@ -12,14 +12,15 @@ from falchion.core.target import Target
 from falchion.devices.cuda import nvrtc
 from falchion.ops.request import Request
 from falchion.torch.backend import expected, measured
-from falchion.torch.backend.nodes import example, value
-from falchion.torch.backend.regions import Region, is_stored_anyway
+from falchion.torch.backend.options import Options
+from falchion.torch.backend.regions import Region, bytes_of, is_stored_anyway
 from falchion.torch.fused import invocation_of
 
 # Times nearer than this count as equal, and then ours wins: it costs the host less.
 TOLERANCE = 1.03
 # For a pointwise kernel to start and end.
 _KERNEL_MICROSECONDS = 2.0
+_HELPER_MICROSECONDS = 1.0  # One of ours starts before its predecessor ends.
 _MEMORY_EFFICIENCY = 0.85
 
 
@@ -44,6 +45,33 @@ def why_not(region: Region, call: Node, policy: str) -> str | None:
     if ours <= TOLERANCE * theirs:
         return None
     return f"it is {how} to take {ours:,.1f} µs on Falchion and {theirs:,.1f} µs there, fusion counted"
+
+
+def takes_untimed(options: Options, result: torch.Tensor) -> bool:
+    """Whether to make a rewrite that commits a GEMM to Falchion, or that only pays on a GPU like Hopper."""
+    if options.offload == "never" or options.batch_invariant:
+        return False
+    if options.offload == "always" or not result.is_cuda:
+        return result.device.type in ("cpu", "cuda")
+    return torch.cuda.get_device_capability(result.device)[0] == 9
+
+
+def saves_a_pass(plain: Region, longer: Region) -> bool:
+    """Whether the longer region stores a large value that Inductor would otherwise compute."""
+    return any(4 * bytes_of(x) > bytes_of(plain.gemm.node) for x in longer.outputs if x not in plain.outputs)
+
+
+def is_faster(longer: Region, call: Node, plain_call: Node) -> bool:
+    """Whether a call that also rearranges or sums beats the plain one and Inductor's further kernel."""
+    if not (request := _request(call)):
+        return True
+    (ours, program), (plain, plain_program) = request.generate(), (_request(plain_call) or request).generate()
+    assert ours and plain and program and plain_program
+    if len(program.copies) > len(plain_program.copies):  # As when the epilogue is a second kernel.
+        return False
+    launches = len(program.launches) - len(plain_program.launches)
+    saved = _pass_microseconds(bytes_of(longer.gemm.node), _target(request)) - launches * _HELPER_MICROSECONDS
+    return 1e6 * (ours.seconds - plain.seconds) < saved
 
 
 def compile_ahead(call: Node) -> None:
@@ -75,9 +103,11 @@ def _target(request: Any) -> Target:
 
 def _saved_microseconds(region: Region, target: Target) -> float:
     """Unfused, the GEMM's result is written and read back, by a kernel that may have had to run anyway."""
-    result = value(region.gemm.node)
     if not any(map(is_stored_anyway, {*region.outputs} - {region.gemm.node})):
         return 0
     passes = 1 if region.gemm.node in region.outputs else 2
-    moved = passes * example(result.numel()) * result.itemsize
-    return float(_KERNEL_MICROSECONDS + 1e6 * moved / (_MEMORY_EFFICIENCY * target.memory_bytes_per_second))
+    return _pass_microseconds(passes * bytes_of(region.gemm.node), target)
+
+
+def _pass_microseconds(moved: int, target: Target) -> float:
+    return _KERNEL_MICROSECONDS + 1e6 * moved / (_MEMORY_EFFICIENCY * target.memory_bytes_per_second)

@@ -100,6 +100,8 @@ def _has_our_types(node: Node, gemm: Node) -> bool:
 
 def keeps_zero(node: Node, zeros: Container[Node]) -> bool:
     """Whether it is zero wherever `zeros` are, if its other inputs are finite."""
+    if node.target in (aten.cat.default, aten.slice.Tensor):
+        return all(x in zeros for x in node.all_input_nodes)
     is_zero = [bool(x in zeros or constant(x) == 0 if isinstance(x, Node) else x == 0) for x in node.args]
     if node.target is aten.where.self:
         return all(is_zero[1:])
@@ -131,7 +133,19 @@ def evaluate(node: Node, values: Mapping[Node, Any], rounded: Container[Node]) -
         (x,) = first.all_input_nodes
         if x in values and first not in rounded and len(first.users) == 1 and not node.kwargs:
             return 2 * fl.sigmoid(2 * read(x, first))
+    if node.target is aten.div.Tensor and _silu_input(node) is first:
+        return values[first] * fl.sigmoid(values[first])  # The derivative shares this short function.
     return _RULES[node.target](*map_arg(node.args, read), **node.kwargs)
+
+
+def _silu_input(quotient: Node) -> Node | None:
+    """x, if the divisor is `exp(-x) + 1` in f32 or wider."""
+    node: Any = quotient.args[1]
+    for target, others in ((aten.add.Tensor, (1,)), (aten.exp.default, ()), (aten.neg.default, ())):
+        if getattr(node, "target", None) is not target or node.args[1:] != others or node.kwargs:
+            return None
+        node = node.args[0]
+    return node if value(node).dtype in (torch.float32, torch.float64) else None
 
 
 def _cast(x: Any, dtype: torch.dtype) -> Any:

@@ -1,12 +1,13 @@
 """Chooses the operations that each GEMM's epilogue takes over."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from functools import cached_property
 
 import torch
 from torch.fx import Node
 
-from falchion.torch.backend import pointwise
+from falchion.torch.backend import columns, pointwise
 from falchion.torch.backend.gemms import TARGETS, GemmNode, as_gemm
 from falchion.torch.backend.nodes import (
     CAST,
@@ -33,25 +34,53 @@ class Region:
     """The part of a graph that one fused kernel replaces."""
 
     gemm: GemmNode
-    nodes: list[Node]  # The GEMM's, and those that depend on it. Each has `shape` or the GEMM's shape.
+    nodes: list[Node]  # The GEMM's, and those that depend on it.
     # What the epilogue computes, in order: `nodes`, and operations that make their other inputs.
     computed: list[Node]
+    sums: list[Node] = field(default_factory=list)  # Over all the rows, of what is computed.
     stop: tuple[Node, str] | None = None  # The first operation that was not fused, and why.
 
-    @property
+    def has_own_rows(self, node: Node) -> bool:
+        """Whether all its axes but the last are the GEMM's."""
+        return same_shape(value(node).shape[:-1], value(self.gemm.node).shape[:-1])
+
+    def _splits_rows(self, reshape: Node) -> bool:
+        source, shape = reshape.all_input_nodes[0], value(reshape).shape
+        kept = value(source).shape[1:]
+        return (
+            self.has_own_rows(source) and len(shape) > len(kept) + 1 and same_shape(shape[-len(kept) :], kept)
+        )
+
+    @cached_property
     def view(self) -> Node | None:
         """The node that splits the GEMM's first axis, as `linear` does on a batch of sequences."""
-        shape = value(self.gemm.node).shape
-        return next((x for x in self.nodes if not same_shape(value(x).shape, shape)), None)
+        return next((x for x in self.computed if x.target in RESHAPES and self._splits_rows(x)), None)
 
     @property
-    def shape(self) -> Sequence[int]:
-        return tuple(value(self.view or self.gemm.node).shape)
+    def rows(self) -> Sequence[int]:
+        """The axes before the columns, as the epilogue sees them."""
+        return tuple(value(self.view or self.gemm.node).shape[:-1])
+
+    def keeps_columns(self, reshape: Node) -> bool:
+        """Whether it only splits or merges rows, and in the region's one way. The epilogue then skips it."""
+        if self.gemm.geometry or self.gemm.offsets:
+            return False
+        if not self.view and self._splits_rows(reshape):
+            return True
+        sides = reshape, reshape.all_input_nodes[0]
+        return all(self.has_own_rows(x) or same_shape(value(x).shape[:-1], self.rows) for x in sides)
+
+    @property
+    def rearranges(self) -> bool:
+        reshapes = [x for x in self.nodes if x.target in RESHAPES]
+        return any(x.target in columns.TARGETS for x in self.nodes) or not all(
+            map(self.keeps_columns, reshapes)
+        )
 
     @property
     def arguments(self) -> list[tuple[Node, Node]]:
         """Each array that the epilogue reads, with the operation that reads it."""
-        operations = [node for node in self.computed[1:] if node.target not in RESHAPES]
+        operations = [node for node in self.computed[1:] if not is_view(node)]
         inputs = [(x, node) for node in operations for x in node.all_input_nodes]
         return [(x, node) for x, node in inputs if x not in self.computed and pointwise.constant(x) is None]
 
@@ -63,38 +92,49 @@ class Region:
 
 
 def base(node: Node) -> Node:
-    return base(node.all_input_nodes[0]) if node.target in RESHAPES else node
+    return base(node.all_input_nodes[0]) if is_view(node) else node
 
 
-def region_of(gemm: GemmNode, batch_invariant: bool) -> Region:
+def region_of(gemm: GemmNode, batch_invariant: bool, rearranging: bool = False) -> Region:
     """The region that stores the fewest bytes beyond what Inductor would. Of equals, the longest.
 
     What is fused decides what is rounded, so with `batch_invariant` the number of rows has no say.
+    With `rearranging` it may take the operations of `columns`.
     """
 
     def stored_bytes(region: Region) -> int:
-        return sum(value(x).element_size() for x in region.outputs if not is_stored_anyway(x))
+        return sum(bytes_of(x) for x in region.outputs if not is_stored_anyway(x))
 
     refusals: dict[Node, str] = {}
     regions = []
-    for region in map(_without_repeats, _growing(gemm, refusals)):
-        misfit = _why_unfit(region)
-        if not batch_invariant and _makes_small_batches(region):
-            misfit = "would split the GEMM into a batch of short ones"
+    for region in map(_without_repeats, _growing(gemm, refusals, rearranging)):
+        misfit = why_unfit(region, batch_invariant)
         regions += [] if misfit else [region]
         refusals[region.nodes[-1]] = misfit or "would make the GEMM store more bytes"
     best = min(reversed(regions), key=stored_bytes)
-    for node in reversed(best.nodes[1:]):
-        if node.target in RESHAPES and node.users.keys().isdisjoint(best.nodes):
-            best.nodes.remove(node)
-            best.computed.remove(node)
+    kept = set(best.nodes)
+    for node in reversed(best.nodes):
+        if is_view(node) and kept.isdisjoint(node.users):
+            kept.remove(node)
+    computed = [x for x in best.computed if x in kept or not is_view(x)]
+    best = Region(gemm, [x for x in best.nodes if x in kept], computed)
     best.stop = _stop(best.nodes[-1], best, refusals)
     return best
 
 
-def _why_unfit(region: Region) -> str | None:
+def bytes_of(node: Node) -> int:
+    return int(example(value(node).numel()) * value(node).itemsize)
+
+
+def why_unfit(region: Region, batch_invariant: bool = False) -> str | None:
+    if not batch_invariant and _makes_small_batches(region):
+        return "would split the GEMM into a batch of short ones"
     if len(region.outputs) > MAX_OUTPUTS or len({x for x, _ in region.arguments}) > MAX_ARGUMENTS:
         return f"would pass the limit of {MAX_ARGUMENTS} arrays read or {MAX_OUTPUTS} written"
+    if region.rearranges and any(len(readers(x)) < len(x.users) for x in region.nodes):
+        return "rearranges a result whose sizes are read"
+    if not all(memory_format(x) for x in region.outputs if region.has_own_rows(x)):
+        return "has another order in memory"
     if region.gemm.splits_m:
         zeros = {region.gemm.node}
         for node in region.nodes[1:]:
@@ -109,19 +149,19 @@ def _stop(node: Node, region: Region, refusals: dict[Node, str]) -> tuple[Node, 
     for user in sorted(readers(node)):
         if user.op == "output" or user in region.nodes:
             continue
-        if user.target in TARGETS or _is_ours(user):
+        if _reads_memory(user):
             return user, _IN_MEMORY
         if user.target in RESHAPES:
             found = _stop(user, region, refusals)
             if not found:
                 continue
-            if found[1] == _IN_MEMORY or _can_view(region, value(user).shape):
+            if found[1] == _IN_MEMORY or region.keeps_columns(user):
                 return found
         return user, refusals.get(user, "is or follows a random operation, a mutation or an assertion")
     return None
 
 
-def _growing(gemm: GemmNode, refusals: dict[Node, str]) -> Iterator[Region]:
+def _growing(gemm: GemmNode, refusals: dict[Node, str], rearranging: bool) -> Iterator[Region]:
     node, region = gemm.node, Region(gemm, [gemm.node], [gemm.node])
     yield region
     # A node cannot join if it depends on an unfused user of this region, or on a later GEMM.
@@ -131,7 +171,7 @@ def _growing(gemm: GemmNode, refusals: dict[Node, str]) -> Iterator[Region]:
             unavailable.add(node)
             refusals[node] = "also reads a value that is computed later"
         elif node in unseen:
-            if isinstance(longer := _joined(region, node), Region):
+            if isinstance(longer := _joined(region, node, rearranging), Region):
                 yield (region := longer)
                 unseen.update(node.users)
             else:
@@ -140,23 +180,27 @@ def _growing(gemm: GemmNode, refusals: dict[Node, str]) -> Iterator[Region]:
         unseen.discard(node)
 
 
-def _joined(region: Region, node: Node) -> Region | str:
+def _joined(region: Region, node: Node, rearranging: bool) -> Region | str:
     """The region with one more node, or the reason that it cannot join."""
-    gemm = region.gemm.node
+    gemm, inputs, earlier = region.gemm.node, node.all_input_nodes, []
     if node.target in RESHAPES:
-        earlier = []
-        if not _can_view(region, value(node).shape):
+        if not (region.keeps_columns(node) or (rearranging and _regroups_columns(region, node))):
             return "regroups the result's columns"
+    elif rearranging and node.target in columns.TARGETS:
+        if not (columns.is_supported(node, gemm) and set(inputs) <= set(region.nodes)):
+            return "rearranges the result" if is_view(node) else "is not pointwise"
     else:
         if reason := pointwise.why_unsupported(node, gemm):
             return reason
-        inputs = node.all_input_nodes
-        if not all(same_shape(value(x).shape, value(node).shape) for x in inputs if x in region.nodes):
+        shape, shapes = value(node).shape, [value(x).shape for x in inputs if x in region.nodes]
+        reduced = [x for x in shapes if rearranging and same_shape(x, (*shape[:-1], 1))]
+        if not 0 < sum(same_shape(x, shape) for x in shapes) >= len(shapes) - len(reduced):
             return "broadcasts the result"
         earlier = [y for x in inputs if x not in region.computed for y in _worth_computing(x, node, gemm)]
-    # Eager's strides are restored by a memory format, and a reshape is free only in C order.
-    if memory_format(node) not in (torch.contiguous_format, region.gemm.geometry and torch.channels_last):
-        return "has another order in memory"
+    # Eager's strides are restored by a memory format or a permutation, and a reshape is free only in C order.
+    if not (rearranging and (node.target in columns.TARGETS or region.rearranges)):
+        if memory_format(node) not in (torch.contiguous_format, region.gemm.geometry and torch.channels_last):
+            return "has another order in memory"
     computed = list(dict.fromkeys([*region.computed, *earlier, node]))
     if len(computed) > MAX_OPERATIONS:
         return f"would pass the limit of {MAX_OPERATIONS} operations"
@@ -178,23 +222,19 @@ def _without_repeats(region: Region) -> Region:
     return Region(region.gemm, region.nodes, [node for node in region.computed if node in kept])
 
 
-def _can_view(region: Region, shape: Sequence[int]) -> bool:
-    own = value(region.gemm.node).shape
-    if (
-        region.gemm.geometry
-        or region.gemm.offsets
-        or len(shape) < len(own)
-        or not same_shape(shape[1 - len(own) :], own[1:])
-    ):
-        return False
-    return region.view is None or same_shape(shape, own) or same_shape(shape, region.shape)
+def _regroups_columns(region: Region, reshape: Node) -> bool:
+    shape, rows = value(reshape).shape, region.rows
+    has_rows = region.has_own_rows(reshape) or (
+        len(shape) > len(rows) and same_shape(shape[: len(rows)], rows)
+    )
+    return has_rows and not region.gemm.offsets and columns.fixed((*rows, *shape[len(rows) :])) is not None
 
 
 def _makes_small_batches(region: Region) -> bool:
     """An argument that is broadcast along only some of the split axes forces a batched GEMM."""
     if region.view is None or value(region.gemm.node).ndim > 2:
         return False
-    rows = [example(extent) for extent in region.shape[:-1]]
+    rows = [example(extent) for extent in region.rows]
     for argument, reader in region.arguments:
         own = [example(extent) for extent in value(argument).shape[:-1]]
         if value(reader).ndim > 2 and set(own) - {1} and [1] * (len(rows) - len(own)) + own != rows:
@@ -232,13 +272,11 @@ def _worth_computing(node: Node, user: Node, gemm: Node) -> list[Node]:
 
 def is_stored_anyway(node: Node) -> bool:
     """Whether a user needs it in memory, whatever Inductor fuses."""
-    for user in node.users:
-        if user.op == "output" or user.target in TARGETS or _is_ours(user):
-            return True
-        if is_view(user) and is_stored_anyway(user):
-            return True
-    return False
+    return any(
+        _reads_memory(x) or x.op == "output" or (is_view(x) and is_stored_anyway(x)) for x in node.users
+    )
 
 
-def _is_ours(node: Node) -> bool:
-    return getattr(node.target, "namespace", None) == "falchion"
+def _reads_memory(node: Node) -> bool:
+    is_ours = getattr(node.target, "namespace", None) == "falchion"
+    return is_ours or node.target in TARGETS or "scaled_dot_product" in str(node.target)

@@ -10,20 +10,19 @@ from torch.fx import Node
 from torch.utils._pytree import tree_leaves
 
 from falchion.torch.backend.gemms import GemmNode
-from falchion.torch.backend.nodes import RESHAPES, aten, value
+from falchion.torch.backend.nodes import aten, is_view, value
 from falchion.torch.backend.regions import Region
 from falchion.torch.fused import FUSED, invocation_of
 from falchion.torch.fused_passes import FUSED_FORWARD
 
 _NAMES = {"to_copy": "cast", "native_batch_norm_legit_no_training": "batch_norm"}
 _AS_WRITTEN = "runs on Falchion as it was written"
-# Why each is left to PyTorch. The plain overloads of `mm` and its kin never come here.
+# Why each is left to PyTorch.
 _LEFT = {
     name: reason
     for reason, names in {
         "its operands are quantised": "scaled_mm scaled_mm_v2 scaled_grouped_mm scaled_grouped_mm_v2 int_mm "
         "weight_int4pack_mm weight_int4pack_mm_for_cpu weight_int8pack_mm dyn_quant_matmul_4bit",
-        "it has an out_dtype": "mm bmm addmm baddbmm",
         "it sums over its batch": "addbmm",
         "it has three operands": "trilinear",
         "it is a recurrent layer": "cudnn_rnn cudnn_rnn_backward mkldnn_rnn_layer mkldnn_rnn_layer_backward",
@@ -33,6 +32,8 @@ _LEFT = {
 _ADDEND_FIRST = ("addmm", "baddbmm", "addbmm")
 _DECOMPOSED = "mm bmm addmm baddbmm mv addmv dot vdot".split()
 _OURS = "linear mlp conv2d matmul linear_forward linear_backward conv2d_forward conv2d_backward".split()
+# Only a loss calls the first before the graph is rewritten.
+_LOSSES = ("direct", "cross_entropy_chunks", "linear_cross_entropy")
 _log = logging.getLogger("falchion")
 # Not per thread, since autograd compiles a backward graph on a thread of its own.
 _reports: dict[int, list[str]] = {}
@@ -72,7 +73,7 @@ def left(gemm: GemmNode, reason: str) -> str:
 
 
 def fusion_of(region: Region) -> str:
-    names = dict.fromkeys(_name(x) for x in region.computed[1:] if x.target not in RESHAPES)
+    names = dict.fromkeys(_name(x) for x in [*region.computed[1:], *region.sums] if not is_view(x))
     outcome = f"fuses {', '.join(['bias'] * bool(region.gemm.bias) + [*names]) or 'nothing'}"
     outcome += f", with {len(region.outputs)} outputs" if len(region.outputs) > 1 else ""
     return outcome + (f"; stops at {_name(region.stop[0])}, which {region.stop[1]}" if region.stop else "")
@@ -81,7 +82,9 @@ def fusion_of(region: Region) -> str:
 def add_other(node: Node) -> None:
     """A line for a product that the backend does not rewrite, if this is one."""
     name, namespace = _name(node, decomposed=True), getattr(node.target, "namespace", None)
-    if node.target in (FUSED, FUSED_FORWARD):
+    if namespace == "falchion" and name in _LOSSES:
+        add("matmul", node.args, "fuses cross_entropy")
+    elif node.target in (FUSED, FUSED_FORWARD):
         invocation = invocation_of(node)[1]
         add(invocation.operation, invocation.operands[:2], _AS_WRITTEN)
     elif namespace == "falchion" and name in _OURS:

@@ -1,18 +1,19 @@
 """Replaces each GEMM and its region by one call of our operator."""
 
+import contextlib
 from pathlib import Path
 from typing import Any
 
 import torch
+from torch._inductor import config
 from torch._inductor.custom_graph_pass import CustomGraphPass, get_hash_for_files
 from torch._inductor.pattern_matcher import stable_topological_sort
 from torch.fx import Graph, Node, map_arg
-from torch.fx.experimental.symbolic_shapes import is_concrete_int
 
 from falchion.core.errors import ArgumentError
 from falchion.fusion import functions as fl
 from falchion.fusion.recipe import Recipe, record
-from falchion.torch.backend import offload, pointwise, report, rounding
+from falchion.torch.backend import algebra, columns, offload, pointwise, report, rounding, sums
 from falchion.torch.backend.alignment import align_operands
 from falchion.torch.backend.direct import DIRECT
 from falchion.torch.backend.gemms import GemmNode, as_gemm, drop_unused_gradients
@@ -20,16 +21,19 @@ from falchion.torch.backend.nodes import (
     RESHAPES,
     add_call,
     aten,
+    axis_order,
     erase_if_unused,
     example,
     is_dense,
     memory_format,
+    sizes_of,
     value,
 )
 from falchion.torch.backend.options import Options
 from falchion.torch.backend.regions import Region, base, region_of
 from falchion.torch.fake import same_shape
 from falchion.torch.fused import FUSED, add_node
+from falchion.torch.sites import allows_tf32
 
 _BIAS = "bias"
 _UNCOPIED = "falchion_uncopied"  # In the meta of a copy that only restores eager's strides: its source.
@@ -43,6 +47,8 @@ class FuseEpilogues(CustomGraphPass):
 
     def __call__(self, graph: Graph) -> None:
         rounding.mark_sensitive(graph)
+        if self.options.offload != "never" and not config.emulate_precision_casts:
+            algebra.simplify(graph)
         for node in list(graph.nodes):
             if node._erased:
                 continue
@@ -67,21 +73,42 @@ class FuseEpilogues(CustomGraphPass):
     def _rewrite(self, gemm: GemmNode) -> str:
         """Returns what the report says of it."""
         region, graph = region_of(gemm, self.options.batch_invariant), gemm.node.graph
-        outcome, previous = report.fusion_of(region), gemm.node.prev
+        previous = gemm.node.prev
         with graph.inserting_before(gemm.node):
             try:
                 results = _fused_results(region, self.options)
-                reason = offload.why_not(region, results[0].all_input_nodes[0], self.options.offload)
+                reason = offload.why_not(region, _call_of(results), self.options.offload)
             except ArgumentError as error:  # It is past a limit that PyTorch does not have.
                 reason = f"Falchion refuses it: {error}"
             if reason:
-                while gemm.node.prev is not previous:
-                    graph.erase_node(gemm.node.prev)
+                _erase_between(previous, gemm.node)
                 return report.left(gemm, reason)
+            # Whether these pay depends on the number of rows, and so then would the rounding.
+            if not self.options.batch_invariant:
+                region, results = self._extended(region, results)
+            outcome = report.fusion_of(region)
             rounding.mark_arguments(region)
-            _reconnect(region, dict(zip(region.outputs, results, strict=True)))
+            stored = dict(zip(region.outputs, results, strict=False))
+            sums.reconnect(region, results[0], results[len(stored) :])
+            _reconnect(region, stored)
         stable_topological_sort(graph)  # An argument may have been made after the GEMM.
         return outcome
+
+    def _extended(self, region: Region, results: list[Node]) -> tuple[Region, list[Node]]:
+        """With rearranged columns or with sums, if the kernel can do them and they save time."""
+        rearranged = region if region.gemm.geometry else region_of(region.gemm, False, rearranging=True)
+        longer = rearranged if rearranged.rearranges and offload.saves_a_pass(region, rearranged) else None
+        if not longer and not (longer := sums.with_sums(region)).sums:
+            return region, results
+        previous = region.gemm.node.prev
+        with contextlib.suppress(ArgumentError):
+            more = _fused_results(longer, self.options)
+            if offload.is_faster(longer, _call_of(more), _call_of(results)):
+                for node in results:
+                    erase_if_unused(node)
+                return longer, more
+        _erase_between(previous, region.gemm.node)
+        return region, results
 
     def uuid(self) -> bytes | None:
         """Part of the keys of PyTorch's caches. None bypasses them, since a hit would report nothing."""
@@ -89,15 +116,24 @@ class FuseEpilogues(CustomGraphPass):
         return None if report.is_wanted() else get_hash_for_files(files, repr(self.options))
 
 
+def _call_of(results: list[Node]) -> Node:
+    return results[0].all_input_nodes[0]
+
+
+def _erase_between(first: Node, last: Node) -> None:
+    while last.prev is not first:
+        last.graph.erase_node(last.prev)
+
+
 def _fused_results(region: Region, options: Options) -> list[Node]:
-    """Returns a node for each of the region's outputs."""
+    """Returns a node for each of the region's outputs, then those of its sums."""
     gemm, view = region.gemm, region.view
     own = value(gemm.node).shape
-    leading = list(view.args[1][: len(region.shape) - len(own) + 1]) if view else []  # type: ignore[arg-type, index]
+    leading = list(view.args[1][: len(region.rows) - len(own) + 2]) if view else []  # type: ignore[arg-type, index]
 
     def split(node: Node) -> Node:
         """A recipe holds no sizes, so the view is applied to the GEMM's inputs instead."""
-        return add_call(aten.reshape.default, node, leading + _sizes(node)[1:]) if view else node
+        return add_call(aten.reshape.default, node, leading + sizes_of(node)[1:]) if view else node
 
     def as_image(node: Node) -> Node:
         return add_call(aten.unsqueeze.default, node, -2) if gemm.is_1d and value(node).ndim > 1 else node
@@ -107,7 +143,7 @@ def _fused_results(region: Region, options: Options) -> list[Node]:
         if gemm.geometry:
             return add_call(aten.unsqueeze.default, node, 0) if len(shape) == 1 else as_image(node)
         has_rows = len(shape) == len(own) and example(shape[0]) != 1
-        return split(node) if has_rows and same_shape(value(reader).shape, own) else node
+        return split(node) if has_rows and region.has_own_rows(reader) else node
 
     first, second = map(_uncopied, gemm.operands)
     if gemm.geometry:
@@ -128,10 +164,23 @@ def _fused_results(region: Region, options: Options) -> list[Node]:
     keywords = {"epilogue": _recipe(region, names), "args": args, **gemm.geometry}
     keywords |= {"like_cudnn": True} if gemm.geometry else {}
     keywords |= {"config": {"split_k": 1, "stream_k": False}} if options.batch_invariant else {}
-    shape = _sizes(gemm.like) if gemm.like else []
+    keywords |= {"precision": "3xtf32"} if _may_split_f32(region, options) else {}
+    shape = sizes_of(gemm.like) if gemm.like else []
     shape = [*shape[:2], 1, shape[2]] if len(shape) == 3 else shape
     operands = (first, second, gemm.offsets) if gemm.offsets else (first, second)
     return add_node(gemm.node.graph, gemm.function, operands, DIRECT, shape=shape, **keywords)
+
+
+def _may_split_f32(region: Region, options: Options) -> bool:
+    """3xTF32 keeps 21 bits of each product, which is ample if an operand or the result has 11 at most."""
+    gemm, first = region.gemm, value(region.gemm.operands[0])
+    if (
+        gemm.function != "matmul"
+        or first.dtype is not torch.float32
+        or not offload.takes_untimed(options, first)
+    ):
+        return False
+    return not allows_tf32(like_cudnn=False) and rounding.is_narrow_anyway(gemm)
 
 
 def _recipe(region: Region, names: dict[Node, str]) -> Recipe:
@@ -146,42 +195,54 @@ def _recipe(region: Region, names: dict[Node, str]) -> Recipe:
                 result = pointwise.scaled(accum, gemm.alpha or 1)
                 result = result + pointwise.scaled(args[_BIAS], gemm.beta) if gemm.bias else result
             elif node.target in RESHAPES:
-                result = values[base(node)]
+                result, shape = values[node.all_input_nodes[0]], value(node).shape
+                if not region.keeps_columns(node):
+                    shape = (*region.rows, shape[-1]) if region.has_own_rows(node) else shape
+                    result = fl.reshape(result, columns.fixed(shape) or ())
+            elif node.target in columns.TARGETS:
+                result = columns.evaluate(node, values)
             else:
                 result = pointwise.evaluate(node, constants | values, rounded)
             values[node] = result.astype(value(node).dtype) if node in rounded else result
-        return tuple(values[node] for node in region.outputs)
+        outputs = [
+            fl.permute(values[x], order) if (order := _order(region, x)) else values[x]
+            for x in region.outputs
+        ]
+        return *outputs, *[
+            y for x in region.sums for y in sums.evaluate(region, x, values[x.all_input_nodes[0]])
+        ]
 
     return record(epilogue, [*names.values(), *[_BIAS] * bool(gemm.bias)])
+
+
+def _order(region: Region, node: Node) -> tuple[int, ...] | None:
+    """The permutation in which an output is stored, if any."""
+    is_plain = (
+        region.gemm.geometry or region.has_own_rows(node) or memory_format(node) == torch.contiguous_format
+    )
+    return None if is_plain else tuple(axis_order(node))
 
 
 def _reconnect(region: Region, results: dict[Node, Node]) -> None:
     """Gives the results to the users outside the region, with the shapes and strides that they expect."""
     gemm = region.gemm
-    for node in region.nodes:
-        if node.users.keys() <= set(region.nodes):
-            continue
-        # A node that is not stored has only users that ask for its sizes.
-        result = results.get(base(node)) or next(iter(results.values()))
+    # A view of a result stays as it is. A node that is not stored has only users that ask for its sizes.
+    measured = [x for x in region.nodes if base(x) not in results and not x.users.keys() <= set(region.nodes)]
+    for node in [*results, *measured]:
+        result = results.get(node) or next(iter(results.values()))
         if gemm.is_1d:
             result = add_call(aten.squeeze.dim, result, 2)
+        elif axes := _order(region, node):
+            result = add_call(aten.permute.default, result, [axes.index(axis) for axis in range(len(axes))])
         elif not same_shape(value(result).shape, value(node).shape):
-            first, second = gemm.operands
-            result = add_call(aten.reshape.default, result, [*_sizes(first)[:-1], _sizes(second)[-1]])
+            shape = [*sizes_of(gemm.operands[0])[:-1], sizes_of(result)[-1]]
+            result = add_call(aten.reshape.default, result, shape)
         if (order := memory_format(node)) and not is_dense(result, order):
             result, source = add_call(aten.clone.default, result, memory_format=order), result
             result.meta[_UNCOPIED] = source
-        node.replace_all_uses_with(result, lambda user: user not in region.nodes)
+        node.replace_all_uses_with(result)
     for node in reversed(region.nodes):
         erase_if_unused(node)
-
-
-def _sizes(node: Node) -> list[Any]:
-    """Inductor refuses a node for a size that has turned out to be fixed."""
-    return [
-        example(size) if is_concrete_int(size) else add_call(aten.sym_size.int, node, axis)
-        for axis, size in enumerate(value(node).shape)
-    ]
 
 
 def _uncopied(node: Node) -> Node:

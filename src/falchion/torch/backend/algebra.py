@@ -1,0 +1,189 @@
+"""Rewrites that come before the choice of regions, and let them fuse more."""
+
+import math
+from typing import Any
+
+import torch
+from torch._inductor.lowering import register_lowering
+from torch.fx import Graph, Node
+from torch.fx.experimental.symbolic_shapes import is_concrete_int
+
+from falchion.torch.backend.gemms import GemmNode, as_gemm
+from falchion.torch.backend.nodes import (
+    CAST,
+    RESHAPES,
+    add_call,
+    aten,
+    erase_if_unused,
+    example,
+    is_pointwise,
+    is_tensor,
+    is_view,
+    only_moves_or_scales,
+    value,
+)
+from falchion.torch.backend.regions import is_stored_anyway
+from falchion.torch.fake import same_shape
+from falchion.torch.registry import define
+
+_WITH_FACTOR: dict[Any, Any] = {aten.mm.default: aten.addmm, aten.bmm.default: aten.baddbmm}
+_NARROW = {torch.float16, torch.bfloat16}
+_SLOW = (aten.sin.default, aten.cos.default)
+_MANY_READERS = 4
+# A GEMM with so many times the K of another has the time to read that one's result.
+_MUCH_LONGER = 4
+
+STORED = define("stored(Tensor x) -> Tensor", torch.clone)
+
+
+@register_lowering(STORED, type_promotion_kind=None)
+def _lower(x: Any) -> Any:
+    x.realize()
+    return x
+
+
+def simplify(graph: Graph) -> None:
+    for node in list(graph.nodes):
+        if node._erased:
+            continue
+        if node.target in (aten.split.Tensor, aten.split_with_sizes.default):
+            _slice_halves(node)
+        elif node.target in _WITH_FACTOR and (gemm := as_gemm(node)) and not gemm.why_not():
+            _take_operands(node)
+        elif node.target in _SLOW or (node.target is CAST and _is_from_f64(node)):
+            _store_table(node)
+    for node in list(graph.nodes):
+        if (gemm := as_gemm(node)) and gemm.function == "matmul" and not gemm.why_not():
+            _follow_short_gemm(gemm)
+
+
+def _is_from_f64(cast: Node) -> bool:
+    return bool(value(cast.args[0]).dtype is torch.float64)
+
+
+def _slice_halves(node: Node) -> None:
+    """A region's nodes are single tensors."""
+    x: Any = node.args[0]
+    shapes = [part.shape for part in value(node)]
+    if len(shapes) != 2 or not same_shape(*shapes) or not is_concrete_int(width := shapes[0][-1]):
+        return
+    if same_shape([2 * width], value(x).shape[-1:]) and width:
+        for user in list(node.users):
+            start = int(width) if user.args[1] else 0
+            with node.graph.inserting_before(user):
+                _replace(user, add_call(aten.slice.Tensor, x, -1, start, start + int(width)))
+
+
+def _take_operands(node: Node) -> None:
+    """`(x * 2) @ y` becomes an `addmm` with an alpha of 2 if x is in memory, as in an adapter's gradients.
+
+    `x.float() @ y.float()` likewise reads x and y. Products of 16-bit floats are exact in f32.
+    """
+    wide, sides = value(node).dtype, [_stripped(x) for x in node.args]
+    types = {value(x).dtype for x, _, _ in sides}
+    is_narrow = wide is torch.float32 and len(types) == 1 and types <= _NARROW
+    if not is_narrow:
+        kept: list[Any] = [(x, [], 1) for x in node.args]
+        sides = [new if _is_only_scaled(*new, wide) else old for new, old in zip(sides, kept, strict=True)]
+    alpha = math.prod(factor for _, _, factor in sides)
+    if not (is_narrow or alpha != 1) or not 1e-30 < abs(alpha) < 1e30:
+        return
+    with node.graph.inserting_before(node):
+        operands = []
+        for x, views, _ in sides:
+            for view in views:
+                x = add_call(view.target, x, *view.args[1:], **view.kwargs)
+            operands.append(x)
+        nothing, target = add_call(aten.new_empty.default, x, [1]), _WITH_FACTOR[node.target]
+        arguments = (nothing, *operands, wide) if is_narrow else (nothing, *operands)
+        new = node.graph.call_function(
+            target.dtype if is_narrow else target.default, arguments, {"beta": 0, "alpha": alpha}
+        )
+    _replace(node, new)
+
+
+def _stripped(node: Any) -> tuple[Any, list[Node], float]:
+    """An operand as a tensor, the views and copies that follow it, and a factor. A widening is dropped."""
+    views: list[Node] = []
+    factor = 1
+    while only_moves_or_scales(node):
+        if is_view(node) or node.target is aten.clone.default:
+            views.insert(0, node)
+        else:
+            factor *= node.args[1]
+        node = node.args[0]
+    if node.target is CAST and value(node).dtype is torch.float32 and value(node.args[0]).dtype in _NARROW:
+        node = node.args[0]
+    return node, views, factor
+
+
+def _is_only_scaled(x: Node, views: list[Node], factor: float, dtype: torch.dtype) -> bool:
+    is_copied = any(view.target is aten.clone.default for view in views)
+    return (
+        factor != 1
+        and value(x).dtype == dtype
+        and value(x).is_contiguous()
+        and not is_copied
+        and is_stored_anyway(x)
+    )
+
+
+def _store_table(node: Node) -> None:
+    """Inductor would recompute a rotary embedding's sines for each head, or an f64 value for each column."""
+    while (
+        len(node.users) == 1 and is_pointwise(user := next(iter(node.users))) and _size(user) == _size(node)
+    ):
+        node = user
+    readers = [user for user in node.users if _largest_reader(user) >= _MANY_READERS * _size(node)]
+    if readers and is_tensor(node):
+        with node.graph.inserting_before(node.next):
+            stored = add_call(STORED, node)
+        for reader in readers:
+            reader.replace_input_with(node, stored)
+
+
+def _size(node: Node) -> int:
+    return int(example(value(node).numel())) if is_tensor(node) else 0
+
+
+def _largest_reader(node: Node) -> int:
+    if is_view(node):
+        return max(map(_largest_reader, node.users), default=0)
+    return _size(node) if is_pointwise(node) else 0
+
+
+def _replace(old: Node, new: Node) -> None:
+    new.meta = old.meta | new.meta
+    old.replace_all_uses_with(new)
+    erase_if_unused(old)
+
+
+def _follow_short_gemm(gemm: GemmNode) -> None:
+    """Where two GEMMs meet, the later one reads the other's result. A short one would wait for memory."""
+    moved = [gemm.node]
+    while len(moved[-1].users) == 1 and (user := next(iter(moved[-1].users))).target in RESHAPES:
+        moved.append(user)
+    meeting = min(moved[-1].users, default=None)
+    if not meeting or not is_pointwise(meeting):
+        return
+    others = [as_gemm(_source(x)) for x in meeting.all_input_nodes if x is not moved[-1]]
+    if not any(x and x.node > gemm.node and _MUCH_LONGER * _depth(x) <= _depth(gemm) for x in others):
+        return
+    node = gemm.node
+    while (node := node.next) is not meeting:
+        if node.is_impure():
+            return
+    for node in moved:
+        meeting.prepend(node)
+
+
+def _source(node: Node) -> Node:
+    """Looks through views and scales."""
+    while (node.target in RESHAPES or is_pointwise(node)) and len(node.all_input_nodes) == 1:
+        node = node.all_input_nodes[0]
+    return node
+
+
+def _depth(gemm: GemmNode) -> float:
+    k = example(value(gemm.operands[0]).shape[-1])
+    return float(k if gemm.function == "matmul" and k else "inf")

@@ -1,0 +1,233 @@
+"""Joins a linear layer and its cross-entropy before autograd, so that the loss is the GEMM's epilogue."""
+
+import inspect
+import operator
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch._subclasses.fake_tensor import FakeTensor
+from torch.fx import GraphModule, Node
+from torch.nn import functional as F
+
+from falchion.fusion import functions as fl
+from falchion.torch.backend.direct import DIRECT
+from falchion.torch.backend.nodes import example
+from falchion.torch.cross_entropy import LINEAR_CROSS_ENTROPY
+from falchion.torch.fake import same_shape
+from falchion.torch.recording import call_fused
+
+# With the classes still the last axis, these keep the tokens in their order. Types are checked apart.
+_IN_ORDER = {"view", "reshape", "flatten", "contiguous", "float", "to", "type"}
+_PURE = {
+    *_IN_ORDER,
+    "getitem",
+    "pad",
+    "size",
+    "long",
+    "mul",
+    "sub",
+    "add",
+    "clone",
+    "roll",
+}  # As labels are prepared.
+_SIGNATURE = inspect.signature(F.cross_entropy)
+
+
+class _Losses(torch.autograd.Function):
+    """Each token's loss, and the logits."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Any, target: Tensor) -> Any:
+        dtype = x.dtype
+
+        def epilogue(accum: Any) -> Any:
+            logits = accum.astype(dtype)
+            return logits, fl.logsumexp(logits, -1, keepdims=True).astype("f64")
+
+        logits, lse = call_fused("matmul", (x, weight.T), epilogue, {}, {}, bias=bias, operator=DIRECT)
+        ctx.save_for_backward(x, weight, target, logits, lse)
+        ctx.mark_non_differentiable(logits)
+        return (lse - logits.gather(1, target[:, None])).float()[:, 0], logits
+
+    @staticmethod
+    def backward(ctx: Any, dlosses: Tensor, _: Any) -> Any:
+        x, weight, target, logits, lse = ctx.saved_tensors
+        high = lse.float()  # Beside large logits, f32 would lose the logarithm of the sum.
+        probabilities = (logits - high - (lse - high).float()).exp()
+        is_target = torch.arange(logits.shape[1], device=x.device) == target[:, None]
+        dlogits = ((probabilities - is_target.float()) * dlosses[:, None]).to(x.dtype)
+        return *_linear_gradients(dlogits, x, weight, ctx.needs_input_grad), None
+
+
+def _linear_gradients(dy: Tensor, x: Tensor, weight: Tensor, wanted: Sequence[bool]) -> list[Any]:
+    dy = dy.reshape(-1, dy.shape[-1])
+    return [
+        (dy @ weight.to(dy.dtype)).view(x.shape) if wanted[0] else None,
+        dy.T @ x.reshape(-1, x.shape[-1]).to(dy.dtype) if wanted[1] else None,
+        dy.sum(0) if wanted[2] else None,
+    ]
+
+
+def _loss_and_logits(*given: Any) -> tuple[Tensor, Tensor]:
+    """The logits have no gradient, and are empty unless they are kept."""
+    x, weight, bias, target, dtype, keeps, ignore_index, reduction, smoothing = given
+    rows, weight, bias = (y if y is None else y.to(dtype) for y in (x.reshape(-1, x.shape[-1]), weight, bias))
+    # In chunks, f16 and a loss for each token would compute the logits twice.
+    if not keeps and (smoothing or (dtype is torch.bfloat16 and reduction != "none")):
+        loss = LINEAR_CROSS_ENTROPY(rows, weight, bias, target, ignore_index, reduction, smoothing, 0.0)
+        return loss, target.new_empty(0)
+    counts = target != ignore_index
+    losses, logits = _Losses.apply(rows, weight, bias, target.where(counts, 0))  # type: ignore[no-untyped-call]
+    losses = losses.where(counts, 0)
+    loss = losses if reduction == "none" else losses.sum() / (counts.sum() if reduction == "mean" else 1)
+    return loss, logits.view(*x.shape[:-1], -1)
+
+
+# An operator, so that PyTorch can cache the graph. Autograd's tracer sees through it.
+torch.library.define(
+    "falchion::loss_and_logits",
+    "(Tensor x, Tensor weight, Tensor? bias, Tensor target, ScalarType dtype, bool keeps, int ignore_index, "
+    "str reduction, float smoothing) -> (Tensor, Tensor)",
+)
+torch.library.impl("falchion::loss_and_logits", "CompositeImplicitAutograd", _loss_and_logits)
+
+
+class _Attached(torch.autograd.Function):
+    """Gives returned logits their gradient outside the compiled graph.
+
+    Inside it, logits that the caller ignores would get a gradient of zeros, to be written and read back.
+    """
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Any, logits: list[Tensor]) -> Tensor:
+        ctx.save_for_backward(x, weight)
+        return logits[0].detach()
+
+    @staticmethod
+    def backward(ctx: Any, dlogits: Tensor) -> Any:
+        x, weight = ctx.saved_tensors
+        return *_linear_gradients(dlogits, x, weight, ctx.needs_input_grad), None
+
+
+class _Returned(NamedTuple):
+    """Logits among the outputs. Their layer's tensors are numbered among the inputs, then the outputs."""
+
+    position: int
+    sources: list[int | None]
+
+
+def join_losses(module: GraphModule, takes: Callable[[Tensor], bool]) -> Callable[[Any], Any]:
+    """Rewrites the heads whose logits `takes` accepts. Returns what wraps the compiled graph."""
+    graph, returned = module.graph, list[_Returned]()
+    count = len(graph.output_node().args[0] or ())  # type: ignore[arg-type]
+    for node in graph.find_nodes(op="call_function", target=F.cross_entropy):
+        options = _SIGNATURE.bind(*node.args, **node.kwargs)
+        options.apply_defaults()
+        if (chain := _head(node, options.arguments)) and takes(_value(chain[0])):
+            returned += _join(node, chain, options.arguments)
+            module.recompile()
+
+    def attaching(compiled: Any, *inputs: Any) -> Any:
+        outputs = list(compiled(*inputs))
+        values = [*inputs, *outputs]
+        for position, sources in returned:
+            layer = [None if at is None else values[at] for at in sources]
+            with torch.enable_grad():
+                outputs[position] = _Attached.apply(*layer, [outputs[position]])  # type: ignore[no-untyped-call]
+        return outputs[:count]
+
+    return lambda compiled: partial(attaching, compiled) if returned else compiled
+
+
+def _value(node: Any) -> Any:
+    return node.meta.get("example_value") if isinstance(node, Node) else None
+
+
+def _head(loss: Node, options: dict[str, Any]) -> list[Node] | None:
+    """A linear layer, then the nodes that take its result to the loss and nowhere else."""
+    target, chain = _value(options["target"]), [options["input"]]
+    if any(options[name] is not None for name in ("weight", "size_average", "reduce")):
+        return None
+    if any(isinstance(options[name], Node) for name in ("ignore_index", "reduction", "label_smoothing")):
+        return None
+    while chain[0].target in _IN_ORDER or _slices_rows(chain[0]):
+        chain.insert(0, chain[0].args[0])
+    linear, tensors = (
+        chain[0],
+        [_value(x) for x in (*chain, *chain[0].args, options["target"]) if x is not None],
+    )
+    if linear.target is not F.linear or linear.kwargs or not all(type(x) is FakeTensor for x in tensors):
+        return None
+    logits, (x, weight, *_) = _value(linear), map(_value, linear.args)
+    if (
+        logits.itemsize != 2
+        or target.dtype is not torch.int64
+        or _value(chain[-1]).ndim != 2
+        or weight.ndim != 2
+    ):
+        return None
+    if not all(example(size) for y in tensors for size in y.shape) or any(
+        y.device != x.device for y in tensors
+    ):
+        return None
+    is_exact = all(_value(y).dtype in (logits.dtype, torch.float32) for y in chain)
+    is_by_class = all(same_shape(_value(y).shape[-1:], logits.shape[-1:]) for y in chain)
+    if not (is_exact and is_by_class) or any(len(y.users) > 1 for y in chain[1:]):
+        return None
+    slices = [at for at, y in enumerate(chain) if _slices_rows(y)]
+    if slices and not all(same_shape(_value(y).shape, logits.shape) for y in chain[: slices[-1]]):
+        return None
+    if not _is_undisturbed(linear, loss):
+        return None
+    if len(linear.users) == 1:
+        return chain
+    is_only_returned = set(linear.users) == {(*chain, loss)[1], loss.graph.output_node()}
+    has_own_weights = all(y is None or y.op == "placeholder" for y in linear.args[1:])
+    return (
+        chain if is_only_returned and has_own_weights and not (slices or options["label_smoothing"]) else None
+    )
+
+
+def _slices_rows(node: Node) -> bool:
+    """As in `logits[:, :-1]` and `logits[..., :-1, :]`."""
+    if node.target is not operator.getitem or not isinstance(_value(node.args[0]), Tensor):
+        return False
+    index = node.args[1] if isinstance(node.args[1], tuple) else node.args[1:]
+    spares_last = index[-1] == slice(None) or (... not in index and len(index) < _value(node).ndim)
+    return spares_last and all(x is ... or isinstance(x, slice) for x in index)
+
+
+def _is_undisturbed(first: Node, last: Node) -> bool:
+    """Whether the layer can run as late as the loss. Such a graph may still update tensors and modes."""
+    between = [x for x in first.graph.nodes if first < x < last]
+    return all(getattr(x.target, "__name__", x.target) in _PURE and "out" not in x.kwargs for x in between)
+
+
+def _join(loss: Node, chain: list[Node], options: dict[str, Any]) -> list[_Returned]:
+    graph, linear = loss.graph, chain[0]
+    (x, weight, bias, *_), keeps = (*linear.args, None), len(linear.users) > 1
+    settings = options["ignore_index"], options["reduction"], float(options["label_smoothing"])
+    with graph.inserting_before(loss):
+        for rows in filter(_slices_rows, chain):
+            x = graph.call_function(operator.getitem, (x, rows.args[1]))
+        given = x, weight, bias, options["target"], _value(linear).dtype, keeps, *settings
+        both = graph.call_function(torch.ops.falchion.loss_and_logits.default, given)
+        wide, logits = (graph.call_function(operator.getitem, (both, at)) for at in range(2))
+        result = graph.call_function(torch.ops.aten.to.dtype, (wide, _value(loss).dtype))
+    result.meta, logits.meta = loss.meta, linear.meta if keeps else {}
+    loss.replace_all_uses_with(result)
+    for node in (loss, *chain[:0:-1]):
+        graph.erase_node(node)
+    linear.replace_all_uses_with(logits)
+    graph.erase_node(linear)
+    if not (keeps and _value(linear).requires_grad):
+        return []
+    inputs, output = graph.find_nodes(op="placeholder"), graph.output_node()
+    results: Any = output.args[0]
+    output.update_arg(0, (*results, *[x] * (x not in (*inputs, *results))))
+    values = [*inputs, *output.args[0]]  # type: ignore[misc]
+    sources = [None if y is None else values.index(y) for y in (x, weight, bias)]
+    return [_Returned(results.index(logits), sources)]

@@ -1,0 +1,193 @@
+"""Seeded random layers of each kind that the backend restructures. Each must keep eager's accuracy."""
+
+import random
+
+import pytest
+import torch
+from backend_helpers import ALWAYS, DEVICES, STRICT, results
+from torch._inductor.utils import run_and_get_code
+from torch.nn import functional as F
+
+from falchion.torch import fusion_report
+from falchion.torch.backend.losses import join_losses
+
+
+@pytest.fixture(autouse=True)
+def fresh_compiler():
+    torch._dynamo.reset()
+    torch.manual_seed(0)
+
+
+def strict(graph, inputs):
+    return join_losses(graph, lambda logits: True)(STRICT(graph, inputs))
+
+
+# Each takes a seeded generator and the tokens' axes. It returns a function, the shapes of its inputs after
+# x's (*tokens, 40), and what the report must say.
+def gated(rng, tokens):
+    n, activation = 16 * rng.randint(1, 20), rng.choice([F.silu, F.gelu, torch.sigmoid])
+    halves = rng.choice(
+        [
+            lambda z: z.chunk(2, -1),
+            lambda z: z.split([n, n], -1)[::-1],
+            lambda z: (z[..., :n], z[..., n:]),
+            lambda z: (z[..., 1::2], z[..., ::2]),
+        ]
+    )
+
+    def layer(x, w, bias, down):
+        gate, up = halves(F.linear(x, w, bias))
+        return F.linear(activation(gate) * up, down)
+
+    return layer, [(2 * n, 40), (2 * n,), (24, n)], "mul"
+
+
+def heads(rng, tokens):
+    count, width, has_norm = rng.randint(2, 3), rng.choice([32, 64, 128]), rng.random() < 0.5
+
+    def layer(x, w, gain, angles, keys):
+        q = F.linear(x, w).view(*x.shape[:-1], count, width)
+        if has_norm:
+            wide = q.to(torch.promote_types(q.dtype, torch.float32))
+            q = gain * (wide * torch.rsqrt(wide.square().mean(-1, keepdim=True) + 1e-6)).to(q.dtype)
+        q = q.transpose(-2, -3)
+        turned = torch.cat([-q[..., width // 2 :], q[..., : width // 2]], -1)
+        return (q * angles.cos() + turned * angles.sin()).transpose(-2, -3).flatten(-2) @ keys
+
+    return layer, [(count * width, 40), (width,), (tokens[-1], width), (count * width, 8)], "cat"
+
+
+def adapter(rng, tokens):
+    n, scale = rng.randint(9, 70), rng.choice([0.25, 2, -3.5])
+
+    def layer(x, first, w, a, b, last):
+        h = F.linear(x, first)
+        return F.linear((F.linear(h, w) + F.linear(F.linear(h, a), b) * scale).tanh(), last)
+
+    return layer, [(48, 40), (n, 48), (8, 48), (n, 8), (16, n)], f"48) x (48, {n}) fuses add, tanh"
+
+
+def widened(rng, tokens):
+    n, scale = rng.randint(9, 70), rng.choice([1, 0.3])
+
+    def layer(x, keys, values):
+        wide = torch.promote_types(x.dtype, torch.float32)
+        scores = (x.to(wide) * scale) @ (keys.to(wide).T * scale)
+        return (scores.softmax(-1) @ values.to(wide)).to(x.dtype)
+
+    return layer, [(n, 40), (n, 24)], f"float16 ({torch.Size(tokens).numel()}, 40) x (40, {n}) fuses"
+
+
+def bias_gradient(rng, tokens):
+    n = rng.randint(9, 70)
+    return lambda x, w, b, last: F.linear(F.gelu(F.linear(x, w, b)), last), [(n, 40), (n,), (16, n)], "sum"
+
+
+def batch_norm(rng, tokens):
+    k, size, shift = 8 * rng.randint(1, 5), rng.choice([1, 3]), rng.choice([0, 30])
+
+    def layer(x, w, bias, gain):
+        images = x.reshape(2, -1, 4, 5).permute(0, 3, 1, 2)
+        y = F.conv2d(images, w, bias + shift, padding=size // 2)
+        return F.batch_norm(y, None, None, gain, training=True).tanh()
+
+    return layer, [(k, 5, size, size), (k,), (k,)], "batch_norm"
+
+
+def loss(rng, tokens):
+    n, has_bias, returned = rng.randint(9, 300), rng.random() < 0.5, rng.random() < 0.5
+    reduction, shifts = rng.choice(["mean", "sum", "none"]), not returned and rng.random() < 0.5
+    smoothing, spread = 0 if returned else rng.choice([0, 0.1]), rng.choice([1, 8])
+
+    def layer(x, w, bias):
+        target = torch.arange(x.numel() // 40, device=x.device).view(x.shape[:-1]) * 7 % n
+        target = (target[..., 1:] if shifts else target).flatten()
+        logits = F.linear(x * spread, w, bias if has_bias else None)
+        rows = (logits[..., :-1, :] if shifts else logits).reshape(-1, n)
+        rows = rows if x.dtype is torch.float64 else rows.float()
+        value = F.cross_entropy(rows, target, ignore_index=7, reduction=reduction, label_smoothing=smoothing)
+        return (value, logits) if returned else value
+
+    return layer, [(n, 40), (n,)], "cross_entropy"
+
+
+PATTERNS = [gated, heads, adapter, widened, bias_gradient, batch_norm, loss]
+
+
+def check(pattern, seed, device, backend):
+    rng = random.Random(f"{pattern.__name__}{seed}")
+    tokens, dtype = rng.choice([(rng.randint(70, 200),), (2, rng.randint(64, 90))]), rng.choice(HALF)
+    layer, shapes, expected = pattern(rng, tokens)
+    trains, dynamic = pattern is bias_gradient or rng.random() < 0.6, rng.random() < 0.3
+    inputs = [torch.randn(*tokens, 40), *[torch.randn(shape) / shape[-1] ** 0.5 for shape in shapes]]
+    inputs = [x.to(device, dtype).requires_grad_(trains) for x in inputs]
+    if dynamic:
+        torch._dynamo.maybe_mark_dynamic(inputs[0], 0)
+    with fusion_report() as report:
+        ours = results(torch.compile(layer, backend=backend, fullgraph=True), inputs)
+    eager, exact = results(layer, inputs), results(layer, [x.double() for x in inputs])
+    for got, theirs, truth in zip(*[[*x, *y] for x, y in (ours, eager, exact)], strict=True):
+        assert (got is None) == (truth is None)
+        if got is not None:
+            assert (got.dtype, got.shape) == (theirs.dtype, theirs.shape)
+            bound = 2 * (theirs - truth).abs().max() + torch.finfo(dtype).eps * truth.abs().max()
+            assert ((got - truth).abs() <= bound).all()
+    assert dynamic or any(expected in line.partition("; ")[0] for line in report), report
+
+
+HALF = [torch.bfloat16, torch.float16]
+
+
+@pytest.mark.parametrize("seed", [0, 5, 7])
+@pytest.mark.parametrize("pattern", PATTERNS)
+def test_the_graph_passes(pattern, seed):
+    check(pattern, seed, "cpu", strict)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize("pattern", PATTERNS)
+def test_the_whole_backend(pattern, seed):
+    check(pattern, seed, "cuda", ALWAYS)
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_returned_logits_get_no_gradient_of_zeros_and_any_size_of_logit_is_right(device):
+    def head(x, w, target):
+        with torch.autocast(device, torch.bfloat16):
+            logits = F.linear(x, w)
+            return F.cross_entropy(logits.float(), target), logits
+
+    x, w = torch.randn(12, 8, device=device) * 1e8, torch.randn(13, 8, device=device).repeat(2, 1)  # Ties.
+    x, w, target = x.requires_grad_(), w.requires_grad_(), torch.arange(12, device=device)
+    compiled = torch.compile(head, backend=ALWAYS)
+    gradients, (_, backward) = run_and_get_code(
+        lambda: torch.autograd.grad(compiled(x, w, target)[0], (x, w))
+    )
+    assert "(12, 26), (26, 1)" not in "".join(line for line in backward.splitlines() if "tangents" in line)
+    torch.testing.assert_close(
+        gradients, torch.autograd.grad(head(x, w, target)[0], (x, w)), rtol=2**-6, atol=0.01
+    )
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda logits, x: (logits.mul_(2), logits)[1],
+        lambda logits, x: (x.mul_(2), logits)[1],
+        lambda logits, x: logits.view(10, 8).reshape(-1, 4).reshape(10, 8).flip(0),
+        lambda logits, x: logits.to(torch.float8_e4m3fn).float(),
+        lambda logits, x: logits[:, ::2].repeat(1, 2),
+    ],
+)
+def test_a_loss_is_not_joined_across_anything_that_changes_the_logits(change):
+    def head(x, w, target):
+        x = x.clone()
+        return F.cross_entropy(change(F.linear(x, w), x).float(), target)
+
+    inputs = torch.randn(10, 16).bfloat16(), torch.randn(8, 16).bfloat16(), torch.arange(10) % 8
+    with fusion_report() as report:
+        torch.testing.assert_close(
+            torch.compile(head, backend=strict)(*inputs), head(*inputs), rtol=2**-6, atol=0
+        )
+    assert "cross_entropy" not in report[0]
