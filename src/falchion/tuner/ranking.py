@@ -120,7 +120,7 @@ table_for = lru_cache(maxsize=512)(_Table)
 def _conditions(kernel: Kernel, whole: Kernel, wanted: Config) -> dict[str, float]:
     """What decides whether a kernel is worth ranking. `whole` is its variant with whole tiles."""
     is_chosen = kernel.cluster_size > 1 and not wanted.cluster  # A cluster's second CTA needs a tile.
-    is_plain = not (kernel.has_gather or kernel.traits.grouped_axis in ("m", "n"))
+    is_plain = not (kernel.uses_tma and (kernel.has_gather or kernel.traits.grouped_axis in ("m", "n")))
     return {
         "needs_m": (kernel.cluster[0] - 1) * kernel.tile[0] if is_chosen else -1,
         "needs_n": (kernel.cluster[1] - 1) * kernel.tile[1] if is_chosen else -1,

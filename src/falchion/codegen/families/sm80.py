@@ -40,7 +40,9 @@ class Sm80(Multistage):
     @classmethod
     def tiles(cls, traits: Traits, target: Target, schedule: str) -> list[Tile]:
         widest = 128 if cls._promotes(traits, target) else 256
-        return [tile for tile in super().tiles(traits, target, schedule) if tile[1] <= widest]
+        largest = 128 * 128 if traits.has_gather else 256 * 256  # Larger ones spill beside the row numbers.
+        tiles = super().tiles(traits, target, schedule)
+        return [tile for tile in tiles if tile[1] <= widest and tile[0] * tile[1] <= largest]
 
     @classmethod
     def step_depth(cls, traits: Traits, target: Target, step_bytes: int = STEP_BYTES) -> int:

@@ -17,10 +17,8 @@ struct GatherLoader {
       Tile::mn_major ? Config::groups_split_k
                      : (same<Operand, OperandA> ? Config::groups_split_m : Config::groups_split_n);
 
-  // The threads that share a row load the row numbers of one pass each, in rounds, and shuffle them. Beside
-  // MMAs that would spill registers, so there it is only for numbers that change in every step.
-  static constexpr int team = Tile::mn_major || Threads < Config::threads ? threads_per_row : 1;
-  static constexpr int rounds = (passes + team - 1) / team;
+  // The threads that share a row load the row numbers of one pass each, in rounds.
+  static constexpr int rounds = (passes + threads_per_row - 1) / threads_per_row;
 
   const Source& source;
   // This thread's position in the first pass.
@@ -37,25 +35,16 @@ struct GatherLoader {
         begin(splits_groups ? work.group.begin : 0),
         end(splits_groups ? work.group.end : source.index.count) {
     const Position start = stored_position<Operand>(work).moved(row, column);
-    entry = start.row + column / vector % team % passes * rows_per_pass;
+    entry = start.row + column / vector % passes * rows_per_pass;
     columns_left = source.columns - start.column;
     from = source.data + start.column;
     load_rows();
-    // Row numbers that serve the whole tile are checked once, and then take one register each.
-    FL_UNROLL
-    for (auto& number : rows)
-      if (!Tile::mn_major) number = checked(number);
-  }
-
-  template <class Row>
-  FL_DEVICE int checked(Row number) const {
-    return is_stored(source.index, number) ? int(number) : -1;
   }
 
   FL_DEVICE void load_rows() {
     FL_UNROLL
     for (int round = 0; round < rounds; ++round) {
-      const int i = entry + round * rows_per_pass * team;
+      const int i = entry + round * rows_per_pass * threads_per_row;
       rows[round] = load_index(source.index, i, begin <= i && i < end);
     }
   }
@@ -65,13 +54,14 @@ struct GatherLoader {
     int own[rounds];
     FL_UNROLL
     for (int round = 0; round < rounds; ++round)
-      own[round] = Tile::mn_major ? checked(rows[round]) : int(rows[round]);
+      own[round] = is_stored(source.index, rows[round]) ? int(rows[round]) : -1;
     // Loads return in order, so row numbers that were requested after the copies would wait for them.
     if constexpr (Tile::mn_major) entry += Tile::depth, load_rows();
     FL_UNROLL
     for (int pass = 0; pass < passes; ++pass) {
-      const int down = pass * rows_per_pass, lane = (hw::lane_index() & -team) + pass % team;
-      const int number = team > 1 ? hw::shuffle(own[pass / team], lane) : own[pass / team];
+      const int down = pass * rows_per_pass,
+                lane = hw::lane_index() - column / vector + pass % threads_per_row;
+      const int number = hw::shuffle(own[pass / threads_per_row], lane);
       if (down + rows_per_pass > Tile::rows && row + down >= Tile::rows) continue;
       const T* start = from + u32(number) * source.row_stride;
       FL_UNROLL
