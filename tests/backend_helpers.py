@@ -14,7 +14,7 @@ from torch.utils._pytree import tree_leaves
 from falchion.torch import fusion_report
 from falchion.torch.backend import compile_graph
 from falchion.torch.backend.options import Options
-from falchion.torch.backend.rewrite import FuseEpilogues
+from falchion.torch.backend.rewrite import FuseEpilogues, PlanMoves
 
 ALWAYS = partial(compile_graph, options={"falchion.offload": "always"})
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
@@ -30,11 +30,17 @@ def rewritten(graph, example_inputs):
     return make_boxed_func(graph)
 
 
+def partitioned(joint, inputs, **keywords):
+    PlanMoves(Options("always"))(joint.graph)
+    joint.graph.lint()
+    return min_cut_rematerialization_partition(joint, inputs, **keywords)
+
+
 # Unlike Inductor, this runs each `view` on the very strides that it is given, and so fails on wrong ones.
 STRICT = aot_autograd(
     fw_compiler=rewritten,
     decompositions=select_decomp_table(),
-    partition_fn=min_cut_rematerialization_partition,
+    partition_fn=partitioned,
 )
 
 

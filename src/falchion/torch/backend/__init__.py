@@ -28,7 +28,7 @@ def compile_graph(
     from falchion.torch.backend.inlining import inline_operators
     from falchion.torch.backend.losses import join_losses
     from falchion.torch.backend.offload import takes_untimed
-    from falchion.torch.backend.rewrite import FuseEpilogues
+    from falchion.torch.backend.rewrite import FuseEpilogues, PlanMoves
 
     given = {name.replace("-", "_"): setting for name, setting in (options or {}).items()}
     ours = Options.taken_from(given)
@@ -46,6 +46,7 @@ def compile_graph(
                 "Inductor's cpp_wrapper cannot call Falchion's kernels; expected it to be off"
             )
         inline_operators(graph)
+        settings.setdefault("joint_custom_pre_pass", config.joint_custom_pre_pass or PlanMoves(ours))
     decompositions = None
     if ours.batch_invariant:
         # Under this tuning, Inductor's patterns make some GEMMs into sums by its own table, not ours.

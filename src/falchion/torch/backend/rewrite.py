@@ -13,7 +13,7 @@ from torch.fx import Graph, Node, map_arg
 from falchion.core.errors import ArgumentError
 from falchion.fusion import functions as fl
 from falchion.fusion.recipe import Recipe, record
-from falchion.torch.backend import algebra, columns, offload, pointwise, report, rounding, sums
+from falchion.torch.backend import algebra, columns, experts, offload, pointwise, report, rounding, sums
 from falchion.torch.backend.alignment import align_operands
 from falchion.torch.backend.direct import DIRECT
 from falchion.torch.backend.gemms import GemmNode, as_gemm, drop_unused_gradients
@@ -86,13 +86,13 @@ class FuseEpilogues(CustomGraphPass):
             # Whether these pay depends on the number of rows, and so then would the rounding.
             if not self.options.batch_invariant:
                 region, results = self._extended(region, results)
-            outcome = report.fusion_of(region)
+            outcome, call = report.fusion_of(region), _call_of(results)
             rounding.mark_arguments(region)
             stored = dict(zip(region.outputs, results, strict=False))
             sums.reconnect(region, results[0], results[len(stored) :])
             _reconnect(region, stored)
         stable_topological_sort(graph)  # An argument may have been made after the GEMM.
-        return outcome
+        return f"gathers rows and {outcome}" if experts.gather_in_load(call) else outcome
 
     def _extended(self, region: Region, results: list[Node]) -> tuple[Region, list[Node]]:
         """With rearranged columns or with sums, if the kernel can do them and they save time."""
@@ -114,6 +114,13 @@ class FuseEpilogues(CustomGraphPass):
         """Part of the keys of PyTorch's caches. None bypasses them, since a hit would report nothing."""
         files = tuple(sorted(map(str, Path(__file__).parents[2].rglob("*.py"))))
         return None if report.is_wanted() else get_hash_for_files(files, repr(self.options))
+
+
+class PlanMoves(FuseEpilogues):
+    """Runs on the joint graph."""
+
+    def __call__(self, graph: Graph) -> None:
+        experts.plan_moves(graph)
 
 
 def _call_of(results: list[Node]) -> Node:
