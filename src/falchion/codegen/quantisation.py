@@ -65,5 +65,5 @@ def quantisation_program(problem: Quantisation) -> Program:
     outline = Outline((struct_source("Config", types, constants),), ('#include "quantise.cuh"', entry))
     params = ParameterBlock(members)
     text, blocks = render(outline, params.declaration), ceil_div(teams * across * down, THREADS)
-    shared_bytes = 4 * 2 * THREADS  # For the ranges of each 8 threads.
+    shared_bytes = 4 * 2 * SIDE * THREADS // WARP  # For each warp's ranges.
     return Program((Launch(NAME, text, params, blocks, THREADS, shared_bytes),), 0, text, ())

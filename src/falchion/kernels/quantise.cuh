@@ -21,15 +21,6 @@ using Value = Config::Value;
 constexpr int side = 8, team = Config::across * Config::down, ranges = Config::row_blocks ? side : 1;
 constexpr bool has_zeros = Config::least == 0;
 
-// A column-major source has a warp's 8 x 4 patches cover 64 bytes of each line that it loads or stores.
-constexpr bool is_interleaved = Config::load_axis == 0 && Config::across == 16;
-constexpr int team_lanes = is_interleaved ? 8 : lesser(team, 32);  // How many neighbours a warp has.
-
-FL_DEVICE u32 member_index() {
-  const u32 i = hw::thread_index();
-  return is_interleaved ? (i & ~0x38) | (i & 0x18) << 1 | (i & 0x20) >> 2 : i;
-}
-
 // Elements outside the block are zero, which every range includes.
 struct Patch {
   Vector<Source, side> lines[side];  // Rows, or columns if that is how they are loaded.
@@ -63,24 +54,19 @@ FL_DEVICE void reduce(f32 (&values)[Count]) {
   FL_UNROLL
   for (f32& value : values) {
     FL_UNROLL
-    for (int mask = 1; mask < team_lanes; mask *= 2)
+    for (int mask = 1; mask < lesser(team, 32); mask *= 2)
       value = hw::max_or_nan(value, hw::shuffle_xor(value, mask));
   }
-  if constexpr (constexpr int parts = team / team_lanes; parts > 1) {
-    using Part = Vector<f32, Count>;
-    Part own;
+  if constexpr (team > 32) {
+    constexpr int warps = greater(1, team / 32);
     FL_UNROLL
-    for (int i = 0; i < Count; ++i) own[i] = values[i];
-    const u32 part = member_index() / team_lanes,
-              first = hw::shared_base() + part / parts * parts * sizeof(Part);
-    if (hw::lane_index() % team_lanes == 0) hw::store_shared(hw::shared_base() + part * sizeof(Part), own);
+    for (int i = 0; i < Count; ++i)
+      if (hw::lane_index() == 0)
+        hw::store_shared(hw::shared_base() + 4 * (i * warps + hw::thread_index() / 32), values[i]);
     hw::sync_block();
     FL_UNROLL
-    for (int other = 0; other < parts; ++other) {
-      const Part found = hw::load_shared<Part>(first + other * sizeof(Part));
-      FL_UNROLL
-      for (int i = 0; i < Count; ++i) values[i] = hw::max_or_nan(values[i], found[i]);
-    }
+    for (int i = 0; i < Count * warps; ++i)
+      values[i / warps] = hw::max_or_nan(values[i / warps], hw::load_shared<f32>(hw::shared_base() + 4 * i));
   }
 }
 
@@ -143,8 +129,8 @@ FL_DEVICE auto* element(const Array& array, const Batch& batch, int row, int col
 template <class P>
 FL_DEVICE void run(const P& p) {
   // Neighbouring teams follow the source's contiguous axis. Teams past the last have no elements.
-  const int own = member_index() % team;
-  const u32 index = u32(hw::block_index()) * (Config::threads / team) + member_index() / team;
+  const int own = u32(hw::thread_index()) % team;
+  const u32 index = u32(hw::block_index()) * (Config::threads / team) + u32(hw::thread_index()) / team;
   const Division inner = divide(index, p.inner), outer = divide(inner.quotient, p.outer);
   const int team_row = Config::load_axis ? outer.remainder : inner.remainder;
   const int block_column = Config::load_axis ? inner.remainder : outer.remainder;

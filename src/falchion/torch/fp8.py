@@ -197,7 +197,8 @@ class _GatedMlp(torch.autograd.Function):
 
         # Quantising here too would take seven outputs, whose staging leaves room only for small tiles.
         dgate, dup, *hidden = _gemm(_rows(dy), _weights(w_down.T), dy.dtype, epilogue, gate=gate, up=up)
-        dw_down = _weight_gradient(dy, *_saved(hidden.pop(), True), w_down) if for_down else None
+        dw_down = _weight_gradient(dy, *_saved(hidden[0], True), w_down) if for_down else None
+        del hidden
         dx = None
         if for_x:
             (dx,) = _gemm(_rows(dgate), _weights(w_gate.T), dy.dtype)

@@ -48,6 +48,8 @@ SHARING_REGISTERS = 104
 MULTIPLY_ADDS = 2120.0
 # and what promoting fp8 accumulators costs when no other warpgroup multiplies meanwhile.
 PROMOTION_PENALTY = 2.04
+# Each of a tile's column scales adds this share of the time, up to a limit.
+SCALE_COST, MOST_SCALING_PENALTY = 0.012, 1.35
 _PTX_NAMES = {F32: "tf32", I8: "s8", U8: "u8"}
 
 # Layers have few channels and many pixels, so more shapes are needed to fill the waves.
@@ -411,8 +413,13 @@ class Sm90(Kernel):
             includes.append('#include "mainloop/sm90_indexed.cuh"')
         if self.traits.scale_depth:
             includes.append('#include "mainloop/sm90_scales.cuh"')
-            scaled = [name for name, x in zip("ab", self.traits.operands, strict=True) if x.scale_block]
-            after += [f"sm90::load_scales<{scheduler}, Operand{x.upper()}>(p, p.{x}_scales);" for x in scaled]
+            # An operand without scales is given the other's, and reads none.
+            names = [
+                f"p.{name}_scales"
+                for name, x in zip("ab", self.traits.operands, strict=True)
+                if x.scale_block
+            ]
+            after.append(f"sm90::load_scales<{scheduler}>(p, {names[0]}, {names[-1]});")
             transform = ", void, sm90::BlockScales"
         mainloop, epilogue = "sm90", f"{self.epilogue_class}<Fusion, sm90::strips, 64, Config::tile_n>"
         if self.most_cluster_slices:
@@ -431,7 +438,9 @@ class Sm90(Kernel):
     @property
     def multiply_adds(self) -> float:
         is_exposed = self.promotes and (self.pingpong or self.threads.mma_warps == 4)
-        return MULTIPLY_ADDS / (PROMOTION_PENALTY if is_exposed else 1) * 2 / self.a.dtype.size
+        span = scale_span(self.traits, self.tile, 1)
+        scaling = min(MOST_SCALING_PENALTY, 1 + SCALE_COST * self.tile[1] / span) if span else 1
+        return MULTIPLY_ADDS / (PROMOTION_PENALTY if is_exposed else 1) / scaling * 2 / self.a.dtype.size
 
     @property
     def feed_bytes(self) -> int:

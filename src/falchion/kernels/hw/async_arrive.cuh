@@ -4,11 +4,6 @@
 
 namespace hw {
 
-// cp.async for one word, from an array with any strides.
-FL_DEVICE void copy_word_async(u32 to, const f32* from) {
-  asm volatile("cp.async.ca.shared.global [%0], [%1], 4;" ::"r"(to), "l"(from) : "memory");
-}
-
 // Arrives once all of this thread's earlier cp.async copies are done. The barrier's count must include it.
 FL_DEVICE void barrier_arrive_after_copies(u32 barrier) {
   asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(barrier) : "memory");

@@ -10,6 +10,16 @@ FL_DEVICE u32 permute_bytes(u32 word, u32 selector) {
   return word;
 }
 
+// One half of a word in both. An instruction on pairs of halves can read it so at no cost.
+FL_DEVICE u32 low_half_twice(u32 word) {
+  asm("{ .reg .b16 low, high; mov.b32 {low, high}, %0; mov.b32 %0, {low, low}; }" : "+r"(word));
+  return word;
+}
+FL_DEVICE u32 high_half_twice(u32 word) {
+  asm("{ .reg .b16 low, high; mov.b32 {low, high}, %0; mov.b32 %0, {high, high}; }" : "+r"(word));
+  return word;
+}
+
 // Emits no instruction, but stops the compiler from splitting the vector's load into a load for each word.
 FL_DEVICE Bytes16 whole(Bytes16 words) {
   asm("" : "+r"(words[0]), "+r"(words[1]), "+r"(words[2]), "+r"(words[3]));

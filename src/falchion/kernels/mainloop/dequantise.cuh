@@ -42,7 +42,7 @@ struct Dequantiser {
   }
 
   FL_DEVICE u32 apply(const Pair& pair, u32 factors) const {
-    const u32 addend = hw::permute_bytes(factors, 0x1010), multiplier = hw::permute_bytes(factors, 0x3232);
+    const u32 addend = hw::low_half_twice(factors), multiplier = hw::high_half_twice(factors);
     u32 x;
     if constexpr (IsFp4)
       x = from_fp4(hw::permute_bytes(pair.bits, selector));

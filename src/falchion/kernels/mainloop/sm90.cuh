@@ -73,7 +73,7 @@ FL_DEVICE void accumulate(const Params& p, Strip (&accum)[strips], Pipeline& pip
 
 // What the promoting loop does without block scales. sm90_scales.cuh has the other case.
 struct Unscaled {
-  static constexpr int loading_lanes = 0;
+  static constexpr int loaders = 0;          // Their arrivals on a stage's barrier.
   static constexpr bool reads_late = false;  // Whether `promote` still reads the stage.
 
   FL_DEVICE void read(const Pipeline&, int) {}
@@ -113,66 +113,41 @@ FL_DEVICE void accumulate_promoted(const Params& p, Strip (&accum)[strips], Pipe
   turns.pass();
 }
 
-// A thread's stored pairs for two wgmmas, which share their loads.
-template <class Pair>
-struct StoredSlices {
-  Pair pairs[8];
-
-  FL_DEVICE StoredSlices(u32 stage, u32 place, int k)
-      : pairs{{stage, place, 0, k},      {stage, place, 8, k},      {stage, place, 0, k + 8},
-              {stage, place, 8, k + 8},  {stage, place, 0, k + 16}, {stage, place, 8, k + 16},
-              {stage, place, 0, k + 24}, {stage, place, 8, k + 24}} {}
-};
-
-// The mainloop with a fused prologue, which converts A in registers. A warp stalls at a wgmma until the one
-// before has started, so converting overlaps multiplying only if the two alternate closely.
-template <class Transform, class Parameters, class C = Config>
+// The mainloop with a fused prologue, which converts A in registers. Each step has two halves: one is
+// converted while the tensor cores multiply the other.
+template <class Transform, class Parameters, class B = Config::B>
 FL_DEVICE void accumulate_transformed(Strip (&all_accum)[strips], Pipeline& pipeline, const Parameters& p,
                                       const Work& work, int warp_row) {
-  using Wgmma = hw::RegisterWgmma<Config::tile_n, typename C::B, TileB::mn_major>;
+  using Wgmma = hw::RegisterWgmma<Config::tile_n, B, TileB::mn_major>;
   Strip& accum = all_accum[0];  // This mainloop has one strip.
   clear(all_accum);
-  constexpr int slices = 1, buffers = 4;  // VARIANT
+  constexpr int slices = Config::tile_k / 32;  // Slices of 16 along K in each half.
   const int row = warp_row + u32(hw::lane_index()) / 4;
   const u32 place = Transform::Pair::place_of(row);
   Position at = work.tile.moved(row, 0);
   at.column = work.first_step * Config::tile_k;
   Transform transform;
   transform.start(p, at);
-  u32 a[buffers][slices][4];
+  u32 a[2][slices][4];
   int previous = 0, step = 0;
   FL_NO_UNROLL
   do {
     const int k = at.column + step * Config::tile_k;
     const u32 stage = pipeline.wait_until_full();
-    StoredSlices<typename Transform::Pair> next(stage, place, 0), stored = next;
     transform.step(p, k);
     const u64 b = hw::opaque(descriptor<TileB>(stage + b_offset));
     FL_UNROLL
-    for (int part = 0; part < Config::tile_k / 16 / slices; ++part) {
-      auto& fragments = a[part % buffers];
+    for (int part = 0; part < 2; ++part) {
+      transform_slices(a[part], transform, p, stage, place, 0, k, 16 * slices * part);
       FL_UNROLL
-      for (int i = 0; i < 4 * slices; ++i) {
-        const int pair = 4 * slices * part + i, ahead = pair / 2 * 8;
-        if (pair % 8 == 0) stored = next;
-        if (pair % 8 == 0 && ahead + 32 < Config::tile_k) next = {stage, place, ahead + 32};
-        u32& both = fragments[i / 4][i % 4];
-        both = transform.apply(p, stored.pairs[pair % 8], i % 2, ahead);
-        // Past the end of K, the prologue may have turned the loader's zero fill into infinities or NaN.
-        if (C::ragged_k && p.k - k < Config::tile_k) {
-          const int left = p.k - k - ahead - hw::lane_index() % 4 * 2;
-          both &= left > 1 ? ~0u : left > 0 ? 0xFFFF : 0;
-        }
-      }
-      FL_UNROLL
-      for (int s = 0; s < slices; ++s) hw::pin_registers(fragments[s]);
+      for (int s = 0; s < slices; ++s) hw::pin_registers(a[part][s]);
       hw::wgmma_fence();
       FL_UNROLL
       for (int s = 0; s < slices; ++s)
-        Wgmma::multiply(accum, fragments[s], b + TileB::at(0, 16 * (slices * part + s)) / 16);
+        Wgmma::multiply(accum, a[part][s], b + TileB::at(0, 16 * (slices * part + s)) / 16);
       hw::wgmma_commit();
-      hw::wgmma_wait<buffers - 1>();  // The next buffer is free again.
-      if (part == buffers - 2 && step > 0) pipeline.release(previous);
+      hw::wgmma_wait<1>();  // The other half's registers are free again.
+      if (part == 0 && step > 0) pipeline.release(previous);
     }
     previous = pipeline.stage;
     pipeline.advance();
@@ -253,8 +228,8 @@ template <class Scheduler, class LoaderA, class LoaderB, class Epilogue, class T
 FL_DEVICE void run(const Params& p) {
   const int warp = hw::warp_index();
   if (warp == 0) {
-    if constexpr (Scales::loading_lanes > 0)  // An older copy of the pipeline's header takes no count.
-      initialise_barriers(1 + Scales::loading_lanes);
+    if constexpr (Scales::loaders > 0)  // An older copy of the pipeline's header takes no count.
+      initialise_barriers(1 + Scales::loaders);
     else
       initialise_barriers();
   }

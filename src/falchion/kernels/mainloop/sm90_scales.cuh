@@ -1,72 +1,86 @@
 // Block scales for the Hopper kernel's promoting loop, which multiplies each K step's fp8 results by them.
 //
-// Two of the producer's idle warps copy A's and B's scales into shared memory with cp.async, so the scales
-// may have any strides. Each stage has a record of them at the end of shared memory, and the copies
-// complete on the stage's own barrier.
+// The producer's three idle warps take turns to copy a step's scales, which may have any strides, to the
+// stage's record at the end of shared memory. They go through registers: a 4-byte cp.async takes shared
+// memory from the tensor cores for a clock in each lane.
 #pragma once
-#include "hw/async_arrive.cuh"
+#include "load/blocks.cuh"
 #include "mainloop/sm90.cuh"
 
 namespace sm90 {
 
-// A tile has one scale for each `Span` of its rows or columns. A span of 0 stands for no scales.
-template <int Extent, int Span, int Offset>
+// A tile has one scale for each `Span` of its rows or columns. A span of 0 stands for no scales. An object is
+// a lane's share of copying them.
+template <class Operand, int Extent, int Span, int Offset>
 struct TileScales {
-  static constexpr int span = Span, count = Span ? Extent / greater(Span, 1) : 0, lanes = lesser(count, 32);
+  static constexpr int span = Span, count = Span ? Extent / greater(Span, 1) : 0,
+                       per_lane = (count + 31) / 32;
   static constexpr int offset = Offset, end = Offset + (4 * count + 15) / 16 * 16;
+  int places[greater(1, per_lane)];
+  f32 values[greater(1, per_lane)];
+
+  // Scales past the end of M or N are clamped to the last. The array is small enough for 32-bit offsets.
+  template <class Array>
+  FL_DEVICE TileScales(const Array& array, Position at, int extent) {
+    const int start = Operand::start(at);
+    FL_UNROLL
+    for (int i = 0; i < per_lane; ++i) {
+      const int own = lesser(32 * i + hw::lane_index(), count - 1) * span, half = Extent / 2;
+      const bool has_halves = same<Operand, OperandB> && Config::loads_halves;
+      at.row =
+          lesser(has_halves ? start / 2 + own % half + own / half * (extent / 2) : start + own, extent - 1);
+      places[i] = row_start(array, at);
+    }
+  }
+  template <class Array>
+  FL_DEVICE void load(const Array& array, int k) {
+    FL_UNROLL
+    for (int i = 0; i < per_lane; ++i)
+      values[i] = hw::load_global(array.data + (places[i] + along_row(array, k)));
+  }
+  FL_DEVICE void store(u32 record) const {
+    FL_UNROLL
+    for (int i = 0; i < per_lane; ++i)
+      if (const int own = 32 * i + hw::lane_index(); own < count)
+        hw::store_shared(record + offset + 4 * own, values[i]);
+  }
 };
-using RowScales = TileScales<Config::tile_m, Config::a_scale_span, 0>;
-using ColumnScales = TileScales<Config::tile_n, Config::b_scale_span, RowScales::end>;
+using RowScales = TileScales<OperandA, Config::tile_m, Config::a_scale_span, 0>;
+using ColumnScales = TileScales<OperandB, Config::tile_n, Config::b_scale_span, RowScales::end>;
 
 FL_DEVICE u32 scale_record(const Pipeline& pipeline) {
   return pipeline.base + Config::shared_bytes - (Config::stages - pipeline.stage) * ColumnScales::end;
 }
 
-// The kernel calls this after `run`, from which the idle warps return at once. Scales past the end of M or N
-// are clamped to the last, and the array is small enough for 32-bit offsets.
-template <class Scheduler, class Operand, class Array>
-FL_DEVICE void load_scales(const Params& p, const Array& array) {
-  constexpr bool is_a = same<Operand, OperandA>;
-  constexpr int span = is_a ? RowScales::span : ColumnScales::span;
-  constexpr int count = is_a ? RowScales::count : ColumnScales::count, per_lane = (count + 31) / 32;
-  const int lane = hw::lane_index();
-  if (hw::thread_index() / 32 != (is_a ? 2 : 3)) return;
-  Pipeline pipeline = {hw::shared_base()};
+// The kernel calls this after `run`, from which the idle warps return at once.
+template <class Scheduler, class A, class B>
+FL_DEVICE void load_scales(const Params& p, const A& a, const B& b) {
+  // With more warps than stages, one could wait two phases early, which the parity bit cannot tell.
+  constexpr int warps = lesser(3, Config::stages);
+  int step = hw::warp_index() - 1;  // Its next one, counted from the start of the tile.
+  if (step < 0 || step >= warps) return;
+  Pipeline pipeline = {hw::shared_base(), step};
   Scheduler scheduler(p);
   hw::await_earlier_kernels();
-  for (Work work; scheduler.next(p.schedule, work);) {
-    if (lane >= count) continue;
-    int offsets[per_lane];
-    FL_UNROLL
-    for (int i = 0; i < per_lane; ++i) {
-      Position at = work.tile;
-      constexpr int half = Config::tile_n / 2;
-      const int start = Operand::start(work.tile), own = (32 * i + lane) * span;
-      at.row = !is_a && Config::loads_halves ? start / 2 + own % half + own / half * (p.n / 2) : start + own;
-      at.row = lesser(at.row, (is_a ? p.m : p.n) - 1);
-      at.column = 0;
-      offsets[i] = int(address_of(array, at) - array.data);
-    }
+  for (Work work; scheduler.next(p.schedule, work); step -= work.steps) {
+    RowScales rows(a, work.tile, p.m);
+    ColumnScales columns(b, work.tile, p.n);
     FL_NO_UNROLL
-    for (int step = work.first_step; step < work.first_step + work.steps; ++step) {
-      const int block = divide(step * Config::tile_k, array.blocks[Config::batch_rank + 1]).quotient;
-      const int along_k = block * int(array.column_stride);
-      const u32 to = scale_record(pipeline) + (is_a ? RowScales::offset : ColumnScales::offset) + 4 * lane;
+    for (; step < work.steps; step += warps) {
+      const int k = (work.first_step + step) * Config::tile_k;
+      rows.load(a, k), columns.load(b, k);
       pipeline.wait_until_empty();
-      FL_UNROLL
-      for (int i = 0; i < per_lane; ++i)
-        if (32 * i + lane < count) hw::copy_word_async(to + 128 * i, array.data + (offsets[i] + along_k));
-      hw::barrier_arrive_after_copies(pipeline.full());
-      pipeline.advance();
+      rows.store(scale_record(pipeline)), columns.store(scale_record(pipeline));
+      hw::sync_warp();
+      if (hw::lane_index() == 0) hw::barrier_arrive(pipeline.full());
+      pipeline.skip(warps);
     }
   }
-  hw::commit_copies();
-  hw::wait_for_copies<0>();
 }
 
 // Takes the place of `Unscaled` in the promoting loop.
 struct BlockScales {
-  static constexpr int loading_lanes = RowScales::lanes + ColumnScales::lanes;
+  static constexpr int loaders = 1;
   // A scale for each column would take too many registers, so those are read as they are needed.
   static constexpr bool reads_late = ColumnScales::span == 1;
   u32 record;

@@ -6,7 +6,7 @@
 // window ahead.
 #pragma once
 #include "convert.cuh"
-#include "schedule/work.cuh"
+#include "load/blocks.cuh"
 
 template <int Span>
 struct WindowShape {
@@ -15,7 +15,7 @@ struct WindowShape {
   static constexpr int steps = greater(1, 4 / count);
 };
 
-// Loads a lane's share of each window. The array is small enough for 32-bit offsets.
+// Loads a lane's share of each window.
 template <class T, int Span>
 struct WindowLoader {
   using Shape = WindowShape<Span>;
@@ -28,8 +28,8 @@ struct WindowLoader {
     const int row = at.row, k = at.column;
     FL_UNROLL
     for (int half = 0; half < 2; ++half) {
-      at.row = lesser(row + 8 * half, p.m - 1), at.column = 0;
-      rows[half] = int(address_of(array, at) - array.data);
+      at.row = lesser(row + 8 * half, p.m - 1);
+      rows[half] = row_start(array, at);
     }
     fetch(p, array, k - Shape::steps * Config::tile_k);
   }
@@ -42,8 +42,7 @@ struct WindowLoader {
       int offset = rows[i % 2];
       if constexpr (has_blocks<Array>) {
         const int own = k + Shape::steps * Config::tile_k + (i / 2 * 4 + hw::lane_index() % 4) * Span;
-        const int block = divide(lesser(own, p.k - 1), array.blocks[Config::batch_rank + 1]).quotient;
-        offset += block * int(array.column_stride);
+        offset += along_row(array, lesser(own, p.k - 1));
       }
       next[i] = hw::load_global(array.data + offset);
     }

@@ -10,6 +10,9 @@ inline u32 permute_bytes(u32 word, u32 selector) {
   return result;
 }
 
+inline u32 low_half_twice(u32 word) { return (word & 0xFFFF) * 0x10001; }
+inline u32 high_half_twice(u32 word) { return (word >> 16) * 0x10001; }
+
 inline Bytes16 whole(Bytes16 words) { return words; }
 
 inline u32 unpack_e4m3(u16 pair, FL_SITE) {
