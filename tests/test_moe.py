@@ -96,20 +96,25 @@ def test_edge_sizes(on_the_cpu, tokens, count):
 
 
 @pytest.mark.parametrize(
-    ("n", "count"), [(1, 1), (700, 64), (9001, 5), (300, 1024), (300, 1025), (70_001, 130)]
+    ("tokens", "k", "count"),
+    [(1, 1, 1), (100, 7, 64), (3001, 3, 5), (75, 4, 1024), (75, 4, 1025), (9001, 8, 130)],
 )
-def test_the_sort_of_the_choices(where, home, n, count):
-    from falchion.torch.sorting import SORT
+def test_the_sort_of_the_choices(where, home, tokens, k, count):
+    from falchion.torch.sorting import sort_by_key
 
-    if where == "emulator" and n > 10_000:
+    if where == "emulator" and tokens > 5000:
         pytest.skip("it would take long")
-    torch.manual_seed(n)
-    keys = torch.randint(-2, count + 2, (n, 2), device=home)[:, 0]
+    torch.manual_seed(tokens)
+    keys, values = (
+        torch.randint(-2, count + 2, (k, tokens), device=home).T,
+        torch.rand(tokens, k, device=home),
+    )
     keys[3::50] += 2**32
-    buckets = torch.where((keys >= 0) & (keys < count), keys, count)
-    order, sizes = buckets.argsort(stable=True), buckets.bincount(minlength=count)[:count]
-    for got, expected in zip(SORT(keys, count), (order, order.argsort(), sizes.cumsum(0)), strict=True):
-        assert torch.equal(got, expected)
+    buckets = torch.where((keys >= 0) & (keys < count), keys, count).flatten()
+    order, ends = buckets.argsort(stable=True), buckets.bincount(minlength=count)[:count].cumsum(0)
+    expected = order // k, values.flatten()[order], order.argsort().view(tokens, k), ends
+    for got, exact in zip(sort_by_key(keys, values, count), expected, strict=True):
+        assert torch.equal(got, exact)
 
 
 @pytest.mark.parametrize("wanted", [(0,), (1,), (2,), (4,)], ids=str)

@@ -12,7 +12,7 @@ from falchion.lowering.gemm import Gemm
 
 THREADS = 256
 # In a sum of rows, a lane has this many vectors of each of this many rows in flight.
-RUNS, ROWS_AT_ONCE = 2, 4
+RUNS, ROWS_AT_ONCE = 2, 2
 
 
 def _index_member(x: Gathered) -> Member:

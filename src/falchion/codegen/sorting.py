@@ -1,6 +1,6 @@
 """The launches of kernels/sort.cuh."""
 
-from falchion.codegen.params import Member, Pointer, int32, int64
+from falchion.codegen.params import Member, Pointer, divisor, int32
 from falchion.codegen.program import Program, helper_launch
 from falchion.core.dtypes import I32
 from falchion.core.tensor import Tensor, Workspace, ceil_div
@@ -11,14 +11,17 @@ CTA_KEYS = 32 * WARPS * ROUNDS
 MAX_COUNT, MAX_KEYS = 1024, 1024 * CTA_KEYS
 
 
-def sorting_program(keys: Tensor, order: Tensor, places: Tensor, ends: Tensor) -> Program:
+def sorting_program(keys: Tensor, values: Tensor, *results: Tensor) -> Program:
+    """All the arrays are dense."""
+    written = dict(zip(("tokens", "sorted_values", "places", "ends"), results, strict=True))
+    ends = written["ends"]
     workspace, blocks, buckets = Workspace(), ceil_div(keys.elements, CTA_KEYS), ends.elements + 1
-    table = workspace.allocate(I32, (blocks, buckets))
-    written = {"order": order, "places": places, "ends": ends, "table": table}
+    written["table"] = workspace.allocate(I32, (blocks, buckets))
     members: dict[str, Member] = {
         "keys": Pointer(keys),
+        "values": Pointer(values),
         **{name: Pointer(x, writable=True) for name, x in written.items()},
-        "stride": int64(keys.strides[0]),
+        "choices": divisor(keys.shape[1]),
         "n": int32(keys.elements),
         "count": int32(ends.elements),
     }

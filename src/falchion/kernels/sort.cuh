@@ -2,6 +2,7 @@
 // grouped GEMM. Any other key goes in one last bucket. There are no atomics: each warp counts its own run of
 // keys, and a key's place is the sum of the counts before it.
 #pragma once
+#include "divide.cuh"
 #include "hw/memory.cuh"
 #include "hw/thread.cuh"
 #include "hw/vote.cuh"
@@ -52,10 +53,12 @@ FL_DEVICE void run(const P& p) {
 
   const int first = (block * Warps + warp) * Rounds * 32 + hw::lane_index();
   int keys[Rounds], ranks[Rounds];
+  decltype(hw::load_global(p.values)) values[Rounds];
   FL_UNROLL
   for (int r = 0; r < Rounds; ++r) {
     const int i = first + 32 * r;
-    keys[r] = i < p.n ? int(lesser<u64>(i64(hw::load_global(p.keys + i * p.stride)), p.count)) : -1;
+    keys[r] = i < p.n ? int(lesser<u64>(i64(hw::load_global(p.keys + i)), p.count)) : -1;
+    if (Places && i < p.n) values[r] = hw::load_global(p.values + i);
   }
   FL_UNROLL
   for (int r = 0; r < Rounds; ++r) ranks[r] = rank_in_warp(keys[r], buckets, own);
@@ -92,8 +95,10 @@ FL_DEVICE void run(const P& p) {
   for (int r = 0; r < Rounds; ++r) {
     if (keys[r] < 0) continue;
     const int start = hw::load_shared<int>(starts + 4 * keys[r]) + hw::load_shared<u16>(own + 2 * keys[r]);
-    hw::store_global(p.order + start + ranks[r], first + 32 * r);
-    hw::store_global(p.places + first + 32 * r, start + ranks[r]);
+    const int place = start + ranks[r];
+    hw::store_global(p.tokens + place, divide(first + 32 * r, p.choices).quotient);
+    hw::store_global(p.sorted_values + place, values[r]);
+    hw::store_global(p.places + first + 32 * r, place);
   }
 }
 

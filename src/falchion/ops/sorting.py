@@ -18,8 +18,9 @@ class _SortRequest(Request):
 
     def _trace(self, epilogue: Any) -> tuple[Sequence[Output], bool]:
         assert isinstance(self.signature.operator, Sort)
-        shapes = self.tensors[0].shape, self.tensors[0].shape, (self.signature.operator.count,)
-        return [Output(shape, I32, (), None) for shape in shapes], False
+        (keys, values), count = self.tensors, self.signature.operator.count
+        forms = ((keys.elements,), I32), ((keys.elements,), values.dtype), (keys.shape, I32), ((count,), I32)
+        return [Output(*form, (), None) for form in forms], False
 
     def generate(self) -> tuple[None, Program]:
         return None, sorting_program(*self.tensors)
@@ -28,5 +29,5 @@ class _SortRequest(Request):
 @dataclass(frozen=True)
 class Sort(Operator):
     count: int
-    operands = ("keys",)
+    operands = ("keys", "values")
     request = _SortRequest

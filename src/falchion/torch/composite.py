@@ -124,7 +124,7 @@ def _sums_by_row(values: Tensor, rows: Tensor, count: int) -> Any:
     """The gradient of a gather. Sorting in place of atomics gives the same bits on every run."""
     if not count:
         return values[:0]
-    order, ends = sort_by_key(rows, count)
+    order, _, _, ends = sort_by_key(rows[:, None], rows[:, None], count)
     ones = values.new_ones(1, 1).expand(1, order.shape[0])
     return _plain("grouped_matmul", ones, GatheredRows(values, order), ends).squeeze(1)
 

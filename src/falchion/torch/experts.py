@@ -4,7 +4,7 @@ Each choice of an expert by a token is a row. Sorted by expert, the rows are the
 Dropped choices sort past the last offset, where every result is zero.
 """
 
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -18,7 +18,7 @@ from falchion.torch.checks import check_device
 from falchion.torch.functional import grouped_matmul, matmul
 from falchion.torch.gradients import check_first_order
 from falchion.torch.registry import autocast
-from falchion.torch.sorting import SORT
+from falchion.torch.sorting import Sorted, sort_by_key
 
 
 def moe(
@@ -46,20 +46,9 @@ def moe(
     given = x, w_gate_up, w_down, weights
     if torch.is_grad_enabled() and any(isinstance(t, Tensor) and t.requires_grad for t in given):
         return _Layer.apply(*given, experts, activation)  # type: ignore[no-untyped-call, no-any-return]
-    return _forward(x, w_gate_up, w_down, _route(experts, weights, w_down.shape[0]), activation, False)[0]
-
-
-class _Routes(NamedTuple):
-    ends: Tensor  # Of each expert's rows.
-    tokens: Tensor  # For each row,
-    weights: Tensor  # as a column.
-    rows: Tensor  # For each choice: (T, k).
-
-
-def _route(experts: Tensor, weights: Tensor, count: int) -> _Routes:
-    order, rows, ends = SORT(experts.flatten(), count)
-    column = weights.flatten().index_select(0, order)[:, None]
-    return _Routes(ends, order // experts.shape[1], column, rows.view(experts.shape))
+    return _forward(x, w_gate_up, w_down, sort_by_key(experts, weights, w_down.shape[0]), activation, False)[
+        0
+    ]
 
 
 def _combine(results: Tensor, rows: Tensor) -> Any:
@@ -72,7 +61,7 @@ def _combine(results: Tensor, rows: Tensor) -> Any:
 
 
 def _forward(
-    x: Tensor, w_gate_up: Any, w_down: Any, routes: _Routes, activation: str | None, keeps_z: bool
+    x: Tensor, w_gate_up: Any, w_down: Any, routes: Sorted, activation: str | None, keeps_z: bool
 ) -> tuple[Tensor, Any]:
     """The result, and z, the pre-activations. The router's weights go on the narrowest array, h."""
 
@@ -80,14 +69,14 @@ def _forward(
         gate, up = fl.split(z, 2, -1)
         return activated(gate, activation) * up * weights
 
-    picked, ends, args = gathered(x, routes.tokens), routes.ends, {"weights": routes.weights}
+    picked, ends, args = gathered(x, routes.tokens), routes.ends, {"weights": routes.values[:, None]}
     if keeps_z:
         h, z = grouped_matmul(
             picked, w_gate_up.mT, ends, epilogue=lambda z, weights: (gated(z, weights), z), args=args
         )
     else:
         h, z = grouped_matmul(picked, w_gate_up.mT, ends, epilogue=gated, args=args), None
-    return _combine(grouped_matmul(h, w_down.mT, ends), routes.rows), z
+    return _combine(grouped_matmul(h, w_down.mT, ends), routes.places), z
 
 
 class _Layer(torch.autograd.Function):
@@ -95,7 +84,7 @@ class _Layer(torch.autograd.Function):
     def forward(
         ctx: Any, x: Tensor, w_gate_up: Any, w_down: Any, weights: Tensor, experts: Tensor, activation: Any
     ) -> Tensor:
-        routes = _route(experts, weights, w_down.shape[0])
+        routes = sort_by_key(experts, weights, w_down.shape[0])
         y, z = _forward(x, w_gate_up, w_down, routes, activation, True)
         ctx.activation = activation
         ctx.scaled = [w if isinstance(w, Scaled) else None for w in (w_gate_up, w_down)]
@@ -106,7 +95,7 @@ class _Layer(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, dy: Tensor) -> tuple[Any, ...]:
         check_first_order("moe")
-        x, z, *dense, ends, tokens, weights, rows = ctx.saved_tensors
+        x, z, *dense, tokens, weights, rows, ends = ctx.saved_tensors
         w_gate_up, w_down = [scaled if w is None else w for w, scaled in zip(dense, ctx.scaled, strict=True)]
         activation = ctx.activation
 
@@ -122,7 +111,7 @@ class _Layer(torch.autograd.Function):
         picked = gathered(dy.contiguous(), tokens)
         dh = grouped_matmul(picked, w_down, ends)
         # As that GEMM's epilogue this would stall its mainloop. With K = 0 it runs alone, at memory speed.
-        args = {"dh": dh, "z": z, "weights": weights}
+        args = {"dh": dh, "z": z, "weights": weights[:, None]}
         dz, dweights, h = matmul(dh[:, :0], dh[:0], epilogue=before_gate, args=args)
         wanted = ctx.needs_input_grad
         dw_down = grouped_matmul(picked.T, h, ends) if wanted[2] else None
