@@ -145,6 +145,37 @@ def test_which_layers_are_replaced():
             ft.quantize_(model, **arguments)
 
 
+def test_hooks_adapters_and_models_without_layers_are_not_passed_over(caplog):
+    model = nn.ModuleDict({"base": nn.Linear(8, 8), "lora_A": nn.Linear(8, 2), "hooked": nn.Linear(8, 8)})
+    model.hooked.register_forward_hook(lambda *call: None)
+    with pytest.raises(fl.ArgumentError, match="hooked has a hook"):
+        ft.quantize_(model)
+    assert type(model.base) is nn.Linear
+    ft.quantize_(model, skip="hooked")
+    assert [type(x) for x in model.values()] == [ft.QuantLinear, nn.Linear, nn.Linear]
+    assert "no nn.Linear" not in caplog.text
+    ft.quantize_(nn.Sequential(nn.ReLU()))
+    assert "no nn.Linear to replace in Sequential" in caplog.text
+    with pytest.raises(fl.ArgumentTypeError, match="dequantize"):
+        F.linear(torch.ones(8), model.base.weight)
+    with pytest.raises(AttributeError, match="'data' was asked of a QuantLinear's weight"):
+        _ = model.base.weight.data
+
+
+def test_converting_a_layer_leaves_fp8_scales_alone():
+    layer, x = nn.Linear(256, 8, dtype=torch.float16), torch.randn(3, 256).half()
+    nn.init.normal_(layer.weight, std=0.002)
+    layer = ft.QuantLinear.from_linear(layer, "e5m2")
+    assert torch.equal(layer(x), layer.half()(x)) and layer.to("meta").scales.dtype is torch.float32
+
+
+def test_a_checkpoint_loads_into_a_model_quantised_on_the_meta_device():
+    saved, x = ft.quantize_(small_model("cpu"), "uint4", 32), torch.randn(3, 64)
+    model = ft.quantize_(small_model("meta"), "uint4", 32)
+    model.load_state_dict(saved.state_dict(), assign=True)
+    assert torch.equal(model(x), saved(x))
+
+
 def test_the_state_dict_is_a_stored_format():
     """Version 1, written out by hand. It must load in every later release."""
     state = {

@@ -106,8 +106,10 @@ class MLP(torch.nn.Module):
 
 def _is_plain(layer: Linear) -> bool:
     """Adapters, pruning and sharding act when a layer is called, so using only its weight skips them."""
-    if type(layer) is not Linear or "forward" in layer.__dict__:
-        return False
-    return not (
+    return type(layer) is Linear and not has_hooks(layer)
+
+
+def has_hooks(layer: torch.nn.Module) -> bool:
+    return "forward" in layer.__dict__ or bool(
         layer._forward_pre_hooks or layer._forward_hooks or layer._backward_pre_hooks or layer._backward_hooks
     )

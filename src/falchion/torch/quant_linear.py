@@ -1,5 +1,6 @@
 """`QuantLinear`, a layer with quantised weights, and `quantize_`, which puts it into a model."""
 
+import logging
 import math
 from collections import Counter
 from collections.abc import Sequence
@@ -13,17 +14,18 @@ from torch.nn import functional
 
 from falchion.arrays.encoded import Encoded, as_bytes, packed
 from falchion.core.errors import ArgumentError, ArgumentTypeError
-from falchion.core.quantisation import format_of
+from falchion.core.quantisation import Format, format_of
 from falchion.ops.composite import split_operands
-from falchion.ops.scaled import Scaled, quantize, scaled
+from falchion.ops.scaled import Scaled, scaled
 from falchion.torch import checkpoints
 from falchion.torch.activations import check_activation, forward_recipe
 from falchion.torch.checks import check_device, check_linear_shapes
 from falchion.torch.fake import Invocation
 from falchion.torch.functional import linear
-from falchion.torch.modules import Linear
+from falchion.torch.modules import Linear, has_hooks
+from falchion.torch.quantisation_ops import QUANTIZE
 from falchion.torch.registry import is_watched
-from falchion.torch.sites import CallSite, device_of
+from falchion.torch.sites import CallSite
 
 # Of the state dict. Its `format` is this, a position in KINDS, the block's extents and the inputs' count.
 VERSION = 1
@@ -34,9 +36,13 @@ _BYTE_TYPES = {
     "e4m3": torch.float8_e4m3fn,
     "e5m2": torch.float8_e5m2,
 }
+_NO_TENSOR = (
+    "a QuantLinear's weight, which is not a tensor; expected weight.dequantize(), or a layer that "
+    "quantize_(..., skip=...) has kept"
+)
 
 
-class _Weight(Scaled):
+class QuantisedWeight(Scaled):
     """What other code finds in place of a weight tensor. It has a device and a type, and is read-only."""
 
     @property
@@ -45,17 +51,22 @@ class _Weight(Scaled):
 
     @property
     def dtype(self) -> Any:
-        return self.scales.dtype
+        return self.scales.dtype if self.scales.is_floating_point() else torch.bfloat16
 
     @classmethod
     def __torch_function__(cls, *call: Any, **keywords: Any) -> Any:
         """This also keeps PyTorch's transformer layers from the path on which they read weights directly."""
-        return NotImplemented
+        raise ArgumentTypeError(f"a PyTorch function was given {_NO_TENSOR}")
+
+    def __getattr__(self, name: str) -> Any:
+        raise AttributeError(f"{name!r} was asked of {_NO_TENSOR}")
 
 
 def _weight(values: Tensor, scales: Tensor, zeros: Any, kind: str, block: tuple[int, ...]) -> Scaled:
     dtype = _BYTE_TYPES.get(kind)
-    return _Weight(packed(values, kind, 1) if dtype is None else values.view(dtype), scales, block, zeros)
+    return QuantisedWeight(
+        packed(values, kind, 1) if dtype is None else values.view(dtype), scales, block, zeros
+    )
 
 
 def _is_plain_inference(x: Tensor, *others: Any) -> bool:
@@ -120,13 +131,15 @@ class QuantLinear(nn.Linear):
         """Rounds to nearest, as `fl.quantize` does, with a scale for each `group` inputs, or for all."""
         if not isinstance(layer, nn.Linear) or isinstance(layer, QuantLinear):
             raise ArgumentTypeError(f"layer is a {type(layer).__name__}; expected a torch.nn.Linear")
-        weight, order, packing = layer.weight.detach(), None, _check_format(dtype, group)
-        if layer.in_features % packing:
+        _check_no_hooks("layer", layer)
+        weight, order, form = layer.weight.detach(), None, _checked_format(dtype, group)
+        if layer.in_features % form.packing:
             weight = functional.pad(weight, (0, 1))
             order = torch.arange(weight.shape[1], device=weight.device)
         block = 1, weight.shape[1] if group in (None, -1) else group
+        values, scales, *zeros = QUANTIZE(weight, form.name, block)  # The operator also takes meta tensors.
         return cls(
-            quantize(weight, dtype, block, device=device_of(weight)),
+            scaled(packed(values, form.name, 1) if form.packing == 2 else values, scales, block, *zeros),
             layer.bias,
             activation=layer.activation if isinstance(layer, Linear) else None,
             order=order,
@@ -200,6 +213,15 @@ class QuantLinear(nn.Linear):
             (x, self.qweight, bias, scales, self.zeros), self.kind, self.block, self.activation
         )[0]
 
+    def _apply(self, fn: Any, recurse: bool = True) -> Any:
+        """fp8's scales keep their type, since most are too small for f16."""
+        dtype = self.scales.dtype if self.kind in ("e4m3", "e5m2") else None
+        self.scales = self.scales.view(torch.uint8) if dtype else self.scales
+        try:
+            return super()._apply(fn, recurse)  # type: ignore[no-untyped-call]
+        finally:
+            self.scales = self.scales.view(dtype) if dtype else self.scales
+
     def extra_repr(self) -> str:
         return f"{super().extra_repr()}, dtype={self.kind}, block={self.block}, activation={self.activation}"
 
@@ -249,12 +271,19 @@ def _in_order(x: Tensor, order: Tensor | None) -> Tensor:
     return (x if len(order) == x.shape[-1] else functional.pad(x, (0, 1))).index_select(-1, order)
 
 
-def _check_format(dtype: Any, group: Any) -> int:
-    """Returns how many values share a byte."""
-    packing = format_of(dtype).packing
-    if group not in (None, -1) and (type(group) is not int or group < 1 or group % packing):
-        raise ArgumentError(f"group is {group!r}; expected a positive multiple of {packing}, or None")
-    return packing
+def _checked_format(dtype: Any, group: Any) -> Format:
+    form = format_of(dtype)
+    if group not in (None, -1) and (type(group) is not int or group < 1 or group % form.packing):
+        raise ArgumentError(f"group is {group!r}; expected a positive multiple of {form.packing}, or None")
+    return form
+
+
+def _check_no_hooks(name: str, layer: nn.Module) -> None:
+    if has_hooks(layer):
+        raise ArgumentError(
+            f"{name} has a hook or a patched forward, which its replacement would lack; "
+            "expected it to be removed first, or the layer to be skipped"
+        )
 
 
 def quantize_(
@@ -262,23 +291,30 @@ def quantize_(
 ) -> nn.Module:
     """Replaces the model's `nn.Linear` and `fl.torch.Linear` layers by `QuantLinear`, and returns it.
 
-    It keeps those whose weight is tied to another kind of module, such as an embedding, and those whose
-    name, or the end of it, matches a pattern in `skip`, such as "lm_head" or "layers.0.*".
+    It keeps LoRA adapters, those whose weight is tied to another kind of module, such as an embedding, and
+    those whose name, or the end of it, matches a pattern in `skip`, such as "lm_head" or "layers.0.*".
     """
     if not isinstance(model, nn.Module) or isinstance(model, nn.Linear):
         raise ArgumentTypeError(
             f"model is a {type(model).__name__}; expected a module that holds layers, or use from_linear"
         )
-    _check_format(dtype, group)
+    _checked_format(dtype, group)
     modules, kinds = dict(model.named_modules(remove_duplicate=False)), (nn.Linear, Linear)
     tied = {
         id(x) for module in model.modules() if type(module) not in kinds for x in module.parameters(False)
     }
     names = [name for name, x in modules.items() if type(x) in kinds and id(x.weight) not in tied]
+    names = [name for name in names if ".lora_" not in f".{name}"]
     for pattern in [skip] if isinstance(skip, str) else skip:
         if not (matches := [x for x in modules if fnmatchcase(x, pattern) or fnmatchcase(x, f"*.{pattern}")]):
             raise ArgumentError(f"skip has {pattern!r}; expected a pattern that matches a module's name")
         names = [name for name in names if not any(f"{name}.".startswith(f"{x}.") for x in matches)]
+    for name in names:
+        _check_no_hooks(name, modules[name])
+    if not names:
+        logging.getLogger("falchion").warning(
+            "quantize_ found no nn.Linear to replace in %s", type(model).__name__
+        )
     del modules  # Each layer's memory is freed as it is replaced.
     uses, made = Counter(id(model.get_submodule(name)) for name in names), dict[nn.Module, QuantLinear]()
     for name in names:
