@@ -67,19 +67,22 @@ def test_gated_mlp_with_each_activation(activation):
         torch.testing.assert_close(ours(*inputs), theirs(*inputs))
 
 
-def test_gated_mlp_in_kernels(kernel_device, monkeypatch):
+@pytest.mark.parametrize("rows", [(3, 7), (150,)], ids=["apart", "joined"])
+def test_gated_mlp_in_kernels(rows, kernel_device, monkeypatch):
     monkeypatch.setenv("FALCHION_DEVICE", kernel_device)
-    check(fl.torch.gated_mlp, gated, gated_inputs(dtype=torch.bfloat16, device=kernel_device))
+    check(fl.torch.gated_mlp, gated, gated_inputs(rows, dtype=torch.bfloat16, device=kernel_device))
 
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("dtype", TOLERANCES)
-@pytest.mark.parametrize("sizes", [((5, 811), 520, 1416), ((1,), 256, 1000), ((300,), 77, 131)])
+@pytest.mark.parametrize(
+    "sizes", [((5, 811), 520, 1416), ((1,), 256, 1000), ((700,), 77, 131), ((5000,), 256, 704)]
+)
 def test_gated_mlp_at_size(sizes, dtype):
     check(fl.torch.gated_mlp, gated, gated_inputs(*sizes, dtype=dtype, device="cuda"))
 
 
-@pytest.mark.parametrize("rows", [(), (0,), (2, 1, 3)])
+@pytest.mark.parametrize("rows", [(), (0,), (2, 1, 3), (2, 70)])
 @pytest.mark.parametrize("wanted", ["1000", "0100", "0010", "0001", "1111"])
 def test_gated_mlp_with_frozen_tensors(wanted, rows):
     inputs = [x.requires_grad_(on == "1") for x, on in zip(gated_inputs(rows), wanted, strict=True)]
@@ -195,6 +198,23 @@ def test_a_target_out_of_range_gives_nan(wrong):
     assert loss.isnan() and torch.autograd.grad(loss, weight)[0].isnan().all()
 
 
+def test_losses_can_be_masked_in_place():
+    inputs, target = loss_inputs()
+
+    def masked(loss):
+        return lambda x, weight, bias: loss(x, weight, target, bias, reduction="none").mul_(target % 2)
+
+    check(masked(fl.torch.linear_cross_entropy), masked(cross_entropy), inputs)
+
+
+def test_a_masked_word_makes_a_smoothed_loss_infinite():
+    (x, weight, bias), target = loss_inputs()
+    bias = bias.detach().index_fill(0, torch.tensor([82]), -math.inf)
+    assert (
+        fl.torch.linear_cross_entropy(x, weight, target.clamp(max=9), bias, label_smoothing=0.6) == math.inf
+    )
+
+
 def test_a_second_backward_pass_gives_the_gradient_again():
     (x, weight, _), target = loss_inputs()
     loss = fl.torch.linear_cross_entropy(x, weight, target)
@@ -231,7 +251,9 @@ TOOLS = {
 
 @pytest.mark.parametrize("tool", TOOLS)
 def test_under_pytorchs_tools(tool):
-    check(TOOLS[tool](fl.torch.gated_mlp), gated, gated_inputs())
+    layer = TOOLS[tool](fl.torch.gated_mlp)
+    check(layer, gated, gated_inputs())
+    check(layer, gated, gated_inputs((2, 70)))
     check_loss(*loss_inputs(), wrap=TOOLS[tool], label_smoothing=0.1)
 
 

@@ -54,7 +54,7 @@ def join(op: str, builder: Builder, first: Term, second: Term, axis: Any) -> Ter
     if not placed or any(x.place and x.place.second is not None for x in placed):
         raise ArgumentError(
             f"fl.{op} needs a value that is made from {builder.role.value} element by element, and has not "
-            "been joined already; after fl.split, that is either half"
+            "been joined already; after fl.split, that is either half, and a reduction's result is not one"
         )
     own: Shape = placed[0].shape
     shape, at = getattr(builder.shapes, op)(own, axis)

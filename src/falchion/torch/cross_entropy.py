@@ -9,7 +9,7 @@ import math
 import numbers
 from collections.abc import Sequence
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -42,7 +42,7 @@ def linear_cross_entropy(
     label_smoothing: float = 0.0,
     softcap: float | None = None,
 ) -> Any:
-    """`F.cross_entropy(F.linear(x, weight, bias).float(), target, ...)`, without holding all the logits.
+    """`F.cross_entropy(F.linear(x, weight, bias).float(), target, ...)`, a chunk of tokens at a time.
 
     target   class indices, with x's leading axes. One that is out of range gives a loss of NaN
     softcap  replaces each logit z by `softcap * tanh(z / softcap)`
@@ -103,7 +103,7 @@ def _elementwise(z: Tensor, epilogue: Any, *sums: Tensor, **args: Any) -> None:
 def _chunk_tokens(tokens: int, hidden: int) -> int:
     chunks = max(1, min(MOST_CHUNKS, tokens // max(1, min(hidden, FEWEST_TOKENS))))
     step = ceil_div(tokens, chunks)
-    return round_up(step, 128) if chunks > 1 and step > FEWEST_TOKENS else step
+    return round_up(step, 128) if chunks > 1 and step > FEWEST_TOKENS else step  # Whole tiles.
 
 
 def _add_weight_gradient(dweight: Tensor, dlogits: Tensor, x: Tensor, is_first: bool, **factor: Any) -> None:
@@ -114,13 +114,22 @@ def _add_weight_gradient(dweight: Tensor, dlogits: Tensor, x: Tensor, is_first: 
     _gemm(dlogits.T, x, dweight, epilogue, **({} if is_first else {"earlier": dweight}), **factor)
 
 
-def _by_chunks(*given: Any) -> tuple[Tensor, ...]:
+def _by_chunks(
+    x: Tensor,
+    weight: Tensor,
+    bias: Any,
+    target: Tensor,
+    scale: Tensor,
+    wanted: Sequence[bool],
+    defers: bool,
+    smoothing: float,
+    softcap: float,
+) -> tuple[Tensor, ...]:
     """Each token's loss, and the wanted gradients of `(losses * scale).sum()`. The others are empty.
 
     If it `defers`, the weight's lacks the last chunk's part, and that chunk's dlogits are the last result.
     """
-    x, weight, bias, target, scale, wanted, defers, smoothing, softcap = given
-    losses, dx, dweight, dbias, nothing = _allocate(*given)
+    losses, dx, dweight, dbias, nothing = _allocate(x, weight, bias, target, scale, wanted)
     tokens, words, step = len(x), len(weight), _chunk_tokens(*x.shape)
     if not tokens:
         return losses, dx, dweight.zero_(), dbias.zero_(), nothing
@@ -146,13 +155,15 @@ def _by_chunks(*given: Any) -> tuple[Tensor, ...]:
             _add_weight_gradient(dweight, logits, x[rows], not start)
 
     z = softcap * torch.tanh(picked.double() / softcap) if softcap else picked
-    torch.sub(lse, z.double().lerp(total.double() / words, smoothing) if smoothing else z, out=losses)
+    z = (1 - smoothing) * z.double() + smoothing / words * total.double() if smoothing else z
+    torch.sub(lse, z, out=losses)
     torch.sum(dbias_parts, 0, out=dbias)
     return losses, dx, dweight, dbias, logits if defers else nothing
 
 
-def _allocate(*given: Any) -> tuple[Tensor, ...]:
-    x, weight, _, _, scale, wanted, *_ = given
+def _allocate(
+    x: Tensor, weight: Tensor, bias: Any, target: Tensor, scale: Tensor, wanted: Sequence[bool], *_: Any
+) -> tuple[Tensor, ...]:
     dx, dweight = x.new_empty(x.shape if wanted[0] else 0), x.new_empty(weight.shape if wanted[1] else 0)
     dbias = scale.new_empty(weight.shape[0] if wanted[2] else 0)
     return scale.new_empty(scale.shape), dx, dweight, dbias, x.new_empty(0)
@@ -179,62 +190,78 @@ def _check(x: Tensor, weight: Tensor, bias: Any, target: Tensor) -> None:
         raise ArgumentError(f"weight has shape {tuple(weight.shape)}; expected at least one class")
 
 
-def _loss(given: Sequence[Any], wanted: Sequence[bool], dloss: Any = None, defers: bool = False) -> list[Any]:
-    """The loss, its wanted gradients times `dloss`, and the dlogits that `_by_chunks` deferred."""
-    x, weight, bias, target, ignore_index, reduction, *options = given
-    _check(x, weight, bias, target)
-    classes = target.flatten().long()
-    counts, clamped = classes != ignore_index, classes.clamp(0, weight.shape[0] - 1)
-    ones = counts.to(torch.promote_types(x.dtype, torch.float32))
-    divisor = ones.sum() if reduction == "mean" else 1
-    ones = ones.where(clamped == classes, math.nan)
-    scale = torch.where(counts, (ones if dloss is None else ones * dloss.flatten()) / divisor, 0)
-    with torch._C._AutoDispatchBelowAutograd():
-        results = BY_CHUNKS(x[None].flatten(0, -2), weight, bias, clamped, scale, wanted, defers, *options)
-    losses = torch.where(counts, results[0] * ones, 0)
-    loss = losses.view(target.shape) if reduction == "none" else losses.sum() / divisor
-    gradients = results[1].view(x.shape) if wanted[0] else None, *results[2:4]
-    return [
-        loss,
-        *[gradient if on else None for gradient, on in zip(gradients, wanted, strict=True)],
-        results[4],
-    ]
+class _Call(NamedTuple):
+    """The operator's arguments."""
+
+    x: Tensor
+    weight: Tensor
+    bias: Tensor | None
+    target: Tensor
+    ignore_index: int
+    reduction: str
+    smoothing: float
+    softcap: float
+
+    def run(
+        self, wanted: Sequence[bool], dloss: Any = None, defers: bool = False
+    ) -> tuple[Tensor, Any, Tensor]:
+        """The loss, the wanted gradients of x, weight and bias times `dloss`, and any deferred dlogits."""
+        x, weight, bias, target, ignore_index, reduction, *options = self
+        _check(x, weight, bias, target)
+        target = target.long()
+        counts, classes = target != ignore_index, target.clamp(0, weight.shape[0] - 1)
+        ones = counts.to(torch.promote_types(x.dtype, torch.float32))
+        divisor = ones.sum() if reduction == "mean" else 1
+        ones = ones.where(classes == target, math.nan)
+        scale = torch.where(counts, (ones if dloss is None else ones * dloss) / divisor, 0)
+        with torch._C._AutoDispatchBelowAutograd():
+            losses, dx, dweight, dbias, dlogits = BY_CHUNKS(
+                _rows(x), weight, bias, classes.flatten(), scale.flatten(), wanted, defers, *options
+            )
+        losses = torch.where(counts, losses.view(target.shape) * ones, 0)
+        gradients = (
+            dx.view(x.shape) if wanted[0] else None,
+            dweight if wanted[1] else None,
+            dbias if wanted[2] else None,
+        )
+        return losses if reduction == "none" else losses.sum() / divisor, gradients, dlogits
 
 
 class _LinearCrossEntropy(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, *given: Any) -> Any:
+        call = _Call(*given)
         # The gradients wait if each token gets its own factor, or if f16 needs the loss's scale first.
-        x, is_early = given[0], given[5] != "none" and given[0].dtype is not torch.float16
+        is_early = call.reduction != "none" and call.x.dtype is not torch.float16
         wanted = [is_early and on for on in ctx.needs_input_grad[:3]]
         # The last chunk's GEMM can scale the weight's gradient, which saves a pass over it.
-        defers = wanted[1] and _is_real(x) and x.numel() > 0
-        loss, *gradients, dlogits = _loss(given, wanted, defers=defers)
-        ctx.save_for_backward(*given[:4])
+        defers = wanted[1] and _is_real(call.x) and call.x.numel() > 0
+        loss, gradients, dlogits = call.run(wanted, defers=defers)
+        ctx.save_for_backward(call.x, call.weight, call.bias, call.target)
         ctx.options, ctx.early, ctx.deferred = given[4:], gradients if is_early else None, None
         if defers:
-            rows = x[None].flatten(0, -2)
-            ctx.deferred = dlogits, rows[-len(dlogits) :].clone(), len(dlogits) == len(rows)
+            x = _rows(call.x)
+            ctx.deferred = dlogits, x[-len(dlogits) :].clone(), len(dlogits) == len(x)
         return loss
 
     @staticmethod
     def backward(ctx: Any, dloss: Any) -> Any:
         check_first_order("linear_cross_entropy")
-        # They are given away, so a second backward pass computes them again.
+        # Early gradients are given away, so a second backward pass computes them again.
         early, deferred, ctx.early, ctx.deferred = ctx.early, ctx.deferred, None, None
         if not early:
-            return *_loss((*ctx.saved_tensors, *ctx.options), ctx.needs_input_grad[:3], dloss)[1:4], *[
-                None
-            ] * 5
-        dx, dweight, dbias = early
-        if deferred:
+            _, gradients, _ = _Call(*ctx.saved_tensors, *ctx.options).run(ctx.needs_input_grad[:3], dloss)
+        elif deferred:
+            dx, dweight, dbias = early
             _add_weight_gradient(dweight, *deferred, factor=dloss)
-        return (
-            _scaled(dx, dloss),
-            dweight if deferred else _scaled(dweight, dloss),
-            _scaled(dbias, dloss),
-            *[None] * 5,
-        )
+            gradients = _scaled(dx, dloss), dweight, _scaled(dbias, dloss)
+        else:
+            gradients = [_scaled(gradient, dloss) for gradient in early]
+        return *gradients, None, None, None, None, None
+
+
+def _rows(x: Tensor) -> Tensor:
+    return x[None].flatten(0, -2)
 
 
 def _is_real(x: Tensor) -> bool:
@@ -244,15 +271,17 @@ def _is_real(x: Tensor) -> bool:
 
 def _scaled(gradient: Any, factor: Tensor) -> Any:
     """`mul_` would round the factor to the gradient's type."""
-    if gradient is None or not _is_real(gradient):
-        return None if gradient is None else (gradient.to(factor.dtype) * factor).to(gradient.dtype)
-    _elementwise(gradient[None].flatten(0, -2), lambda _, z, factor: (z * factor,), factor=factor)
+    if gradient is None:
+        return None
+    if not _is_real(gradient):
+        return (gradient.to(factor.dtype) * factor).to(gradient.dtype)
+    _elementwise(_rows(gradient), lambda _, z, factor: (z * factor,), factor=factor)
     return gradient
 
 
 LINEAR_CROSS_ENTROPY = define(
     "linear_cross_entropy(Tensor x, Tensor weight, Tensor? bias, Tensor target, int ignore_index, "
     "str reduction, float smoothing, float softcap) -> Tensor",
-    lambda *given: _loss(given, [False] * 3)[0],
+    lambda *given: _Call(*given).run([False] * 3)[0],
     _LinearCrossEntropy.apply,
 )

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from falchion.core.errors import ArgumentError, ArgumentTypeError
+from falchion.fusion import functions as fl
 from falchion.torch import fp8
 from falchion.torch.activations import activated, activated_by_torch, check_activation, value_and_slope
 from falchion.torch.checks import check_device
@@ -13,6 +14,9 @@ from falchion.torch.functional import _check_tensors, _fx_node, linear, matmul
 from falchion.torch.gradients import check_first_order, kept
 from falchion.torch.modules import Linear, _is_plain
 from falchion.torch.registry import autocast
+
+# From this many tokens for each of x's columns, it pays to copy w_gate and w_up into one matrix.
+JOINING_TOKENS = 8
 
 
 def gated_mlp(
@@ -73,12 +77,21 @@ class _GatedMlp(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, w_gate: Tensor, w_up: Tensor, w_down: Tensor, activation: Any) -> Any:
-        gate = linear(x, w_gate)
-        up, hidden = linear(
-            x, w_up, epilogue=lambda up, gate: (up, activated(gate, activation) * up), args={"gate": gate}
-        )
+        def joined(accum: Any) -> Any:
+            gate, up = fl.split(accum, 2, -1)
+            return accum, activated(gate, activation) * up
+
+        def second(up: Any, gate: Any) -> Any:
+            return up, activated(gate, activation) * up
+
+        ctx.activation, ctx.joins = activation, bool(x.numel() >= JOINING_TOKENS * x.shape[-1] ** 2 > 0)
+        if ctx.joins:
+            both, hidden = linear(x, torch.cat([w_gate, w_up]), epilogue=joined)
+            gate, up = both.chunk(2, -1)
+        else:
+            gate = linear(x, w_gate)
+            up, hidden = linear(x, w_up, epilogue=second, args={"gate": gate})
         ctx.save_for_backward(kept(x, any(ctx.needs_input_grad[1:3])), w_gate, w_up, w_down, gate, up)
-        ctx.activation = activation
         return linear(hidden, w_down)
 
     @staticmethod
@@ -86,16 +99,23 @@ class _GatedMlp(torch.autograd.Function):
         check_first_order("gated_mlp")
         x, w_gate, w_up, w_down, gate, up = ctx.saved_tensors
         for_x, for_gate, for_up, for_down = ctx.needs_input_grad[:4]
-        activation = ctx.activation
+        activation, inner, dx = ctx.activation, w_up.shape[0], None
 
         def epilogue(dhidden: Any, gate: Any, up: Any) -> Any:
             value, slope = value_and_slope(gate, activation)
-            results = dhidden * up * slope, dhidden * value
-            return (*results, value * up) if for_down else results
+            dboth = fl.concatenate([dhidden * up * slope, dhidden * value], -1)
+            return (dboth, value * up) if for_down else (dboth,)
 
-        dgate, dup, *hidden = matmul(dy, w_down, epilogue=epilogue, args={"gate": gate, "up": up})
+        dboth, *hidden = matmul(dy, w_down, epilogue=epilogue, args={"gate": gate, "up": up})
+        dgate, dup = dboth[..., :inner], dboth[..., inner:]
         dw_down = _weight_gradient(dy, hidden.pop()) if for_down else None
-        dx = matmul(dup, w_up, epilogue=_plus, args={"earlier": matmul(dgate, w_gate)}) if for_x else None
+        if for_x and ctx.joins:
+            dx = matmul(dboth, torch.cat([w_gate, w_up]))
+        elif for_x:
+            dx = matmul(dup, w_up, epilogue=_plus, args={"earlier": matmul(dgate, w_gate)})
+        if for_gate and for_up:
+            dw = _weight_gradient(dboth, x)
+            return dx, dw[:inner], dw[inner:], dw_down, None
         dw_gate = _weight_gradient(dgate, x) if for_gate else None
         return dx, dw_gate, _weight_gradient(dup, x) if for_up else None, dw_down, None
 
