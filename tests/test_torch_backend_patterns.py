@@ -98,6 +98,7 @@ def loss(rng, tokens):
     n, has_bias, returned = rng.randint(9, 300), rng.random() < 0.5, rng.random() < 0.5
     reduction, shifts = rng.choice(["mean", "sum", "none"]), not returned and rng.random() < 0.5
     smoothing, spread = 0 if returned else rng.choice([0, 0.1]), rng.choice([1, 8])
+    is_wide = rng.random() < 0.5
 
     def layer(x, w, bias):
         target = torch.arange(x.numel() // 40, device=x.device).view(x.shape[:-1]) * 7 % n
@@ -106,7 +107,7 @@ def loss(rng, tokens):
         rows = (logits[..., :-1, :] if shifts else logits).reshape(-1, n)
         rows = rows if x.dtype is torch.float64 else rows.float()
         value = F.cross_entropy(rows, target, ignore_index=7, reduction=reduction, label_smoothing=smoothing)
-        return (value, logits) if returned else value
+        return (value, logits.float() if is_wide and x.itemsize == 2 else logits) if returned else value
 
     return layer, [(n, 40), (n,)], "cross_entropy"
 

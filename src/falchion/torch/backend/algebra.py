@@ -19,7 +19,6 @@ from falchion.torch.backend.nodes import (
     is_pointwise,
     is_tensor,
     is_view,
-    only_moves_or_scales,
     value,
 )
 from falchion.torch.backend.regions import is_stored_anyway
@@ -27,12 +26,14 @@ from falchion.torch.fake import same_shape
 from falchion.torch.registry import define
 
 _WITH_FACTOR: dict[Any, Any] = {aten.mm.default: aten.addmm, aten.bmm.default: aten.baddbmm}
+_COPIES = (*RESHAPES, aten.permute.default, aten.expand.default, aten.clone.default)
 _NARROW = {torch.float16, torch.bfloat16}
 _SLOW = (aten.sin.default, aten.cos.default)
 _MANY_READERS = 4
 # A GEMM with so many times the K of another has the time to read that one's result.
 _MUCH_LONGER = 4
 
+# Keeps Inductor from computing a value again for each element that it is broadcast to.
 STORED = define("stored(Tensor x) -> Tensor", torch.clone)
 
 
@@ -50,15 +51,11 @@ def simplify(graph: Graph) -> None:
             _slice_halves(node)
         elif node.target in _WITH_FACTOR and (gemm := as_gemm(node)) and not gemm.why_not():
             _take_operands(node)
-        elif node.target in _SLOW or (node.target is CAST and _is_from_f64(node)):
+        elif node.target in _SLOW:
             _store_table(node)
     for node in list(graph.nodes):
         if (gemm := as_gemm(node)) and gemm.function == "matmul" and not gemm.why_not():
             _follow_short_gemm(gemm)
-
-
-def _is_from_f64(cast: Node) -> bool:
-    return bool(value(cast.args[0]).dtype is torch.float64)
 
 
 def _slice_halves(node: Node) -> None:
@@ -106,8 +103,8 @@ def _stripped(node: Any) -> tuple[Any, list[Node], float]:
     """An operand as a tensor, the views and copies that follow it, and a factor. A widening is dropped."""
     views: list[Node] = []
     factor = 1
-    while only_moves_or_scales(node):
-        if is_view(node) or node.target is aten.clone.default:
+    while node.target in _COPIES or _is_scale(node):
+        if node.target in _COPIES:
             views.insert(0, node)
         else:
             factor *= node.args[1]
@@ -115,6 +112,11 @@ def _stripped(node: Any) -> tuple[Any, list[Node], float]:
     if node.target is CAST and value(node).dtype is torch.float32 and value(node.args[0]).dtype in _NARROW:
         node = node.args[0]
     return node, views, factor
+
+
+def _is_scale(node: Node) -> bool:
+    is_by_number = node.target in (aten.mul.Tensor, aten.mul.Scalar) and type(node.args[1]) in (int, float)
+    return is_by_number and value(node.args[0]).dtype == value(node).dtype
 
 
 def _is_only_scaled(x: Node, views: list[Node], factor: float, dtype: torch.dtype) -> bool:
@@ -129,7 +131,7 @@ def _is_only_scaled(x: Node, views: list[Node], factor: float, dtype: torch.dtyp
 
 
 def _store_table(node: Node) -> None:
-    """Inductor would recompute a rotary embedding's sines for each head, or an f64 value for each column."""
+    """As the sines of a rotary embedding, which all the heads read."""
     while (
         len(node.users) == 1 and is_pointwise(user := next(iter(node.users))) and _size(user) == _size(node)
     ):

@@ -1,6 +1,7 @@
 """Joins a linear layer and its cross-entropy before autograd, so that the loss is the GEMM's epilogue."""
 
 import inspect
+import math
 import operator
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -13,6 +14,7 @@ from torch.fx import GraphModule, Node
 from torch.nn import functional as F
 
 from falchion.fusion import functions as fl
+from falchion.torch.backend.algebra import STORED
 from falchion.torch.backend.direct import DIRECT
 from falchion.torch.backend.nodes import example
 from falchion.torch.cross_entropy import LINEAR_CROSS_ENTROPY
@@ -33,6 +35,7 @@ _PURE = {
     "clone",
     "roll",
 }  # As labels are prepared.
+_LOG2_E = 1 / math.log(2)
 _SIGNATURE = inspect.signature(F.cross_entropy)
 
 
@@ -56,9 +59,11 @@ class _Losses(torch.autograd.Function):
     def backward(ctx: Any, dlosses: Tensor, _: Any) -> Any:
         x, weight, target, logits, lse = ctx.saved_tensors
         high = lse.float()  # Beside large logits, f32 would lose the logarithm of the sum.
-        probabilities = (logits - high - (lse - high).float()).exp()
-        is_target = torch.arange(logits.shape[1], device=x.device) == target[:, None]
-        dlogits = ((probabilities - is_target.float()) * dlosses[:, None]).to(x.dtype)
+        by_row = high, ((high - lse) * _LOG2_E).float(), target[:, None].int(), dlosses[:, None]
+        high, low, target, scale = map(STORED, by_row)
+        probabilities = ((logits - high) * _LOG2_E + low).exp2()
+        is_target = torch.arange(logits.shape[1], dtype=torch.int32, device=x.device) == target
+        dlogits = ((probabilities - is_target.float()) * scale).to(x.dtype)
         return *_linear_gradients(dlogits, x, weight, ctx.needs_input_grad), None
 
 
@@ -102,14 +107,17 @@ class _Attached(torch.autograd.Function):
     """
 
     @staticmethod
-    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Any, logits: list[Tensor]) -> Tensor:
+    def forward(
+        ctx: Any, x: Tensor, weight: Tensor, bias: Any, logits: list[Tensor], dtype: torch.dtype
+    ) -> Tensor:
         ctx.save_for_backward(x, weight)
+        ctx.dtype = dtype
         return logits[0].detach()
 
     @staticmethod
     def backward(ctx: Any, dlogits: Tensor) -> Any:
         x, weight = ctx.saved_tensors
-        return *_linear_gradients(dlogits, x, weight, ctx.needs_input_grad), None
+        return *_linear_gradients(dlogits.to(ctx.dtype), x, weight, ctx.needs_input_grad), None, None
 
 
 class _Returned(NamedTuple):
@@ -117,12 +125,15 @@ class _Returned(NamedTuple):
 
     position: int
     sources: list[int | None]
+    dtype: torch.dtype  # The layer's.
 
 
 def join_losses(module: GraphModule, takes: Callable[[Tensor], bool]) -> Callable[[Any], Any]:
     """Rewrites the heads whose logits `takes` accepts. Returns what wraps the compiled graph."""
     graph, returned = module.graph, list[_Returned]()
-    count = len(graph.output_node().args[0] or ())  # type: ignore[arg-type]
+    results = graph.output_node().args[0]
+    if not isinstance(results, tuple | list):
+        return lambda compiled: compiled
     for node in graph.find_nodes(op="call_function", target=F.cross_entropy):
         options = _SIGNATURE.bind(*node.args, **node.kwargs)
         options.apply_defaults()
@@ -133,11 +144,11 @@ def join_losses(module: GraphModule, takes: Callable[[Tensor], bool]) -> Callabl
     def attaching(compiled: Any, *inputs: Any) -> Any:
         outputs = list(compiled(*inputs))
         values = [*inputs, *outputs]
-        for position, sources in returned:
+        for position, sources, dtype in returned:
             layer = [None if at is None else values[at] for at in sources]
             with torch.enable_grad():
-                outputs[position] = _Attached.apply(*layer, [outputs[position]])  # type: ignore[no-untyped-call]
-        return outputs[:count]
+                outputs[position] = _Attached.apply(*layer, [outputs[position]], dtype)  # type: ignore[no-untyped-call]
+        return outputs[: len(results)]
 
     return lambda compiled: partial(attaching, compiled) if returned else compiled
 
@@ -175,20 +186,29 @@ def _head(loss: Node, options: dict[str, Any]) -> list[Node] | None:
         return None
     is_exact = all(_value(y).dtype in (logits.dtype, torch.float32) for y in chain)
     is_by_class = all(same_shape(_value(y).shape[-1:], logits.shape[-1:]) for y in chain)
-    if not (is_exact and is_by_class) or any(len(y.users) > 1 for y in chain[1:]):
+    if not (is_exact and is_by_class):
         return None
     slices = [at for at, y in enumerate(chain) if _slices_rows(y)]
     if slices and not all(same_shape(_value(y).shape, logits.shape) for y in chain[: slices[-1]]):
         return None
     if not _is_undisturbed(linear, loss):
         return None
-    if len(linear.users) == 1:
+    forms, output = _forms(linear), loss.graph.output_node()
+    if any(
+        user not in (*forms, *chain, loss) and (user is not output or y not in forms)
+        for y in (*forms, *chain)
+        for user in y.users
+    ):
+        return None
+    if not any(output in y.users for y in forms):
         return chain
-    is_only_returned = set(linear.users) == {(*chain, loss)[1], loss.graph.output_node()}
     has_own_weights = all(y is None or y.op == "placeholder" for y in linear.args[1:])
-    return (
-        chain if is_only_returned and has_own_weights and not (slices or options["label_smoothing"]) else None
-    )
+    return chain if has_own_weights and not (slices or options["label_smoothing"]) else None
+
+
+def _forms(logits: Node) -> list[Node]:
+    """The logits, and their copies in f32, as mixed precision returns them."""
+    return [logits, *[x for x in logits.users if x.op == "call_method" and x.target == "float"]]
 
 
 def _slices_rows(node: Node) -> bool:
@@ -208,7 +228,10 @@ def _is_undisturbed(first: Node, last: Node) -> bool:
 
 def _join(loss: Node, chain: list[Node], options: dict[str, Any]) -> list[_Returned]:
     graph, linear = loss.graph, chain[0]
-    (x, weight, bias, *_), keeps = (*linear.args, None), len(linear.users) > 1
+    (x, weight, bias, *_), output = (*linear.args, None), graph.output_node()
+    results: Any = output.args[0]
+    returned = [at for at, y in enumerate(results) if y in _forms(linear)]
+    keeps = bool(returned)
     settings = options["ignore_index"], options["reduction"], float(options["label_smoothing"])
     with graph.inserting_before(loss):
         for rows in filter(_slices_rows, chain):
@@ -219,15 +242,15 @@ def _join(loss: Node, chain: list[Node], options: dict[str, Any]) -> list[_Retur
         result = graph.call_function(torch.ops.aten.to.dtype, (wide, _value(loss).dtype))
     result.meta, logits.meta = loss.meta, linear.meta if keeps else {}
     loss.replace_all_uses_with(result)
-    for node in (loss, *chain[:0:-1]):
-        graph.erase_node(node)
     linear.replace_all_uses_with(logits)
-    graph.erase_node(linear)
+    for node in (loss, *chain[::-1]):
+        if not node.users:
+            graph.erase_node(node)
+    for node in _forms(logits)[1:]:  # A copy may have come before the loss.
+        output.prepend(node)
     if not (keeps and _value(linear).requires_grad):
         return []
-    inputs, output = graph.find_nodes(op="placeholder"), graph.output_node()
-    results: Any = output.args[0]
-    output.update_arg(0, (*results, *[x] * (x not in (*inputs, *results))))
-    values = [*inputs, *output.args[0]]  # type: ignore[misc]
-    sources = [None if y is None else values.index(y) for y in (x, weight, bias)]
-    return [_Returned(results.index(logits), sources)]
+    inputs, results = graph.find_nodes(op="placeholder"), output.args[0]
+    output.update_arg(0, results := (*results, *[x] * (x not in (*inputs, *results))))
+    sources = [None if y is None else [*inputs, *results].index(y) for y in (x, weight, bias)]
+    return [_Returned(at, sources, _value(linear).dtype) for at in returned]

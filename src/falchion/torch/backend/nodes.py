@@ -53,13 +53,6 @@ def is_view(node: Node) -> bool:
     return node.target in RESHAPES or getattr(node.target, "is_view", False)
 
 
-def only_moves_or_scales(node: Node) -> bool:
-    """Whether it is a reshape, a permutation, a broadcast, a copy or a multiplication by a number."""
-    if node.target in (aten.mul.Tensor, aten.mul.Scalar):
-        return type(node.args[1]) in (int, float) and value(node.args[0]).dtype == value(node).dtype
-    return node.target in (*RESHAPES, aten.permute.default, aten.expand.default, aten.clone.default)
-
-
 def readers(node: Node) -> list[Node]:
     """The users that need more than its sizes."""
     return [user for user in node.users if user.target is not aten.sym_size.int]

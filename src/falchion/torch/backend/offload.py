@@ -20,7 +20,7 @@ from falchion.torch.fused import invocation_of
 TOLERANCE = 1.03
 # For a pointwise kernel to start and end.
 _KERNEL_MICROSECONDS = 2.0
-_HELPER_MICROSECONDS = 1.0  # One of ours starts before its predecessor ends.
+_SLOW_SUM = 1.6  # Inductor's sum over rows takes so many times as long as reading them.
 _MEMORY_EFFICIENCY = 0.85
 
 
@@ -48,7 +48,7 @@ def why_not(region: Region, call: Node, policy: str) -> str | None:
 
 
 def takes_untimed(options: Options, result: torch.Tensor) -> bool:
-    """Whether to make a rewrite that commits a GEMM to Falchion, or that only pays on a GPU like Hopper."""
+    """Whether to make a rewrite that commits a GEMM to Falchion before it can be timed."""
     if options.offload == "never" or options.batch_invariant:
         return False
     if options.offload == "always" or not result.is_cuda:
@@ -61,7 +61,7 @@ def saves_a_pass(plain: Region, longer: Region) -> bool:
     return any(4 * bytes_of(x) > bytes_of(plain.gemm.node) for x in longer.outputs if x not in plain.outputs)
 
 
-def is_faster(longer: Region, call: Node, plain_call: Node) -> bool:
+def is_faster(longer: Region, call: Node, plain_call: Node, policy: str) -> bool:
     """Whether a call that also rearranges or sums beats the plain one and Inductor's further kernel."""
     if not (request := _request(call)):
         return True
@@ -69,9 +69,11 @@ def is_faster(longer: Region, call: Node, plain_call: Node) -> bool:
     assert ours and plain and program and plain_program
     if len(program.copies) > len(plain_program.copies):  # As when the epilogue is a second kernel.
         return False
-    launches = len(program.launches) - len(plain_program.launches)
-    saved = _pass_microseconds(bytes_of(longer.gemm.node), _target(request)) - launches * _HELPER_MICROSECONDS
-    return 1e6 * (ours.seconds - plain.seconds) < saved
+    read = bytes_of(longer.gemm.node)
+    moved = _SLOW_SUM * read if longer.sums else read + max(map(bytes_of, longer.outputs))
+    return policy == "always" or 1e6 * (ours.seconds - plain.seconds) < _pass_microseconds(
+        moved, _target(request)
+    )
 
 
 def compile_ahead(call: Node) -> None:
@@ -109,5 +111,5 @@ def _saved_microseconds(region: Region, target: Target) -> float:
     return _pass_microseconds(passes * bytes_of(region.gemm.node), target)
 
 
-def _pass_microseconds(moved: int, target: Target) -> float:
+def _pass_microseconds(moved: float, target: Target) -> float:
     return _KERNEL_MICROSECONDS + 1e6 * moved / (_MEMORY_EFFICIENCY * target.memory_bytes_per_second)

@@ -133,14 +133,16 @@ def evaluate(node: Node, values: Mapping[Node, Any], rounded: Container[Node]) -
         (x,) = first.all_input_nodes
         if x in values and first not in rounded and len(first.users) == 1 and not node.kwargs:
             return 2 * fl.sigmoid(2 * read(x, first))
-    if node.target is aten.div.Tensor and _silu_input(node) is first:
-        return values[first] * fl.sigmoid(values[first])  # The derivative shares this short function.
+    # SiLU and its derivative then share one short function.
+    if node.target is aten.div.Tensor and _sigmoid_input(node.args[1]) is first:
+        return values[first] * fl.sigmoid(values[first])
+    if node.target is aten.reciprocal.default and (power := _sigmoid_input(first)) and power in values:
+        return fl.sigmoid(values[power])
     return _RULES[node.target](*map_arg(node.args, read), **node.kwargs)
 
 
-def _silu_input(quotient: Node) -> Node | None:
-    """x, if the divisor is `exp(-x) + 1` in f32 or wider."""
-    node: Any = quotient.args[1]
+def _sigmoid_input(node: Any) -> Node | None:
+    """x, if the node is `exp(-x) + 1` in f32 or wider."""
     for target, others in ((aten.add.Tensor, (1,)), (aten.exp.default, ()), (aten.neg.default, ())):
         if getattr(node, "target", None) is not target or node.args[1:] != others or node.kwargs:
             return None

@@ -33,7 +33,6 @@ from falchion.torch.backend.options import Options
 from falchion.torch.backend.regions import Region, base, region_of
 from falchion.torch.fake import same_shape
 from falchion.torch.fused import FUSED, add_node
-from falchion.torch.sites import allows_tf32
 
 _BIAS = "bias"
 _UNCOPIED = "falchion_uncopied"  # In the meta of a copy that only restores eager's strides: its source.
@@ -103,7 +102,7 @@ class FuseEpilogues(CustomGraphPass):
         previous = region.gemm.node.prev
         with contextlib.suppress(ArgumentError):
             more = _fused_results(longer, self.options)
-            if offload.is_faster(longer, _call_of(more), _call_of(results)):
+            if offload.is_faster(longer, _call_of(more), _call_of(results), self.options.offload):
                 for node in results:
                     erase_if_unused(node)
                 return longer, more
@@ -171,23 +170,10 @@ def _fused_results(region: Region, options: Options) -> list[Node]:
     keywords = {"epilogue": _recipe(region, names), "args": args, **gemm.geometry}
     keywords |= {"like_cudnn": True} if gemm.geometry else {}
     keywords |= {"config": {"split_k": 1, "stream_k": False}} if options.batch_invariant else {}
-    keywords |= {"precision": "3xtf32"} if _may_split_f32(region, options) else {}
     shape = sizes_of(gemm.like) if gemm.like else []
     shape = [*shape[:2], 1, shape[2]] if len(shape) == 3 else shape
     operands = (first, second, gemm.offsets) if gemm.offsets else (first, second)
     return add_node(gemm.node.graph, gemm.function, operands, DIRECT, shape=shape, **keywords)
-
-
-def _may_split_f32(region: Region, options: Options) -> bool:
-    """3xTF32 keeps 21 bits of each product, which is ample if an operand or the result has 11 at most."""
-    gemm, first = region.gemm, value(region.gemm.operands[0])
-    if (
-        gemm.function != "matmul"
-        or first.dtype is not torch.float32
-        or not offload.takes_untimed(options, first)
-    ):
-        return False
-    return not allows_tf32(like_cudnn=False) and rounding.is_narrow_anyway(gemm)
 
 
 def _recipe(region: Region, names: dict[Node, str]) -> Recipe:

@@ -6,8 +6,7 @@ Rounding costs instructions, so a value stays in f32 if it only leads smoothly t
 from torch._inductor import config
 from torch.fx import Graph, Node
 
-from falchion.torch.backend.gemms import GemmNode
-from falchion.torch.backend.nodes import CAST, is_pointwise, is_view, only_moves_or_scales, readers, value
+from falchion.torch.backend.nodes import CAST, is_pointwise, is_view, value
 from falchion.torch.backend.pointwise import JUMPS
 from falchion.torch.backend.regions import Region, is_stored_anyway
 
@@ -59,19 +58,3 @@ def rounded_in(region: Region) -> set[Node]:
         narrows = node.target is CAST and value(node).itemsize < value(node.args[0]).itemsize
         ends[node] = {node} if narrows or node in outputs else reached
     return rounded
-
-
-def is_narrow_anyway(gemm: GemmNode) -> bool:
-    """Whether an f32 GEMM has an operand that was widened from 16 bits, or a result that is only narrowed."""
-
-    def is_narrowed(node: Node) -> bool:
-        if node.target is CAST or not (node.users and (node is gemm.node or only_moves_or_scales(node))):
-            return node.target is CAST and value(node).itemsize == 2
-        return all(map(is_narrowed, readers(node)))
-
-    def is_widened(node: Node) -> bool:
-        if only_moves_or_scales(node):
-            return is_widened(node.all_input_nodes[0])
-        return node.target is CAST and value(node.args[0]).itemsize == 2
-
-    return is_narrowed(gemm.node) or any(map(is_widened, gemm.operands))
