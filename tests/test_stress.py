@@ -7,10 +7,14 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import test_epilogue_folds
 from conv_helpers import KINDS, random_layer, random_layouts
+from gathered_helpers import check_along_k, check_along_m
 from grouped_helpers import check_list, check_split_k, check_split_m
-from helpers import check_product, gpu_torch, place, random_array
+from helpers import BF16, Strided, assert_product, check_product, gpu_torch, place, random_array
 from matmul_helpers import PAIRINGS, random_layout
+from scaled_helpers import random_scaled
+from test_scaled import assert_scaled_product
 
 import falchion as fl
 
@@ -19,7 +23,7 @@ THREADS = 8
 
 def pytest_generate_tests(metafunc):
     if "seed" in metafunc.fixturenames:
-        metafunc.parametrize("seed", range(100 if metafunc.config.getoption("stress") else 4))
+        metafunc.parametrize("seed", range(100 if metafunc.config.getoption("stress") else 6))
 
 
 def matmuls(device, rng, a_type, b_type, out_type, precision):
@@ -42,10 +46,48 @@ def groups(device, rng, *_):
         yield check(device, rng)
 
 
+def gathers(device, rng, *_):
+    check = rng.choice([check_along_m, check_along_k])
+    while True:
+        yield check(device, rng, None)
+
+
+def folds(device, rng, *_):
+    """Halves, short reductions, logsumexp and argmax."""
+    function = rng.choice(test_epilogue_folds.FUSED)
+    while True:
+        yield test_epilogue_folds.check(
+            device, function, m=int(rng.integers(2, 400)), k=8 * int(rng.integers(1, 9))
+        )
+
+
+def scales(device, rng, *_):
+    """Quantised weights beside bf16, or fp8 on both sides."""
+    kind = rng.choice(["int4", "uint4", "e2m1", "int8", "e4m3", "e4m3"])
+    zeros, is_fp8 = np.uint8 if kind == "uint4" else None, kind == "e4m3"
+    while True:
+        m, n, k = map(int, rng.integers(1, 2 ** rng.integers(3, 10, 3)) * [1, 1, 2])
+        w, right = random_scaled(
+            rng, device, kind, (n, k), (1 + 127 * is_fp8, 128), np.float32 if is_fp8 else BF16, zeros
+        )
+        out = Strided(device, (m, n), np.float32)
+        if is_fp8:
+            x, left = random_scaled(rng, device, kind, (m, k), (1, 128))
+            fl.matmul(x, w.T, out=out.array, device=device)
+            yield assert_scaled_product(out.read(), left, right.T)
+        else:
+            x = random_array(rng, (m, k), BF16)
+            fl.matmul(place(x, device), w.T, out=out.array, device=device)
+            yield assert_product(out.read(), x, right.astype(np.float32).astype(BF16).T)
+
+
+FAMILIES = [matmuls, convolutions, groups, scales, gathers, folds, matmuls, convolutions]
+
+
 def test_random_problems_between_guard_bands(kernel_device, seed, pytestconfig):
     """A seed's problems have one operation, and mostly one kind of layout, so that they share kernels."""
     rng = np.random.default_rng(seed)
-    family = [matmuls, convolutions, matmuls, groups][seed % 4]
+    family = FAMILIES[seed % len(FAMILIES)]
     checks = family(kernel_device, rng, *PAIRINGS[rng.integers(len(PAIRINGS))])
     for _ in range(100 if pytestconfig.getoption("stress") else 2):
         next(checks)
