@@ -368,7 +368,7 @@ def bench_models(bench, monkeypatch):
 
 
 def test_the_moe_rows_pass_their_checks(bench_models, monkeypatch):
-    for suite in ("moe.forward", "moe.train"):
+    for suite in ("moe.forward", "moe.forward_backward"):
         monkeypatch.setitem(LAYERS, suite, [(24, 32, 16, 4, 2)])
     monkeypatch.setattr(models, "measure_layer", functools.partial(models.measure_layer, device="cpu"))
     status, report, lines = bench_models("moe")
@@ -376,8 +376,8 @@ def test_the_moe_rows_pass_their_checks(bench_models, monkeypatch):
     assert (status, forward["notes"], train["notes"]) == (0, [], []), lines
     assert list(forward["figures"]) == ["time over that of its two GEMMs"]
     assert 0 < train["figures"]["memory kept for backward, over the peer's"] < 1
-    assert [x["name"] for x in report["model_summaries"]] == ["moe.forward", "moe.train"]
-    assert "moe.train: geometric mean 1.500" in lines
+    assert [x["name"] for x in report["model_summaries"]] == ["moe.forward", "moe.forward_backward"]
+    assert "moe.forward_backward: geometric mean 1.500" in lines
 
 
 def test_the_training_rows_pass_their_checks(bench_models, monkeypatch):

@@ -160,6 +160,12 @@ def test_compiled_with_dynamic_shapes(on_the_cpu):
         check(random_layer("cpu", torch.float32, tokens=61), layer=compiled)
 
 
+def test_the_result_may_be_modified_in_place(on_the_cpu):
+    torch.manual_seed(0)
+    given = random_layer("cpu", torch.float64)
+    check(given, layer=lambda x, *others: fl.torch.moe(x, *others).add_(x).sub_(x))
+
+
 def test_autocast(on_the_cpu):
     torch.manual_seed(0)
     given = random_layer("cpu", torch.float32)
@@ -247,6 +253,10 @@ def test_a_transformers_model(on_the_cpu):
         assert any("falchion" in event.name for event in profile.events()) == (implementation == "falchion")
         return output.logits, *torch.autograd.grad(output.loss, list(model.parameters()))
 
+    torch.testing.assert_close(step("falchion"), step("eager"))
+    experts = model.model.layers[0].mlp.experts
+    del experts.act_fn
+    experts.act_fn = F.gelu
     torch.testing.assert_close(step("falchion"), step("eager"))
 
     config = transformers.GptOssConfig(**sizes, intermediate_size=24, num_local_experts=4)

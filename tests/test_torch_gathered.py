@@ -35,6 +35,10 @@ CALLS = {
     "groups-m": (grouped, (3, 6, 4)),
     "groups-k": (lambda g, w: grouped(g.T, w), (11, 4)),
     "groups-k-b": (lambda g, w: grouped(w, g), (4, 11)),
+    "groups-k-epilogue": (
+        lambda g, w: fl.torch.grouped_matmul(g.T, w, torch.tensor(ENDS), epilogue=fl.tanh),
+        (11, 4),
+    ),
     "linear": (lambda g, w, bias: fl.torch.linear(g, w, bias, "gelu"), (4, 6), (4,)),
     "weight": (lambda g, x, bias: fl.torch.linear(x, g, bias), (2, 3, 6), (11,)),
     "epilogue": (
@@ -77,6 +81,11 @@ def test_compiled_with_dynamic_shapes():
         exact = (indexed(x, rows) @ w.T).tanh()
         torch.testing.assert_close((y, product), (exact, indexed(x, rows).T @ exact))
         torch.testing.assert_close(*(torch.autograd.grad(t.sum(), (x, w)) for t in (y, exact)))
+
+
+def test_rows_may_be_a_list():
+    x, w = torch.randn(5, 6), torch.randn(6, 4)
+    torch.testing.assert_close(fl.torch.matmul(fl.gathered(x, [3, 0]), w), x[[3, 0]] @ w)
 
 
 def test_flops_count_the_gathered_rows():

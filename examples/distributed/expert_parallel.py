@@ -44,7 +44,7 @@ def parallel_moe(x, w_gate_up, w_down, experts, weights):
     results = fl.torch.moe(guests, w_gate_up, w_down, choices - dist.get_rank() * own, shares)
 
     returned = AllToAll.apply(results, received, sent)
-    return x.new_zeros(world, *x.shape).index_put((ranks, tokens), returned).sum(0)
+    return returned.new_zeros(world, *x.shape).index_put((ranks, tokens), returned).sum(0)
 
 
 def main(init_method="env://"):

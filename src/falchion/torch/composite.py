@@ -3,6 +3,7 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -28,7 +29,9 @@ def _identity(accum: Any) -> Any:
 
 def _autocast(x: Any) -> Any:
     if isinstance(x, GatheredRows):
-        return GatheredRows(_autocast(x.x), x.rows, x.is_transposed)
+        was_list = isinstance(x.rows, np.ndarray) and isinstance(x.x, Tensor)
+        rows = torch.as_tensor(x.rows, device=x.x.device) if was_list else x.rows
+        return GatheredRows(_autocast(x.x), rows, x.is_transposed)
     return autocast(x)[0] if isinstance(x, Tensor) else x
 
 
@@ -67,7 +70,10 @@ def call_composite(
     shapes = (*a[:-1], 0), (*b[:-2], 0, b[-1]) if len(b) > 1 else (0,)
     empty = [product.new_empty(shape, dtype=dtype) for shape in shapes]
     function = _identity if epilogue is None else epilogue
-    return call_fused(operation, [*empty, *operands[2:]], function, args, {}, (), product, activation)
+    offsets = [
+        ends * 0 if len(b) == 2 else ends for ends in operands[2:]
+    ]  # No K is left for groups to split.
+    return call_fused(operation, [*empty, *offsets], function, args, {}, (), product, activation)
 
 
 class _Product(torch.autograd.Function):

@@ -13,7 +13,7 @@ from falchion.core.errors import ArgumentError, ArgumentTypeError
 from falchion.fusion import functions as fl
 from falchion.ops.gathered import gathered
 from falchion.ops.scaled import Scaled
-from falchion.torch.activations import ACTIVATIONS, activated, check_activation
+from falchion.torch.activations import activated, check_activation, value_and_slope
 from falchion.torch.checks import check_device
 from falchion.torch.functional import grouped_matmul, matmul
 from falchion.torch.gradients import check_first_order
@@ -45,19 +45,21 @@ def moe(
     _check_layer(x, w_gate_up, w_down, experts, weights)
     given = x, w_gate_up, w_down, weights
     if torch.is_grad_enabled() and any(isinstance(t, Tensor) and t.requires_grad for t in given):
-        return _Layer.apply(*given, experts, activation)  # type: ignore[no-untyped-call, no-any-return]
-    return _forward(x, w_gate_up, w_down, sort_by_key(experts, weights, w_down.shape[0]), activation, False)[
-        0
-    ]
+        y: Tensor = _Layer.apply(*given, experts, activation)  # type: ignore[no-untyped-call]
+    else:
+        y, _ = _forward(
+            x, w_gate_up, w_down, sort_by_key(experts, weights, w_down.shape[0]), activation, False
+        )
+    return y.squeeze(1)  # Inside a Function, a view could not be modified in place.
 
 
 def _combine(results: Tensor, rows: Tensor) -> Any:
-    """The sum of each token's rows."""
+    """The sum of each token's rows, as (T, 1, H)."""
     tokens, k = rows.shape
     if not tokens:
-        return results
+        return results.new_empty(0, 1, results.shape[1])
     ones, ends = results.new_ones(1, 1), torch.arange(k, k * tokens + 1, k, device=rows.device)
-    return grouped_matmul(ones.expand(1, k * tokens), gathered(results, rows.flatten()), ends).squeeze(1)
+    return grouped_matmul(ones.expand(1, k * tokens), gathered(results, rows.flatten()), ends)
 
 
 def _forward(
@@ -97,26 +99,25 @@ class _Layer(torch.autograd.Function):
         check_first_order("moe")
         x, z, *dense, tokens, weights, rows, ends = ctx.saved_tensors
         w_gate_up, w_down = [scaled if w is None else w for w, scaled in zip(dense, ctx.scaled, strict=True)]
-        activation = ctx.activation
+        activation, wanted = ctx.activation, ctx.needs_input_grad
 
         def before_gate(zero: Any, dh: Any, z: Any, weights: Any) -> Any:
             """The gradients of z and of the router's weights, and h again for that of w_down."""
             dh, (gate, up) = zero + dh, fl.split(z, 2, -1)
-            value, slope = ACTIVATIONS[activation](gate) if activation else (gate, 1.0)
+            value, slope = value_and_slope(gate, activation)
             h, weighted = value * up, dh * weights
             dz = fl.concatenate([weighted * up * slope, weighted * value], -1)
-            return dz, fl.sum(dh * h, -1), h * weights
+            return dz, fl.sum(dh * h, -1), *[h * weights] * wanted[2]
 
         # A strided dy is copied before the gather, which makes it k times larger.
-        picked = gathered(dy.contiguous(), tokens)
-        dh = grouped_matmul(picked, w_down, ends)
+        picked = gathered(dy.squeeze(1).contiguous(), tokens)
+        args = {"dh": grouped_matmul(picked, w_down, ends), "z": z, "weights": weights[:, None]}
         # As that GEMM's epilogue this would stall its mainloop. With K = 0 it runs alone, at memory speed.
-        args = {"dh": dh, "z": z, "weights": weights[:, None]}
-        dz, dweights, h = matmul(dh[:, :0], dh[:0], epilogue=before_gate, args=args)
-        wanted = ctx.needs_input_grad
-        dw_down = grouped_matmul(picked.T, h, ends) if wanted[2] else None
+        dz, dweights, *h = matmul(z[:, :0], z[:0, : z.shape[1] // 2], epilogue=before_gate, args=args)
+        dw_down = grouped_matmul(picked.T, h[0], ends) if h else None
+        del args, h
         dw_gate_up = grouped_matmul(dz.T, gathered(x, tokens), ends) if wanted[1] else None
-        dx = _combine(grouped_matmul(dz, w_gate_up, ends), rows) if wanted[0] else None
+        dx = _combine(grouped_matmul(dz, w_gate_up, ends), rows).squeeze(1) if wanted[0] else None
         dweights = dweights.index_select(0, rows.flatten()).view(rows.shape) if wanted[3] else None
         return dx, dw_gate_up, dw_down, dweights, None, None
 
@@ -142,11 +143,11 @@ def _check_layer(x: Tensor, w_gate_up: Any, w_down: Any, experts: Tensor, weight
         if isinstance(w, Tensor) and w.dtype != x.dtype:
             raise ArgumentTypeError(f"x has type {x.dtype} and {name} has type {w.dtype}; expected one type")
     first, second = tuple(w_gate_up.shape), tuple(w_down.shape)
-    has_ranks = x.dim() == 2 and len(second) == 3 and second[0] > 0
+    has_ranks = x.dim() == 2 and len(second) == 3 and second[0] > 0 and second[2] > 0
     if not has_ranks or second[1] != x.shape[1] or first != (second[0], 2 * second[2], second[1]):
         raise ArgumentError(
             f"x has shape {tuple(x.shape)}, w_gate_up {first} and w_down {second}; "
-            "expected (T, H), (E, 2F, H) and (E, H, F), with at least one expert"
+            "expected (T, H), (E, 2F, H) and (E, H, F), with E and F at least 1"
         )
     if experts.dim() != 2 or experts.shape != weights.shape or len(experts) != len(x) or not experts.shape[1]:
         raise ArgumentError(

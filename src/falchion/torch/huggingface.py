@@ -7,8 +7,9 @@ from torch import Tensor
 from falchion.core.errors import ArgumentError
 from falchion.torch.experts import moe
 
-# By the class of the module's `act_fn`, as transformers' table of activations makes them.
+# By the name of the module's `act_fn`: a function, or a class from transformers' table of activations.
 _ACTIVATIONS = {
+    **{name: name for name in ("silu", "gelu", "relu")},
     "SiLU": "silu",
     "SiLUActivation": "silu",
     "GELUActivation": "gelu",
@@ -22,7 +23,8 @@ def transformers_experts(
     self: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor
 ) -> Tensor:
     """To register in transformers' `ALL_EXPERTS_FUNCTIONS`. `self` is the module of a layer's experts."""
-    activation = type(getattr(self, "act_fn", None)).__name__
+    function = getattr(self, "act_fn", None)
+    activation = getattr(function, "__name__", type(function).__name__)
     unsupported = {
         "no gates": not self.has_gate,
         "biases": self.has_bias,

@@ -70,7 +70,7 @@ def forward(device: str, shape: Shape) -> Workload:
     return _workload([x, w_gate_up, w_down, weights], experts)._replace(parts={"its two GEMMs": products})
 
 
-def train(device: str, shape: Shape) -> Workload:
+def forward_backward(device: str, shape: Shape) -> Workload:
     inputs, experts = _layer(device, shape)
     workload = _workload([torch.randn_like(inputs[0]), *inputs], experts, with_gradients)
     ours, peer = (

@@ -18,11 +18,11 @@ else:
     import tomli as tomllib
 
 MODELS = ("models.head", "models.mlp", "models.resnet50", "models.emit")
-# The suite "moe.train" is the function `train` of moe.py here, for each of these shapes.
+# The suite "moe.forward" is the function `forward` of moe.py here, for each of these shapes.
 _MOE = [(8192, 2048, 768, 128, 8), (24576, 1536, 256, 128, 8)]  # Tokens, hidden, inner, experts, choices.
 LAYERS: dict[str, Sequence[tuple[int, ...]]] = {
     "moe.forward": [*_MOE, (64, 2048, 768, 128, 8)],
-    "moe.train": _MOE,
+    "moe.forward_backward": _MOE,
     # Tokens, hidden size, and the first GEMM's N.
     "training.gated": [(8192, 4096, 14336), (16384, 1024, 2816)],
     "training.fp8": [(8192, 4096, 14336)],

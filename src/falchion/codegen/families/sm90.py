@@ -38,10 +38,8 @@ TRANSFORM_STAGES = 5
 TRANSPOSED_BOX = 32
 TRANSPOSING_REGISTERS = {1: 255, 2: 216, 3: 144}
 MAX_TRANSPOSING_ACCUMULATORS = 160
-# So does a producer that gathers, for its row numbers.
-GATHERING_REGISTERS = {1: 255, 2: 224, 3: 152, 4: 104}
-# And one that loads block scales.
-SCALING_REGISTERS = {1: 255, 2: 232, 3: 152}
+# So does a producer that gathers, loads block scales or searches the offsets as a warp.
+BUSY_PRODUCER_REGISTERS = {1: 255, 2: 232, 3: 152, 4: 104}
 # Two CTAs with narrow transforms share an SM, so that one's start and epilogue overlap the other's mainloop.
 SHARING_REGISTERS = 104
 # For the cost model: 16-bit multiply-adds in a clock of one SM,
@@ -201,10 +199,8 @@ class Sm90(Kernel):
             registers = SHARING_REGISTERS
         elif self._transposes(0) or self._transposes(1):
             registers = TRANSPOSING_REGISTERS[consumers]
-        elif self.traits.has_gather:
-            registers = GATHERING_REGISTERS[consumers]
-        elif depth:
-            registers = SCALING_REGISTERS[consumers]
+        elif self.traits.has_gather or depth or (self.traits.grouped_axis == "n" and consumers == 2):
+            registers = BUSY_PRODUCER_REGISTERS[consumers]
         free = registers - WORKING_REGISTERS - 8 * self.traits.has_gather  # Or the fullest tiles would spill.
         require(needed <= free, tile, f"its accumulators need {needed} registers, and {free} are free")
         # ptxas also wants one wgmma to fit in the registers that a thread starts with.

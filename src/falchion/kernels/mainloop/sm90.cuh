@@ -167,10 +167,10 @@ FL_DEVICE void prefetch_first_step(const Params& p) {
   if (work.tile.row < Config::tile_m * Config::cluster_m) LoaderB(p.b, work).load_step(IntoL2{});
 }
 
-// One thread runs this. Its whole warp does if there are offsets to search, and then takes no other part.
+// One thread runs this. Swapped groups are short, so there its whole warp helps to search the offsets.
 template <class Scheduler, class LoaderA, class LoaderB>
 FL_DEVICE void produce(const Params& p) {
-  constexpr bool whole_warp = Scheduler::reads_memory;
+  constexpr bool whole_warp = Config::groups_split_n;
   const auto is_issuer = [] { return !whole_warp || hw::elect_one(); };
   if (is_issuer()) LoaderA::prefetch_maps(p.a), LoaderB::prefetch_maps(p.b);
   Pipeline pipeline = {hw::shared_base()};
@@ -242,7 +242,7 @@ FL_DEVICE void run(const Params& p) {
   // The producer needs few registers, and gives the rest to the consumers for their accumulators.
   if (warp < 4) {
     if constexpr (Config::consumers > 1) hw::release_registers<producer_registers>();
-    if (warp == 0 && (Scheduler::reads_memory || hw::elect_one())) produce<Scheduler, LoaderA, LoaderB>(p);
+    if (warp == 0 && (Config::groups_split_n || hw::elect_one())) produce<Scheduler, LoaderA, LoaderB>(p);
   } else {
     if constexpr (Config::consumers > 1) hw::claim_registers<Config::consumer_registers>();
     consume<Scheduler, Epilogue, Transform, Scales>(p, warp - 4);

@@ -15,6 +15,9 @@ constexpr u32 group_tile_side =
 struct GroupScheduler {
   static constexpr bool reads_memory = true;
 
+  // Walking to a group is faster than the warp's search if about this many lie before it, at most.
+  static constexpr u32 nearby_groups = 6;
+
   u32 item = u32(hw::block_index()) / cluster_size;
   // Work items only increase, so one pass over the offsets serves all of a CTA's tiles.
   int group = -1, begin = 0, end = 0;
@@ -71,7 +74,8 @@ struct GroupScheduler {
     FL_NO_UNROLL
     while (group < s.groups && tile - first_item >= rows * s.columns) {
       first_item += rows * s.columns;
-      whole_warp ? enter_later_group(s, tile) : enter_next_group(s);
+      const bool is_far = tile - first_item >= nearby_groups * greater(rows, 1u) * s.columns;
+      whole_warp&& is_far ? enter_later_group(s, tile) : enter_next_group(s);
       rows = (end - begin + height - 1) / height;
     }
     if (tile - first_item >= rows * s.columns) return false;
@@ -79,7 +83,8 @@ struct GroupScheduler {
     const Division band = divide(tile - first_item, s.tiles_per_band);
     const u32 first_row = band.quotient * s.band_rows.value;
     const u32 band_rows = lesser<u32>(s.band_rows.value, rows - first_row);
-    const int row = first_row + band.remainder % band_rows, across = band.remainder / band_rows;
+    const u32 across = band_rows > 1 ? band.remainder / band_rows : band.remainder;
+    const int row = first_row + band.remainder - across * band_rows;
     const int column = band.quotient % 2 ? s.columns - 1 - across : across;
 
     const bool vacant = group == s.groups;
