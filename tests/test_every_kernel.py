@@ -22,6 +22,8 @@ from prologue_helpers import quantised, times
 
 import falchion as fl
 from falchion.devices import get_device
+from falchion.ops.dispatch import dispatch
+from falchion.ops.sorting import Sort
 
 pytestmark = pytest.mark.gpu
 DEVICE = "cuda"
@@ -178,6 +180,15 @@ def test_the_sums_and_the_copy_of_gathered_bad_rows(rng):
     check_row_sums(DEVICE, rng, 72, np.float16)
     (a, values), b = random_gather(rng, DEVICE, 70, 48, shift=1), random_array(rng, (48, 40), np.float16)
     assert_product(to_numpy(fl.matmul(a, b, device=DEVICE)), values, b)
+
+
+def test_the_sort_of_bad_keys(rng):
+    keys, values = rng.integers(-3, 12, (3000, 3)), rng.random((3000, 3), np.float32)
+    keys[::7] -= 2**40
+    arrays = [place(x, DEVICE) for x in (keys, values)]
+    results = [*map(to_numpy, dispatch(Sort(9), arrays, None, None, None, None, None, None, DEVICE, None))]
+    order = np.where((keys >= 0) & (keys < 9), keys, 9).argsort(None, kind="stable")
+    assert (results[0] == order // 3).all() and (results[1] == values.ravel()[order]).all()
 
 
 def test_a_long_list(fields, rng):

@@ -120,17 +120,25 @@ table_for = lru_cache(maxsize=512)(_Table)
 def _conditions(kernel: Kernel, whole: Kernel, wanted: Config) -> dict[str, float]:
     """What decides whether a kernel is worth ranking. `whole` is its variant with whole tiles."""
     is_chosen = kernel.cluster_size > 1 and not wanted.cluster  # A cluster's second CTA needs a tile.
-    is_plain = not (kernel.uses_tma and (kernel.has_gather or kernel.traits.grouped_axis in ("m", "n")))
     return {
         "needs_m": (kernel.cluster[0] - 1) * kernel.tile[0] if is_chosen else -1,
         "needs_n": (kernel.cluster[1] - 1) * kernel.tile[1] if is_chosen else -1,
         "wave": whole.wave,
         "fewest_steps": FEWEST_STEPS // (2 if kernel.step_bytes[1] > STEP_BYTES else 1),
         "split_k": wanted.split_k or 1,
-        "bias": 1 / PREFERENCE if kernel.is_preferred and is_plain else 1,
+        "bias": 1 / PREFERENCE if _is_preferred(kernel) else 1,
         "split_k_variant": 0 if kernel.config.split_k == whole.config.split_k else kernel.config.split_k or 0,
         "adds_stream_k": kernel.config.stream_k != whole.config.stream_k,
     }
+
+
+def _is_preferred(kernel: Kernel) -> bool:
+    """Hopper's list is for matmuls. A cluster along M pads every group more, and a gather has other costs."""
+    axis = kernel.traits.grouped_axis
+    if kernel.uses_tma and axis == "n":
+        return True
+    differs = kernel.uses_tma and (kernel.has_gather or (axis == "m" and kernel.cluster[0] > 1))
+    return kernel.is_preferred and not differs
 
 
 def _configs(

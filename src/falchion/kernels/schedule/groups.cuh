@@ -74,8 +74,10 @@ struct GroupScheduler {
     FL_NO_UNROLL
     while (group < s.groups && tile - first_item >= rows * s.columns) {
       first_item += rows * s.columns;
-      const bool is_far = tile - first_item >= nearby_groups * greater(rows, 1u) * s.columns;
-      whole_warp&& is_far ? enter_later_group(s, tile) : enter_next_group(s);
+      if (whole_warp && tile - first_item >= nearby_groups * greater(rows, 1u) * s.columns)
+        enter_later_group(s, tile);
+      else
+        enter_next_group(s);
       rows = (end - begin + height - 1) / height;
     }
     if (tile - first_item >= rows * s.columns) return false;
