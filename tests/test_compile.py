@@ -260,3 +260,22 @@ def test_quantised_weights(bits, rows, capability, hook):
     a, w = Layout.dense(BF16, (rows, K)), fl.packed(w, "int4", 0) if bits == 4 else w
     explained = fl.explain(fl.matmul, a, w, prologue_b=hook, args={"s": scales}, device="cpu")
     assert_compiles_cleanly(explained.problem, capability)
+
+
+@pytest.mark.parametrize("groups", [(), (8,)], ids=["dense", "grouped"])
+@pytest.mark.parametrize("kind", ["e4m3", "uint4"])
+def test_scaled_operands(kind, groups):
+    def scaled(*shape, height):
+        scales = np.empty((*shape[:-2], shape[-2] // height, shape[-1] // 128), np.float32)
+        return fl.scaled(np.empty(shape, E4M3.numpy), scales, (height, 128))
+
+    if kind == "e4m3":
+        a, b = scaled(4096, 4096, height=1), scaled(*groups, 4096, 4096, height=128)
+    else:
+        a, nibbles = Layout.dense(BF16, (64, 4096)), np.empty((*groups, 4096, 2048), np.uint8)
+        scales, zeros = (np.empty((*groups, 4096, 32), dtype.numpy) for dtype in (BF16, U8))
+        b = fl.scaled(fl.packed(nibbles, kind, -1), scales, (1, 128), zeros)
+    function, offsets = (
+        (fl.grouped_matmul, {"offsets": Layout.dense(I32, groups)}) if groups else (fl.matmul, {})
+    )
+    assert_compiles_cleanly(fl.explain(function, a, b.mT, **offsets, device="cpu").problem, 90)

@@ -60,7 +60,7 @@ FL_DEVICE void load_scales(const Params& p, const A& a, const B& b) {
   int step = hw::warp_index() - 1;  // Its next one, counted from the start of the tile.
   if (step < 0 || step >= warps) return;
   Pipeline pipeline = {hw::shared_base(), step};
-  Scheduler scheduler(p);
+  Scheduler scheduler(p, /* whole_warp */ Config::groups_split_n);
   hw::await_earlier_kernels();
   for (Work work; scheduler.next(p.schedule, work); step -= work.steps) {
     RowScales rows(a, work.tile, p.m);
