@@ -124,6 +124,11 @@ def test_a_split_on_ampere():
     assert_compiles_cleanly(PROBLEMS["split"], 80)
 
 
+@pytest.mark.parametrize("capability", [70, 75], ids="sm{}".format)
+def test_a_linear_layer_on_older_tensor_cores(capability):
+    assert_compiles_cleanly(problem(F16, out=F16, layout="rc"), capability)
+
+
 def convolution(kind, side, channels, filters, taps, stride=1, groups=1, dtype=F16, fused=False, nchw=False):
     out = (side - 1) // stride + 1
     shapes = (128, side, side, channels), (filters, taps, taps, channels // groups), (128, out, out, filters)
@@ -170,7 +175,7 @@ def test_hopper_convolutions_in_nchw(side, taps, dtype, kind):
 
 @pytest.mark.parametrize("kind", ["fprop", "dgrad", "wgrad"])
 @pytest.mark.parametrize(
-    ("capability", "dtype"), [(70, F16), (80, F16), (86, F32), (89, I8), (80, F64)], ids=str
+    ("capability", "dtype"), [(70, F16), (75, F16), (80, F16), (86, F32), (89, I8), (80, F64)], ids=str
 )
 def test_convolutions_on_other_gpus(capability, dtype, kind):
     assert_compiles_cleanly(convolution(kind, **LAYERS["strided"], dtype=dtype), capability)

@@ -12,6 +12,11 @@ from falchion.lowering.traits import Traits
 MULTIPLY_ADDS = 1090.0
 
 
+def _has_fp8_mma(target: Target) -> bool:
+    """Hopper and B200 have none: see hw/mma_fp8.cuh."""
+    return target.capability == 89 or target.capability >= 120
+
+
 class Sm80(Multistage):
     family = "sm80"
     OLDEST_GPU = 80
@@ -35,19 +40,26 @@ class Sm80(Multistage):
     @classmethod
     def _promotes(cls, traits: Traits, target: Target) -> bool:
         """Whether fp8 partial results are added up in f32 outside the tensor cores, which keep fewer bits."""
-        return cls.multiplied_types(traits, target)[0] in FP8 and traits.precision != "fast_fp8"
+        is_fp8 = cls.multiplied_types(traits, target)[0] in FP8
+        return is_fp8 and _has_fp8_mma(target) and traits.precision != "fast_fp8"
+
+    @classmethod
+    def _needs_temporaries(cls, traits: Traits, target: Target) -> bool:
+        """Registers for promotion's partial sums, or for fp8 fragments that are widened."""
+        is_fp8 = cls.multiplied_types(traits, target)[0] in FP8
+        return cls._promotes(traits, target) or (is_fp8 and not _has_fp8_mma(target))
 
     @classmethod
     def tiles(cls, traits: Traits, target: Target, schedule: str) -> list[Tile]:
-        widest = 128 if cls._promotes(traits, target) else 256
+        widest = 128 if cls._needs_temporaries(traits, target) else 256
         largest = 128 * 128 if traits.has_gather else 256 * 256  # Larger ones spill beside the row numbers.
         tiles = super().tiles(traits, target, schedule)
         return [tile for tile in tiles if tile[1] <= widest and tile[0] * tile[1] <= largest]
 
     @classmethod
     def step_depth(cls, traits: Traits, target: Target, step_bytes: int = STEP_BYTES) -> int:
-        """Compiled for Hopper, a full step's gathers in wgrad spill registers from the large tiles."""
-        spills = target.has_wgmma and traits.reduces_over_pixels
+        """A full step would spill promotion's partial sums or, compiled for Hopper, wgrad's gathers."""
+        spills = cls._promotes(traits, target) or (target.has_wgmma and traits.reduces_over_pixels)
         return super().step_depth(traits, target, step_bytes // 2 if spills else step_bytes)
 
     @property
@@ -56,8 +68,7 @@ class Sm80(Multistage):
         return self.tile[0] * self.tile[1] == (128 * 64 if self.a.dtype is F64 else 128 * 256)
 
     def _most_accumulators(self, words: int) -> int:
-        # Promotion's partial sums need registers too.
-        return 64 if self._promotes(self.traits, self.target) and words <= 128 * 128 else 128
+        return 64 if self._needs_temporaries(self.traits, self.target) and words <= 128 * 128 else 128
 
     def _transposes_for_free(self, dtype: DType) -> bool:
         return dtype.size == 2  # With ldmatrix.
@@ -78,4 +89,6 @@ class Sm80(Multistage):
     def multiply_adds(self) -> float:
         if self.a.dtype is F64:
             return 128
+        if self.a.dtype in FP8 and not _has_fp8_mma(self.target):
+            return MULTIPLY_ADDS
         return MULTIPLY_ADDS * 2 / self.a.dtype.size / (3 if self.traits.precision == "3xtf32" else 1)

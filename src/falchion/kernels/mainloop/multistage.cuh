@@ -15,6 +15,10 @@ using Sums = Config::Sum[strips][warp_columns / 2];  // Accumulators, laid out a
 static_assert(Config::stages * stage_bytes <= Config::shared_bytes);
 static_assert(Config::threads / 32 * Config::staging_bytes <= Config::shared_bytes);
 
+// When a step issues its copies. The compiler keeps shared memory accesses in order, so a burst at the start
+// would delay the reads. On Turing, anything later spills registers.
+constexpr int slice_for_a = FL_ARCH == 750 ? 1 : 2, slice_for_b = FL_ARCH == 750 ? 1 : 3;
+
 FL_DEVICE u32 next_stage(u32 offset) {
   return offset == (Config::stages - 1) * stage_bytes ? 0 : offset + stage_bytes;
 }
@@ -30,9 +34,9 @@ FL_DEVICE void accumulate(const Params& p, Sums& accum, Math math, LoaderA a, Lo
                           int steps) {
   const u32 base = hw::shared_base();
   u32 writing = 0, reading = 0;
+  const auto load_a = [&](int step) { a.load_step(base + writing, step < steps); };
   // A cp.async group is committed even when nothing is left to load, so that the waits can count groups.
-  const auto load_step = [&](int step) {
-    a.load_step(base + writing, step < steps);
+  const auto load_b_and_commit = [&](int step) {
     b.load_step(base + writing + b_offset, step < steps);
     hw::commit_copies();
     writing = next_stage(writing);
@@ -44,15 +48,16 @@ FL_DEVICE void accumulate(const Params& p, Sums& accum, Math math, LoaderA a, Lo
   };
 
   FL_NO_UNROLL
-  for (int step = 0; step < Config::stages - 1; ++step) load_step(step);
+  for (int step = 0; step < Config::stages - 1; ++step) load_a(step), load_b_and_commit(step);
   wait_for_step();
   auto next = math.read(base, row, column, 0);
   FL_NO_UNROLL
   for (int step = 0; step < steps; ++step) {
-    load_step(step + Config::stages - 1);
     FL_UNROLL
     for (int slice = 1; slice <= Math::slices; ++slice) {
       const auto current = next;
+      if (slice == lesser(slice_for_a, Math::slices)) load_a(step + Config::stages - 1);
+      if (slice == lesser(slice_for_b, Math::slices)) load_b_and_commit(step + Config::stages - 1);
       if (slice == Math::slices) {
         wait_for_step();
         reading = next_stage(reading);

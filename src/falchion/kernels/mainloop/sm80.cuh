@@ -109,7 +109,8 @@ struct TensorCoreMath {
     for (int j = 0; j < warp_columns / 8; ++j) {
       const Vector<u32, 2> b = {operands.b[j / 2][j % 2 * 2], operands.b[j / 2][j % 2 * 2 + 1]};
       FL_UNROLL
-      for (int i = 0; i < strips; ++i) {
+      for (int n = 0; n < strips; ++n) {
+        const int i = j % 2 ? strips - 1 - n : n;  // So that neighbouring MMAs always share an operand.
         if constexpr (same<A, f32>)
           multiply_tf32(static_cast<A*>(accum[i]) + 4 * j, operands.a[i], b);
         else if constexpr (same<A, e4m3> || same<A, e5m2>)
