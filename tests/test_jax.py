@@ -265,6 +265,12 @@ for one, other in zip(got, expected):
         (lambda a, b: fl.jax.matmul(a, a), "cannot multiply a of shape"),
         (lambda a, b: fl.jax.matmul(a, [1.0]), "b is a list"),
         (lambda a, b: fl.jax.matmul(a, b, epilogue=jax.nn.relu), "calls a function of JAX"),
+        (
+            lambda a, b: jax.vmap(
+                lambda x: fl.jax.matmul(x, b, epilogue=lambda z, u: z + u, args={"u": b[:4]})
+            )(a),
+            "would repeat elements of accum",
+        ),
         (lambda a, b: fl.jax.matmul(a, b, args={"u": a}), "there is no epilogue"),
         (lambda a, b: fl.jax.matmul(a, b, epilogue=lambda z: z + b[0]), "uses an array"),
         (lambda a, b: fl.jax.matmul(a, b, precision=lax.Precision.HIGH), "precision is"),

@@ -137,7 +137,9 @@ def test_flops_are_pytorchs():
     ("name", "shapes", "keywords", "message"),
     [
         ("conv1d", [(2, 4, 9, 9), (5, 4, 3)], {}, r"x has shape \(2, 4, 9, 9\)"),
-        ("conv1d", [(2, 3, 9), (5, 4, 3)], {}, "4 channels in x, not 3"),
+        ("conv1d", [(2, 3, 9), (5, 4, 3)], {}, r"\(5, 4, 3\); expected 4 channels in x, not 3"),
+        ("conv1d", [(2, 4, 4), (5, 4, 3)], {"dilation": 3, "padding": 1}, "length that holds the filter"),
+        ("conv1d", [(2, 4, 9), (5, 4, 3)], {"padding": "causal"}, "before, after"),
         ("conv1d", [(2, 4, 9), (5, 4, 3)], {"stride": (1, 2)}, r"stride is \(1, 2\)"),
         ("conv1d", [(2, 4, 9), (5, 4, 3)], {"epilogue": lambda y: y + fl.index(1)}, "uses fl.index"),
         (

@@ -18,6 +18,9 @@ _POINTWISE = {*OPERATIONS, "astype", "bitcast", "overwrite", "cuda"} - {"take"}
 def _batched(given: Sequence[Any], axes: Sequence[int | None], *, call: Call) -> tuple[list[Any], list[int]]:
     is_mapped = [axis is not None for axis in axes]
     arrays = [x if axis is None else jnp.moveaxis(x, axis, 0) for x, axis in zip(given, axes, strict=True)]
+    # What would be refused for one sample might pass, and mean something else, with the batch's axis.
+    sample = [jax.ShapeDtypeStruct(x.shape[on:], x.dtype) for x, on in zip(arrays, is_mapped, strict=True)]
+    call.read(call.layouts(sample)).request()
     is_pointwise = call.epilogue is None or (
         isinstance(call.epilogue, Recipe) and all(step[0] in _POINTWISE for step in call.epilogue.steps)
     )

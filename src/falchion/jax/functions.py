@@ -56,7 +56,7 @@ def conv2d(
     precision: str | None = None,
 ) -> Any:
     """`fl.conv2d(x, w)`: by default x is NHWC, and w is (filters, height, width, channels in a group)."""
-    padding = padding.lower() if isinstance(padding, str) else padding  # JAX writes "SAME".
+    padding = str(padding).lower() if str(padding) in ("SAME", "VALID") else padding  # As JAX spells them.
     operator = rules("fprop", (), None, stride, padding, dilation, groups, layout)
     return _call(operator, (x, w), epilogue, args, precision)
 

@@ -49,9 +49,14 @@ class ConvTranspose2dRules(Conv2dRules):
 
         def require(condition: bool, expected: str) -> None:
             if not condition:
-                raise ArgumentError(f"x has shape {x.shape} and w has shape {w.shape}; expected {expected}")
+                raise ArgumentError(
+                    f"x has shape {x.shape} and weight has shape {w.shape}; expected {expected}"
+                )
 
-        require(len(x.shape) == len(w.shape) == 4, "four axes each")
+        require(
+            len(x.shape) == len(w.shape) == 4,
+            "an image or a batch of them, and (channels, filters, height, width)",
+        )
         require(x.shape[1] == w.shape[0], f"{w.shape[0]} channels in x, not {x.shape[1]}")
         require(x.shape[1] % self._groups == 0, f"a multiple of groups={self._groups} channels")
         require(min(x.shape[2:] + w.shape[2:]) > 0, "a height and width of at least 1")

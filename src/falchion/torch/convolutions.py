@@ -44,13 +44,16 @@ def conv1d(
     if tracer := _check_tensors({"x": x, "weight": weight, "bias": bias}, ("bias",)):
         given = x, weight, bias, stride, padding, dilation, groups, activation
         return _fx_node(tracer, conv1d, given, epilogue, args)
-    if x.dim() not in (2, 3) or weight.dim() != 3:
+    if isinstance(padding, str) and padding not in ("same", "valid"):
         raise ArgumentError(
-            f"x has shape {tuple(x.shape)} and weight has shape {tuple(weight.shape)}; "
-            "expected (batch, channels, length) or (channels, length), and (filters, channels, taps)"
+            f"padding is {padding!r}; expected 'same', 'valid', an integer or (before, after)"
         )
     sides = padding if isinstance(padding, str) else (0, _read(padding, "padding", 0, 2))
-    geometry = (1, *_read(stride, "stride", 1)), sides, (1, *_read(dilation, "dilation", 1)), groups
+    (stride,), (dilation,) = _read(stride, "stride", 1), _read(dilation, "dilation", 1)
+    if expected := _misfit(x, weight, sides, dilation, groups):
+        shapes = f"x has shape {tuple(x.shape)} and weight has shape {tuple(weight.shape)}"
+        raise ArgumentError(f"{shapes}; expected {expected}")
+    geometry = (1, stride), sides, (1, dilation), groups
     images = x[None, :, None] if x.dim() == 2 else x[:, :, None]
     if not callable(epilogue):
         y = conv2d(images, weight[:, :, None], bias, *geometry, activation, epilogue=epilogue, args=args)
@@ -58,6 +61,18 @@ def conv1d(
     vectors = tuple([name for name in args or () if _is_vector(args, name)])
     epilogue = _for_sequences(epilogue, (*x.shape[:-2], weight.shape[0]), vectors)
     return conv2d(images, weight[:, :, None], bias, *geometry, activation, epilogue=epilogue, args=args)
+
+
+def _misfit(x: Tensor, weight: Tensor, sides: Any, dilation: int, groups: Any) -> str | None:
+    """What conv1d expects of these shapes. `conv2d` would describe images."""
+    if x.dim() not in (2, 3) or weight.dim() != 3:
+        return "(batch, channels, length) or (channels, length), and (filters, channels, taps)"
+    if isinstance(groups, int) and groups > 0 and x.shape[-2] != groups * weight.shape[1]:
+        return f"{groups * weight.shape[1]} channels in x, not {x.shape[-2]}"
+    added = 0 if isinstance(sides, str) else sides[1][0] + sides[1][-1]
+    if sides != "same" and x.shape[-1] + added <= (weight.shape[2] - 1) * dilation:
+        return "a padded length that holds the filter"
+    return None
 
 
 def _read(given: Any, name: str, least: int, most_values: int = 1) -> tuple[int, ...]:
