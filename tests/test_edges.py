@@ -70,9 +70,10 @@ def test_rows_that_tma_leaves_out_reach_no_result(hopper, rng, config, layouts):
     [
         (forced((128, 256, 64), stages=2), "4"),
         (forced((128, 256, 64), stages=3), "2"),
+        (forced((128, 96, 64), stages=2, schedule="pingpong"), "4"),
         (forced((128, 96, 64), stages=2, schedule="pingpong", stream_k=True), "6"),
     ],
-    ids=["every chunk", "a ring", "two strips"],
+    ids=["every chunk", "a ring", "two strips", "cp.async"],
 )
 def test_staged_inputs_have_several_buffers(hopper, rng, config, buffers):
     def epilogue(accum, c, gate):
@@ -87,6 +88,36 @@ def test_staged_inputs_have_several_buffers(hopper, rng, config, buffers):
     assert constant(fl.explain(fl.matmul, *operands, **keywords), "load_buffers") == buffers
     fl.matmul(*operands, **keywords)
     np.testing.assert_array_equal(out.read(), a.astype(float) @ b.astype(float) * gate + c)
+
+
+def test_teams_share_the_tiles_of_a_long_epilogue(hopper, rng):
+    def epilogue(accum, z):
+        return accum * fl.exp(z) + fl.tanh(z), fl.sum(accum * z, axis=0)
+
+    m = 300 if hopper == "emulator" else 9000  # Several tiles for each team.
+    a, b, z = (integers(rng, *shape) for shape in [(m, 136), (136, 1160), (m, 1160)])
+    out, sums = Strided(hopper, z.shape, F16, **ROWS), Strided(hopper, (1160,), F32)
+    config = forced((128, 128, 64), schedule="pingpong", cluster=(1, 2))
+    keywords = {"epilogue": epilogue, "args": {"z": place(z, hopper)}, "config": config, "device": hopper}
+    operands, keywords["out"] = (place(a, hopper), place(b, hopper)), (out.array, sums.array)
+    assert constant(fl.explain(fl.matmul, *operands, **keywords), "consumers") == "4"
+    fl.matmul(*operands, **keywords)
+    exact, z = a.astype(F32) @ b.astype(F32), z.astype(float)
+    assert_close(out.read(), exact * np.exp(z) + np.tanh(z), 2.0**-8)
+    np.testing.assert_array_equal(sums.read(), (exact * z).sum(0))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("tile", [(128, 128, 64), (128, 192, 64), (64, 256, 64)], ids=str)
+@pytest.mark.parametrize("stages", [None, 4])
+def test_a_refill_never_overtakes_the_read_of_its_buffer(tile, stages, rng):
+    """Only a busy SM delays a read from shared memory for that long."""
+    if get_target("cuda").capability != 90:
+        pytest.skip("needs sm90")
+    a, b, c = integers(rng, 8192, 256), integers(rng, 256, 3072), integers(rng, 8192, 3072)
+    keywords = {"config": forced(tile, stages=stages, schedule="pingpong"), "device": "cuda"}
+    got = fl.matmul(a, b, epilogue=lambda accum, c: accum + c, args={"c": c}, **keywords)
+    np.testing.assert_array_equal(got, a.astype(F32) @ b.astype(F32) + c)
 
 
 @pytest.mark.parametrize(

@@ -39,6 +39,8 @@ def epilogue_members(kernel: Kernel, inputs: Sequence[Tensor], outputs: list[Ten
     graph = kernel.traits.epilogue
     read = [inputs[node.detail] for node in graph.nodes if node.op == "input"]
     members: dict[str, Member] = {f"in{i}": strided(tensor) for i, tensor in enumerate(read)}
+    for i in kernel.tma_inputs:
+        members[f"in{i}"] = TensorMap(read[i], (CHUNK_ROWS, kernel.chunk_columns >> kernel.arrays[i].halved))
     for i, tensor in enumerate(outputs):
         members[f"out{i}"] = _output_member(kernel, kernel.arrays[len(read) + i], tensor)
     return members | scalar_members(graph)
@@ -77,9 +79,11 @@ class FusionWriter:
 
     def _declarations(self) -> Iterator[str]:
         arrays = iter(zip(self._kernel.arrays, self._kernel.staging.offsets, strict=True))
-        for name, (array, offset) in zip(self._input_names.values(), arrays, strict=False):
-            place = f", {offset}" if array.access is Access.READ_STAGED else ""
-            yield f"{_INPUT_CLASSES[array.access]}<{array.dtype}, {_layout(array.halved)}{place}> {name};"
+        for i, (name, (array, offset)) in enumerate(zip(self._input_names.values(), arrays, strict=False)):
+            kind, place = _INPUT_CLASSES[array.access], f", {offset}" * (array.access is Access.READ_STAGED)
+            if ring := self._kernel.tma_inputs.get(i):
+                kind, place = "TmaInput", f"{place}, {ring}"
+            yield f"{kind}<{array.dtype}, {_layout(array.halved)}{place}> {name};"
         for i, result in enumerate(self.graph.results):
             yield f"{self._output_class(result, *next(arrays))} out{i};"
 
@@ -111,6 +115,7 @@ class FusionWriter:
         prefetches = self._for_each_input("{0}.prefetch(p.{0}, chunk);")
         fetches = self._for_each_input("{0}.fetch(p.{0}, chunk);")
         reads = self._for_each_input("inputs.{0} = {0}.read(p.{0}, chunk);")
+        reads += ["release_tma_inputs();"] * bool(self._kernel.tma_inputs)
         body = [
             *self._declarations(),
             *_block("struct Inputs", fragments, "};"),
@@ -122,6 +127,7 @@ class FusionWriter:
         ]
         needed = {
             "folded": self.graph.fold,
+            "tma_input": self._kernel.tma_inputs,
             "row_reductions": any(map(_has_pairs, self.graph.results)),
             "pixel_columns": any(array.pixel_run for array in self._kernel.arrays),
             "column_output": any(array.access is Access.WRITE_COLUMNS for array in self._kernel.arrays),

@@ -233,6 +233,11 @@ class Kernel(ABC):
         return False
 
     @property
+    def tma_inputs(self) -> dict[int, str]:
+        """The arrays that TMA loads, by position, each with the last arguments of its `TmaInput`."""
+        return {}
+
+    @property
     def runs_prologue(self) -> bool:
         """Whether the mainloop runs A's prologue, which then needs no pass of its own."""
         return bool(self.transform) and self.traits.a.dtype is self.a.dtype
@@ -240,10 +245,13 @@ class Kernel(ABC):
     @property
     def rolls_epilogue(self) -> bool:
         """A very long epilogue loops over its chunks, if there are registers for a copy of one."""
+        return self.has_long_epilogue and self.spare_registers >= self.chunk_columns // 2
+
+    @property
+    def has_long_epilogue(self) -> bool:
         nodes = [node for node in self.traits.epilogue.nodes if node.is_function and not node.halved]
         functions = sum(2 if node.op in ("sin", "cos") else 1 for node in nodes)
-        is_long = functions >= FEWEST_ROLLED_FUNCTIONS and not self.traits.epilogue.fold
-        return is_long and self.spare_registers >= self.chunk_columns // 2
+        return functions >= FEWEST_ROLLED_FUNCTIONS and not self.traits.epilogue.fold
 
     @property
     def epilogue_class(self) -> str:

@@ -199,7 +199,11 @@ def array_traits(
         if node.op == "input":
             x = epilogue.inputs[node.detail]
             access = _read_access(x, is_aligned(x))
-            found.append(ArrayTraits(access, x.dtype, node.halved, pixel_run=pixel_run(x)))
+            # An input that a scalar may switch off need not exist.
+            suits_tma = (
+                access is Access.READ_STAGED and type(x) is Tensor and is_readable(x) and not node.args
+            )
+            found.append(ArrayTraits(access, x.dtype, node.halved, False, suits_tma, pixel_run(x)))
     for x, result in zip(epilogue.outputs, graph.results, strict=True):
         dtype = graph.nodes[result.node].dtype if result.reduction else x.dtype
         access = _write_access(x, is_aligned(x), has_even_rows, result)

@@ -6,6 +6,7 @@ from itertools import takewhile
 from typing import ClassVar
 
 from falchion.codegen.halo import block_members, halo_side
+from falchion.codegen.headers import find_header, user_folders
 from falchion.codegen.kernel import (
     MAX_STAGES,
     STREAM_K_REGISTERS,
@@ -48,6 +49,11 @@ MULTIPLY_ADDS = 2120.0
 PROMOTION_PENALTY = 2.04
 # Each of a tile's column scales adds this share of the time, up to a limit.
 SCALE_COST, MOST_SCALING_PENALTY = 0.012, 1.35
+# Of an epilogue's inputs that TMA loads, and of each one's buffers. Their barriers fit beside any stages.
+MAX_TMA_INPUTS, MAX_RING = 4, 4
+# A team has few registers, and would spill with a longer epilogue or wider chunks.
+MAX_TEAM_NODES, TEAM_CHUNK_COLUMNS = 32, 32
+_TEAM_HEADERS = ("sm90", "sm90_pipeline")
 _PTX_NAMES = {F32: "tf32", I8: "s8", U8: "u8"}
 
 # Layers have few channels and many pixels, so more shapes are needed to fill the waves.
@@ -189,7 +195,8 @@ class Sm90(Kernel):
         require(depth % k == 0, tile, f"K must divide {depth}, so that a step has one scale for each row")
         # A transform is a long chain of dependent instructions, which only other warps can hide.
         consumers = 2 if self.pingpong or (m == 256 and not self.transform) else m // 64
-        rows = m if self.pingpong else m // consumers
+        consumers *= 1 + self.has_teams
+        rows = m // consumers * (1 + self.pingpong)
         needed = (rows // 64 + promotes) * n // 2
         # What setmaxnreg can give, once the producer has kept its own.
         registers = {1: 255, 2: 240, 3: 160, 4: 112}[consumers]
@@ -209,6 +216,8 @@ class Sm90(Kernel):
 
     def _widest_chunk(self, kept_registers: int = 0) -> int:
         own = STREAM_K_REGISTERS * bool(self.config.stream_k and self.traits.patches)
+        if self.has_teams:  # Their few arrays stay packed in pairs, and need less than the estimate.
+            return min(TEAM_CHUNK_COLUMNS, super()._widest_chunk(-WORKING_REGISTERS))
         return super()._widest_chunk(max(kept_registers, own))
 
     @property
@@ -217,24 +226,69 @@ class Sm90(Kernel):
         return barriers + scale_record_bytes(self.traits, self.tile)
 
     def _bytes_needed(self, stages: int, buffers: Buffers) -> int:
-        barriers = self._stage_barrier_bytes * stages + 16 + 8 * self.threads.mma_warps * self._has_mailboxes
+        per_warp = self._has_mailboxes + len(self._ringed_inputs) * buffers.loads
+        barriers = self._stage_barrier_bytes * stages + 16 + 8 * self.threads.mma_warps * per_warp
         return stages * self.stage_bytes + self._staging_bytes(buffers) * self.has_whole_tiles + barriers
 
     def _most_useful_stages(self) -> int:
-        """The epilogue's stores are double-buffered if that leaves four stages."""
-        room = (self.target.shared_bytes - self._bytes_needed(0, Buffers(stores=n)) for n in (2, 1))
-        double, single = (size // (self.stage_bytes + self._stage_barrier_bytes) for size in room)
+        """The epilogue's stores are double-buffered if that leaves four stages. TMA's loads come first."""
+
+        def fitting(buffers: Buffers) -> int:
+            room = self.target.shared_bytes - self._bytes_needed(0, buffers)
+            return room // (self.stage_bytes + self._stage_barrier_bytes)
+
+        wanted = [(Buffers(2, 2), 5), (Buffers(2, 1), 4)] if self._ringed_inputs else []
+        enough = (fitting(x) for x, fewest in [*wanted, (Buffers(1, 2), 4)] if fitting(x) >= fewest)
         most = TRANSFORM_STAGES * 128 // self.tile[2] if self.transform else MAX_STAGES
-        return max(2, min(most, double if double >= 4 else single))
+        return max(2, min(most, next(enough, fitting(Buffers()))))
 
     def _most_buffers(self) -> Buffers:
         """Whatever the stages leave room for, in the order of what each buffer gains."""
         if not self.stores_with_tma:
             return Buffers()
         most = self._warp_chunks if any(array.access is Access.READ_STAGED for array in self.arrays) else 1
+        most = min(most, MAX_RING) if self._ringed_inputs else most
         choices = [Buffers(most, 4), *(Buffers(loads, 2) for loads in range(most, 0, -1))]
+        choices[-1:-1] = [Buffers(2, 1)] if self._ringed_inputs and most > 1 else []
         limit = self.target.shared_bytes
         return next((x for x in choices if self._bytes_needed(self.stages, x) <= limit), Buffers())
+
+    @property
+    def _ringed_inputs(self) -> list[int]:
+        """A ring follows the chunks of a whole tile, so the reduction kernel of stream-K cannot share it."""
+        traits = self.traits
+        if not self.stores_with_tma or self.has_split_tiles or traits.listed or traits.epilogue.fold:
+            return []
+        staged = [i for i, x in enumerate(self.arrays) if x.access is Access.READ_STAGED and x.suits_tma]
+        return staged[:MAX_TMA_INPUTS]
+
+    @property
+    def tma_inputs(self) -> dict[int, str]:
+        """Their barriers follow the pipeline's."""
+        warps = self.threads.mma_warps
+        first = self.stages * (self.stage_bytes + 16) + self.staging.bytes * warps + 16
+        size = 8 * warps * self.buffers.loads
+        return {at: f"{self._warp_chunks}, {first + i * size}" for i, at in enumerate(self._ringed_inputs)}
+
+    @cached_property
+    def has_teams(self) -> bool:
+        """Whether two warpgroups share each ping-pong tile.
+
+        A long epilogue then has two warps on each scheduler to hide its latencies, and half the code.
+        """
+        traits = self.traits
+        is_plain = traits.a.is_plain and traits.b.is_plain and not (traits.listed or traits.has_gather)
+        fits = self.pingpong and self.tile[:2] == (128, 128) and traits.a.dtype.size == 2 and is_plain
+        if not (fits and self.has_long_epilogue) or self.has_split_tiles or traits.grouped_axis:
+            return False
+        wide = [x for x in traits.arrays if x.access not in (Access.READ_PER_ROW, Access.WRITE_REDUCED)]
+        is_simple = len(traits.epilogue.nodes) <= MAX_TEAM_NODES and sum(x.dtype.size for x in wide) <= 6
+        # A user's copies of these may be older than teams.
+        return is_simple and not any(find_header(f"mainloop/{x}.cuh", user_folders()) for x in _TEAM_HEADERS)
+
+    @property
+    def rolls_epilogue(self) -> bool:
+        return super().rolls_epilogue and not self.has_teams
 
     @property
     def stores_with_tma(self) -> bool:
@@ -396,7 +450,7 @@ class Sm90(Kernel):
     def mainloop(self, scheduler: str) -> tuple[str, list[str]]:
         (header, loaders), transform = self._loaders("Tma"), ", Transform" if self.transform else ""
         includes = [f'#include "{header}"', '#include "hw/wgmma.cuh"', _wgmma_variant(self)]
-        before, after = [], []
+        before, after = ["static_assert(sm90::takes_teams);"] * self.has_teams, []
         if self.a.is_transposed or self.b.is_transposed:
             sides = f"{self.a.is_transposed}, {self.b.is_transposed}".lower()
             includes.append('#include "mainloop/sm90_transpose.cuh"')

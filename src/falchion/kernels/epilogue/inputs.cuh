@@ -1,8 +1,7 @@
 // Access patterns for an epilogue's input; its strides decide which is used. `prefetch` is called before the
 // mainloop for every chunk but the first, `fetch` is called one chunk ahead, and `read` returns the values.
 #pragma once
-#include "convert.cuh"
-#include "epilogue/chunk.cuh"
+#include "epilogue/staged.cuh"
 
 struct Input {
   template <class Array>
@@ -62,37 +61,6 @@ struct PerColumnInput : Input {
   }
 };
 
-// Reads a fragment from the buffer at `offset` bytes in the warp's staging area.
-template <class T, class L>
-FL_DEVICE Fragment<Wide<T>, L> read_staged(const Chunk& chunk, u32 offset) {
-  Fragment<Wide<T>, L> values;
-  hw::sync_warp();
-  if constexpr (FL_ARCH >= 750 && size_of<T> == 2 && L::run == 2 && L::columns >= 16) {
-    const u32 lane = hw::lane_index();
-    FL_UNROLL
-    for (int i = 0; i < L::count; i += 8) {
-      const u32 row = StagedChunk<T, L>::address(chunk.staging, lane % 16, 2 * i + lane / 16 * 8);
-      const Bytes16 words = hw::load_matrices<false>(row + offset);
-      FL_UNROLL
-      for (int e = 0; e < 8; ++e) {
-        if constexpr (same<T, bf16>)  // Left to the compiler, the upper half would take two instructions.
-          values[i + e] = bit_cast<f32>(e % 2 ? words[e / 2] & 0xFFFF0000 : words[e / 2] << 16);
-        else
-          values[i + e] = widen(bit_cast<Vector<T, 8>>(words)[e]);
-      }
-    }
-  } else {
-    FL_UNROLL
-    for (int i = 0; i < L::count; i += L::run) {
-      const auto run = hw::load_shared<Vector<T, L::run>>(staged_address<T, L>(chunk, i) + offset);
-      FL_UNROLL
-      for (int e = 0; e < L::run; ++e) values[i + e] = widen(run[e]);
-    }
-  }
-  hw::sync_warp();  // The next fetch overwrites what was read.
-  return values;
-}
-
 // A matrix with aligned rows. During the mainloop, chunks are copied into shared memory until the buffers are
 // full, and the rest are prefetched into L2. Each of the rest exposes L2 latency, because the compiler
 // schedules its cp.async late.
@@ -140,7 +108,10 @@ struct StagedInput {
   FL_DEVICE Fragment<Wide<T>, L> read(const Array&, const Chunk& chunk) const {
     // This wait shares a counter with TMA stores, so it waits for those too.
     if (!comes_early(chunk)) hw::wait_for_copies<0>();
-    return read_staged<T, L>(chunk, buffer(chunk));
+    hw::sync_warp();
+    const auto values = read_staged<T, L>(chunk, buffer(chunk));
+    hw::sync_warp();  // The next fetch overwrites what was read.
+    return values;
   }
 };
 

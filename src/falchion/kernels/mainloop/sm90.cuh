@@ -3,7 +3,7 @@
 // One thread of the first warpgroup, the producer, keeps a ring of stages full with TMA. The other
 // warpgroups, the consumers, run wgmma on the stages and then the epilogue, while the producer loads their
 // next tile. Cooperative consumers each own some rows of every tile. Ping-pong consumers own alternate tiles,
-// so that one's epilogue overlaps the other's mainloop.
+// so that one's epilogue overlaps the other's mainloop. For a long epilogue each of those is a team of two.
 #pragma once
 #include "hw/wgmma.cuh"
 #include "load/matrix_tma.cuh"
@@ -14,6 +14,7 @@ namespace sm90 {
 using Sum = Config::Sum;
 constexpr int consumer_rows = Config::tile_m / consumers_per_tile;
 constexpr int strips = consumer_rows / 64;  // A wgmma covers 64 rows, 16 in each warp.
+constexpr bool takes_teams = true;          // An older copy of this header does not.
 using Strip = Sum[Config::tile_n / 2];
 
 // A CTA starts with the register file divided evenly among its threads, in multiples of 8.
@@ -197,9 +198,11 @@ FL_DEVICE void produce(const Params& p) {
 template <class Scheduler, class Epilogue, class Transform, class Scales = Unscaled>
 FL_DEVICE void consume(const Params& p, int warp) {
   const int consumer = warp / 4;
-  const int first_row = Config::pingpong ? 0 : consumer * consumer_rows, warp_row = first_row + warp % 4 * 16;
+  const int team = Config::pingpong ? consumer / consumers_per_tile : 0;
+  const int first_row = (consumer - team * consumers_per_tile) * consumer_rows;
+  const int warp_row = first_row + warp % 4 * 16;
   Pipeline pipeline = {hw::shuffle(hw::shared_base(), 0)};
-  Turns turns(consumer);
+  Turns turns(team);
   Scheduler scheduler(p);
   Epilogue epilogue(hw::shared_base() + staging_offset + warp * Config::staging_bytes, warp_row, 0);
   hw::await_earlier_kernels();

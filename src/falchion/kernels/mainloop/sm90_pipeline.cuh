@@ -5,7 +5,8 @@
 
 namespace sm90 {
 
-constexpr int consumers_per_tile = Config::pingpong ? 1 : Config::consumers;
+// Under ping-pong, each tile goes to one of two teams of consumers.
+constexpr int consumers_per_tile = Config::consumers / (Config::pingpong ? 2 : 1);
 
 // Shared memory holds the stages, each consumer warp's staging area, and the barriers.
 constexpr int staging_offset = Config::stages * stage_bytes;
@@ -29,7 +30,7 @@ FL_DEVICE void initialise_barriers(int producers = 1) {
     // A producer multicasts into its peers' stages too, so it waits for every reading warp in the cluster.
     hw::barrier_init(empty_barrier(lane), 4 * consumers_per_tile * cluster_size);
   }
-  if (lane < 2) hw::barrier_init(turn_barrier(lane), 4);
+  if (lane < 2) hw::barrier_init(turn_barrier(lane), 4 * consumers_per_tile);
   hw::fence_barrier_init();
 }
 
