@@ -1,4 +1,5 @@
-// The kernel for K = 0: the epilogue alone, on accumulators of zero. Each warp takes one chunk.
+// The kernel for K = 0: the epilogue alone, on accumulators of zero. Each warp takes 16 rows of
+// `Columns`: one chunk, or the run of a short reduction.
 // A prologue's own pass also runs this kernel. The parts under FL_BOUND_drawn are this example's edits.
 #pragma once
 #include "epilogue/epilogue.cuh"
@@ -25,12 +26,13 @@ FL_DEVICE void draw_masks(const Params& p, const Position& corner) {
 }
 #endif
 
-template <class Scheduler, class Fusion, int Warps>
+template <class Scheduler, class Fusion, int Warps, int Columns = Config::chunk_columns,
+          template <class, int, int, int> class Epilogue = WarpEpilogue>
 FL_DEVICE void epilogue_alone(const Params& p) {
-  constexpr u32 across = Config::tile_n / Config::chunk_columns, per_tile = Config::tile_m / 16 * across;
+  constexpr u32 across = Config::tile_n / Columns, per_tile = Config::tile_m / 16 * across;
   const u32 warp = hw::warp_index(), index = u32(own_block_index(p)) * Warps + warp;
   const int tile = index / per_tile / cluster_size, rank = index / per_tile % cluster_size;
-  const int row = index % per_tile / across * 16, column = index % across * Config::chunk_columns;
+  const int row = index % per_tile / across * 16, column = index % across * Columns;
 
   hw::await_earlier_kernels();
   Work work;
@@ -46,9 +48,8 @@ FL_DEVICE void epilogue_alone(const Params& p) {
   }
 #endif
   if (is_idle) return;
-  WarpEpilogue<Fusion, 1, 0, Config::chunk_columns> epilogue(hw::shared_base() + warp * Config::staging_bytes,
-                                                             row, column);
-  const Config::Sum accum[1][Full::count] = {};
+  Epilogue<Fusion, 1, 0, Columns> epilogue(hw::shared_base() + warp * Config::staging_bytes, row, column);
+  const Config::Sum accum[1][Columns / 2] = {};
   epilogue.prepare(p, work);
   epilogue.run(p, work, accum);
 }

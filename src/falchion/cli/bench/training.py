@@ -58,6 +58,13 @@ def cross_entropy(device: str, shape: Shape) -> Workload:
 
     # The weight alone is many times L2, so one set of inputs will do.
     workload = _workload(lambda: inputs, ft.linear_cross_entropy, _cross_entropy, step)
+    dlogits = F.linear(x, weight).softmax(-1).div_(tokens)
+
+    def gemms() -> object:
+        """On whole matrices, with no epilogue."""
+        return ft.linear(x, weight), ft.matmul(dlogits, weight), ft.matmul(dlogits.T, x)
+
+    workload = workload._replace(parts={"its three GEMMs": gemms})
     if not x.is_cuda:
         return workload
     ours, *peers = (_peak_bytes(partial(f, *inputs)) for f in (workload.ours, *workload.peers.values()))
