@@ -164,6 +164,8 @@ class FusionWriter:
             for (at, name), array in zip(self._input_names.items(), self._kernel.arrays, strict=False):
                 kind = "RunInput" if array.access is Access.READ_STAGED else _INPUT_CLASSES[array.access]
                 reading = f"read_now<{kind}<{array.dtype}, {_layout(array.halved)}>>(p.{name}, chunk)"
+                if array.access is Access.READ_STAGED and self._kernel.stages_whole_inputs:
+                    reading = f"{name}.read(p.{name}, chunk)"
                 body += [f"{self._gate(at)}inputs.{name} = {reading};"] * (at in read)
             body += [
                 "[[maybe_unused]] const Config::Sum* accum = run + c * Full::count;",

@@ -233,6 +233,11 @@ class Kernel(ABC):
         return False
 
     @property
+    def stages_whole_inputs(self) -> bool:
+        """Whether all of a tile's chunks of each staged input are in shared memory at once."""
+        return False
+
+    @property
     def tma_inputs(self) -> dict[int, str]:
         """The arrays that TMA loads, by position, each with the last arguments of its `TmaInput`."""
         return {}

@@ -263,6 +263,10 @@ class Sm90(Kernel):
         return staged[:MAX_TMA_INPUTS]
 
     @property
+    def stages_whole_inputs(self) -> bool:
+        return not self.has_split_tiles and self.buffers.loads >= self._warp_chunks
+
+    @property
     def tma_inputs(self) -> dict[int, str]:
         """Their barriers follow the pipeline's."""
         warps = self.threads.mma_warps

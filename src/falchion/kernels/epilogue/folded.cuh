@@ -11,6 +11,7 @@
 FL_DEVICE Chunk chunk_of_run(Chunk first, int i) {
   first.corner.column += i * Config::chunk_columns;
   first.columns_left -= i * Config::chunk_columns;
+  first.number += i;
   return first;
 }
 
