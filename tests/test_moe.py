@@ -212,6 +212,13 @@ def test_scaled_weights(where, home, dtype):
         check(given, (0, 4), torch.compile(layer, backend="aot_eager", fullgraph=True))
 
 
+def test_gating_on_quantised_weights_reserves_no_room_for_them():
+    w = fl.quantize(torch.ones(4, 1024, 512).half(), "int4", (1, 128), device="cpu")
+    keywords = {"offsets": [2, 4, 6, 8], "epilogue": lambda z: fl.maximum(*fl.split(z, 2, -1))}
+    found = fl.explain(fl.grouped_matmul, torch.ones(8, 512).half(), w.mT, **keywords, device="emulator")
+    assert found.program.workspace_bytes == 8 * 1024 * 4  # The accumulators.
+
+
 @pytest.mark.parametrize(
     ("at", "change", "message"),
     [

@@ -76,8 +76,8 @@ class _Sequence:
         kernel = kernel_for(main.traits, self._config, lowered.target)
         passes = dict(zip(problem.operation.names, problem.prologues, strict=True))
         absorbed = passes.pop(main.a.name) if kernel.runs_prologue else None
-        if absorbed and absorbed.result.span == (0, self._workspace.used):  # Its result is never stored.
-            self._workspace.used = 0
+        if absorbed and absorbed.result.span[1] == self._workspace.used:  # Its result is never stored.
+            self._workspace.used = absorbed.result.span[0]
 
         launches = self._before(passes)
         first = self._gemm(main, kernel)

@@ -4,11 +4,11 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from falchion.core.convolution import CHANNELS_FIRST, Convolution
-from falchion.core.dtypes import F64, FP8
+from falchion.core.dtypes import F64, FP8, U8
 from falchion.core.fold import MAX_SHORT_REDUCTION
 from falchion.core.graph import Graph, Node, Result
 from falchion.core.problem import Epilogue, Matmul, Problem
-from falchion.core.tensor import VECTOR_BYTES, Tensor, Workspace
+from falchion.core.tensor import VECTOR_BYTES, WORKSPACE, Tensor, Workspace
 from falchion.lowering.matmul import Lowered, gemm_of
 
 
@@ -41,13 +41,18 @@ def deferred(problem: Problem, why: str, lower: Callable[[Problem], Lowered]) ->
     """The GEMM only stores its accumulators, and the epilogue is a second kernel."""
     (graph, inputs, outputs), operation, groups = problem.epilogue, problem.operation, problem.groups
     assert graph.fold
-    workspace, shape = Workspace(problem.scratch_bytes), operation.shape
+    # A lone prologue's result goes last, where it takes no room if the mainloop runs the prologue.
+    prologues = [x.result.span for x in problem.prologues if x]
+    goes_last = isinstance(operation, Matmul) and prologues == [(0, problem.scratch_bytes)]
+    workspace, shape = Workspace(0 if goes_last else problem.scratch_bytes), operation.shape
     if isinstance(operation, Convolution):
         stored = workspace.allocate(problem.accumulator, operation.result)
         stored = stored.permuted(CHANNELS_FIRST) if operation.channels_first else stored
     else:  # Groups that split M share one matrix.
         stored = workspace.allocate(problem.accumulator, shape[bool(groups and groups.axis == "m") :])
         stored = stored.broadcast_to(shape)
+    if goes_last:
+        problem = _with_operands_at(problem, workspace.allocate(U8, (problem.scratch_bytes,)).offset)
     storing = Epilogue(Graph((Node("accum", stored.dtype),), (Result(0),)), (), (stored,))
     lowered = lower(problem._replace(epilogue=storing, scratch_bytes=workspace.used))
 
@@ -62,3 +67,15 @@ def deferred(problem: Problem, why: str, lower: Callable[[Problem], Lowered]) ->
     for each in filter(None, (lowered, lowered.alternative, lowered.when_swapped)):
         each.after, each.notes = [*each.after, second], [*each.notes, note]
     return lowered
+
+
+def _with_operands_at(problem: Problem, start: int) -> Problem:
+    def moved(x: Tensor) -> Tensor:
+        return replace(x, offset=start + x.offset) if x.slot == WORKSPACE else x
+
+    matmul = problem.operation
+    assert isinstance(matmul, Matmul)
+    first, second = (x and replace(x, result=moved(x.result)) for x in problem.prologues)
+    return problem._replace(
+        operation=matmul._replace(a=moved(matmul.a), b=moved(matmul.b)), prologues=(first, second)
+    )
