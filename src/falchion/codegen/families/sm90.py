@@ -47,8 +47,8 @@ SHARING_REGISTERS = 104
 MULTIPLY_ADDS = 2120.0
 # and what promoting fp8 accumulators costs when no other warpgroup multiplies meanwhile.
 PROMOTION_PENALTY = 2.04
-# Each of a tile's column scales adds this share of the time, up to a limit.
-SCALE_COST, MOST_SCALING_PENALTY = 0.012, 1.35
+# Each of a tile's column scales after the third adds this share of the time, up to a limit.
+SCALE_COST, MOST_SCALING_PENALTY = 0.02, 1.35
 # Of an epilogue's inputs that TMA loads, and of each one's buffers. Their barriers fit beside any stages.
 MAX_TMA_INPUTS, MAX_RING = 4, 4
 # A team has few registers, and would spill with a longer epilogue or wider chunks.
@@ -493,7 +493,7 @@ class Sm90(Kernel):
     def multiply_adds(self) -> float:
         is_exposed = self.promotes and (self.pingpong or self.threads.mma_warps == 4)
         span = scale_span(self.traits, self.tile, 1)
-        scaling = min(MOST_SCALING_PENALTY, 1 + SCALE_COST * self.tile[1] / span) if span else 1
+        scaling = min(MOST_SCALING_PENALTY, 1 + SCALE_COST * max(0, self.tile[1] / span - 3)) if span else 1
         return MULTIPLY_ADDS / (PROMOTION_PENALTY if is_exposed else 1) / scaling * 2 / self.a.dtype.size
 
     @property

@@ -1,9 +1,10 @@
 // Block scales for the Hopper kernel's promoting loop, which multiplies each K step's fp8 results by them.
 //
 // The producer's three idle warps take turns to copy a step's scales, which may have any strides, to the
-// stage's record at the end of shared memory. They go through registers: a 4-byte cp.async takes shared
-// memory from the tensor cores for a clock in each lane.
+// stage's record at the end of shared memory. Their instructions delay the consumers' FMAs, which
+// have no time to spare, so the usual order of scales takes few.
 #pragma once
+#include "hw/vote.cuh"
 #include "load/blocks.cuh"
 #include "mainloop/sm90.cuh"
 
@@ -19,7 +20,9 @@ struct TileScales {
   int places[greater(1, per_lane)];
   f32 values[greater(1, per_lane)];
 
-  // Scales past the end of M or N are clamped to the last. The array is small enough for 32-bit offsets.
+  static FL_DEVICE bool has(int i) { return 32 * i + 32 <= count || 32 * i + hw::lane_index() < count; }
+
+  // Scales past the end of M or N are clamped to the last.
   template <class Array>
   FL_DEVICE TileScales(const Array& array, Position at, int extent) {
     const int start = Operand::start(at);
@@ -32,17 +35,26 @@ struct TileScales {
       places[i] = row_start(array, at);
     }
   }
-  template <class Array>
+  // Whether a lane's scales are 32 apart, so that its loads can share one address.
+  FL_DEVICE bool is_contiguous() const {
+    bool holds = true;
+    FL_UNROLL
+    for (int i = 1; i < per_lane; ++i) holds &= places[i] == places[0] + 32 * i || !has(i);
+    return holds;
+  }
+  template <bool IsContiguous, class Array>
   FL_DEVICE void load(const Array& array, int k) {
+    const int along = along_row(array, k);
     FL_UNROLL
     for (int i = 0; i < per_lane; ++i)
-      values[i] = hw::load_global(array.data + (places[i] + along_row(array, k)));
+      if (has(i))
+        values[i] = hw::load_global(IsContiguous ? array.data + (places[0] + along) + 32 * i
+                                                 : array.data + (places[i] + along));
   }
   FL_DEVICE void store(u32 record) const {
     FL_UNROLL
     for (int i = 0; i < per_lane; ++i)
-      if (const int own = 32 * i + hw::lane_index(); own < count)
-        hw::store_shared(record + offset + 4 * own, values[i]);
+      if (has(i)) hw::store_shared(record + offset + 4 * hw::lane_index() + 128 * i, values[i]);
   }
 };
 using RowScales = TileScales<OperandA, Config::tile_m, Config::a_scale_span, 0>;
@@ -57,6 +69,7 @@ template <class Scheduler, class A, class B>
 FL_DEVICE void load_scales(const Params& p, const A& a, const B& b) {
   // With more warps than stages, one could wait two phases early, which the parity bit cannot tell.
   constexpr int warps = lesser(3, Config::stages);
+  hw::sync_warp();
   int step = hw::warp_index() - 1;  // Its next one, counted from the start of the tile.
   if (step < 0 || step >= warps) return;
   Pipeline pipeline = {hw::shared_base(), step};
@@ -65,14 +78,18 @@ FL_DEVICE void load_scales(const Params& p, const A& a, const B& b) {
   for (Work work; scheduler.next(p.schedule, work); step -= work.steps) {
     RowScales rows(a, work.tile, p.m);
     ColumnScales columns(b, work.tile, p.n);
+    const bool is_contiguous = !hw::ballot(!rows.is_contiguous() || !columns.is_contiguous());
     FL_NO_UNROLL
     for (; step < work.steps; step += warps) {
       const int k = (work.first_step + step) * Config::tile_k;
-      rows.load(a, k), columns.load(b, k);
+      if (is_contiguous)
+        rows.load<true>(a, k), columns.load<true>(b, k);
+      else
+        rows.load<false>(a, k), columns.load<false>(b, k);
       pipeline.wait_until_empty();
       rows.store(scale_record(pipeline)), columns.store(scale_record(pipeline));
       hw::sync_warp();
-      if (hw::lane_index() == 0) hw::barrier_arrive(pipeline.full());
+      if (hw::elect_one()) hw::barrier_arrive(pipeline.full());
       pipeline.skip(warps);
     }
   }
