@@ -16,6 +16,7 @@ from falchion.core.dtypes import DType
 from falchion.core.gathered import Gathered
 from falchion.core.tensor import Tensor, Workspace, ceil_div
 from falchion.lowering.gemm import Gemm
+from falchion.lowering.traits import Access
 
 # Split-K's reduction kernel, which stream-K has too.
 _REDUCE = "falchion_finish"
@@ -102,6 +103,16 @@ def _warps_of_pass(kernel: Kernel) -> int:
     return min(8, kernel.target.shared_bytes // max(1, kernel.staging.bytes))
 
 
+def _is_light(kernel: Kernel) -> bool:
+    """Whether a pass fits 80 registers. Unbounded, ptxas leaves too few warps to hide DRAM's latency."""
+    graph, wide = kernel.traits.epilogue, [x for x in kernel.arrays if x.access is not Access.READ_PER_ROW]
+    is_staged = all(x.access in (Access.READ_STAGED, Access.WRITE_VECTORS) for x in wide)
+    is_short = (
+        len(graph.nodes) <= 24 and sum(node.is_function for node in graph.nodes) == 1 and not graph.fold
+    )
+    return is_staged and is_short and sum(x.dtype.size for x in wide) <= 4
+
+
 @lru_cache(maxsize=1024)
 def _outline(kernel: Kernel, ragged_k: bool, ragged_rows: bool) -> Outline:
     is_grouped = kernel.traits.grouped_axis
@@ -128,7 +139,8 @@ def _outline(kernel: Kernel, ragged_k: bool, ragged_rows: bool) -> Outline:
     else:
         warps = _warps_of_pass(kernel)
         call = f"epilogue_alone<{scheduler}, Fusion, {warps}{unit}>(p);"
-        parts += ['#include "epilogue/alone.cuh"', EntryPoint(kernel_name(kernel), f"32 * {warps}", (call,))]
+        entry = EntryPoint(kernel_name(kernel), f"32 * {warps}", (call,), 3 if _is_light(kernel) else 1)
+        parts += ['#include "epilogue/alone.cuh"', entry]
     return Outline((config_struct(kernel, ragged_k, ragged_rows),), tuple(parts))
 
 

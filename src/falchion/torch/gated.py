@@ -106,9 +106,10 @@ class _GatedMlp(torch.autograd.Function):
             dboth = fl.concatenate([dhidden * up * slope, dhidden * value], -1)
             return (dboth, value * up) if for_down else (dboth,)
 
-        dboth, *hidden = matmul(dy, w_down, epilogue=epilogue, args={"gate": gate, "up": up})
+        results = matmul(dy, w_down, epilogue=epilogue, args={"gate": gate, "up": up})
+        dboth, dw_down = results[0], _weight_gradient(dy, results[1]) if for_down else None
+        results = None  # Frees the hidden values.
         dgate, dup = dboth[..., :inner], dboth[..., inner:]
-        dw_down = _weight_gradient(dy, hidden.pop()) if for_down else None
         if for_x and ctx.joins:
             dx = matmul(dboth, torch.cat([w_gate, w_up]))
         elif for_x:

@@ -18,6 +18,7 @@ from numpy.typing import NDArray
 
 from falchion.codegen.kernel import Kernel
 from falchion.codegen.schedule import Arithmetic, Schedule, tiling_of
+from falchion.codegen.staging import CHUNK_ROWS
 from falchion.core.tensor import ceil_div
 from falchion.lowering.gemm import Extents
 from falchion.lowering.traits import Access
@@ -87,6 +88,8 @@ ACCESS_CLOCKS = {
 }
 PLAIN_COLUMN_CLOCKS = 12.1  # What WRITE_COLUMNS adds without TMA.
 CHUNK_CLOCKS = 59.3  # For each array: fences, syncs and addresses.
+REFILL_CLOCKS = 2000.0  # For a chunk whose input was requested only as the one before it was read.
+UNHIDDEN_CHUNK_CLOCKS = 130.0  # What no overlap hides, for each chunk of an input or a reduction.
 # What a direct store adds in an NCHW result, where it writes parts of several sectors.
 SCATTER_CLOCKS = 150.0
 # These need many registers, as do several outputs and functions. With too few to spare, the epilogue crawls.
@@ -191,11 +194,25 @@ def _rates(kernel: Kernel) -> dict[str, float]:
         "warpgroups": m / 64,
         "fewest_ctas": 256 / kernel.threads.total,  # That give each scheduler two warps.
         "issue": _issue_clocks(kernel),
+        **_chunk_clocks(kernel),
         "span_cost": 1 + STREAM_K_COST * bool(kernel.config.stream_k and kernel.is_persistent),
         # The other ping-pong consumer multiplies during an epilogue, and so does another resident CTA.
         "hides_epilogue": kernel.pingpong or kernel.resident_blocks > 1,
         "start": START_CLOCKS + CLUSTER_CLOCKS * (kernel.cluster_size > 1),
         "runs_prologue": kernel.runs_prologue,
+    }
+
+
+def _chunk_clocks(kernel: Kernel) -> dict[str, float]:
+    """What a tile's chunks cost on Hopper beyond their instructions, if the epilogue reads or reduces."""
+    threads, accesses = kernel.threads, [x.access for x in kernel.arrays if x.access in WIDE_ACCESSES]
+    chunks = threads.warp_rows // CHUNK_ROWS * threads.warp_columns // kernel.chunk_columns // kernel.halves
+    if not (kernel.stores_with_tma and accesses):
+        return {"refills": 0, "unhidden": 0}
+    is_late = Access.READ_STAGED in accesses and kernel.buffers.loads == 1
+    return {
+        "refills": REFILL_CLOCKS * (chunks - 1) * is_late,
+        "unhidden": UNHIDDEN_CHUNK_CLOCKS * chunks * len(accesses),
     }
 
 
@@ -259,7 +276,7 @@ class CostModel:
 
         items = np.array([schedule.whole_tiles, schedule.shares])
         steps = np.array([schedule.steps, schedule.span * rates.span_cost])
-        epilogue = _overlapped(EPILOGUE_SHARPNESS, rates.issue, stores)
+        epilogue = _overlapped(EPILOGUE_SHARPNESS, rates.issue, stores) + rates.refills
         exchange = partial_bytes / EXCHANGE_BYTES_PER_CLOCK
         exchange += EXCHANGE_CLOCKS + (epilogue - exchange) / np.maximum(schedule.cluster_slices, 1)
         tail = np.array(
@@ -274,7 +291,7 @@ class CostModel:
         mainloop = steps * _overlapped(STEP_SHARPNESS, *limits) + TILE_CLOCKS
         tile = mainloop + tail
         period = np.where(rates.hides_epilogue, _overlapped(EPILOGUE_SHARPNESS, mainloop, tile / 2), tile)
-        rounds = np.where(items, (turns - 1) * period + tile, 0)
+        rounds = np.where(items, (turns - 1) * (period + rates.unhidden) + tile, 0)
 
         reduction = REDUCTION_ROUND_CLOCKS / 8 * schedule.shares / np.maximum(schedule.split_tiles, 1)
         reduction += schedule.partial_buffers * partial_bytes / (L2_BYTES_PER_CLOCK * sm_count)

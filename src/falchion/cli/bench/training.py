@@ -1,5 +1,6 @@
 """Layers that train through epilogues, beside the faster of eager PyTorch and `torch.compile`."""
 
+import gc
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -74,6 +75,7 @@ def cross_entropy(device: str, shape: Shape) -> Workload:
 def _peak_bytes(step: Callable[[], object]) -> int:
     """Beyond the inputs, and with the gradients."""
     step()
+    gc.collect()  # Compiling leaves cycles, which must not be freed during the step.
     torch.cuda.reset_peak_memory_stats()
     before = torch.cuda.memory_allocated()
     step()
