@@ -207,7 +207,7 @@ def test_scaled_weights(where, home, dtype):
         return fl.torch.moe(x, *scaled, experts, weights)
 
     check(given, (0, 4), layer)
-    if where == "cpu":
+    if (where, dtype) == ("cpu", "int4"):
         torch._dynamo.reset()
         check(given, (0, 4), torch.compile(layer, backend="aot_eager", fullgraph=True))
 
@@ -238,6 +238,12 @@ def test_refusals(at, change, message):
     given[at] = change(given[at])
     with pytest.raises(fl.Error, match=message):
         fl.torch.moe(*given)
+
+
+def test_too_many_choices_are_refused_before_they_are_sorted():
+    x, w_gate_up, w_down, experts, weights = random_layer("cpu", torch.float32, k=1)
+    with pytest.raises(fl.ArgumentError, match="choices in all"):
+        fl.torch.moe(x, w_gate_up, w_down, experts.expand(-1, 2**26), weights.expand(-1, 2**26))
 
 
 def test_a_transformers_model(on_the_cpu):

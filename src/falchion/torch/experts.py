@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from falchion.core.errors import ArgumentError, ArgumentTypeError
+from falchion.core.problem import MAX_EXTENT
 from falchion.fusion import functions as fl
 from falchion.ops.gathered import gathered
 from falchion.ops.scaled import Scaled
@@ -149,8 +150,15 @@ def _check_layer(x: Tensor, w_gate_up: Any, w_down: Any, experts: Tensor, weight
             f"x has shape {tuple(x.shape)}, w_gate_up {first} and w_down {second}; "
             "expected (T, H), (E, 2F, H) and (E, H, F), with E and F at least 1"
         )
-    if experts.dim() != 2 or experts.shape != weights.shape or len(experts) != len(x) or not experts.shape[1]:
+    if (
+        experts.dim() != 2
+        or experts.shape != weights.shape
+        or experts.shape[0] != x.shape[0]
+        or not experts.shape[1]
+    ):
         raise ArgumentError(
             f"experts has shape {tuple(experts.shape)} and weights {tuple(weights.shape)}; "
             f"expected ({x.shape[0]}, k) for both, with at least one choice for each token of x"
         )
+    if experts.numel() > MAX_EXTENT:
+        raise ArgumentError(f"experts has {experts.numel()} choices in all; expected at most {MAX_EXTENT}")
