@@ -21,6 +21,9 @@ class Multistage(Kernel):
     RUN: ClassVar[str] = "multistage::run"
     # A warp's part of the tile is split down the middle while this times its columns is at least its rows.
     COLUMN_WEIGHT: ClassVar[int] = 1
+    # See mainloop/multistage.cuh and load/matrix_async.cuh. Both help MMAs, and simt is slower with them.
+    SPREADS_COPIES: ClassVar[bool] = False
+    CHAINS_ADDRESSES: ClassVar[bool] = False
 
     @abstractmethod
     def _most_accumulators(self, words: int) -> int:
@@ -110,6 +113,8 @@ class Multistage(Kernel):
             "warps_n": self.tile[1] // self.threads.warp_columns,
             "triple_tf32": self.traits.precision == "3xtf32",
             "ragged_rows": ragged_rows,
+            "spreads_copies": self.SPREADS_COPIES,
+            "chains_addresses": self.CHAINS_ADDRESSES,
         }
 
     def mainloop(self, scheduler: str) -> tuple[str, list[str]]:

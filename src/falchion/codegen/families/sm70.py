@@ -17,6 +17,8 @@ class Sm75(Sm80):
     replaced_from = 80
     OLDEST_GPU = 75
     RUN = "sm75::run"
+    SPREADS_COPIES = False  # It would spill registers.
+    CHAINS_ADDRESSES = False  # A plain load would forget that the address is global.
     TYPES: ClassVar[tuple[DType, ...]] = (F16, I8, U8)
 
     @classmethod
@@ -56,6 +58,7 @@ class Sm70(Sm75):
     OLDEST_GPU = 70
     MATH = "VoltaMath"
     RUN = "sm70::run"
+    SPREADS_COPIES = True  # Here it saves registers.
     TYPES = (F16,)
     LARGEST_TRANSFORM_TILES = NARROW_TILES = ()  # A transform makes the fragments of the later MMAs.
 

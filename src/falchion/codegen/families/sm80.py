@@ -21,6 +21,7 @@ class Sm80(Multistage):
     family = "sm80"
     OLDEST_GPU = 80
     MATH = "TensorCoreMath"
+    SPREADS_COPIES = CHAINS_ADDRESSES = True
     TILES: ClassVar[dict[str, Sides]] = {
         "cooperative": [(128, 256), (128, 128), (128, 64), (64, 128), (64, 64), (32, 64), (16, 64)]
     }

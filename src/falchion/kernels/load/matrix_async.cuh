@@ -52,9 +52,9 @@ struct AsyncMatrixLoader : AsyncLoader<typename Operand::Tile> {
     for (int down = 0; down < Tile::rows; down += rows_per_pass) {
       this->copy(tile, down, source, down < rows, columns_left);
       source += rows_per_pass * row_stride;
-      // Otherwise each address is made by multiplies, which slow the MMAs. Only cp.async, unlike a plain
-      // load, still knows afterwards that the address is global.
-      if (FL_ARCH >= 800) source = reinterpret_cast<const T*>(hw::opaque(reinterpret_cast<u64>(source)));
+      // Otherwise each address is made by multiplies, which slow the MMAs.
+      if constexpr (Config::chains_addresses)
+        source = reinterpret_cast<const T*>(hw::opaque(reinterpret_cast<u64>(source)));
     }
     (Tile::mn_major ? rows_left : columns_left) -= Tile::depth;
     from = Tile::mn_major && rows_per_pass <= Tile::rows

@@ -16,8 +16,8 @@ static_assert(Config::stages * stage_bytes <= Config::shared_bytes);
 static_assert(Config::threads / 32 * Config::staging_bytes <= Config::shared_bytes);
 
 // When a step issues its copies. The compiler keeps shared memory accesses in order, so a burst at the start
-// would delay the reads. On Turing, anything later spills registers.
-constexpr int slice_for_a = FL_ARCH == 750 ? 1 : 2, slice_for_b = FL_ARCH == 750 ? 1 : 3;
+// would delay the reads.
+constexpr int slice_for_a = Config::spreads_copies ? 2 : 1, slice_for_b = Config::spreads_copies ? 3 : 1;
 
 FL_DEVICE u32 next_stage(u32 offset) {
   return offset == (Config::stages - 1) * stage_bytes ? 0 : offset + stage_bytes;
