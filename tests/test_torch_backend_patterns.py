@@ -4,7 +4,7 @@ import random
 
 import pytest
 import torch
-from backend_helpers import ALWAYS, DEVICES, STRICT, results
+from backend_helpers import ALWAYS, DEVICES, STRICT, assert_agrees, results
 from torch._inductor.utils import run_and_get_code
 from torch.nn import functional as F
 
@@ -119,6 +119,7 @@ def check(pattern, seed, device, backend):
     rng = random.Random(f"{pattern.__name__}{seed}")
     tokens, dtype = rng.choice([(rng.randint(70, 200),), (2, rng.randint(64, 90))]), rng.choice(HALF)
     layer, shapes, expected = pattern(rng, tokens)
+    dtype = torch.bfloat16 if pattern is batch_norm else dtype
     trains, dynamic = pattern is bias_gradient or rng.random() < 0.6, rng.random() < 0.3
     inputs = [torch.randn(*tokens, 40), *[torch.randn(shape) / shape[-1] ** 0.5 for shape in shapes]]
     inputs = [x.to(device, dtype).requires_grad_(trains) for x in inputs]
@@ -192,3 +193,43 @@ def test_a_loss_is_not_joined_across_anything_that_changes_the_logits(change):
             torch.compile(head, backend=strict)(*inputs), head(*inputs), rtol=2**-6, atol=0
         )
     assert "cross_entropy" not in report[0]
+
+
+def updated_input(x, w, b, target):
+    h = x * 1.5
+    with torch.autocast("cpu", torch.bfloat16):
+        logits = F.linear(h, w, b)
+        loss = F.cross_entropy(logits, target)
+    h += 3
+    return loss, logits, h
+
+
+def stopped_gradient(x, w, b, target):
+    logits = F.linear(x.bfloat16(), w.bfloat16())
+    loss = F.cross_entropy(logits.float(), target % 5)
+    with torch.no_grad():
+        return loss, logits.float()
+
+
+def old_name_for_mean(x, w, b, target):
+    return F.cross_entropy(F.linear(x.bfloat16(), w.bfloat16()).float(), target, reduction="elementwise_mean")
+
+
+def bias_with_rows(x, w, b, target):
+    return F.cross_entropy(F.linear(x.bfloat16(), w.bfloat16(), b[None].bfloat16()).float(), target)
+
+
+def only_summed(x, w, b, target):
+    return F.linear(x.view(3, 4, 16).bfloat16(), w.bfloat16(), b.bfloat16()).relu().sum((0, 1))
+
+
+@pytest.mark.filterwarnings("ignore:.*elementwise_mean")
+@pytest.mark.parametrize(
+    "function", [updated_input, stopped_gradient, old_name_for_mean, bias_with_rows, only_summed]
+)
+def test_corner_cases(function):
+    inputs = [
+        *[torch.randn(shape, requires_grad=True) for shape in ((12, 16), (24, 16), (24,))],
+        torch.arange(12),
+    ]
+    assert_agrees(torch.compile(function, backend=strict), function, *inputs, rtol=0.03, atol=0.1)

@@ -23,18 +23,6 @@ from falchion.torch.recording import call_fused
 
 # With the classes still the last axis, these keep the tokens in their order. Types are checked apart.
 _IN_ORDER = {"view", "reshape", "flatten", "contiguous", "float", "to", "type"}
-_PURE = {
-    *_IN_ORDER,
-    "getitem",
-    "pad",
-    "size",
-    "long",
-    "mul",
-    "sub",
-    "add",
-    "clone",
-    "roll",
-}  # As labels are prepared.
 _LOG2_E = 1 / math.log(2)
 _SIGNATURE = inspect.signature(F.cross_entropy)
 
@@ -159,51 +147,51 @@ def _value(node: Any) -> Any:
 
 def _head(loss: Node, options: dict[str, Any]) -> list[Node] | None:
     """A linear layer, then the nodes that take its result to the loss and nowhere else."""
-    target, chain = _value(options["target"]), [options["input"]]
+    chain, settings = [options["input"]], [options[name] for name in ("ignore_index", "label_smoothing")]
     if any(options[name] is not None for name in ("weight", "size_average", "reduce")):
         return None
-    if any(isinstance(options[name], Node) for name in ("ignore_index", "reduction", "label_smoothing")):
+    if options["reduction"] not in ("mean", "sum", "none") or any(isinstance(x, Node) for x in settings):
         return None
     while chain[0].target in _IN_ORDER or _slices_rows(chain[0]):
         chain.insert(0, chain[0].args[0])
-    linear, tensors = (
-        chain[0],
-        [_value(x) for x in (*chain, *chain[0].args, options["target"]) if x is not None],
-    )
-    if linear.target is not F.linear or linear.kwargs or not all(type(x) is FakeTensor for x in tensors):
+    linear, output = chain[0], loss.graph.output_node()
+    if linear.target is not F.linear or linear.kwargs or not _has_plain_tensors(chain, options["target"]):
         return None
-    logits, (x, weight, *_) = _value(linear), map(_value, linear.args)
-    if (
-        logits.itemsize != 2
-        or target.dtype is not torch.int64
-        or _value(chain[-1]).ndim != 2
-        or weight.ndim != 2
-    ):
+    # The layer will run where the loss does, so no mode may change in between.
+    if any(_value(x) is None for x in loss.graph.nodes if linear < x < loss):
         return None
-    if not all(example(size) for y in tensors for size in y.shape) or any(
-        y.device != x.device for y in tensors
-    ):
+    slices, forms = [at for at, x in enumerate(chain) if _slices_rows(x)], _forms(linear)
+    if slices and not all(same_shape(_value(x).shape, _value(linear).shape) for x in chain[: slices[-1]]):
         return None
-    is_exact = all(_value(y).dtype in (logits.dtype, torch.float32) for y in chain)
-    is_by_class = all(same_shape(_value(y).shape[-1:], logits.shape[-1:]) for y in chain)
-    if not (is_exact and is_by_class):
+    readers = {user for x in (*forms, *chain) for user in x.users if not (user is output and x in forms)}
+    if not readers <= {*forms, *chain, loss}:
         return None
-    slices = [at for at, y in enumerate(chain) if _slices_rows(y)]
-    if slices and not all(same_shape(_value(y).shape, logits.shape) for y in chain[: slices[-1]]):
-        return None
-    if not _is_undisturbed(linear, loss):
-        return None
-    forms, output = _forms(linear), loss.graph.output_node()
-    if any(
-        user not in (*forms, *chain, loss) and (user is not output or y not in forms)
-        for y in (*forms, *chain)
-        for user in y.users
-    ):
-        return None
-    if not any(output in y.users for y in forms):
+    if not any(output in x.users for x in forms):
         return chain
-    has_own_weights = all(y is None or y.op == "placeholder" for y in linear.args[1:])
+    has_own_weights = all(x is None or x.op == "placeholder" for x in linear.args[1:])
     return chain if has_own_weights and not (slices or options["label_smoothing"]) else None
+
+
+def _has_plain_tensors(chain: list[Node], target: Node) -> bool:
+    """Whether the logits are 16-bit and reach the loss unchanged, and the graph updates no tensor."""
+    steps, layer = [_value(x) for x in chain], [_value(x) for x in chain[0].args if x is not None]
+    tensors = [*steps, *layer, *map(_value, _forms(chain[0]))]
+    if not all(type(x) is FakeTensor and x.device == steps[0].device for x in (*tensors, _value(target))):
+        return False
+    if not all(example(size) for x in tensors for size in x.shape) or any(map(_is_updated, tensors)):
+        return False
+    logits, (_, weight, *bias) = steps[0], layer
+    return (
+        (logits.itemsize, weight.ndim, steps[-1].ndim, _value(target).dtype) == (2, 2, 2, torch.int64)
+        and all(same_shape(x.shape, logits.shape[-1:]) for x in bias)
+        and all(x.dtype in (logits.dtype, torch.float32) for x in steps)
+        and all(same_shape(x.shape[-1:], logits.shape[-1:]) for x in steps)
+    )
+
+
+def _is_updated(x: Tensor) -> bool:
+    """Dynamo ran the graph on these very tensors, and views share the count."""
+    return x.is_inference() or x._version > 0
 
 
 def _forms(logits: Node) -> list[Node]:
@@ -218,12 +206,6 @@ def _slices_rows(node: Node) -> bool:
     index = node.args[1] if isinstance(node.args[1], tuple) else node.args[1:]
     spares_last = index[-1] == slice(None) or (... not in index and len(index) < _value(node).ndim)
     return spares_last and all(x is ... or isinstance(x, slice) for x in index)
-
-
-def _is_undisturbed(first: Node, last: Node) -> bool:
-    """Whether the layer can run as late as the loss. Such a graph may still update tensors and modes."""
-    between = [x for x in first.graph.nodes if first < x < last]
-    return all(getattr(x.target, "__name__", x.target) in _PURE and "out" not in x.kwargs for x in between)
 
 
 def _join(loss: Node, chain: list[Node], options: dict[str, Any]) -> list[_Returned]:
@@ -248,7 +230,7 @@ def _join(loss: Node, chain: list[Node], options: dict[str, Any]) -> list[_Retur
             graph.erase_node(node)
     for node in _forms(logits)[1:]:  # A copy may have come before the loss.
         output.prepend(node)
-    if not (keeps and _value(linear).requires_grad):
+    if not (returned := [at for at in returned if _value(results[at]).requires_grad]):
         return []
     inputs, results = graph.find_nodes(op="placeholder"), output.args[0]
     output.update_arg(0, results := (*results, *[x] * (x not in (*inputs, *results))))

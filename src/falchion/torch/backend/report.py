@@ -15,7 +15,8 @@ from falchion.torch.backend.regions import Region
 from falchion.torch.fused import FUSED, invocation_of
 from falchion.torch.fused_passes import FUSED_FORWARD
 
-_NAMES = {"to_copy": "cast", "native_batch_norm_legit_no_training": "batch_norm"}
+# Before a graph is rewritten, only a loss calls `direct`.
+_NAMES = {"to_copy": "cast", "direct": "cross_entropy", "native_batch_norm_legit_no_training": "batch_norm"}
 _AS_WRITTEN = "runs on Falchion as it was written"
 # Why each is left to PyTorch.
 _LEFT = {
@@ -32,8 +33,7 @@ _LEFT = {
 _ADDEND_FIRST = ("addmm", "baddbmm", "addbmm")
 _DECOMPOSED = "mm bmm addmm baddbmm mv addmv dot vdot".split()
 _OURS = "linear mlp conv2d matmul linear_forward linear_backward conv2d_forward conv2d_backward".split()
-# Only a loss calls the first before the graph is rewritten.
-_LOSSES = ("direct", "cross_entropy_chunks", "linear_cross_entropy")
+_LOSSES = ("cross_entropy", "cross_entropy_chunks", "linear_cross_entropy")
 _log = logging.getLogger("falchion")
 # Not per thread, since autograd compiles a backward graph on a thread of its own.
 _reports: dict[int, list[str]] = {}

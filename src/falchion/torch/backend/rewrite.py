@@ -234,7 +234,7 @@ def _reconnect(region: Region, results: dict[Node, Node]) -> None:
             result, source = add_call(aten.clone.default, result, memory_format=order), result
             result.meta[_UNCOPIED] = source
         node.replace_all_uses_with(result)
-    for node in reversed(region.nodes):
+    for node in [*[user for x in region.sums for user in x.users], *region.sums, *reversed(region.nodes)]:
         erase_if_unused(node)
 
 

@@ -16,7 +16,6 @@ from falchion.torch.backend.nodes import (
     RESHAPES,
     add_call,
     aten,
-    erase_if_unused,
     is_pointwise,
     sizes_of,
     value,
@@ -31,11 +30,12 @@ _MOST_SUMS = 2
 
 def with_sums(region: Region) -> Region:
     """Also computes the casts and views that lead to each sum. Inductor keeps those that have other users."""
-    # A variance of wider values needs Welford's method.
     longer, narrow = region, [x for x in region.outputs if value(x).itemsize == 2 and not region.gemm.offsets]
     for chain in (x for output in narrow for x in _chains([output])):
         *steps, total = chain[1:]
-        if not _is_over_rows(region, total):
+        # A variance from sums can cancel. But where it would, a chunk's sum of bf16 squares is exact.
+        is_exact = total.target is not _MOMENTS or value(chain[0]).dtype is torch.bfloat16
+        if not (is_exact and _is_over_rows(region, total)):
             continue
         # If one sum needs more than the result, as in a norm's gradient, Inductor must read it anyway.
         for step in [x for x in steps if x not in longer.computed]:
@@ -73,7 +73,6 @@ def evaluate(region: Region, node: Node, x: Any) -> list[Any]:
     rank = 4 if region.gemm.geometry else len(region.rows) + 1
     axes = tuple(axis for axis in range(rank) if axis != _channel_axis(region, rank))
     if node.target is _MOMENTS:
-        # A variance from sums can cancel. But where it would, a chunk's sum is exact, and the rest is in f64.
         return [fl.sum(y, axes).astype("f64") for y in (x, x * x)]
     return [fl.sum(x, axes).astype(value(node).dtype)]
 
@@ -94,4 +93,3 @@ def reconnect(region: Region, stored: Node, results: list[Node]) -> None:
         for old, new in replacements.items():
             shape = [1 if same_shape([size], [1]) else -1 for size in value(old).shape]
             old.replace_all_uses_with(add_call(aten.reshape.default, new, shape))
-            erase_if_unused(old)
