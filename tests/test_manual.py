@@ -287,6 +287,19 @@ def bundle_of(size):
         Path("bundle.zip").unlink()
 
 
+def gathered_from(count):
+    x = np.broadcast_to(np.ones(8, np.float16), (count, 8))
+    fl.explain(fl.matmul, fl.gathered(x, [0, 1]), np.ones((8, 8), np.float16))
+
+
+def choices(count):
+    torch = pytest.importorskip("torch")
+    x, w_gate_up, w_down, weights = (
+        torch.empty(s, device="meta") for s in ((1, 8), (1, 16, 8), (1, 8, 8), (1, count))
+    )
+    fl.torch.moe(x, w_gate_up, w_down, weights.long(), weights)
+
+
 NUMBERS = {"2³¹ − 4096": 2**31 - 4096, "2³⁰ − 2048": 2**30 - 2048, "2 GiB": 2**31}  # noqa: RUF001
 # By the words that its row of docs/limits.md starts with: a call of a given size.
 LIMITS = {
@@ -302,6 +315,8 @@ LIMITS = {
     "Values": bound,
     "GEMMs": gemm_list,
     "Groups": groups,
+    "Rows of the matrix": gathered_from,
+    "Tokens times choices": choices,
     "M, N and K": lambda count: matmul(a=(count, 8)),
     "Tiles": lambda count: matmul(a=(count, 8, 8), b=(count, 8, 8)),
     "CTAs": blocks,

@@ -240,12 +240,6 @@ def test_refusals(at, change, message):
         fl.torch.moe(*given)
 
 
-def test_too_many_choices_are_refused_before_they_are_sorted():
-    x, w_gate_up, w_down, experts, weights = random_layer("cpu", torch.float32, k=1)
-    with pytest.raises(fl.ArgumentError, match="choices in all"):
-        fl.torch.moe(x, w_gate_up, w_down, experts.expand(-1, 2**26), weights.expand(-1, 2**26))
-
-
 def test_a_transformers_model(on_the_cpu):
     transformers = pytest.importorskip("transformers", "5")
     from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS
