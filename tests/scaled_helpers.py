@@ -2,7 +2,7 @@
 
 import ml_dtypes
 import numpy as np
-from helpers import E4M3, E5M2, place
+from helpers import E4M3, E5M2, assert_close, place
 from prologue_helpers import pack
 
 import falchion as fl
@@ -38,3 +38,8 @@ def random_scaled(rng, device, kind, shape, block, scales=np.float32, zeros=None
     exact = (values.astype(np.float64) - spread(points, block, shape)) * spread(multipliers, block, shape)
     given = None if zeros is None else place(points, device, order=order)
     return fl.scaled(operand, place(factors, device, order=order), block, given), exact
+
+
+def assert_scaled_product(got, a, b):
+    """Hopper keeps 14 bits within a K step of fp8, as `helpers.sum_error` says."""
+    assert_close(got, a @ b, (a.shape[-1] * 2.0**-23 + 12 * 2.0**-13) * (abs(a) @ abs(b)))

@@ -5,16 +5,15 @@ import os
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+import fold_helpers
 import numpy as np
 import pytest
-import test_epilogue_folds
 from conv_helpers import KINDS, random_layer, random_layouts
 from gathered_helpers import check_along_k, check_along_m
 from grouped_helpers import check_list, check_split_k, check_split_m
 from helpers import BF16, Strided, assert_product, check_product, gpu_torch, place, random_array
 from matmul_helpers import PAIRINGS, random_layout
-from scaled_helpers import random_scaled
-from test_scaled import assert_scaled_product
+from scaled_helpers import assert_scaled_product, random_scaled
 
 import falchion as fl
 
@@ -54,11 +53,9 @@ def gathers(device, rng, *_):
 
 def folds(device, rng, *_):
     """Halves, short reductions, logsumexp and argmax."""
-    function = rng.choice(test_epilogue_folds.FUSED)
+    function = rng.choice(fold_helpers.FUSED)
     while True:
-        yield test_epilogue_folds.check(
-            device, function, m=int(rng.integers(2, 400)), k=8 * int(rng.integers(1, 9))
-        )
+        yield fold_helpers.check(device, function, m=int(rng.integers(2, 400)), k=8 * int(rng.integers(1, 9)))
 
 
 def scales(device, rng, *_):
