@@ -165,6 +165,24 @@ def test_grouped_fp8_scales(swap, kernel_device, rng):
         assert not got[ends[-1] :].any()
 
 
+@pytest.mark.parametrize("height", [64, 256])
+def test_contiguous_scales_of_groups_that_start_anywhere(height, kernel_device, rng):
+    """Tiles start at every place in a vector of scales, and the last ones overhang them."""
+    needs_hopper(kernel_device)
+    ends, config = (
+        [1, 70, 71, 332, 600],
+        fl.Config(tile=(height, 32, 128), swap=False, schedule="cooperative"),
+    )
+    a, left = random_scaled(rng, kernel_device, "e4m3", (600, 640), (1, 128), order="column")
+    b, right = random_scaled(rng, kernel_device, "e4m3", (5, 32, 640), (128, 128))
+    keywords = {"config": config, "out_dtype": np.float32, "device": kernel_device}
+    got = to_numpy(fl.grouped_matmul(a, b.mT, offsets=ends, **keywords))
+    for begin, end, weights in zip([0, *ends], ends, right, strict=False):
+        assert_scaled_product(got[begin:end], left[begin:end], weights.T)
+    b, right = random_scaled(rng, kernel_device, "e4m3", (32, 640), (128, 128))
+    assert_scaled_product(to_numpy(fl.matmul(a, b.T, **keywords)), left, right.T)
+
+
 def swiglu(accum):
     gate, up = fl.split(accum, 2, -1)
     return fl.silu(gate) * up

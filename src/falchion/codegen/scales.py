@@ -23,6 +23,6 @@ def scale_span(traits: Traits, tile: tuple[int, ...], side: int) -> int:
 
 
 def scale_record_bytes(traits: Traits, tile: tuple[int, ...]) -> int:
-    """Of shared memory, for each stage: A's and B's scales."""
+    """Of shared memory, for each stage: A's scales, a spare vector, and B's."""
     counts = [tile[side] // span for side in (0, 1) if (span := scale_span(traits, tile, side))]
-    return sum(round_up(4 * count, VECTOR_BYTES) for count in counts)
+    return sum(round_up(4 * count, VECTOR_BYTES) for count in counts) + VECTOR_BYTES * bool(counts)

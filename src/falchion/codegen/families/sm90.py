@@ -48,7 +48,7 @@ MULTIPLY_ADDS = 2120.0
 # and what promoting fp8 accumulators costs when no other warpgroup multiplies meanwhile.
 PROMOTION_PENALTY = 2.04
 # Each of a tile's column scales after the third adds this share of the time, up to a limit.
-SCALE_COST, MOST_SCALING_PENALTY = 0.02, 1.35
+SCALE_COST, MOST_SCALING_PENALTY = 0.04, 1.35
 # Of an epilogue's inputs that TMA loads, and of each one's buffers. Their barriers fit beside any stages.
 MAX_TMA_INPUTS, MAX_RING = 4, 4
 # A team has few registers, and would spill with a longer epilogue or wider chunks.

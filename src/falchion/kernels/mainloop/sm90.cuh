@@ -77,7 +77,7 @@ struct Unscaled {
   static constexpr int loaders = 0;          // Their arrivals on a stage's barrier.
   static constexpr bool reads_late = false;  // Whether `promote` still reads the stage.
 
-  FL_DEVICE void read(const Pipeline&, int) {}
+  FL_DEVICE void read(const Pipeline&, const Work&, int) {}
   FL_DEVICE void promote(Strip& accum, const Strip& step_accum) const {
     FL_UNROLL
     for (int i = 0; i < Config::tile_n / 2; ++i) accum[i] += step_accum[i];
@@ -88,21 +88,27 @@ struct Unscaled {
 // (promotion). That needs a wait in every step, during which the other consumer uses the tensor cores.
 template <class Scales, class B = Config::B>
 FL_DEVICE void accumulate_promoted(const Params& p, Strip (&accum)[strips], Pipeline& pipeline, Turns& turns,
-                                   int first_row, int warp_row, int steps) {
+                                   const Work& work, int first_row, int warp_row) {
   clear(accum);
   Strip step_accum;
+  pipeline.wait_until_full();
   FL_NO_UNROLL
-  for (int step = 0; step < steps; ++step) {
-    const u32 stage = pipeline.wait_until_full();
+  for (int step = 0; step < work.steps; ++step) {
+    const u32 stage = pipeline.address();
     const u64 a = descriptor<TileA>(stage + TileA::at(first_row, 0)), b = descriptor<TileB>(stage + b_offset);
     FL_UNROLL
     for (int s = 0; s < strips; ++s) {
       Scales scales;
-      scales.read(pipeline, warp_row + 64 * s);
+      scales.read(pipeline, work, warp_row + 64 * s);
       hw::pin_registers(step_accum);
       hw::wgmma_fence();
       multiply<B>(p, step_accum, s, a, b, false);
       hw::wgmma_commit();
+      if (s == strips - 1) {  // The warp is idle now, and will not be between this step and the next.
+        Pipeline next = pipeline;
+        if (step + 1 < work.steps) next.advance();
+        next.wait_until_full();
+      }
       hw::wgmma_wait<0>();
       hw::pin_registers(step_accum);
       if (s == strips - 1 && !Scales::reads_late) pipeline.release(pipeline.stage);
@@ -217,7 +223,7 @@ FL_DEVICE void consume(const Params& p, int warp) {
     if constexpr (!same<Transform, void>)
       accumulate_transformed<Transform>(accum, pipeline, p, work, warp_row);
     else if constexpr (Config::promotes)
-      accumulate_promoted<Scales>(p, accum, pipeline, turns, first_row, warp_row, work.steps);
+      accumulate_promoted<Scales>(p, accum, pipeline, turns, work, first_row, warp_row);
     else
       accumulate(p, accum, pipeline, turns, first_row, work.steps);
     epilogue.run(p, work, accum);

@@ -1,10 +1,9 @@
 // Block scales for the Hopper kernel's promoting loop, which multiplies each K step's fp8 results by them.
 //
 // The producer's three idle warps take turns to copy a step's scales, which may have any strides, to the
-// stage's record at the end of shared memory. Their instructions delay the consumers' FMAs, which
-// have no time to spare, so the usual order of scales takes few.
+// stage's record at the end of shared memory. Each of their loads and stores delays the tensor cores, so A's
+// scales go as vectors where they can.
 #pragma once
-#include "hw/vote.cuh"
 #include "load/blocks.cuh"
 #include "mainloop/sm90.cuh"
 
@@ -20,9 +19,7 @@ struct TileScales {
   int places[greater(1, per_lane)];
   f32 values[greater(1, per_lane)];
 
-  static FL_DEVICE bool has(int i) { return 32 * i + 32 <= count || 32 * i + hw::lane_index() < count; }
-
-  // Scales past the end of M or N are clamped to the last.
+  // Scales past the end of M or N are clamped to the last. The array is small enough for 32-bit offsets.
   template <class Array>
   FL_DEVICE TileScales(const Array& array, Position at, int extent) {
     const int start = Operand::start(at);
@@ -35,30 +32,56 @@ struct TileScales {
       places[i] = row_start(array, at);
     }
   }
-  // Whether a lane's scales are 32 apart, so that its loads can share one address.
-  FL_DEVICE bool is_contiguous() const {
-    bool holds = true;
-    FL_UNROLL
-    for (int i = 1; i < per_lane; ++i) holds &= places[i] == places[0] + 32 * i || !has(i);
-    return holds;
-  }
-  template <bool IsContiguous, class Array>
+  template <class Array>
   FL_DEVICE void load(const Array& array, int k) {
-    const int along = along_row(array, k);
     FL_UNROLL
     for (int i = 0; i < per_lane; ++i)
-      if (has(i))
-        values[i] = hw::load_global(IsContiguous ? array.data + (places[0] + along) + 32 * i
-                                                 : array.data + (places[i] + along));
+      values[i] = hw::load_global(array.data + (places[i] + along_row(array, k)));
   }
   FL_DEVICE void store(u32 record) const {
     FL_UNROLL
     for (int i = 0; i < per_lane; ++i)
-      if (has(i)) hw::store_shared(record + offset + 4 * hw::lane_index() + 128 * i, values[i]);
+      if (const int own = 32 * i + hw::lane_index(); own < count)
+        hw::store_shared(record + offset + 4 * own, values[i]);
   }
 };
 using RowScales = TileScales<OperandA, Config::tile_m, Config::a_scale_span, 0>;
-using ColumnScales = TileScales<OperandB, Config::tile_n, Config::b_scale_span, RowScales::end>;
+using ColumnScales = TileScales<OperandB, Config::tile_n, Config::b_scale_span, RowScales::end + 16>;
+
+// A group's tile may start inside a vector of scales. A record then starts with that vector, and has one
+// more.
+constexpr bool rows_start_anywhere = Config::groups_split_m && RowScales::span == 1;
+FL_DEVICE int skipped_rows(const Work& work) { return rows_start_anywhere ? work.tile.row & 3 : 0; }
+
+// Takes the place of `RowScales` if they are contiguous, aligned and in bounds.
+struct RowVectors {
+  static constexpr int count = Config::tile_m / 4 + rows_start_anywhere, per_lane = (count + 31) / 32;
+  const f32* first;
+  Bytes16 vectors[per_lane];
+
+  template <class Array>
+  FL_DEVICE RowVectors(const Array& array, const Position& at) : first(array.data + row_start(array, at)) {}
+  template <class Array>
+  FL_DEVICE bool suit(const Array& array, int rows_left) const {
+    const bool is_contiguous = array.row_stride == 1 && array.blocks[Config::batch_rank].value == 1;
+    const bool is_aligned = u64(first) % 16 == 0 && array.column_stride % 4 == 0;
+    return RowScales::span == 1 && is_contiguous && is_aligned && 4 * count <= rows_left;
+  }
+  static FL_DEVICE bool has(int i) { return 32 * i + 32 <= count || 32 * i + hw::lane_index() < count; }
+
+  template <class Array>
+  FL_DEVICE void load(const Array& array, int k) {
+    const Bytes16* from = reinterpret_cast<const Bytes16*>(first + along_row(array, k)) + hw::lane_index();
+    FL_UNROLL
+    for (int i = 0; i < per_lane; ++i)
+      if (has(i)) vectors[i] = hw::load_global(from + 32 * i);
+  }
+  FL_DEVICE void store(u32 record) const {
+    FL_UNROLL
+    for (int i = 0; i < per_lane; ++i)
+      if (has(i)) hw::store_shared(record + 16 * hw::lane_index() + 512 * i, vectors[i]);
+  }
+};
 
 FL_DEVICE u32 scale_record(const Pipeline& pipeline) {
   return pipeline.base + Config::shared_bytes - (Config::stages - pipeline.stage) * ColumnScales::end;
@@ -76,22 +99,24 @@ FL_DEVICE void load_scales(const Params& p, const A& a, const B& b) {
   Scheduler scheduler(p, /* whole_warp */ Config::groups_split_n);
   hw::await_earlier_kernels();
   for (Work work; scheduler.next(p.schedule, work); step -= work.steps) {
-    RowScales rows(a, work.tile, p.m);
     ColumnScales columns(b, work.tile, p.n);
-    const bool is_contiguous = !hw::ballot(!rows.is_contiguous() || !columns.is_contiguous());
-    FL_NO_UNROLL
-    for (; step < work.steps; step += warps) {
-      const int k = (work.first_step + step) * Config::tile_k;
-      if (is_contiguous)
-        rows.load<true>(a, k), columns.load<true>(b, k);
-      else
-        rows.load<false>(a, k), columns.load<false>(b, k);
-      pipeline.wait_until_empty();
-      rows.store(scale_record(pipeline)), columns.store(scale_record(pipeline));
-      hw::sync_warp();
-      if (hw::elect_one()) hw::barrier_arrive(pipeline.full());
-      pipeline.skip(warps);
-    }
+    const auto copy_steps = [&](auto rows, int skipped) {
+      FL_NO_UNROLL
+      for (; step < work.steps; step += warps) {
+        const int k = (work.first_step + step) * Config::tile_k;
+        rows.load(a, k), columns.load(b, k);
+        pipeline.wait_until_empty();
+        rows.store(scale_record(pipeline) + 4 * skipped), columns.store(scale_record(pipeline));
+        hw::sync_warp();
+        if (hw::elect_one()) hw::barrier_arrive(pipeline.full());
+        pipeline.skip(warps);
+      }
+    };
+    const Position first = work.tile.moved(-skipped_rows(work), 0);
+    if (const RowVectors vectors(a, first); vectors.suit(a, p.m - first.row))
+      copy_steps(vectors, 0);
+    else
+      copy_steps(RowScales(a, work.tile, p.m), skipped_rows(work));
   }
 }
 
@@ -104,7 +129,8 @@ struct BlockScales {
   f32 rows[2], columns[reads_late ? 1 : greater(1, ColumnScales::count)];
 
   // `row` is the first of the warp's 16.
-  FL_DEVICE void read(const Pipeline& pipeline, int row) {
+  FL_DEVICE void read(const Pipeline& pipeline, const Work& work, int row) {
+    row += skipped_rows(work);
     record = scale_record(pipeline);
     FL_UNROLL
     for (int half = 0; half < 2; ++half) {
