@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 from helpers import BF16, E4M3, Strided, assert_close, assert_product, place, program_for, to_numpy
 from prologue_helpers import pack
-from scaled_helpers import random_scaled
+from scaled_helpers import assert_scaled_product, random_scaled
 
 import falchion as fl
 from falchion.core.target import TYPICAL
@@ -14,11 +14,6 @@ from falchion.core.target import TYPICAL
 @pytest.fixture
 def rng():
     return np.random.default_rng(22)
-
-
-def assert_scaled_product(got, a, b):
-    """Hopper keeps 14 bits within a K step of fp8, as `helpers.sum_error` says."""
-    assert_close(got, a @ b, (a.shape[-1] * 2.0**-23 + 12 * 2.0**-13) * (abs(a) @ abs(b)))
 
 
 @pytest.mark.parametrize(
