@@ -133,6 +133,8 @@ class Sm90(Kernel):
         if traits.grouped_axis == "n" and not can_transform(traits):
             depth = tiles[0][2]
             return [(*sides, k) for sides in FEW_TOKEN_TILES for k in (depth, 2 * depth)]
+        if schedule == "pingpong" and traits.has_gather and len(traits.epilogue.results) > 1:
+            tiles = [x for x in tiles if x[0] * x[1] <= 128 * 128]  # Larger ones leave too few registers.
         if schedule == "cooperative" and can_transform(traits):
             tiles += WIDE_TRANSFORM_TILES
         if traits.patches or traits.grouped_axis:
