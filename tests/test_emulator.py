@@ -35,6 +35,10 @@ def as_tensor_cores_see(values):
     return values.astype(np.float64)
 
 
+# Only `hw::mma` uses these, and the emulator replaces that whole.
+INSIDE_WRAPPERS = {"widen_fp8", "mma_widened", "FL_MMA_FP8_BODY"}
+
+
 def sum_type(operand):
     return {"i8": "i32", "u8": "i32", "f64": "f64"}.get(operand, "f32")
 
@@ -51,7 +55,7 @@ def test_everything_in_hw_has_an_emulated_version(header):
     names = set(re.findall(declared, header.read_text(), re.MULTILINE))
     emulated = (Path(emulator.__file__).parent / "hw" / header.name).read_text()
     assert names
-    assert names <= set(re.findall(r"\w+", emulated))
+    assert names - INSIDE_WRAPPERS <= set(re.findall(r"\w+", emulated))
 
 
 WGMMAS = [

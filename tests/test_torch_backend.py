@@ -160,7 +160,7 @@ def test_integers_and_wider_floats_are_left_to_pytorch():
     assert fused(lambda a, b: (a @ b).abs().int(), a, b) == ["matmul fuses abs"]
     assert fused(lambda a, b: (a @ b).double() + 0.1, a, b) == ["matmul fuses nothing"]
     (line,) = fused(lambda a, b: a @ b, a.long(), b.long())
-    assert line == "matmul is left to PyTorch: its operands are not floats of the result's type"
+    assert line == "matmul is left to PyTorch: its operands are not floats of one type"
 
 
 def test_3d_convolutions_are_left_to_pytorch():
