@@ -71,9 +71,9 @@ def is_faster(longer: Region, call: Node, plain_call: Node, policy: str) -> bool
         return False
     read = bytes_of(longer.gemm.node)
     moved = _SLOW_SUM * read if longer.sums else read + max(map(bytes_of, longer.outputs))
-    return policy == "always" or 1e6 * (ours.seconds - plain.seconds) < _pass_microseconds(
-        moved, _target(request)
-    )
+    # Its launch is not counted: a small kernel often runs anyway, for other work that Inductor fuses into it.
+    saved = _pass_microseconds(moved, _target(request)) - _KERNEL_MICROSECONDS
+    return policy == "always" or 1e6 * (ours.seconds - plain.seconds) < saved
 
 
 def compile_ahead(call: Node) -> None:
