@@ -16,6 +16,7 @@ import numpy as np
 import pytest
 
 import falchion as fl
+from falchion.ops.quantisation import Quantize
 from falchion.tuner import bundle
 
 ROOT = Path(__file__).parent.parent
@@ -292,12 +293,38 @@ def gathered_from(count):
     fl.explain(fl.matmul, fl.gathered(x, [0, 1]), np.ones((8, 8), np.float16))
 
 
-def choices(count):
-    torch = pytest.importorskip("torch")
-    x, w_gate_up, w_down, weights = (
-        torch.empty(s, device="meta") for s in ((1, 8), (1, 16, 8), (1, 8, 8), (1, count))
-    )
-    fl.torch.moe(x, w_gate_up, w_down, weights.long(), weights)
+def meta(*shape):
+    return pytest.importorskip("torch").empty(shape, device="meta")
+
+
+def moe(experts=1, choices=1):
+    weights = meta(1, choices)
+    fl.torch.moe(meta(1, 8), meta(experts, 16, 8), meta(experts, 8, 8), weights.long(), weights)
+
+
+def loss(tokens=1, classes=8):
+    x, weight, target = meta(tokens, 8), meta(classes, 8), meta(tokens).long()
+    fl.torch.linear_cross_entropy(x, weight, target)
+
+
+def transposed(x, **keywords):
+    x, weight = meta(*x), meta(8, 8, 1, 1)
+    fl.torch.conv_transpose2d(x, weight, **keywords)
+
+
+def conv1d(length):
+    x, weight = meta(1, 8, length - 1), meta(8, 8, 1)
+    fl.torch.conv1d(x, weight, padding=(1, 0))
+
+
+def quantised_layer(group):
+    layer = pytest.importorskip("torch").nn.Linear(8, 8, device="meta")
+    fl.torch.QuantLinear.from_linear(layer, "int8", group)
+
+
+def quantised(shape, block):
+    """`fl.explain` does not take `fl.quantize`, whose result would be allocated."""
+    fl.explain(Quantize("int8", block), ones(*shape), device="emulator")
 
 
 NUMBERS = {"2³¹ − 4096": 2**31 - 4096, "2³⁰ − 2048": 2**30 - 2048, "2 GiB": 2**31}  # noqa: RUF001
@@ -316,7 +343,18 @@ LIMITS = {
     "GEMMs": gemm_list,
     "Groups": groups,
     "Rows of the matrix": gathered_from,
-    "Tokens times choices": choices,
+    "Gathered rows": lambda count: fl.explain(
+        fl.matmul, fl.gathered(ones(8, 8), ones(count, dtype=np.int32)), ones(8, 8), device="emulator"
+    ),
+    "Experts": lambda count: moe(experts=count),
+    "Tokens times choices": lambda count: moe(choices=count),
+    "Tokens in": lambda count: loss(tokens=count),
+    "Its vocabulary": lambda count: loss(classes=count),
+    "A block's side": lambda count: fl.scaled(ones(8, 8, dtype=np.int8), ones(8, 1), (1, count)),
+    "The size of": lambda count: fl.blocked(ones(8, 1), count, 1),
+    "The `group`": quantised_layer,
+    "Rows, and columns": lambda count: quantised((count, 8), (128, 128)),
+    "Blocks": lambda count: quantised((-(-count // 4096), 4096), (1, 1)),
     "M, N and K": lambda count: matmul(a=(count, 8)),
     "Tiles": lambda count: matmul(a=(count, 8, 8), b=(count, 8, 8)),
     "CTAs": blocks,
@@ -325,6 +363,11 @@ LIMITS = {
     "16-byte vectors": lambda count: convolution((-(-count // 4), 1, 2, 4), (8, 1, 3, 4), padding=(0, 1)),
     "A filter's taps": lambda count: convolution((1, 1, 1, count), (8, 1, 1, count)),
     "An image's": lambda count: convolution((1, count, 1, 8), (8, 1, 1, 8)),
+    "The padded length": conv1d,
+    "A side of": lambda count: transposed((1, 8, 2, 1), stride=(count - 1, 1)),
+    "That result's pixels": lambda count: transposed(
+        (-(-count // 4096), 8, 1, 1), dilation=64, output_padding=63
+    ),
     "An [imported bundle]": bundle_of,
 }
 
@@ -339,3 +382,18 @@ def test_a_stated_limit_is_reached_and_not_passed(start, newcomer):
     with pytest.raises(fl.ArgumentError, match=pattern_of(quote)):
         LIMITS[start](most + 1)
     assert fl.stats() == before
+
+
+def test_too_many_rows_are_refused_before_a_result_is_allocated(newcomer):
+    """After a small call, from which one with more rows may be derived."""
+
+    def operand(rows):
+        return fl.scaled(ones(rows, 8, dtype=np.int8), ones(rows, 1), (1, 8))
+
+    for call in (
+        lambda rows: fl.quantize(ones(rows, 8), "int8", (1, 8)),
+        lambda rows: operand(rows).dequantize(),
+    ):
+        call(8)
+        with pytest.raises(fl.ArgumentError, match="expected at most 2147479552 rows and columns"):
+            call(2**50)

@@ -81,8 +81,10 @@ def blocked(values: Any, size: int | Sequence[int], axis: int | Sequence[int]) -
     It is `numpy.repeat(values, size, axis)`, never stored, and the last block may be short.
     """
     sizes, axes = integers(size, "the size of fl.blocked"), integers(axis, "the axis of fl.blocked")
-    if not sizes or len(sizes) != len(axes) or min(sizes) < 1 or max(sizes) > MAX_EXTENT:
+    if not sizes or len(sizes) != len(axes) or min(sizes) < 1:
         raise ArgumentError(f"fl.blocked got size {size!r} and axis {axis!r}; expected a positive size each")
+    if max(sizes) > MAX_EXTENT:
+        raise ArgumentError(f"fl.blocked got size {size!r}; expected at most {MAX_EXTENT}")
     return Encoded(values, Note(sizes, axes))
 
 

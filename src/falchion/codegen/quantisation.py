@@ -5,8 +5,6 @@ import math
 from falchion.codegen.gemm import struct_source
 from falchion.codegen.params import Member, ParameterBlock, divisor, int32, strided
 from falchion.codegen.program import EntryPoint, Launch, Outline, Program, render
-from falchion.core.errors import ArgumentError
-from falchion.core.problem import MAX_EXTENT
 from falchion.core.quantisation import Quantisation
 from falchion.core.tensor import VECTOR_BYTES, Tensor, ceil_div
 from falchion.lowering.axes import vector_length, with_leading_axis
@@ -34,8 +32,6 @@ def quantisation_program(problem: Quantisation) -> Program:
     load_axis = 1 if has_vectors(source, width) else 0 if has_vectors(source.transposed(), height) else -1
     counts = ceil_div(m, height), ceil_div(n, width)
     teams = math.prod((*batch, *counts))
-    if teams > MAX_EXTENT or max(m, n) > MAX_EXTENT:
-        raise ArgumentError(f"x has shape {source.shape[1:]}; expected at most {MAX_EXTENT} blocks or rows")
     members: dict[str, Member] = {
         **{name: strided(x, writable=x is not source) for name, x in named.items()},
         "batch": [divisor(extent) for extent in batch],

@@ -7,6 +7,7 @@ from typing import Any
 from falchion.core.config import Config
 from falchion.core.convolution import CHANNELS_LAST, Convolution
 from falchion.core.errors import ArgumentError
+from falchion.core.problem import MAX_EXTENT
 from falchion.core.tensor import Tensor
 from falchion.ops.conv import GEOMETRY, Conv2dRules, Pair, Shape, read_pair
 from falchion.ops.dispatch import dispatch
@@ -62,6 +63,10 @@ class ConvTranspose2dRules(Conv2dRules):
         require(min(x.shape[2:] + w.shape[2:]) > 0, "a height and width of at least 1")
         shape = tuple(self.result_shape(x.shape, w.shape))
         require(min(shape[2:]) > 0, f"a padding that leaves some of the result, not {self._cropped}")
+        padded = max(shape[2 + i] + 2 * self._cropped[i] for i in (0, 1))
+        require(padded <= MAX_EXTENT // 2, f"an uncropped side of at most {MAX_EXTENT // 2}, not {padded}")
+        pixels = shape[0] * shape[2] * shape[3]
+        require(pixels <= MAX_EXTENT, f"a result of at most {MAX_EXTENT} pixels, not {pixels}")
         reached = (*shape[:2], *[shape[2 + i] - self._unreached(i) for i in (0, 1)])
         windows, _ = self.geometry({"x": reached, "w": w.shape})
         last = x.permuted(CHANNELS_LAST), w.permuted(CHANNELS_LAST)

@@ -1,5 +1,6 @@
 """The operators behind `fl.quantize` and a scaled operand's `dequantize`."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -12,7 +13,7 @@ from falchion.codegen.quantisation import quantisation_program
 from falchion.core.dtypes import F32, F64, HALF, U8, DType, as_dtype
 from falchion.core.errors import ArgumentError, ArgumentTypeError
 from falchion.core.memo import cached_property
-from falchion.core.problem import Problem
+from falchion.core.problem import MAX_EXTENT, Problem
 from falchion.core.prologue import Prologue
 from falchion.core.quantisation import FORMATS, Format, Quantisation
 from falchion.core.tensor import Tensor, ceil_div
@@ -28,6 +29,11 @@ def _output(shape: Sizes, dtype: DType) -> Output:
     return Output(tuple(shape), dtype, (), None)
 
 
+def _check_extents(name: str, shape: Sizes) -> None:
+    if max(shape[-2:], default=0) > MAX_EXTENT:
+        raise ArgumentError(f"{name} has shape {shape}; expected at most {MAX_EXTENT} rows and columns")
+
+
 class _QuantizeRequest(Request):
     @property
     def _operator(self) -> "Quantize":
@@ -40,6 +46,7 @@ class _QuantizeRequest(Request):
             raise ArgumentTypeError(f"x has type {x.dtype.numpy}; expected plain floats of at least 16 bits")
         if len(x.shape) < 2:
             raise ArgumentError(f"x has shape {x.shape}; expected at least two axes")
+        _check_extents("x", x.shape)
         axis = -1 - operator.is_turned
         if operator.format.packing == 2 and (
             x.shape[axis] % 2 or min(operator.block[axis], x.shape[axis]) % 2
@@ -48,7 +55,10 @@ class _QuantizeRequest(Request):
                 f"x has shape {x.shape} and block is {operator.block}; expected both to be even along "
                 f"axis {axis}, where two 4-bit values share a byte"
             )
-        return [_output(*result) for result in operator.results(x.shape, x.dtype)], False
+        outputs = [_output(*result) for result in operator.results(x.shape, x.dtype)]
+        if (blocks := math.prod(outputs[1].shape)) > MAX_EXTENT:
+            raise ArgumentError(f"x has {blocks} blocks of {operator.block}; expected at most {MAX_EXTENT}")
+        return outputs, False
 
     def _new_layout(self, kind: Kind, dtype: DType, shape: tuple[int, ...], gpu: int | None) -> Layout:
         is_scales = (
@@ -107,6 +117,7 @@ class _DequantizeRequest(Request):
         if dtype not in _FLOATS:
             raise ArgumentTypeError(f"dtype is {dtype.numpy}; expected a float type of at least 16 bits")
         values = self.tensors[0]
+        _check_extents("the scaled operand", values.shape)
         other = Tensor(
             0, dtype, (), ()
         )  # The values are dequantised as they would be beside such an operand.

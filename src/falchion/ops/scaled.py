@@ -78,10 +78,14 @@ class Scaled(Composite):
 
 def block_of(block: Any, function: str) -> tuple[int, ...]:
     extents = integers(block, f"the block of fl.{function}")
-    if len(extents) != 2 or min(extents) < 1 or max(extents) > MAX_EXTENT:
+    if len(extents) != 2 or min(extents) < 1:
         raise ArgumentError(
             f"the block of fl.{function} is {block!r}; expected a positive extent for each of the last two "
             "axes, such as (1, 128)"
+        )
+    if max(extents) > MAX_EXTENT:
+        raise ArgumentError(
+            f"the block of fl.{function} is {block!r}; expected at most {MAX_EXTENT} each way"
         )
     return extents
 

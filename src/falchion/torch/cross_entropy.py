@@ -15,6 +15,7 @@ import torch
 from torch import Tensor
 
 from falchion.core.errors import ArgumentError, ArgumentTypeError
+from falchion.core.problem import MAX_EXTENT
 from falchion.core.tensor import ceil_div, round_up
 from falchion.fusion import functions as fl
 from falchion.ops.gemm import matmul
@@ -188,6 +189,9 @@ def _check(x: Tensor, weight: Tensor, bias: Any, target: Tensor) -> None:
         raise ArgumentError(f"target has shape {tuple(target.shape)}; expected {tuple(x.shape[:-1])}")
     if weight.shape[0] == 0:
         raise ArgumentError(f"weight has shape {tuple(weight.shape)}; expected at least one class")
+    for name, count, what in (("weight", weight.shape[0], "classes"), ("x", target.numel(), "tokens")):
+        if isinstance(count, int) and count > MAX_EXTENT:  # A symbolic size would gain a guard.
+            raise ArgumentError(f"{name} has {count} {what}; expected at most {MAX_EXTENT}")
 
 
 class _Call(NamedTuple):

@@ -160,5 +160,7 @@ def _check_layer(x: Tensor, w_gate_up: Any, w_down: Any, experts: Tensor, weight
             f"experts has shape {tuple(experts.shape)} and weights {tuple(weights.shape)}; "
             f"expected ({x.shape[0]}, k) for both, with at least one choice for each token of x"
         )
+    if second[0] > MAX_EXTENT:
+        raise ArgumentError(f"the weights have {second[0]} experts; expected at most {MAX_EXTENT}")
     if experts.numel() > MAX_EXTENT:
         raise ArgumentError(f"experts has {experts.numel()} choices in all; expected at most {MAX_EXTENT}")

@@ -14,6 +14,7 @@ from torch.nn import functional
 
 from falchion.arrays.encoded import Encoded, as_bytes, packed
 from falchion.core.errors import ArgumentError, ArgumentTypeError
+from falchion.core.problem import MAX_EXTENT
 from falchion.core.quantisation import Format, format_of
 from falchion.ops.composite import split_operands
 from falchion.ops.scaled import Scaled, scaled
@@ -275,6 +276,8 @@ def _checked_format(dtype: Any, group: Any) -> Format:
     form = format_of(dtype)
     if group not in (None, -1) and (type(group) is not int or group < 1 or group % form.packing):
         raise ArgumentError(f"group is {group!r}; expected a positive multiple of {form.packing}, or None")
+    if group is not None and group > MAX_EXTENT:
+        raise ArgumentError(f"group is {group}; expected at most {MAX_EXTENT}, or None")
     return form
 
 
