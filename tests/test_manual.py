@@ -64,7 +64,9 @@ RESULTS = {
 
 
 @pytest.mark.parametrize("page", sorted(PAGES))
-def test_the_manual_runs(page, newcomer):
+def test_the_manual_runs(page, newcomer, monkeypatch):
+    if "torch.cuda.is_available()" in text_of(page):  # The cpu device refuses GPU tensors.
+        monkeypatch.setattr("torch.cuda.is_available", lambda: False)
     scope = {}
     for source, needs in blocks_of(page):
         code = compile(source, PAGES[page], "exec")
