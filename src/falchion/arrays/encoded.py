@@ -65,6 +65,11 @@ class Encoded:
         return Encoded(self.array, Note(sizes, axes, nibbles, not is_transposed))
 
 
+def bare(x: Any) -> Any:
+    """The array as it is stored, if it is packed or blocked."""
+    return x.array if isinstance(x, Encoded) else x
+
+
 def as_bytes(array: Any) -> Any:
     """e8m0 and pairs of fp4 are read as uint8, in which most checkpoints store them."""
     name = str(getattr(array, "dtype", ""))

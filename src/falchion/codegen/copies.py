@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 
+from falchion.codegen.cpp import literal
 from falchion.codegen.gather import gather_launch
 from falchion.codegen.params import Member, Pointer, divisor, int32, int64
 from falchion.codegen.program import Launch, helper_launch
@@ -128,7 +129,7 @@ def copy_launch(source: Tensor, destination: Tensor) -> Launch:
                 (SHORT_SIDE, LONG_SIDE) if source.shape[-2] <= SHORT_SIDE else (LONG_SIDE, SHORT_SIDE)
             )
     extents = (*source.shape[:-2], ceil_div(source.shape[-2], rows), ceil_div(source.shape[-1], columns))
-    call = f"copy_tiles<{types}, {THREADS}, {rows}, {columns}, {str(transposes).lower()}, {runs}>"
+    call = f"copy_tiles<{types}, {THREADS}, {rows}, {columns}, {literal(transposes)}, {runs}>"
     shared_bytes = rows * (columns * destination.dtype.size + 8) * transposes
     members = _members(source, destination, extents)
     return helper_launch("copy_tiles.cuh", call, members, math.prod(extents), THREADS, shared_bytes)

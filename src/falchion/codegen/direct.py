@@ -6,9 +6,10 @@ Its tile is (lines of 16 pixels, channels, the lines that one warp takes).
 import math
 from functools import cached_property, lru_cache
 
+from falchion.codegen.cpp import struct_source
 from falchion.codegen.epilogue import FusionWriter, epilogue_members
 from falchion.codegen.families import Simt
-from falchion.codegen.gemm import config_struct, struct_source
+from falchion.codegen.gemm import config_struct
 from falchion.codegen.kernel import Tile, require
 from falchion.codegen.names import fusion_name
 from falchion.codegen.params import Member, ParameterBlock, Pointer, bound_member, divisor, int32, int64

@@ -3,12 +3,13 @@
 Arrays are called in0, out0 and so on: no name of the user's reaches the source.
 """
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
+from falchion.codegen.cpp import before_rounding, block, literal
 from falchion.codegen.kernel import Kernel
 from falchion.codegen.params import Im2colMap, Member, TensorMap, scalar_members, strided
 from falchion.codegen.staging import CHUNK_ROWS
-from falchion.core.graph import Result
+from falchion.core.graph import Result, ancestors
 from falchion.core.tensor import Tensor
 from falchion.fusion.operations import REDUCERS, cpp_expression
 from falchion.lowering.im2col import PixelRows, pointwise
@@ -20,6 +21,8 @@ _INPUT_CLASSES = {
     Access.READ_STAGED: "StagedInput",
     Access.READ_DIRECT: "DirectInput",
 }
+# The nodes whose values are ready before a loop over a chunk's elements starts.
+_GIVEN = ("input", "reduce")
 
 
 def tma_output_class(kernel: Kernel, array: ArrayTraits) -> str | None:
@@ -67,10 +70,6 @@ def _has_pairs(result: Result) -> bool:
     return bool(result.reduction and REDUCERS[result.reduction].state > 1)
 
 
-def _block(head: str, body: Iterable[str], tail: str = "}") -> list[str]:
-    return [f"{head} {{", *(f"  {line}" for line in body), tail]
-
-
 class FusionWriter:
     def __init__(self, kernel: Kernel) -> None:
         self._kernel, self.graph = kernel, kernel.traits.epilogue
@@ -90,7 +89,7 @@ class FusionWriter:
     def _output_class(self, result: Result, array: ArrayTraits, offset: int) -> str:
         common = f"{array.dtype}, {_layout(array.halved)}"
         if result.reduction and (_has_pairs(result) or array.access is Access.WRITE_REDUCED):
-            over = ", ".join(str(axis in result.axes).lower() for axis in (-2, -1))
+            over = ", ".join(literal(axis in result.axes) for axis in (-2, -1))
             reducer = f"{REDUCERS[result.reduction].cpp}<{array.dtype}>"
             return f"{'Pair' * _has_pairs(result)}ReducedOutput<{reducer}, {_layout(array.halved)}, {over}>"
         if result.axes and not result.reduction:
@@ -109,21 +108,20 @@ class FusionWriter:
         nodes = self.graph.nodes
         fragments = [self._fragment(name, at, nodes[at].halved) for at, name in self._input_names.items()]
         arguments = "const Params& p, const Chunk& chunk"
-        values = "const Config::Sum* accum, const Inputs& inputs" + ", const Reduced& reduced" * bool(
-            self.graph.fold
-        )
+        values = "const Config::Sum* accum, const Inputs& inputs"
+        values += ", const Reduced& reduced" if self.graph.fold else ""
         prefetches = self._for_each_input("{0}.prefetch(p.{0}, chunk);")
         fetches = self._for_each_input("{0}.fetch(p.{0}, chunk);")
         reads = self._for_each_input("inputs.{0} = {0}.read(p.{0}, chunk);")
         reads += ["release_tma_inputs();"] * bool(self._kernel.tma_inputs)
         body = [
             *self._declarations(),
-            *_block("struct Inputs", fragments, "};"),
-            *_block(f"FL_DEVICE void prefetch({arguments})", prefetches),
-            *_block(f"FL_DEVICE void fetch({arguments})", fetches),
-            *_block(f"FL_DEVICE Inputs read({arguments})", ["Inputs inputs = {};", *reads, "return inputs;"]),
+            *block("struct Inputs", fragments, "};"),
+            *block(f"FL_DEVICE void prefetch({arguments})", prefetches),
+            *block(f"FL_DEVICE void fetch({arguments})", fetches),
+            *block(f"FL_DEVICE Inputs read({arguments})", ["Inputs inputs = {};", *reads, "return inputs;"]),
             *(self._short_reductions() if self.graph.fold else ()),
-            *_block(f"FL_DEVICE void apply({arguments}, {values})", self._apply()),
+            *block(f"FL_DEVICE void apply({arguments}, {values})", self._apply()),
         ]
         needed = {
             "folded": self.graph.fold,
@@ -133,7 +131,7 @@ class FusionWriter:
             "column_output": any(array.access is Access.WRITE_COLUMNS for array in self._kernel.arrays),
         }
         includes = [f'#include "epilogue/{name}.cuh"\n' for name, is_needed in needed.items() if is_needed]
-        return "\n".join(includes + _block("struct Fusion", body, "};"))
+        return "\n".join(includes + block("struct Fusion", body, "};"))
 
     def _for_each_input(self, statement: str) -> list[str]:
         return [self._gate(at) + statement.format(name) for at, name in self._input_names.items()]
@@ -159,7 +157,7 @@ class FusionWriter:
         lines = ["Reduced reduced;"]
         for _, own in sorted(passes.items()):
             terms = {f"terms{at}": (nodes[at].args[0], nodes[at].halved) for at in own}
-            read = set(self._needed([at for at, _ in terms.values()], ("input", "reduce")))
+            read = set(ancestors(nodes, [at for at, _ in terms.values()], _GIVEN))
             body = ["const Chunk chunk = chunk_of_run(first, c);", "[[maybe_unused]] Inputs inputs = {};"]
             for (at, name), array in zip(self._input_names.items(), self._kernel.arrays, strict=False):
                 kind = "RunInput" if array.access is Access.READ_STAGED else _INPUT_CLASSES[array.access]
@@ -176,34 +174,27 @@ class FusionWriter:
                 reducer = f"{REDUCERS[node.code].cpp}<{nodes[arg].dtype}>"
                 lines.append(f"RowReduction<{reducer}, {_layout(node.halved)}, {self._type(arg)}> rows{at};")
                 body.append(f"rows{at}.add(chunk, terms{at}, c == 0);")
-            lines += ["FL_UNROLL", *_block("for (int c = 0; c < Config::run_chunks; ++c)", body)]
+            lines += ["FL_UNROLL", *block("for (int c = 0; c < Config::run_chunks; ++c)", body)]
             lines += [f"rows{at}.finish(reduced.v{at});" for at in own]
         members = [f"{self._type(at)} v{at}[2];" for own in passes.values() for at in own]
         head = "FL_DEVICE Reduced reduce(const Params& p, const Chunk& first, const Config::Sum* run) const"
-        return [*_block("struct Reduced", members, "};"), *_block(head, [*lines, "return reduced;"])]
-
-    def _stored_node(self, result: Result, array: ArrayTraits) -> int:
-        """The store rounds to the output's type anyway, and does it two values at a time."""
-        node = self.graph.nodes[result.node]
-        rounds_twice = node.op == "cast" and node.dtype is array.dtype and node.dtype.is_float
-        return node.args[0] if rounds_twice and not result.reduction else result.node
+        return [*block("struct Reduced", members, "};"), *block(head, [*lines, "return reduced;"])]
 
     def _apply(self) -> list[str]:
-        results = self.graph.results
-        stores = enumerate(zip(results, self._kernel.arrays[-len(results) :], strict=True))
-        lines = self._loops(
-            {f"result{i}": (self._stored_node(x, array), x.halved) for i, (x, array) in stores}
-        )
+        nodes, results = self.graph.nodes, self.graph.results
+        wanted = {}
+        for i, (x, array) in enumerate(zip(results, self._kernel.arrays[-len(results) :], strict=True)):
+            stored = x.node if x.reduction else before_rounding(nodes, x.node, array.dtype)
+            wanted[f"result{i}"] = stored, x.halved
+        lines = self._loops(wanted)
         if self._kernel.traits.grouped_side is not None:
             lines += [f"if (chunk.is_vacant) result{i} = {{}};" for i in range(len(results))]
         return lines + [f"out{i}.write(p.out{i}, chunk, result{i});" for i in range(len(results))]
 
     def _loops(self, wanted: Mapping[str, tuple[int, bool]]) -> list[str]:
         """Fills a fragment for each node and width: the full-width values, the halved and any interleaved."""
-        nodes = [
-            self.graph.nodes[at]
-            for at in self._needed([at for at, _ in wanted.values()], ("input", "reduce"))
-        ]
+        roots = [at for at, _ in wanted.values()]
+        nodes = [self.graph.nodes[at] for at in ancestors(self.graph.nodes, roots, _GIVEN)]
         loops = [dict[str, int]() for _ in range(3)]
         halves = [arg for node in nodes if node.op == "interleave" for arg in node.args]
         for name, (at, halved) in wanted.items():
@@ -214,21 +205,12 @@ class FusionWriter:
         lines = []
         for halved, fragments in zip((False, True, False), loops, strict=True):
             if fragments:
-                needed = self._needed(fragments.values(), ("input", "reduce", "pick", "interleave"))
+                needed = ancestors(self.graph.nodes, fragments.values(), (*_GIVEN, "pick", "interleave"))
                 values = [self._statement(at, halved) for at in needed]
                 values += [f"{name}[i] = v{at};" for name, at in fragments.items()]
                 lines += [self._fragment(name, at, halved) for name, at in fragments.items()]
-                lines += ["FL_UNROLL", *_block(f"for (int i = 0; i < {_layout(halved)}::count; ++i)", values)]
+                lines += ["FL_UNROLL", *block(f"for (int i = 0; i < {_layout(halved)}::count; ++i)", values)]
         return lines
-
-    def _needed(self, roots: Iterable[int], given: Sequence[str]) -> list[int]:
-        """The nodes that the roots are computed from, in order, as far back as those of the `given` kinds."""
-        needed = set(roots)
-        for position in reversed(range(len(self.graph.nodes))):
-            node = self.graph.nodes[position]
-            if position in needed and node.op not in given:
-                needed.update(node.args)
-        return sorted(needed)
 
     def _statement(self, position: int, halved: bool) -> str:
         node, layout = self.graph.nodes[position], _layout(halved)
@@ -240,8 +222,6 @@ class FusionWriter:
             value = "{{v{}, v{}}}".format(*node.args)
         elif node.op == "input":
             value = f"inputs.{self._input_names[position]}[i]"
-        elif node.op == "scalar":
-            value = f"p.{node.scalar_name}"
         elif node.op == "pick":
             value = f"pairs{node.args[0]}[2 * i + {node.detail}]"
         elif node.op == "interleave":
@@ -253,7 +233,6 @@ class FusionWriter:
             }.get(node.detail, f"chunk.corner.batch[Config::batch_rank - {-2 - node.detail}]")
         else:
             value = cpp_expression(self.graph.nodes, node)
-        unused = "[[maybe_unused]] " * (
-            node.op in ("multiply", "negative")
-        )  # If an FMA or a Gaussian has it.
+        # An FMA or a Gaussian may have absorbed it.
+        unused = "[[maybe_unused]] " * (node.op in ("multiply", "negative"))
         return f"{unused}const {self._type(position)} v{position} = {value};"

@@ -3,6 +3,7 @@
 from dataclasses import replace
 from functools import lru_cache
 
+from falchion.codegen.cpp import struct_source
 from falchion.codegen.epilogue import FusionWriter, epilogue_members, tma_output_class
 from falchion.codegen.gather import gathered_member
 from falchion.codegen.kernel import Kernel
@@ -12,7 +13,6 @@ from falchion.codegen.program import EntryPoint, Launch, Outline, render
 from falchion.codegen.schedule import packed_schedule
 from falchion.codegen.staging import CHUNK_ROWS
 from falchion.codegen.transform import stored_type, transform_members, transform_source
-from falchion.core.dtypes import DType
 from falchion.core.gathered import Gathered
 from falchion.core.tensor import Tensor, Workspace, ceil_div
 from falchion.lowering.gemm import Gemm
@@ -185,16 +185,9 @@ def config_struct(kernel: Kernel, ragged_k: bool = False, ragged_rows: bool = Fa
 
 def _fold_constants(kernel: Kernel) -> dict[str, int]:
     graph = kernel.traits.epilogue
+    has_inner_halves = kernel.halves > 1 and not kernel.loads_halves
     return {
         "halves": kernel.halves,
-        "half_distance": graph.pitch
-        if kernel.halves > 1 and not kernel.loads_halves
-        else kernel.tile[1] // 2,
+        "half_distance": graph.pitch if has_inner_halves else kernel.tile[1] // 2,
         "run_chunks": graph.pitch // kernel.chunk_columns if graph.has_short_reduction else 1,
     }
-
-
-def struct_source(struct: str, types: dict[str, DType], values: dict[str, int]) -> str:
-    lines = [f"using {name} = {dtype};" for name, dtype in types.items()]
-    lines += [f"static constexpr {type(v).__name__} {name} = {str(v).lower()};" for name, v in values.items()]
-    return "\n".join([f"struct {struct} {{", *(f"  {line}" for line in lines), "};"])

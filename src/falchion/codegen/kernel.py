@@ -276,13 +276,9 @@ class Kernel(ABC):
     def unit_columns(self) -> int:
         """What a warp takes of a tile where it runs the epilogue alone, or after split-K."""
         graph = self.traits.epilogue
-        return (
-            self.chunk_columns
-            if not graph.needs_whole_runs
-            else self.tile[1]
-            if self.traits.depth
-            else graph.pitch
-        )
+        if not graph.needs_whole_runs:
+            return self.chunk_columns
+        return self.tile[1] if self.traits.depth else graph.pitch
 
     def _check_fold(self) -> None:
         graph, (_, n, k) = self.traits.epilogue, self.tile

@@ -3,6 +3,7 @@
 import math
 from functools import lru_cache
 
+from falchion.codegen.cpp import before_rounding, block, literal, statement
 from falchion.codegen.gemm import config_struct
 from falchion.codegen.kernel import Kernel
 from falchion.codegen.params import (
@@ -20,7 +21,6 @@ from falchion.core.dtypes import DType
 from falchion.core.graph import table_member
 from falchion.core.problem import MAX_EXTENT
 from falchion.core.tensor import VECTOR_BYTES, Tensor, ceil_div, dense_strides
-from falchion.fusion import cpp_expression
 from falchion.lowering.axes import vector_length
 from falchion.lowering.gemm import Gemm
 
@@ -59,42 +59,34 @@ def prologue_launch(gemm: Gemm, kernel: Kernel) -> Launch | None:
 
 
 def _input_class(x: Tensor, run: int) -> str:
-    block = blocks_of(x)[-1]
-    repeat = math.gcd(block, run) if x.strides[-1] and block < x.shape[-1] else run
+    size = blocks_of(x)[-1]
+    repeat = math.gcd(size, run) if x.strides[-1] and size < x.shape[-1] else run
     length = min(run // repeat, VECTOR_BYTES // x.dtype.size)
-    is_vector = repeat == block and vector_length(stored(x)) % length == 0
-    return f"RunInput<{x.dtype}, {run}, {repeat}, {str(is_vector).lower()}>"
+    is_vector = repeat == size and vector_length(stored(x)) % length == 0
+    return f"RunInput<{x.dtype}, {run}, {repeat}, {literal(is_vector)}>"
 
 
 @lru_cache(maxsize=256)
 def _outline(kernel: Kernel, dtype: DType, run: int, classes: tuple[str, ...]) -> Outline:
     graph = kernel.traits.epilogue
-    nodes, last, lines = graph.nodes, graph.results[0].node, []
+    nodes, lines = graph.nodes, []
     for position, node in enumerate(nodes):
+        value = None
         if node.op == "input":
             value = f"in{node.detail}[i]"
-        elif node.op == "scalar":
-            value = f"p.{node.scalar_name}"
         elif node.op == "index":
             coordinates = {-1: "at.column + i", -2: "at.row"}
             value = coordinates.get(node.detail, f"at.batch[Config::batch_rank - {-2 - node.detail}]")
-        else:
-            value = cpp_expression(nodes, node)
-        lines.append(f"    [[maybe_unused]] const Wide<{node.dtype}> v{position} = {value};")
-    if nodes[last].op == "cast" and nodes[last].dtype is dtype and dtype.is_float:
-        last = nodes[last].args[0]  # The store rounds to that type anyway.
-    struct = [
-        "struct Pass {",
-        *(f"  {kind} in{i};" for i, kind in enumerate(classes)),
-        "  FL_DEVICE void read(const Params& p, const Position& at) {",
-        *(f"    in{i}.read(p.in{i}, at);" for i in range(len(classes))),
-        "  }",
-        f"  FL_DEVICE Wide<{nodes[last].dtype}> apply(const Params& p, const Position& at, int i) const {{",
-        *lines,
-        f"    return v{last};",
-        "  }",
-        "};",
+        lines.append(statement(nodes, position, value))
+    last = before_rounding(nodes, graph.results[0].node, dtype)
+    reads = [f"in{i}.read(p.in{i}, at);" for i in range(len(classes))]
+    apply = f"FL_DEVICE Wide<{nodes[last].dtype}> apply(const Params& p, const Position& at, int i) const"
+    members = [
+        *(f"{kind} in{i};" for i, kind in enumerate(classes)),
+        *block("FL_DEVICE void read(const Params& p, const Position& at)", reads),
+        *block(apply, [*lines, f"return v{last};"]),
     ]
+    struct = block("struct Pass", members, "};")
     call = f"prologue_pass<Pass, {dtype}, {run}, {THREADS}, {ROWS_PER_THREAD}>(p);"
     parts = '#include "prologue.cuh"', "\n".join(struct), EntryPoint(NAME, str(THREADS), (call,))
     return Outline((config_struct(kernel),), parts)

@@ -2,7 +2,7 @@
 
 import math
 
-from falchion.codegen.gemm import struct_source
+from falchion.codegen.cpp import struct_source
 from falchion.codegen.params import Member, ParameterBlock, divisor, int32, strided
 from falchion.codegen.program import EntryPoint, Launch, Outline, Program, render
 from falchion.core.quantisation import Quantisation

@@ -19,7 +19,7 @@ _SPREAD_CTAS = 256
 
 
 class _Pairs(Tensor):
-    """The first elements of partial results that each take two."""
+    """Partial results of two elements each. The strides reach the first, and the span covers both."""
 
     @property
     def span(self) -> tuple[int, int]:
@@ -55,7 +55,7 @@ def reduction(
 
 
 def _ways(results: int, terms: int) -> int:
-    """Into how many interleaved sums each result's terms are first gathered."""
+    """How many partial sums a first launch leaves for each result. 1 means that there is no such launch."""
     width = _block_width(results, terms, 32)
     is_long = terms > _MOST_TERMS * THREADS // width and 4 * ceil_div(results, width) <= _SPREAD_CTAS
     return min(_SPREAD_CTAS * 32 // results, terms // _MOST_TERMS) if is_long else 1

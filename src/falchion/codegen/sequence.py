@@ -52,10 +52,8 @@ def generate(lowered: Lowered | LoweredList, config: Config) -> Program:
 
 def prologue_program(prologue: Prologue, target: Target) -> Program:
     """For a prologue whose result is the call's."""
-    launches = _Sequence(Lowered(Problem.of_prologue(prologue), target, [], 0), Config()).prologue_launches(
-        prologue
-    )
-    return Program(tuple(launches), 0, "", ())
+    sequence = _Sequence(Lowered(Problem.of_prologue(prologue), target, [], 0), Config())
+    return Program(tuple(sequence.prologue_launches(prologue)), 0, "", ())
 
 
 @lru_cache(maxsize=256)
@@ -68,18 +66,19 @@ class _Sequence:
         self._lowered, self._config = lowered, config
         self._workspace = Workspace(lowered.workspace_bytes)
         self._notes = list(lowered.notes)
+        # By operand, the prologues that run as kernels of their own.
+        self._passes = dict(zip(lowered.problem.operation.names, lowered.problem.prologues, strict=True))
         self._copies: dict[tuple[Tensor, DType], Tensor] = {}  # An operand that GEMMs share is copied once.
 
     def program(self, main: Gemm) -> Program:
         """`main` is the first GEMM, swapped if the config says so."""
-        lowered, problem = self._lowered, self._lowered.problem
+        lowered = self._lowered
         kernel = kernel_for(main.traits, self._config, lowered.target)
-        passes = dict(zip(problem.operation.names, problem.prologues, strict=True))
-        absorbed = passes.pop(main.a.name) if kernel.runs_prologue else None
+        absorbed = self._passes.pop(main.a.name) if kernel.runs_prologue else None
         if absorbed and absorbed.result.span[1] == self._workspace.used:  # Its result is never stored.
             self._workspace.used = absorbed.result.span[0]
 
-        launches = self._before(passes)
+        launches = self._before()
         first = self._gemm(main, kernel)
         gemms, source = list(first.launches), first.source
         if others := [self._gemm(*self._with_kernel(gemm)) for gemm in lowered.gemms[1:]]:
@@ -88,13 +87,10 @@ class _Sequence:
         return self._finished(launches + gemms, source)
 
     def direct_program(self) -> Program:
-        problem, direct, config = self._lowered.problem, self._lowered.direct, self._config
+        direct, config = self._lowered.direct, self._config
         assert direct and config.tile and config.stages and config.split_k
         kernel = direct_kernel(direct, config.tile, config.stages, self._lowered.target)
-        launches, images = (
-            self._before(dict(zip(problem.operation.names, problem.prologues, strict=True))),
-            [],
-        )
+        launches, images = self._before(), []
         for name, image in direct.images.items():
             why = why_channels_copied(Rows.of(image, image.strides[-2]))
             images.append(self._copy(name, image, image.dtype, why, launches) if why else image)
@@ -107,11 +103,10 @@ class _Sequence:
         return self._finished(launches + own + reductions, own[0].source)
 
     def row_sums_program(self) -> Program:
-        problem, own = self._lowered.problem, sum_rows_launch(self._lowered.main())
-        launches = self._before(dict(zip(problem.operation.names, problem.prologues, strict=True)))
-        return self._finished([*launches, own], own.source)
+        own = sum_rows_launch(self._lowered.main())
+        return self._finished([*self._before(), own], own.source)
 
-    def _before(self, passes: dict[str, Prologue | None]) -> list[Launch]:
+    def _before(self) -> list[Launch]:
         lowered, problem = self._lowered, self._lowered.problem
         launches = self._helpers(problem.copies_before)
         self._notes += [
@@ -120,7 +115,7 @@ class _Sequence:
             else f"an epilogue array of shape {x.shape} is copied: its strides cannot follow a reshape"
             for x, _ in problem.copies_before + problem.copies_after
         ]
-        for name, prologue in passes.items():
+        for name, prologue in self._passes.items():
             if prologue:
                 launches += self.prologue_launches(prologue)
                 self._notes.append(f"{name} is copied: its prologue runs as a pass of its own")

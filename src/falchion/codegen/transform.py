@@ -1,16 +1,16 @@
 """The C++ struct `Transform`: a prologue that runs in the mainloop."""
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
 
+from falchion.codegen.cpp import before_rounding, block, literal, statement
 from falchion.codegen.params import Member, scalar_members, strided
 from falchion.core.dtypes import BF16, F32, I8, INT8, U8, DType
-from falchion.core.graph import Node, table_member
+from falchion.core.graph import Node, ancestors, table_member
 from falchion.core.prologue import Prologue
-from falchion.fusion import cpp_expression
 from falchion.fusion.operations import constant_value
 from falchion.lowering.traits import TransformTraits
 
@@ -39,9 +39,9 @@ def transform_members(prologue: Prologue) -> dict[str, Member]:
 def transform_source(transform: TransformTraits, depth: int) -> str:
     """With its includes. kernels/mainloop/transform.cuh says what the struct is for."""
     found = dequantisation(transform)
-    header, body = "dequantise" if found else "transform", _in_halves if found else _in_general
+    header, body = "dequantise" if found else "transform", _dequantising if found else _general
     includes = [f'#include "mainloop/{name}.cuh"' for name in (header, "windows")]
-    return "\n".join([*includes, "", *_block("struct Transform", body(transform, depth), "};")])
+    return "\n".join([*includes, "", *block("struct Transform", body(transform, depth), "};")])
 
 
 def dequantisation(transform: TransformTraits) -> Dequantisation | None:
@@ -97,35 +97,18 @@ def _limits(dtype: DType) -> tuple[int, int]:
 
 
 def _reads_accum(nodes: Sequence[Node], at: int) -> bool:
-    return any(nodes[position].op == "accum" for position in _needed(nodes, [at]))
-
-
-def _needed(nodes: Sequence[Node], roots: Iterable[int]) -> list[int]:
-    needed = set(roots)
-    for position in reversed(range(len(nodes))):
-        needed.update(nodes[position].args if position in needed else ())
-    return sorted(needed)
-
-
-def _block(head: str, body: Iterable[str], tail: str = "}") -> list[str]:
-    return [f"{head} {{", *(f"  {line}" for line in body), tail]
-
-
-def _statement(nodes: Sequence[Node], position: int, value: str | None) -> str:
-    node = nodes[position]
-    value = value or (f"p.{node.scalar_name}" if node.op == "scalar" else cpp_expression(nodes, node))
-    return f"[[maybe_unused]] const Wide<{node.dtype}> v{position} = {value};"
+    return any(nodes[position].op == "accum" for position in ancestors(nodes, [at]))
 
 
 def _methods(start: list[str], step: list[str], apply: list[str]) -> list[str]:
     return [
-        *_block("FL_DEVICE void start(const Params& p, const Position& at)", start),
-        *_block("FL_DEVICE void step(const Params& p, int k)", step),
-        *_block("FL_DEVICE u32 apply(const Params& p, const Pair& pair, int half, int k) const", apply),
+        *block("FL_DEVICE void start(const Params& p, const Position& at)", start),
+        *block("FL_DEVICE void step(const Params& p, int k)", step),
+        *block("FL_DEVICE u32 apply(const Params& p, const Pair& pair, int half, int k) const", apply),
     ]
 
 
-def _in_halves(transform: TransformTraits, depth: int) -> list[str]:
+def _dequantising(transform: TransformTraits, depth: int) -> list[str]:
     """Each block's zero point and scale are worked out once, by one lane."""
     nodes, found = transform.graph.nodes, dequantisation(transform)
     assert found
@@ -133,14 +116,11 @@ def _in_halves(transform: TransformTraits, depth: int) -> list[str]:
     pair = "WordOfPairs" if transform.nibbles and transform.source.k_major.are_readable else "StoredPair"
     zeros = "none" if found.zero is None else "integers"
     zeros = "floats" if found.zero is not None and nodes[found.zero].dtype is transform.result else zeros
-    flags = f"{transform.nibbles == 'e2m1'}, Zeros::{zeros}, {found.scale is not None}"
-    members = [
-        f"using Pair = {pair};",
-        f"Dequantiser<Pair, {flags.replace('True', 'true').replace('False', 'false')}> dequantiser;",
-    ]
+    flags = f"{literal(transform.nibbles == 'e2m1')}, Zeros::{zeros}, {literal(found.scale is not None)}"
+    members = [f"using Pair = {pair};", f"Dequantiser<Pair, {flags}> dequantiser;"]
     statements = [
-        _statement(nodes, at, f"widen(a_in{nodes[at].detail}.next[i])" if nodes[at].op == "input" else None)
-        for at in _needed(nodes, [at for at in found if at is not None])
+        statement(nodes, at, f"widen(a_in{nodes[at].detail}.next[i])" if nodes[at].op == "input" else None)
+        for at in ancestors(nodes, [at for at in found if at is not None])
     ]
     zero, scale = (default if at is None else f"v{at}" for at, default in zip(found, "01", strict=True))
     factors = f"dequantiser.factors({zero}, {scale})"
@@ -151,17 +131,17 @@ def _in_halves(transform: TransformTraits, depth: int) -> list[str]:
     ]
     members += [f"Window<u32, {span}> factors;"]
     loop = f"for (int i = 0; i < WindowShape<{span}>::held; ++i)"
-    refill = ["FL_UNROLL", *_block(loop, [*statements, f"factors.held[i] = {factors};"])]
+    refill = ["FL_UNROLL", *block(loop, [*statements, f"factors.held[i] = {factors};"])]
     refill += [f"{name}.fetch(p, p.{name}, k);" for name in names]
     return members + _methods(
         [f"{name}.start(p, p.{name}, at);" for name in names],
-        [*_block("if (factors.is_due())", refill), "factors.advance();"],
+        [*block("if (factors.is_due())", refill), "factors.advance();"],
         ["return dequantiser.apply(pair, factors.at(half, k));"],
     )
 
 
-def _in_general(transform: TransformTraits, depth: int) -> list[str]:
-    nodes, result = transform.graph.nodes, transform.graph.results[0].node
+def _general(transform: TransformTraits, depth: int) -> list[str]:
+    nodes = transform.graph.nodes
     names = [f"a_in{i}" for i in range(len(transform.inputs))]
     inputs = zip(names, transform.inputs, transform.spans(depth), strict=True)
     members = [
@@ -184,9 +164,8 @@ def _in_general(transform: TransformTraits, depth: int) -> list[str]:
                 f"codebook{at} = math::take(p.bound.{table_member(node.code)}, hw::lane_index() % 16);"
             )
             value = f"hw::shuffle(+codebook{at}, pair.bits >> 4 * e)"
-        lines.append(_statement(nodes, at, value))
-    if nodes[result].op == "cast" and nodes[result].dtype is transform.result:
-        result = nodes[result].args[0]  # Packing rounds to that type anyway.
-    loop = ["FL_UNROLL", *_block("for (int e = 0; e < 2; ++e)", [*lines, f"both[e] = f32(v{result});"])]
+        lines.append(statement(nodes, at, value))
+    result = before_rounding(nodes, transform.graph.results[0].node, transform.result)
+    loop = ["FL_UNROLL", *block("for (int e = 0; e < 2; ++e)", [*lines, f"both[e] = f32(v{result});"])]
     apply = ["f32 both[2];", *loop, "return hw::pack_halves<Config::A>(both[0], both[1]);"]
     return members + _methods(start, [f"{name}.step(p, p.{name}, k);" for name in names], apply)

@@ -1,6 +1,6 @@
 """An epilogue as data. Unless its columns are folded it holds no size, so one kernel serves every shape."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 
@@ -43,6 +43,15 @@ class Node:
     def scalar_name(self) -> str:
         """A scalar's member of `Params`. A kernel may read one float as both f32 and f64."""
         return f"scalar{self.detail}{'_f64' * (self.dtype is F64)}"
+
+
+def ancestors(nodes: Sequence[Node], roots: Iterable[int], leaves: Sequence[str] = ()) -> list[int]:
+    """The roots and all that they are computed from, in order. It stops at nodes whose op is in `leaves`."""
+    found = set(roots)
+    for position in reversed(range(len(nodes))):
+        if position in found and nodes[position].op not in leaves:
+            found.update(nodes[position].args)
+    return sorted(found)
 
 
 def table_member(name: str) -> str:

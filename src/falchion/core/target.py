@@ -32,6 +32,8 @@ class Target:
 
 # A cluster must lie within one GPC.
 GPC_SMS = 16
+# A tensor map has five axes, and a matrix takes two.
+MAX_TMA_BATCH_AXES = 3
 
 
 def gpcs_among(sm_count: int) -> float:

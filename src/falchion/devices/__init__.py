@@ -79,6 +79,12 @@ def default_device_name() -> str:
         return "cpu"
 
 
+def host_device_name() -> str:
+    """Where a framework's host arrays run. They are never copied to a GPU."""
+    named = os.environ.get("FALCHION_DEVICE", "")
+    return named if named.startswith("emulator") else "cpu"
+
+
 def forget_devices() -> None:
     """Drops the devices, and with them the loaded kernels and what was read of the headers."""
     _open.cache_clear()

@@ -273,10 +273,12 @@ def constant_value(node: Node) -> Array:
 
 
 def cpp_expression(nodes: Sequence[Node], node: Node) -> str:
-    """C++ of type `Wide<node.dtype>` for any node that is computed from others alone: v0, v1 and so on."""
+    """C++ of type `Wide<node.dtype>` for a node that reads only scalars and other nodes: v0, v1 and so on."""
     name, operands = node.dtype.name, [f"v{arg}" for arg in node.args]
     if node.op == "constant":
         return _cpp_constant(node)
+    if node.op == "scalar":
+        return f"p.{node.scalar_name}"
     if node.op == "cast":
         return f"{name}({operands[0]})" if node.detail else f"widen(convert<{name}>({operands[0]}))"
     if node.op == "bitcast":
@@ -308,7 +310,7 @@ def _fused(nodes: Sequence[Node], node: Node, suffix: str) -> str | None:
 
 
 def _gaussian(nodes: Sequence[Node], node: Node) -> str | None:
-    """exp(-c * x * x) in 3 instructions for 10. `expf` would keep bits that rounding the square has lost."""
+    """exp(-c * x * x) in 3 instructions instead of 10. Rounding the square has lost what `expf` would add."""
     if node.op != "exp" or node.dtype is not F32:
         return None
     scale, factors, pending = math.log2(math.e), list[int](), list(node.args)

@@ -10,7 +10,7 @@ import numpy as np
 from falchion.core.dtypes import BOOL, F32, F64, I32, I64, DType
 from falchion.core.errors import ArgumentError
 from falchion.core.fold import Fold
-from falchion.core.graph import Graph, Node, Result
+from falchion.core.graph import Graph, Node, Result, ancestors
 from falchion.core.problem import Copy, Epilogue, Operation, Problem
 from falchion.core.tensor import Tensor, Workspace
 from falchion.fusion.builder import Builder, Read, Refold, Term, too_long
@@ -259,14 +259,11 @@ def _default_type(term: Term, default_out: DType) -> DType:
 
 def pruned(nodes: Sequence[Node], results: Sequence[Result], fold: Fold | None) -> tuple[Graph, list[int]]:
     """The graph of the nodes that the results need, and the former numbers of its inputs."""
-    live = {result.node for result in results}
-    for position in reversed(range(len(nodes))):
-        if position in live:
-            live.update(nodes[position].args)
-    inputs = [node.detail for position, node in enumerate(nodes) if node.op == "input" and position in live]
+    live = ancestors(nodes, [result.node for result in results])
+    inputs = [nodes[position].detail for position in live if nodes[position].op == "input"]
     if len(live) == len(nodes) and inputs == list(range(len(inputs))):
         return Graph(tuple(nodes), tuple(results), fold), inputs
-    moved, numbers = {old: new for new, old in enumerate(sorted(live))}, itertools.count()
+    moved, numbers = {old: new for new, old in enumerate(live)}, itertools.count()
     kept = [
         replace(
             n, args=tuple(moved[arg] for arg in n.args), detail=next(numbers) if n.op == "input" else n.detail

@@ -39,10 +39,8 @@ def _batched(given: Sequence[Any], axes: Sequence[int | None], *, call: Call) ->
 
 def _as_batch_axis(call: Call, arrays: list[Any], is_mapped: list[bool]) -> list[Any] | None:
     ranks = [x.ndim - on for x, on in zip(arrays, is_mapped, strict=True)]
-    if ranks[:2] == [2, 1] and is_mapped[:2] == [
-        False,
-        True,
-    ]:  # w @ x is x @ w.T, whose rows are the samples.
+    # w @ x is x @ w.T, whose rows are the samples.
+    if ranks[:2] == [2, 1] and is_mapped[:2] == [False, True]:
         swapped = replace(call, transposed=(False, not call.transposed[0]))
         return _as_batch_axis(swapped, [arrays[1], arrays[0], *arrays[2:]], [True, False, *is_mapped[2:]])
     are_rows = ranks[:2] == [1, 2] and is_mapped[:2] == [True, False]

@@ -1,7 +1,6 @@
 """The primitive that runs any call. XLA hands its buffers and its stream to a Python callback."""
 
 import functools
-import os
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -16,16 +15,12 @@ from falchion.arrays.base import LOW_BITS
 from falchion.arrays.encoded import swapped
 from falchion.core.dtypes import as_dtype
 from falchion.core.tensor import round_up
+from falchion.devices import host_device_name
 from falchion.ops.arguments import Arguments, read_arguments
 from falchion.ops.dispatch import MAX_PREPARED_CALLS, prepared_call
 from falchion.ops.operator import Operator
 
 _WORKSPACE_ALIGNMENT = 256
-
-
-def _host_device() -> str:
-    named = os.environ.get("FALCHION_DEVICE", "")
-    return named if named.startswith("emulator") else "cpu"
 
 
 @dataclass(frozen=True)
@@ -39,7 +34,7 @@ class Call:
     precision: str | None = None
     # Which operands are read with their last two axes exchanged. XLA would copy them to transpose them.
     transposed: tuple[bool, bool] = (False, False)
-    host_device: str = field(default_factory=_host_device)
+    host_device: str = field(default_factory=host_device_name)
 
     def __repr__(self) -> str:
         return self.operator.name

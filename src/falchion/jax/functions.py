@@ -8,10 +8,11 @@ import jax.numpy as jnp
 import numpy as np
 
 from falchion.core.dtypes import as_dtype
-from falchion.core.errors import ArgumentError, ArgumentTypeError
+from falchion.core.errors import ArgumentTypeError
 from falchion.fusion.recipe import record
 from falchion.fusion.value import Value
 from falchion.jax.calls import Call
+from falchion.ops.arguments import checked_args
 from falchion.ops.conv import Padding, Pair, rules
 from falchion.ops.gemm import MATMUL
 from falchion.ops.grouped import GROUPED_MATMUL
@@ -62,10 +63,7 @@ def conv2d(
 
 
 def _call(operator: Operator, operands: Any, epilogue: Epilogue, args: Args, precision: Any) -> Any:
-    if not isinstance(args := {} if args is None else args, Mapping):
-        raise ArgumentTypeError(f"args is of type {type(args).__name__}; expected a dict of names to values")
-    if epilogue is None and args:
-        raise ArgumentError(f"args has {list(args)}, but there is no epilogue to take them")
+    args = checked_args(epilogue, args)
     if not isinstance(precision, str | None):
         raise ArgumentTypeError(f"precision is {precision!r}; expected None or a name, such as 'tf32'")
     args = {name: x.item() if isinstance(x, np.generic) else x for name, x in args.items()}

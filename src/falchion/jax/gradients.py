@@ -56,10 +56,8 @@ class _Plan(GradientPlan):
         if step.reruns_gemm:
             return call(*[arrays[x] for x in self.operands], *read)
         offsets = [arrays["%offsets"]] if self.gradient.splits_m else []
-        shapes, dtype = (
-            empty_shapes(self.gradient.gemm_shape, offsets),
-            self.gradient.accum_gradient_type.numpy,
-        )
+        shapes = empty_shapes(self.gradient.gemm_shape, offsets)
+        dtype = self.gradient.accum_gradient_type.numpy
         empties = [jnp.zeros_like(arrays["%dy"], dtype, shape) for shape in shapes]
         operator = call.operator if offsets else MATMUL
         return replace(call, operator=operator, precision=None, transposed=(False, False))(

@@ -8,7 +8,7 @@ from falchion.core.blocked import Blocked, Encoding
 from falchion.core.dtypes import F32, FP8
 from falchion.core.problem import MAX_EXTENT, Copy, Epilogue, Matmul, Problem
 from falchion.core.prologue import Prologue
-from falchion.core.target import Target
+from falchion.core.target import MAX_TMA_BATCH_AXES, Target
 from falchion.core.tensor import WORKSPACE, Tensor, Workspace
 from falchion.lowering.axes import merge_axes, with_leading_axis
 from falchion.lowering.folds import why_not_fused
@@ -18,7 +18,6 @@ from falchion.lowering.traits import ScaleBlock
 
 # The depth of one fp8 MMA, and so of the shortest K step.
 FEWEST_K = 32
-MAX_BATCH_AXES = 3
 
 
 def lower_scaled(problem: Problem, target: Target) -> Lowered | None:
@@ -29,7 +28,9 @@ def lower_scaled(problem: Problem, target: Target) -> Lowered | None:
     if not (_suits(first, matmul.a) and _suits(second.transposed(), matmul.b.transposed())):
         return None
     fold = problem.epilogue.graph.fold
-    if (matmul.groups and matmul.groups.axis == "k") or len(matmul.shape) + bool(fold) > 2 + MAX_BATCH_AXES:
+    if (matmul.groups and matmul.groups.axis == "k") or len(matmul.shape) + bool(
+        fold
+    ) > 2 + MAX_TMA_BATCH_AXES:
         return None
 
     # The dequantised operands are never stored, so they need no workspace unless other arrays follow them.
@@ -39,10 +40,8 @@ def lower_scaled(problem: Problem, target: Target) -> Lowered | None:
     a = _operand("a", first, matmul.a.shape, workspace, copies)
     b = _operand("b", second.transposed(), matmul.b.transposed().shape, workspace, copies)
     stored = matmul._replace(a=a.tensor, b=b.tensor.transposed())
-    problem, epilogue = (
-        problem._replace(operation=stored, prologues=(None, None), precision=None),
-        problem.epilogue,
-    )
+    problem = problem._replace(operation=stored, prologues=(None, None), precision=None)
+    epilogue = problem.epilogue
     if fold and why_not_fused(problem):
         return None
     if len(matmul.shape) > 2 and not (matmul.groups or fold):

@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from falchion.arrays import READERS, Form, Kind, Layout, Loan, Reading, stream_handle
@@ -93,3 +94,13 @@ def _by_name(function: Any, operands: tuple[Any, ...], keywords: dict[str, Any])
         ) from None
     bound.apply_defaults()
     return bound.arguments
+
+
+def checked_args(epilogue: Any, args: Any) -> Mapping[str, Any]:
+    """For a front end, which reads `args` before any call does."""
+    args = {} if args is None else args
+    if not isinstance(args, Mapping):
+        raise ArgumentTypeError(f"args is of type {type(args).__name__}; expected a dict of names to values")
+    if epilogue is None and args:
+        raise ArgumentError(f"args has {list(args)}, but there is no epilogue to take them")
+    return args

@@ -168,6 +168,19 @@ def dispatch(
     return launch(signature, epilogue, arrays, pointers, scalars, loans, stream)
 
 
+def run_operator(
+    operator: Operator,
+    arrays: list[Any],
+    device: Any,
+    stream: Any = None,
+    *,
+    dtype: Any = None,
+    args: Any = None,
+) -> Any:
+    """For those that are no GEMM, and so take no `out`, epilogue, precision or config."""
+    return dispatch(operator, arrays, None, dtype, None, args, None, None, device, stream)
+
+
 def launch(
     signature: tuple[Any, ...],
     epilogue: Any,

@@ -118,9 +118,8 @@ class _DequantizeRequest(Request):
             raise ArgumentTypeError(f"dtype is {dtype.numpy}; expected a float type of at least 16 bits")
         values = self.tensors[0]
         _check_extents("the scaled operand", values.shape)
-        other = Tensor(
-            0, dtype, (), ()
-        )  # The values are dequantised as they would be beside such an operand.
+        # The values are dequantised as they would be beside an operand of this type.
+        other = Tensor(0, dtype, (), ())
         self.hooks = Tracing(None, [values, other], self._arguments())
         return [_output(values.shape, dtype)], True
 

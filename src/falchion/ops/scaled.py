@@ -9,7 +9,7 @@ from falchion.core.problem import MAX_EXTENT
 from falchion.core.quantisation import format_of
 from falchion.fusion.shaping import integers
 from falchion.ops.composite import Composite
-from falchion.ops.dispatch import dispatch
+from falchion.ops.dispatch import run_operator
 from falchion.ops.quantisation import DEQUANTIZE, Quantize
 
 
@@ -70,7 +70,7 @@ class Scaled(Composite):
         """The array that it reads as."""
         values, parts = self.split()
         args = {f"a.{name}": x for name, x in parts.items()}
-        return dispatch(DEQUANTIZE, [values], None, dtype, None, args, None, None, device, stream)
+        return run_operator(DEQUANTIZE, [values], device, stream, dtype=dtype, args=args)
 
     def __repr__(self) -> str:
         return f"Scaled(shape={self.shape}, block={self.block})"
@@ -114,7 +114,7 @@ def quantize(
     """
     form, extents = format_of(dtype), block_of(block, "quantize")
     operator = Quantize(form.name, extents)
-    values, scales, *zeros = dispatch(operator, [x], None, None, None, None, None, None, device, stream)
+    values, scales, *zeros = run_operator(operator, [x], device, stream)
     values = packed(values, form.name, -1) if form.packing == 2 else values
     return Scaled(
         values, scales, (min(extents), max(extents)), zeros[0] if zeros else None, operator.is_turned

@@ -69,6 +69,12 @@ def activated(z: Any, activation: str | None) -> Any:
     return value_and_slope(z, activation)[0]
 
 
+def gated_gradients(dhidden: Any, gate: Any, up: Any, activation: str | None) -> tuple[Any, Any, Any]:
+    """For `hidden = activation(gate) * up`: the gradients of gate and up, and hidden itself."""
+    value, slope = value_and_slope(gate, activation)
+    return dhidden * up * slope, dhidden * value, value * up
+
+
 def activated_by_torch(z: Any, activation: str | None) -> Any:
     if activation == "gelu_tanh":
         return F.gelu(z, approximate="tanh")

@@ -45,8 +45,9 @@ def awq_nibbles(words: Tensor) -> Tensor:
 def implied_group(inputs: int, groups: int) -> int:
     """Without `g_idx`, GPTQ's groups divide the inputs, or are a power of two and end in a short one."""
     length = ceil_div(inputs, groups)
-    even, power = [length] * (inputs % groups == 0), 1 << (length - 1).bit_length()
-    lengths = {*even, *[power] * (groups > 1 and ceil_div(inputs, power) == groups)}
+    lengths, power = {length} if inputs % groups == 0 else set(), 1 << (length - 1).bit_length()
+    if groups > 1 and ceil_div(inputs, power) == groups:
+        lengths.add(power)
     if len(lengths) != 1:
         raise ArgumentError(
             f"the shapes do not tell how {inputs} inputs form {groups} groups; "
@@ -58,7 +59,7 @@ def implied_group(inputs: int, groups: int) -> int:
 def sorted_by_group(g_idx: Any, inputs: int, groups: int) -> tuple[Tensor | None, int]:
     """The inputs in the order of their groups, or None if they are already, and the length of a group.
 
-    If groups differ in length, the number `inputs` pads them.
+    If groups differ in length, they are padded with the index `inputs`, which reads as zero.
     """
     if not isinstance(g_idx, Tensor) or g_idx.dtype not in (torch.int32, torch.int64):
         raise ArgumentTypeError(

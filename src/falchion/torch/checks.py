@@ -3,9 +3,12 @@
 from collections.abc import Sequence
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from falchion.core.errors import ArgumentError, ArgumentTypeError
+
+INTEGER_TYPES = (torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8)
 
 
 def check_device(a: Tensor, b: Tensor, names: tuple[str, str]) -> None:

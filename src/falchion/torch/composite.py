@@ -7,8 +7,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from falchion.arrays.encoded import Encoded
+from falchion.arrays.encoded import bare
 from falchion.core.errors import ArgumentTypeError
+from falchion.fusion import functions as fl
+from falchion.ops.arguments import checked_args
 from falchion.ops.composite import PARTS, scaling_of, split_operands
 from falchion.ops.gathered import GatheredRows, with_rows
 from falchion.torch.checks import check_device
@@ -21,10 +23,6 @@ from falchion.torch.sorting import sort_by_key
 from falchion.torch.stored_calls import SCHEMA, call_text, run_fused, site_of
 
 _FROZEN = "the parts of a scaled operand, and an fp8 operand, have no gradient; expected requires_grad=False"
-
-
-def _identity(accum: Any) -> Any:
-    return accum
 
 
 def _autocast(x: Any) -> Any:
@@ -41,12 +39,13 @@ def call_composite(
     bias: Tensor | None,
     activation: str | None,
     epilogue: Any,
-    args: Mapping[str, Any],
+    args: Mapping[str, Any] | None,
 ) -> Any:
     """`given` are the operands and any offsets. One operand or both are `Composite`."""
+    args, function = checked_args(epilogue, args), fl.identity if epilogue is None else epilogue
     operands = [_autocast(x) for x in given]
     parts = split_operands(operands, {})
-    arrays: list[Any] = [x.array if isinstance(x, Encoded) else x for x in (*operands, *parts.values())]
+    arrays = [bare(x) for x in (*operands, *parts.values())]
     for name, x in zip(("a", "b", "offsets")[: len(operands)] + tuple(parts), arrays, strict=True):
         if not isinstance(x, Tensor):
             raise ArgumentTypeError(f"{name} is a {type(x).__name__}; expected a torch tensor")
@@ -54,25 +53,22 @@ def call_composite(
             check_device(arrays[0], x, ("a", name))
     tensors = [x for x in (*arrays, bias, *args.values()) if isinstance(x, Tensor)]
     if not (torch.is_grad_enabled() and any(x.requires_grad for x in tensors)):
-        function = _identity if epilogue is None else epilogue
         return call_fused(operation, operands, function, {**args, **parts}, {}, (), bias, activation)
 
-    is_last = epilogue is None and activation is None
-    keywords = {} if is_last or arrays[0].itemsize > 2 else {"out_dtype": "f32"}
+    is_gemm_alone = epilogue is None and activation is None
+    keywords = {} if is_gemm_alone or arrays[0].itemsize > 2 else {"out_dtype": "f32"}
     product = call_fused(
-        operation, operands, _identity, parts, keywords, (), bias, operator=COMPOSITE_PRODUCT
+        operation, operands, fl.identity, parts, keywords, (), bias, operator=COMPOSITE_PRODUCT
     )
-    if is_last:
+    if is_gemm_alone:
         return product
     # The rest is the epilogue of a GEMM with K = 0, whose gradient is derived.
     floats = [x.dtype for x in arrays[:2] if x.itemsize > 1]
     dtype, (a, b) = floats[0] if floats else torch.bfloat16, [x.shape for x in given[:2]]
     shapes = (*a[:-1], 0), (*b[:-2], 0, b[-1]) if len(b) > 1 else (0,)
     empty = [product.new_empty(shape, dtype=dtype) for shape in shapes]
-    function = _identity if epilogue is None else epilogue
-    offsets = [
-        ends * 0 if len(b) == 2 else ends for ends in operands[2:]
-    ]  # No K is left for groups to split.
+    # If groups split K, they are now all empty.
+    offsets = [ends * 0 if len(b) == 2 else ends for ends in operands[2:]]
     return call_fused(operation, [*empty, *offsets], function, args, {}, (), product, activation)
 
 
@@ -100,11 +96,11 @@ class _Product(torch.autograd.Function):
         a, b = with_rows((given["a"], given["b"]), given["args"])
 
         def run(name: str, *operands: Any) -> Any:
-            return _plain(name, *operands, *invocation.operands[2:])
+            return _gemm(name, *operands, *invocation.operands[2:])
 
         def gradient(name: str, shape: Sequence[int], dtype: torch.dtype) -> Any:
-            if refusal:
-                return REFUSE(dy, shape, refusal)
+            if is_refused:
+                return REFUSE(dy, shape, _FROZEN)
             if name not in ("a", "b"):
                 return dy.sum_to_size(shape).to(dtype)
             side, own, other = (0, a, b) if name == "a" else (1, b, a)
@@ -116,11 +112,11 @@ class _Product(torch.autograd.Function):
             return _sums_by_row(dense.mT if own.is_transposed else dense, own.rows, shape[0])
 
         wanted = list(zip(names, ctx.forms, ctx.needs_input_grad[1:], strict=True))
-        refusal = _FROZEN * any(on and (name in PARTS or form[1].itemsize == 1) for name, form, on in wanted)
+        is_refused = any(on and (name in PARTS or form[1].itemsize == 1) for name, form, on in wanted)
         return None, *[gradient(name, *form) if is_wanted else None for name, form, is_wanted in wanted]
 
 
-def _plain(operation: str, *given: Any) -> Any:
+def _gemm(operation: str, *given: Any) -> Any:
     operands = list(given)
     parts = split_operands(operands, {})
     return FUSED([*operands, *parts.values()], [], [], [], [], call_text(operation, tuple(parts), {}))[0]
@@ -132,7 +128,7 @@ def _sums_by_row(values: Tensor, rows: Tensor, count: int) -> Any:
         return values[:0]
     order, _, _, ends = sort_by_key(rows[:, None], rows[:, None], count)
     ones = values.new_ones(1, 1).expand(1, order.shape[0])
-    return _plain("grouped_matmul", ones, GatheredRows(values, order), ends).squeeze(1)
+    return _gemm("grouped_matmul", ones, GatheredRows(values, order), ends).squeeze(1)
 
 
 COMPOSITE_PRODUCT = define(

@@ -6,21 +6,13 @@ from torch import Tensor
 
 from falchion.core.errors import ArgumentError
 from falchion.fusion import functions as fl
-from falchion.fusion.parameters import call_by_name
 from falchion.fusion.shaping import integers
 from falchion.ops.conv import Pair
 from falchion.ops.conv_transpose import ConvTranspose2dRules
 from falchion.torch.activations import check_activation
+from falchion.torch.calls import Args, Epilogue, call_convolution, check_tensors, fx_node, on_reshaped
 from falchion.torch.checks import check_layer
-from falchion.torch.functional import (
-    Args,
-    Epilogue,
-    _check_tensors,
-    _custom,
-    _for_one_image,
-    _fx_node,
-    conv2d,
-)
+from falchion.torch.functional import conv2d
 from falchion.torch.registry import autocast
 
 
@@ -41,16 +33,16 @@ def conv1d(
 
     `padding` may also be a pair, (before, after), as a causal convolution needs.
     """
-    if tracer := _check_tensors({"x": x, "weight": weight, "bias": bias}, ("bias",)):
+    if tracer := check_tensors({"x": x, "weight": weight, "bias": bias}, ("bias",)):
         given = x, weight, bias, stride, padding, dilation, groups, activation
-        return _fx_node(tracer, conv1d, given, epilogue, args)
+        return fx_node(tracer, conv1d, given, epilogue, args)
     if isinstance(padding, str) and padding not in ("same", "valid"):
         raise ArgumentError(
             f"padding is {padding!r}; expected 'same', 'valid', an integer or (before, after)"
         )
-    sides = padding if isinstance(padding, str) else (0, _read(padding, "padding", 0, 2))
-    (stride,), (dilation,) = _read(stride, "stride", 1), _read(dilation, "dilation", 1)
-    if expected := _misfit(x, weight, sides, dilation, groups):
+    sides = padding if isinstance(padding, str) else (0, _read_integers(padding, "padding", 0, 2))
+    (stride,), (dilation,) = _read_integers(stride, "stride", 1), _read_integers(dilation, "dilation", 1)
+    if expected := _expected_shapes(x, weight, sides, dilation, groups):
         shapes = f"x has shape {tuple(x.shape)} and weight has shape {tuple(weight.shape)}"
         raise ArgumentError(f"{shapes}; expected {expected}")
     geometry = (1, stride), sides, (1, dilation), groups
@@ -63,8 +55,8 @@ def conv1d(
     return conv2d(images, weight[:, :, None], bias, *geometry, activation, epilogue=epilogue, args=args)
 
 
-def _misfit(x: Tensor, weight: Tensor, sides: Any, dilation: int, groups: Any) -> str | None:
-    """What conv1d expects of these shapes. `conv2d` would describe images."""
+def _expected_shapes(x: Tensor, weight: Tensor, sides: Any, dilation: int, groups: Any) -> str | None:
+    """What was expected, if the shapes do not fit. The messages of `conv2d` would speak of images."""
     if x.dim() not in (2, 3) or weight.dim() != 3:
         return "(batch, channels, length) or (channels, length), and (filters, channels, taps)"
     if isinstance(groups, int) and groups > 0 and x.shape[-2] != groups * weight.shape[1]:
@@ -75,7 +67,7 @@ def _misfit(x: Tensor, weight: Tensor, sides: Any, dilation: int, groups: Any) -
     return None
 
 
-def _read(given: Any, name: str, least: int, most_values: int = 1) -> tuple[int, ...]:
+def _read_integers(given: Any, name: str, least: int, most_values: int = 1) -> tuple[int, ...]:
     values = integers(given, name)
     if not 1 <= len(values) <= most_values or min(values) < least:
         count = "one integer or two" if most_values == 2 else "one integer"
@@ -93,11 +85,8 @@ def _for_sequences(epilogue: Any, leading: tuple[int, ...], vectors: tuple[str, 
 
     def without_height(accum: Any, /, **args: Any) -> Any:
         length = accum.shape[-1] if 0 in leading else -1
-        results = call_by_name(epilogue, fl.reshape(accum, (*leading, length)), args)
-        for result in results if isinstance(results, (tuple, list)) else [results]:
-            accum.tape.operand(result)  # Under torch.compile, an index is recorded only once it is used.
-        if any(step[0] == "index" for step in accum.tape.steps):
-            raise ArgumentError("the epilogue of conv1d uses fl.index; expected the indices in args")
+        refusal = "the epilogue of conv1d uses fl.index; expected the indices in args"
+        results = on_reshaped(epilogue, accum, (*leading, length), args, refusal)
         tables = [step[1][0] for step in accum.tape.steps if step[0] == "take"]
         for name in vectors:
             if args[name].name not in tables:
@@ -126,21 +115,16 @@ def conv_transpose2d(
 ) -> Any:
     """`torch.nn.functional.conv_transpose2d`, and then an activation and an epilogue as in `linear`."""
     check_activation(activation)
-    if tracer := _check_tensors({"x": x, "weight": weight, "bias": bias}, ("bias",)):
+    if tracer := check_tensors({"x": x, "weight": weight, "bias": bias}, ("bias",)):
         given = x, weight, bias, stride, padding, output_padding, groups, dilation, activation
-        return _fx_node(tracer, conv_transpose2d, given, epilogue, args)
+        return fx_node(tracer, conv_transpose2d, given, epilogue, args)
     keywords = ConvTranspose2dRules(stride, padding, dilation, groups, "NCHW", output_padding).keywords
     x, weight, bias = autocast(x, weight, bias)
     check_layer(x, weight, bias, weight.shape[1] * keywords["groups"] if weight.dim() > 1 else None)
-    bias = None if bias is None else bias[:, None, None]
     if epilogue is None and not args:
         images = x[None] if x.dim() == 3 else x
-        y = _custom("conv_transpose2d", (images, weight), bias, activation, _unchanged, None, keywords)
+        y = call_convolution(
+            "conv_transpose2d", images, weight, bias, activation, fl.identity, None, keywords
+        )
         return y[0] if x.dim() == 3 else y
-    if x.dim() == 3 and callable(epilogue):
-        x, epilogue = x[None], _for_one_image(epilogue)
-    return _custom("conv_transpose2d", (x, weight), bias, activation, epilogue, args, keywords)
-
-
-def _unchanged(accum: Any) -> Any:
-    return accum
+    return call_convolution("conv_transpose2d", x, weight, bias, activation, epilogue, args, keywords)

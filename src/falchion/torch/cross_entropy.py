@@ -18,9 +18,9 @@ from falchion.core.errors import ArgumentError, ArgumentTypeError
 from falchion.core.problem import MAX_EXTENT
 from falchion.core.tensor import ceil_div, round_up
 from falchion.fusion import functions as fl
-from falchion.ops.gemm import matmul
-from falchion.torch.checks import check_device, check_linear
-from falchion.torch.functional import _check_tensors, _fx_node
+from falchion.ops.gemm import as_matrix, matmul
+from falchion.torch.calls import check_tensors, fx_node
+from falchion.torch.checks import INTEGER_TYPES, check_device, check_linear
 from falchion.torch.gradients import check_first_order
 from falchion.torch.registry import define
 from falchion.torch.sites import allows_tf32, device_of
@@ -57,8 +57,8 @@ def linear_cross_entropy(
     if softcap is not None and not (isinstance(softcap, numbers.Real) and 0 < softcap < math.inf):
         raise ArgumentError(f"softcap is {softcap!r}; expected None or a positive number")
     given = x, weight, bias, target, int(ignore_index), reduction, float(label_smoothing), float(softcap or 0)
-    if tracer := _check_tensors({"x": x, "weight": weight, "target": target, "bias": bias}, ("bias",)):
-        return _fx_node(tracer, LINEAR_CROSS_ENTROPY, given)
+    if tracer := check_tensors({"x": x, "weight": weight, "target": target, "bias": bias}, ("bias",)):
+        return fx_node(tracer, LINEAR_CROSS_ENTROPY, given)
     return LINEAR_CROSS_ENTROPY(*given)
 
 
@@ -181,7 +181,7 @@ BY_CHUNKS = define(
 def _check(x: Tensor, weight: Tensor, bias: Any, target: Tensor) -> None:
     check_linear(x, weight, bias)
     check_device(x, target, ("x", "target"))
-    if target.dtype not in (torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8):
+    if target.dtype not in INTEGER_TYPES:
         raise ArgumentTypeError(f"target has type {target.dtype}; expected class indices, as integers")
     if x.itemsize == 1:
         raise ArgumentTypeError(f"x has type {x.dtype}; expected a type of 16 bits or more")
@@ -220,7 +220,7 @@ class _Call(NamedTuple):
         scale = torch.where(counts, (ones if dloss is None else ones * dloss) / divisor, 0)
         with torch._C._AutoDispatchBelowAutograd():
             losses, dx, dweight, dbias, dlogits = BY_CHUNKS(
-                _rows(x), weight, bias, classes.flatten(), scale.flatten(), wanted, defers, *options
+                as_matrix(x), weight, bias, classes.flatten(), scale.flatten(), wanted, defers, *options
             )
         losses = torch.where(counts, losses.view(target.shape) * ones, 0)
         gradients = (
@@ -235,23 +235,23 @@ class _LinearCrossEntropy(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, *given: Any) -> Any:
         call = _Call(*given)
-        # The gradients wait if each token gets its own factor, or if f16 needs the loss's scale first.
+        # Gradients are left to backward if each token has its own dloss, or if f16 needs loss scaling.
         is_early = call.reduction != "none" and call.x.dtype is not torch.float16
         wanted = [is_early and on for on in ctx.needs_input_grad[:3]]
         # The last chunk's GEMM can scale the weight's gradient, which saves a pass over it.
-        defers = wanted[1] and _is_real(call.x) and call.x.numel() > 0
+        defers = wanted[1] and _is_eager(call.x) and call.x.numel() > 0
         loss, gradients, dlogits = call.run(wanted, defers=defers)
         ctx.save_for_backward(call.x, call.weight, call.bias, call.target)
         ctx.options, ctx.early, ctx.deferred = given[4:], gradients if is_early else None, None
         if defers:
-            x = _rows(call.x)
+            x = as_matrix(call.x)
             ctx.deferred = dlogits, x[-len(dlogits) :].clone(), len(dlogits) == len(x)
         return loss
 
     @staticmethod
     def backward(ctx: Any, dloss: Any) -> Any:
         check_first_order("linear_cross_entropy")
-        # Early gradients are given away, so a second backward pass computes them again.
+        # The forward pass's gradients are scaled in place, so a second backward pass recomputes them.
         early, deferred, ctx.early, ctx.deferred = ctx.early, ctx.deferred, None, None
         if not early:
             _, gradients, _ = _Call(*ctx.saved_tensors, *ctx.options).run(ctx.needs_input_grad[:3], dloss)
@@ -264,11 +264,7 @@ class _LinearCrossEntropy(torch.autograd.Function):
         return *gradients, None, None, None, None, None
 
 
-def _rows(x: Tensor) -> Tensor:
-    return x[None].flatten(0, -2)
-
-
-def _is_real(x: Tensor) -> bool:
+def _is_eager(x: Tensor) -> bool:
     """Whether a plain call may take it, since no tracer or FLOP counter waits for an operator."""
     return type(x) in (Tensor, torch.nn.Parameter) and not (x.is_meta or torch._C._len_torch_dispatch_stack())
 
@@ -277,9 +273,9 @@ def _scaled(gradient: Any, factor: Tensor) -> Any:
     """`mul_` would round the factor to the gradient's type."""
     if gradient is None:
         return None
-    if not _is_real(gradient):
+    if not _is_eager(gradient):
         return (gradient.to(factor.dtype) * factor).to(gradient.dtype)
-    _elementwise(_rows(gradient), lambda _, z, factor: (z * factor,), factor=factor)
+    _elementwise(as_matrix(gradient), lambda _, z, factor: (z * factor,), factor=factor)
     return gradient
 
 

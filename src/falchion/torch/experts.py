@@ -14,8 +14,8 @@ from falchion.core.problem import MAX_EXTENT
 from falchion.fusion import functions as fl
 from falchion.ops.gathered import gathered
 from falchion.ops.scaled import Scaled
-from falchion.torch.activations import activated, check_activation, value_and_slope
-from falchion.torch.checks import check_device
+from falchion.torch.activations import activated, check_activation, gated_gradients
+from falchion.torch.checks import INTEGER_TYPES, check_device
 from falchion.torch.functional import grouped_matmul, matmul
 from falchion.torch.gradients import check_first_order
 from falchion.torch.registry import autocast
@@ -48,9 +48,8 @@ def moe(
     if torch.is_grad_enabled() and any(isinstance(t, Tensor) and t.requires_grad for t in given):
         y: Tensor = _Layer.apply(*given, experts, activation)  # type: ignore[no-untyped-call]
     else:
-        y, _ = _forward(
-            x, w_gate_up, w_down, sort_by_key(experts, weights, w_down.shape[0]), activation, False
-        )
+        routes = sort_by_key(experts, weights, w_down.shape[0])
+        y, _ = _forward(x, w_gate_up, w_down, routes, activation, keeps_z=False)
     return y.squeeze(1)  # Inside a Function, a view could not be modified in place.
 
 
@@ -88,7 +87,7 @@ class _Layer(torch.autograd.Function):
         ctx: Any, x: Tensor, w_gate_up: Any, w_down: Any, weights: Tensor, experts: Tensor, activation: Any
     ) -> Tensor:
         routes = sort_by_key(experts, weights, w_down.shape[0])
-        y, z = _forward(x, w_gate_up, w_down, routes, activation, True)
+        y, z = _forward(x, w_gate_up, w_down, routes, activation, keeps_z=True)
         ctx.activation = activation
         ctx.scaled = [w if isinstance(w, Scaled) else None for w in (w_gate_up, w_down)]
         dense = [None if isinstance(w, Scaled) else w for w in (w_gate_up, w_down)]
@@ -105,10 +104,8 @@ class _Layer(torch.autograd.Function):
         def before_gate(zero: Any, dh: Any, z: Any, weights: Any) -> Any:
             """The gradients of z and of the router's weights, and h again for that of w_down."""
             dh, (gate, up) = zero + dh, fl.split(z, 2, -1)
-            value, slope = value_and_slope(gate, activation)
-            h, weighted = value * up, dh * weights
-            dz = fl.concatenate([weighted * up * slope, weighted * value], -1)
-            return dz, fl.sum(dh * h, -1), *[h * weights] * wanted[2]
+            dgate, dup, h = gated_gradients(dh * weights, gate, up, activation)
+            return fl.concatenate([dgate, dup], -1), fl.sum(dh * h, -1), *[h * weights] * wanted[2]
 
         # A strided dy is copied before the gather, which makes it k times larger.
         picked = gathered(dy.squeeze(1).contiguous(), tokens)
@@ -130,7 +127,7 @@ def _check_kinds(x: Any, w_gate_up: Any, w_down: Any, experts: Any, weights: Any
             check_device(x, t, ("x", name))
         elif not (isinstance(t, Scaled) and name.startswith("w_")):
             raise ArgumentTypeError(f"{name} is a {type(t).__name__}; expected a torch tensor")
-    if experts.dtype not in (torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8):
+    if experts.dtype not in INTEGER_TYPES:
         raise ArgumentTypeError(f"experts has type {experts.dtype}; expected integers")
     for name in ("x", "weights"):
         if not given[name].is_floating_point() or given[name].dtype.itemsize < 2:
@@ -150,12 +147,8 @@ def _check_layer(x: Tensor, w_gate_up: Any, w_down: Any, experts: Tensor, weight
             f"x has shape {tuple(x.shape)}, w_gate_up {first} and w_down {second}; "
             "expected (T, H), (E, 2F, H) and (E, H, F), with E and F at least 1"
         )
-    if (
-        experts.dim() != 2
-        or experts.shape != weights.shape
-        or experts.shape[0] != x.shape[0]
-        or not experts.shape[1]
-    ):
+    has_choices = experts.dim() == 2 and experts.shape[0] == x.shape[0] and experts.shape[1] > 0
+    if not has_choices or experts.shape != weights.shape:
         raise ArgumentError(
             f"experts has shape {tuple(experts.shape)} and weights {tuple(weights.shape)}; "
             f"expected ({x.shape[0]}, k) for both, with at least one choice for each token of x"

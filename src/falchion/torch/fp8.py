@@ -17,7 +17,7 @@ from falchion.fusion import functions as fl
 from falchion.ops.composite import split_operands
 from falchion.ops.gemm import as_matrix
 from falchion.ops.scaled import Scaled
-from falchion.torch.activations import value_and_slope
+from falchion.torch.activations import activated, gated_gradients, value_and_slope
 from falchion.torch.checks import check_device
 from falchion.torch.gradients import ACTIVATION_BACKWARD, check_first_order
 from falchion.torch.quantisation_ops import QUANTIZE
@@ -48,6 +48,7 @@ def checked_input(x: Tensor, **parameters: Any) -> Any:
 
 
 def _rows(x: Tensor, height: int = 1) -> Scaled:
+    """Quantised in blocks of `height` rows by 128 columns."""
     values, scales = QUANTIZE(x.detach(), "e4m3", (height, BLOCK))
     return Scaled(values, scales, (height, BLOCK), None)
 
@@ -67,8 +68,8 @@ def _weight_gradient(dz: Tensor, values: Any, scales: Any, weight: Tensor) -> An
     return _gemm(_rows(dz.T), Scaled(values, scales, (BLOCK, BLOCK), None), weight.dtype)[0]
 
 
-def _quantised(value: Any, n: int) -> tuple[Any, Any]:
-    """In an epilogue. The scales are transposed, as the next mainloop reads them fastest."""
+def _quantised_in_epilogue(value: Any, n: int) -> tuple[Any, Any]:
+    """The values and the scales. Those are transposed, as the next mainloop reads them fastest."""
     runs = fl.reshape(value, (-1, n // BLOCK, BLOCK))
     scales = fl.maximum(fl.max(fl.abs(runs), -1, keepdims=True) * (1 / _LARGEST), 2.0**-126)
     values = fl.reshape(runs * (1 / scales), (-1, n))
@@ -91,7 +92,7 @@ def _gemm(
     def whole(accum: Any, /, **values: Any) -> Any:
         results = epilogue(accum, **values)
         stored = [x.astype(name) for x in results[: len(results) - fused]]
-        return (*stored, *[part for x in results[len(stored) :] for part in _quantised(x, n)])
+        return (*stored, *[part for x in results[len(stored) :] for part in _quantised_in_epilogue(x, n)])
 
     results = list(call_fused("matmul", operands, whole, split_operands(operands, args), {}, bias=bias))
     first = len(results) - quantises - fused
@@ -167,7 +168,7 @@ class _Mlp(torch.autograd.Function):
 
 
 class _GatedMlp(torch.autograd.Function):
-    """As in 16 bits, the backward epilogue computes the hidden values again."""
+    """As in gated.py, the backward epilogue recomputes the hidden values."""
 
     @staticmethod
     def forward(
@@ -177,7 +178,7 @@ class _GatedMlp(torch.autograd.Function):
         keeps_up = any(needs)
 
         def epilogue(up: Any, gate: Any) -> Any:
-            return [up] * keeps_up + [value_and_slope(gate, activation)[0] * up]
+            return [up] * keeps_up + [activated(gate, activation) * up]
 
         (gate,) = _gemm(rows, _weights(w_gate), x.dtype)
         *up, hidden = _gemm(rows, _weights(w_up), x.dtype, epilogue, 1, gate=gate)
@@ -192,8 +193,7 @@ class _GatedMlp(torch.autograd.Function):
         for_x, for_gate, for_up, for_down = ctx.needs_input_grad[:4]
 
         def epilogue(dhidden: Any, gate: Any, up: Any) -> Any:
-            value, slope = value_and_slope(gate, activation)
-            return [dhidden * up * slope, dhidden * value] + [value * up] * for_down
+            return gated_gradients(dhidden, gate, up, activation)[: 3 if for_down else 2]
 
         # Quantising here too would take seven outputs, whose staging leaves room only for small tiles.
         dgate, dup, *hidden = _gemm(_rows(dy), _weights(w_down.T), dy.dtype, epilogue, gate=gate, up=up)
@@ -204,14 +204,8 @@ class _GatedMlp(torch.autograd.Function):
             (dx,) = _gemm(_rows(dgate), _weights(w_gate.T), dy.dtype)
             (dx,) = _gemm(_rows(dup), _weights(w_up.T), dy.dtype, _plus, earlier=dx)
         dw_gate = _weight_gradient(dgate, values, scales, w_gate) if for_gate else None
-        return (
-            dx,
-            dw_gate,
-            _weight_gradient(dup, values, scales, w_up) if for_up else None,
-            dw_down,
-            None,
-            None,
-        )
+        dw_up = _weight_gradient(dup, values, scales, w_up) if for_up else None
+        return dx, dw_gate, dw_up, dw_down, None, None
 
 
 def _plus(accum: Any, earlier: Any) -> Any:

@@ -7,12 +7,19 @@ from torch import Tensor
 
 from falchion.core.errors import ArgumentError, ArgumentTypeError
 from falchion.fusion import functions as fl
+from falchion.ops.gemm import as_matrix
 from falchion.torch import fp8
-from falchion.torch.activations import activated, activated_by_torch, check_activation, value_and_slope
+from falchion.torch.activations import (
+    activated,
+    activated_by_torch,
+    check_activation,
+    gated_gradients,
+)
+from falchion.torch.calls import check_tensors, fx_node
 from falchion.torch.checks import check_device
-from falchion.torch.functional import _check_tensors, _fx_node, linear, matmul
+from falchion.torch.functional import linear, matmul
 from falchion.torch.gradients import check_first_order, kept
-from falchion.torch.modules import Linear, _is_plain
+from falchion.torch.modules import Linear, is_plain_linear
 from falchion.torch.registry import autocast
 
 # From this many tokens for each of x's columns, it pays to copy w_gate and w_up into one matrix.
@@ -30,8 +37,8 @@ def gated_mlp(
 ) -> Any:
     """`(activation(x @ w_gate.T) * (x @ w_up.T)) @ w_down.T`: SwiGLU by default, and GEGLU with "gelu"."""
     check_activation(activation)
-    if tracer := _check_tensors({"x": x, "w_gate": w_gate, "w_up": w_up, "w_down": w_down}):
-        return _fx_node(tracer, gated_mlp, (x, w_gate, w_up, w_down, activation), precision=precision)
+    if tracer := check_tensors({"x": x, "w_gate": w_gate, "w_up": w_up, "w_down": w_down}):
+        return fx_node(tracer, gated_mlp, (x, w_gate, w_up, w_down, activation), precision=precision)
     if fp8.is_fp8(precision):
         x = fp8.checked_input(x, w_gate=w_gate, w_up=w_up, w_down=w_down)
         _check_shapes(x, w_gate, w_up, w_down)
@@ -102,9 +109,9 @@ class _GatedMlp(torch.autograd.Function):
         activation, inner, dx = ctx.activation, w_up.shape[0], None
 
         def epilogue(dhidden: Any, gate: Any, up: Any) -> Any:
-            value, slope = value_and_slope(gate, activation)
-            dboth = fl.concatenate([dhidden * up * slope, dhidden * value], -1)
-            return (dboth, value * up) if for_down else (dboth,)
+            dgate, dup, hidden = gated_gradients(dhidden, gate, up, activation)
+            dboth = fl.concatenate([dgate, dup], -1)
+            return (dboth, hidden) if for_down else (dboth,)
 
         results = matmul(dy, w_down, epilogue=epilogue, args={"gate": gate, "up": up})
         dboth, dw_down = results[0], _weight_gradient(dy, results[1]) if for_down else None
@@ -122,7 +129,7 @@ class _GatedMlp(torch.autograd.Function):
 
 
 def _weight_gradient(dy: Tensor, x: Tensor) -> Any:
-    return matmul(dy[None].flatten(0, -2).T, x[None].flatten(0, -2))
+    return matmul(as_matrix(dy).T, as_matrix(x))
 
 
 class GatedMLP(torch.nn.Module):
@@ -150,7 +157,7 @@ class GatedMLP(torch.nn.Module):
 
     def forward(self, input: Tensor) -> Any:
         gate, up, down = layers = self.gate_proj, self.up_proj, self.down_proj
-        are_plain = all(_is_plain(x) and x.bias is None and x.activation is None for x in layers)
+        are_plain = all(is_plain_linear(x) and x.bias is None and x.activation is None for x in layers)
         if are_plain and gate.precision == up.precision == down.precision:
             return gated_mlp(
                 input, gate.weight, up.weight, down.weight, self.activation, precision=up.precision

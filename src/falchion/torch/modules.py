@@ -86,10 +86,10 @@ class MLP(torch.nn.Module):
     def forward(self, input: Tensor) -> Any:
         first, second = self.fc1, self.fc2
         own = getattr(first, "activation", None)  # If fc1 has been given one, it replaces the MLP's.
-        if not _is_plain(first):
+        if not is_plain_linear(first):
             return second(first(input) if own else activated_by_torch(first(input), self.activation))
         activation, precision = own or self.activation, first.precision
-        if _is_plain(second) and second.activation is None and second.precision == precision:
+        if is_plain_linear(second) and second.activation is None and second.precision == precision:
             return mlp(
                 input, first.weight, first.bias, second.weight, second.bias, activation, precision=precision
             )
@@ -104,7 +104,7 @@ class MLP(torch.nn.Module):
             self.activation, self.fc1.activation = getattr(self.fc1, "activation", None), None
 
 
-def _is_plain(layer: Linear) -> bool:
+def is_plain_linear(layer: Linear) -> bool:
     """Adapters, pruning and sharding act when a layer is called, so using only its weight skips them."""
     return type(layer) is Linear and not has_hooks(layer)
 

@@ -6,18 +6,18 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from falchion.arrays.encoded import Encoded, Note
+from falchion.arrays.encoded import Encoded, Note, bare
 from falchion.core.dtypes import as_dtype
 from falchion.fusion.dynamo import constant_to_dynamo
 from falchion.ops import quantisation
-from falchion.ops.dispatch import dispatch
+from falchion.ops.dispatch import run_operator
 from falchion.torch.registry import define
 from falchion.torch.sites import device_of
 
 
 def _quantize(x: Tensor, dtype: str, block: Sequence[int]) -> list[Tensor]:
     operator = quantisation.Quantize(dtype, tuple(block))
-    return list(dispatch(operator, [x], None, None, None, None, None, None, device_of(x), None))
+    return list(run_operator(operator, [x], device_of(x)))
 
 
 def _fake_quantize(x: Tensor, dtype: str, block: Sequence[int]) -> list[Tensor]:
@@ -41,8 +41,7 @@ def _dequantize(values: Tensor, scales: Tensor, zeros: Tensor | None, dtype: tor
     args = {
         f"a.{name}": Encoded(x, note) for name, x in (("scales", scales), ("zeros", zeros)) if x is not None
     }
-    operator, device = quantisation.DEQUANTIZE, device_of(values)
-    return dispatch(operator, [operand], None, dtype, None, args, None, None, device, None)
+    return run_operator(quantisation.DEQUANTIZE, [operand], device_of(values), dtype=dtype, args=args)
 
 
 def _fake_dequantize(values: Tensor, scales: Tensor, zeros: Any, dtype: torch.dtype, *how: Any) -> Tensor:
@@ -67,10 +66,9 @@ def dequantized(values: Any, parts: Mapping[str, Encoded], dtype: Any) -> Any:
     """`parts` are as `Scaled.split` gives them."""
     own, note = values.note if isinstance(values, Encoded) else Note(), parts["scales"].note
     scales, zeros = parts["scales"].array, parts["zeros"].array if "zeros" in parts else None
-    values = values.array if isinstance(values, Encoded) else values
-    if note.is_transposed:  # Dequantising in the stored order is the faster.
+    if note.is_transposed:  # Dequantising in the stored order is faster.
         own = Note(own.sizes, own.axes, own.nibbles, not own.is_transposed)
     how = own.nibbles, own.axes[0] if own.axes else 0, own.is_transposed, note.sizes
     zeros = None if zeros is None else zeros.detach()
-    result = DEQUANTIZE(values.detach(), scales.detach(), zeros, _torch_type(dtype), *how)
+    result = DEQUANTIZE(bare(values).detach(), scales.detach(), zeros, _torch_type(dtype), *how)
     return result.mT if note.is_transposed else result

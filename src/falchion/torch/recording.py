@@ -11,7 +11,7 @@ import torch
 from torch.fx.experimental.symbolic_shapes import guard_scalar
 
 from falchion.arrays import Layout
-from falchion.arrays.encoded import Encoded
+from falchion.arrays.encoded import Encoded, bare
 from falchion.core.dtypes import as_dtype
 from falchion.fusion import fingerprint
 from falchion.fusion.dynamo import constant_to_dynamo, in_dynamo
@@ -49,7 +49,7 @@ def call_fused(
     """The bias and the activation come before the epilogue. Any array may be packed or blocked."""
     noted = [*zip("ab", operands, strict=False), *[(f"args.{name}", x) for name, x in args.items()]]
     if notes := tuple([(name, _fixed(tuple(x.note))) for name, x in noted if isinstance(x, Encoded)]):
-        operands, args = [_bare(x) for x in operands], {name: _bare(x) for name, x in args.items()}
+        operands, args = [bare(x) for x in operands], {name: bare(x) for name, x in args.items()}
         keywords = {**keywords, "notes": notes}
     names, (tensors, *scalars) = sorted_args(args if bias is None else {_BIAS: bias, **args})
     items = tuple(keywords.items())
@@ -64,7 +64,7 @@ def call_fused(
         return _described(operation, names, _fixed(items), _fixed(steps), value, *_fixed(given))
 
     def recorded() -> Any:
-        tape = Tape(_own(names), describe=describe)
+        tape = Tape(_without_parts(names), describe=describe)
         results, steps = tape.run(whole if callable(epilogue) else epilogue), tape.steps
         text = _text(operation, names, _fixed(items), _fixed(steps), _fixed(results))
         return text, not isinstance(results, tuple), any(step[0] == "expect" for step in steps)
@@ -78,12 +78,8 @@ def call_fused(
     return results[0] if single else tuple(results)
 
 
-def _bare(x: Any) -> Any:
-    return x.array if isinstance(x, Encoded) else x
-
-
-def _own(names: Sequence[str]) -> tuple[str, ...]:
-    """Those that the epilogue is given."""
+def _without_parts(names: Sequence[str]) -> tuple[str, ...]:
+    """The epilogue is not given the parts of a composite operand."""
     return tuple([name for name in names if name not in PARTS])
 
 
@@ -107,7 +103,9 @@ def _fixed(x: Any) -> Any:
 
 @constant_to_dynamo
 def _text(operation: str, names: Any, keywords: Any, steps: Any, results: Any) -> str:
-    return call_text(operation, names, {**dict(keywords), "epilogue": Recipe.of(_own(names), steps, results)})
+    return call_text(
+        operation, names, {**dict(keywords), "epilogue": Recipe.of(_without_parts(names), steps, results)}
+    )
 
 
 @constant_to_dynamo
@@ -119,7 +117,7 @@ def _described(
         return Layout.dense(as_dtype(x[0], "a tensor"), x[1]) if is_tensor else x
 
     given: Any = {"args": dict(zip(names, map(example, args), strict=True)), "out_dtype": None}
-    given = {**dict(keywords), **given, "epilogue": Recipe.of(_own(names), steps, "%0")}
+    given = {**dict(keywords), **given, "epilogue": Recipe.of(_without_parts(names), steps, "%0")}
     term = Invocation(operation, *map(example, operands), **given).request().trace.terms[value]
     return term.shape, term.dtype.name
 
@@ -131,10 +129,10 @@ def plain_call(
     args = {} if args is None else args
     if isinstance(epilogue, Hooks) or not isinstance(args, dict):
         return None
-    if not all(isinstance(_bare(x), torch.Tensor) for x in operands):
+    if not all(isinstance(bare(x), torch.Tensor) for x in operands):
         return None
     if not all(
-        type(name) is str and isinstance(_bare(x), (torch.Tensor, *_SCALARS)) for name, x in args.items()
+        type(name) is str and isinstance(bare(x), (torch.Tensor, *_SCALARS)) for name, x in args.items()
     ):
         return None
     if isinstance(operator, quantisation.Quantize):

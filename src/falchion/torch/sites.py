@@ -9,6 +9,7 @@ from torch._subclasses.fake_tensor import FakeTensor
 from torch.compiler import is_dynamo_compiling
 
 from falchion.arrays import reader_for
+from falchion.devices import host_device_name
 from falchion.devices.cuda.context import LEGACY_STREAM
 from falchion.fusion.dynamo import untraced
 from falchion.ops.arguments import read_arguments
@@ -105,7 +106,4 @@ def is_lazy(x: torch.Tensor | None) -> bool:
 
 
 def device_of(x: torch.Tensor) -> str:
-    if x.is_cuda:
-        return "cuda"
-    named = os.environ.get("FALCHION_DEVICE", "")
-    return named if named.startswith("emulator") else "cpu"
+    return "cuda" if x.is_cuda else host_device_name()

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from falchion.codegen.sorting import MAX_COUNT, MAX_KEYS
-from falchion.ops.dispatch import dispatch
+from falchion.ops.dispatch import run_operator
 from falchion.ops.sorting import Sort
 from falchion.torch.registry import Shortcut
 from falchion.torch.sites import device_of, is_fake
@@ -20,7 +20,7 @@ def _sort(keys: Tensor, values: Tensor, count: int) -> Any:
     keys = keys.to(torch.promote_types(keys.dtype, torch.int32))
     if device != "cpu" and 0 < count <= MAX_COUNT and 0 < n <= MAX_KEYS:
         arrays = [keys.contiguous(), values.resolve_neg().contiguous()]
-        return dispatch(Sort(count), arrays, None, None, None, None, None, None, device, None)
+        return run_operator(Sort(count), arrays, device)
     # PyTorch's radix sort takes a pass for each byte.
     dtype = torch.int16 if count < 2**15 else torch.int32
     buckets, order = keys.flatten().clamp(-1, count).remainder(count + 1).to(dtype).sort(stable=True)

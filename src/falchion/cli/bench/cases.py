@@ -1,6 +1,7 @@
 """One row as sides to time, over enough sets of arrays to defeat L2, and the check of their results."""
 
 import math
+import time
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
@@ -114,3 +115,19 @@ def compare(name: str, actual: Tensor, expected: Tensor, relative: float, of_typ
             f"{name} is wrong in {int(wrong.sum())} of {wrong.numel()} elements; "
             f"{list(first)} is {float(actual[first]):.6g}, not {float(expected[first]):.6g}"
         )
+
+
+def synchronize() -> None:
+    if torch.cuda.is_initialized():
+        torch.cuda.synchronize()
+
+
+def wall_microseconds(run: Callable[[], object], calls: int, *, wait: bool) -> float:
+    """Per call, starting with an idle GPU. `wait` includes the time until the GPU has finished."""
+    synchronize()
+    start = time.perf_counter()
+    for _ in range(calls):
+        run()
+    if wait:
+        synchronize()
+    return 1e6 * (time.perf_counter() - start) / calls

@@ -10,7 +10,6 @@ import statistics
 import subprocess
 import sys
 import tempfile
-import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
 from typing import Any
@@ -20,7 +19,7 @@ import torch
 import falchion as fl
 import falchion.torch as ft
 from falchion.cli.bench.calls import RowCall
-from falchion.cli.bench.cases import Case, as_tuple, compare, poison, reset_compiler
+from falchion.cli.bench.cases import Case, as_tuple, compare, poison, reset_compiler, wall_microseconds
 from falchion.cli.bench.measure import compile_ahead
 from falchion.cli.bench.timing import Rotating
 from falchion.cli.bench.workloads import Row
@@ -165,19 +164,8 @@ def _loop(a: list[torch.Tensor], b: list[torch.Tensor]) -> list[torch.Tensor]:
 
 
 def _medians(runs: Sequence[Callable[[], object]], calls: int, wait: bool) -> list[float]:
-    rounds = [[_microseconds(run, calls, wait) for run in runs] for _ in range(_ROUNDS)]
+    rounds = [[wall_microseconds(run, calls, wait=wait) for run in runs] for _ in range(_ROUNDS)]
     return [statistics.median(times) for times in zip(*rounds, strict=True)]
-
-
-def _microseconds(run: Callable[[], object], calls: int = 1, wait: bool = False) -> float:
-    """Per call, starting with an idle GPU. `wait` includes the time until the GPU has finished."""
-    torch.cuda.synchronize()
-    start = time.perf_counter()
-    for _ in range(calls):
-        run()
-    if wait:
-        torch.cuda.synchronize()
-    return 1e6 * (time.perf_counter() - start) / calls
 
 
 def new_sizes(figures: dict[str, Any]) -> Iterator[str]:
@@ -218,7 +206,7 @@ def _mean_without_compiles(runs: Iterable[Callable[[], object]], count: int) -> 
     """Of the first `count` runs that compile nothing: a few may need a kernel that the warm-up missed."""
     times = []
     for run in runs:
-        compiles, microseconds = fl.stats().compiles, _microseconds(run)
+        compiles, microseconds = fl.stats().compiles, wall_microseconds(run, 1, wait=False)
         if fl.stats().compiles == compiles:
             times.append(microseconds)
         if len(times) == count:

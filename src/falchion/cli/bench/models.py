@@ -2,7 +2,8 @@
 
 import copy
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from functools import partial
 from importlib import import_module
 from typing import Any, NamedTuple
@@ -115,37 +116,41 @@ WORKLOADS: dict[str, Callable[..., Workload]] = {
 
 
 def measure_model(name: str, device: str = "cuda", offload: str = "auto") -> ModelResult:
-    """A row that is refused, faults or comes out wrong has `error` set, and no time."""
-    result = ModelResult(name)
-    try:
+    with _row(name) as result:
         if name == "models.emit":
             result.microseconds = 1e6 * run_in_new_processes(_EMIT.format(device=device))[0]
-        else:
-            reset_compiler()
-            torch.manual_seed(0)
-            options = {"offload": offload} if name == "models.resnet50" else {}
+        elif name == "models.resnet50":
             _measure(
-                result, WORKLOADS[name](device, **options), may_decline=offload != "always" and bool(options)
+                result, partial(WORKLOADS[name], device, offload=offload), may_decline=offload != "always"
             )
-    except Exception as error:  # PyTorch's compilers raise every kind.
-        result.error = f"{type(error).__name__}: {error}"
+        else:
+            _measure(result, partial(WORKLOADS[name], device))
     return result
 
 
 def measure_layer(suite: str, shape: tuple[int, ...], device: str = "cuda") -> ModelResult:
-    """A row of `LAYERS`. It fails as in `measure_model`."""
-    result, (module, function) = ModelResult(f"{suite} {'x'.join(map(str, shape))}"), suite.split(".")
-    try:
-        reset_compiler()
-        torch.manual_seed(0)
-        workload = getattr(import_module(f"falchion.cli.bench.{module}"), function)(device, shape)
-        _measure(result, workload, may_decline=False)
-    except Exception as error:
-        result.error = f"{type(error).__name__}: {error}"
+    """A row of `LAYERS`."""
+    module, function = suite.split(".")
+    with _row(f"{suite} {'x'.join(map(str, shape))}") as result:
+        make = getattr(import_module(f"falchion.cli.bench.{module}"), function)
+        _measure(result, partial(make, device, shape))
     return result
 
 
-def _measure(result: ModelResult, workload: Workload, may_decline: bool) -> None:
+@contextmanager
+def _row(name: str) -> Iterator[ModelResult]:
+    """A row that is refused, faults or comes out wrong has `error` set, and no time."""
+    result = ModelResult(name)
+    try:
+        yield result
+    except Exception as error:  # PyTorch's compilers raise every kind.
+        result.error = f"{type(error).__name__}: {error}"
+
+
+def _measure(result: ModelResult, make: Callable[[], Workload], may_decline: bool = False) -> None:
+    reset_compiler()
+    torch.manual_seed(0)
+    workload = make()
     inputs = [workload.new_inputs()]
     if inputs[0][0].is_cuda:
         l2_bytes = torch.cuda.get_device_properties(inputs[0][0].device).L2_cache_size

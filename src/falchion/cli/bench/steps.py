@@ -1,7 +1,6 @@
 """A whole model's step, and the jobs that time it. Weights are random, and nothing is downloaded."""
 
 import statistics
-import time
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
@@ -13,7 +12,7 @@ from torch import Tensor
 
 import falchion as fl
 import falchion.torch as ft
-from falchion.cli.bench.cases import WrongResult, poison
+from falchion.cli.bench.cases import WrongResult, poison, synchronize, wall_microseconds
 from falchion.cli.bench.report import Timed
 from falchion.cli.bench.whole_models import difference
 from falchion.cli.bench.workloads import Model
@@ -111,11 +110,11 @@ def first(model: Model, device: str, offload: str, backend: str) -> Iterator[dic
         torch.compile(lambda x: x.sin().sum(), backend=name)(x).backward()
     if device == "cuda" and hasattr(AsyncCompile, "wait_pool_ready"):
         AsyncCompile.wait_pool_ready()
-    _synchronize()
+    synchronize()
     torch.cuda.empty_cache()
     yield {}
     results: list[Tensor] = []
-    microseconds = _microseconds(lambda: results.extend(steps[backend]()), 1)
+    microseconds = wall_microseconds(lambda: results.extend(steps[backend]()), 1, wait=True)
     yield {"time": microseconds, "norms": _norms(results)}
 
 
@@ -128,27 +127,13 @@ def _check(norms: Sequence[float], expected: Sequence[float], where: str = "") -
         raise WrongResult(reason + where)
 
 
-def _synchronize() -> None:
-    if torch.cuda.is_initialized():
-        torch.cuda.synchronize()
-
-
-def _microseconds(run: Callable[[], object], calls: int) -> float:
-    _synchronize()
-    start = time.perf_counter()
-    for _ in range(calls):
-        run()
-    _synchronize()
-    return 1e6 * (time.perf_counter() - start) / calls
-
-
 def _time(*sides: Callable[[], object]) -> Timed:
     """Of ours and the peer, which take turns to go first."""
     times: list[list[float]] = [[], []]
     for turn in range(_ROUNDS):
         for side in (turn % 2, 1 - turn % 2):
             sides[side]()
-            times[side].append(_microseconds(sides[side], _CALLS))
+            times[side].append(wall_microseconds(sides[side], _CALLS, wait=True))
     ours, peer = map(statistics.median, times)
     return Timed(microseconds=ours, peers={"compiled": peer})
 
@@ -172,7 +157,7 @@ def _time_in_graphs(ours: Step, peer: Step, expected: Sequence[float]) -> Timed:
 def _kernels(step: Step, device: str) -> dict[str, float]:
     """Each kernel's total microseconds in one step, longest first."""
     with torch.profiler.profile(activities=[getattr(torch.profiler.ProfilerActivity, device.upper())]) as run:
-        _microseconds(step, 1)
+        wall_microseconds(step, 1, wait=True)
     totals: Counter[str] = Counter()
     for event in run.events():
         if event.device_type.name == device.upper():

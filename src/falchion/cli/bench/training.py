@@ -49,10 +49,8 @@ def _cross_entropy(x: Tensor, weight: Tensor, target: Tensor) -> Tensor:
 def cross_entropy(device: str, shape: Shape) -> Workload:
     tokens, hidden, words = shape
     x, weight = random_array(device, tokens, hidden), random_array(device, words, hidden, terms=hidden)
-    inputs, target = (
-        [torch.ones((), device=device), x, weight],
-        torch.randint(words, (tokens,), device=device),
-    )
+    inputs = [torch.ones((), device=device), x, weight]
+    target = torch.randint(words, (tokens,), device=device)
 
     def step(loss: Callable[..., Tensor]) -> Any:
         return with_gradients(partial(loss, target=target))

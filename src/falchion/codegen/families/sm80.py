@@ -65,7 +65,7 @@ class Sm80(Multistage):
 
     @property
     def is_preferred(self) -> bool:
-        """The model has ties here. These are the tiles whose speed on large problems is known."""
+        """The cost model has ties here. These are the tiles whose speed on large problems is known."""
         return self.tile[0] * self.tile[1] == (128 * 64 if self.a.dtype is F64 else 128 * 256)
 
     def _most_accumulators(self, words: int) -> int:

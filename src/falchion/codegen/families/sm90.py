@@ -3,9 +3,12 @@
 import math
 from functools import cached_property
 from itertools import takewhile
-from typing import ClassVar
 
-from falchion.codegen.halo import block_members, halo_side
+from falchion.codegen.cpp import literal
+from falchion.codegen.families import sm90_tiles
+from falchion.codegen.families.sm90_maps import tma_member
+from falchion.codegen.families.wgmma import wgmma_variant
+from falchion.codegen.halo import halo_side
 from falchion.codegen.headers import find_header, user_folders
 from falchion.codegen.kernel import (
     MAX_STAGES,
@@ -15,22 +18,20 @@ from falchion.codegen.kernel import (
     Sides,
     Threads,
     Tile,
-    can_transform,
     require,
 )
-from falchion.codegen.operands import Placement, filter_members, patch_members, place_in_order
-from falchion.codegen.params import GroupMap, Im2colMap, Member, TensorMap, int32
+from falchion.codegen.operands import Placement, place_in_order
+from falchion.codegen.params import Member
 from falchion.codegen.scales import scale_record_bytes, scale_span
 from falchion.codegen.staging import CHUNK_ROWS, Buffers
-from falchion.core.dtypes import F32, F64, FP8, I8, I32, INT8, U8, DType
+from falchion.core.dtypes import F32, F64, FP8, INT8, DType
 from falchion.core.errors import ConfigError
 from falchion.core.gathered import Gathered
-from falchion.core.target import GPC_SMS, Target, gpcs_among
+from falchion.core.target import GPC_SMS, MAX_TMA_BATCH_AXES, Target, gpcs_among
 from falchion.core.tensor import VECTOR_BYTES, Tensor, ceil_div, round_up
 from falchion.lowering.gemm import Gemm
 from falchion.lowering.traits import Access, PatchTraits, Traits
 
-MAX_TMA_BATCH_AXES = 3
 MAX_CLUSTER_SIZE = 8
 # Dequantising drains stages slowly, so more stages only delay the first MMA.
 TRANSFORM_STAGES = 5
@@ -39,7 +40,7 @@ TRANSFORM_STAGES = 5
 TRANSPOSED_BOX = 32
 TRANSPOSING_REGISTERS = {1: 255, 2: 216, 3: 144}
 MAX_TRANSPOSING_ACCUMULATORS = 160
-# So does a producer that gathers, loads block scales or searches the offsets as a warp.
+# A consumer's registers beside a producer that gathers, loads block scales or searches the offsets as a warp.
 BUSY_PRODUCER_REGISTERS = {1: 255, 2: 232, 3: 152, 4: 104}
 # Two CTAs with narrow transforms share an SM, so that one's start and epilogue overlap the other's mainloop.
 SHARING_REGISTERS = 104
@@ -54,57 +55,13 @@ MAX_TMA_INPUTS, MAX_RING = 4, 4
 # A team has few registers, and would spill with a longer epilogue or wider chunks.
 MAX_TEAM_NODES, TEAM_CHUNK_COLUMNS = 32, 32
 _TEAM_HEADERS = ("sm90", "sm90_pipeline")
-_PTX_NAMES = {F32: "tf32", I8: "s8", U8: "u8"}
-
-# Layers have few channels and many pixels, so more shapes are needed to fill the waves.
-CONVOLUTION_TILES = [(256, 64), (256, 16), (64, 192), (192, 128)]
-# For swapped groups: an expert's weights as the rows, and its few tokens as the columns.
-FEW_TOKEN_TILES = [(m, n) for m in (256, 128, 64) for n in (64, 32, 16)]
-# For quantised weights as the rows, and many tokens as the columns. A wide tile has too few deep stages.
-WIDE_TRANSFORM_TILES = [
-    (128, 256, 64), (128, 224, 64), (128, 192, 64), (128, 160, 128), (192, 128, 128), (192, 96, 128),
-    (64, 256, 64),
-]  # fmt: skip
-# A matmul of about one wave needs a width that leaves few SMs idle.
-FILLING_TILES = [
-    (128, 224), (128, 176), (128, 160), (128, 144), (128, 112), (128, 80), (192, 128), (192, 96), (192, 64),
-    (64, 192), (64, 160), (64, 96), (64, 48),
-]  # fmt: skip
-# These (tile, cluster, schedule, swap) suit every M of a matmul. They go with the cost model's constants:
-# after a fit, a test counts the kernels that a changing M needs.
-PREFERRED = {
-    ((64, 16), (1, 1), "cooperative", True),
-    ((64, 16), (2, 1), "cooperative", True),
-    ((64, 32), (1, 1), "cooperative", True),
-    ((64, 32), (2, 1), "cooperative", False),
-    ((64, 32), (2, 1), "cooperative", True),
-    ((64, 48), (1, 1), "cooperative", False),
-    ((64, 48), (1, 2), "cooperative", True),
-    ((64, 64), (1, 1), "cooperative", False),
-    ((64, 64), (1, 1), "cooperative", True),
-    ((64, 64), (1, 2), "cooperative", True),
-    ((64, 96), (1, 2), "cooperative", True),
-    ((64, 256), (1, 2), "pingpong", False),
-    ((128, 128), (1, 2), "pingpong", False),
-    ((128, 176), (1, 1), "cooperative", False),
-    ((128, 192), (2, 1), "pingpong", False),
-    ((128, 224), (2, 1), "cooperative", False),
-    ((128, 256), (2, 1), "cooperative", False),
-    ((192, 96), (1, 1), "cooperative", False),
-}
 
 
 class Sm90(Kernel):
     family = "sm90"
     uses_tma = is_persistent = scales_accumulators = True
     GATHERING_THREADS = "sm90::gathering_threads"
-    TILES: ClassVar[dict[str, Sides]] = {
-        "cooperative": [
-            (128, 256), (256, 128), (128, 192), (192, 192), (128, 128), (128, 96), (128, 64), (128, 32),
-            (128, 16), (64, 128), (64, 64), (64, 32), (64, 16),
-        ],
-        "pingpong": [(128, 192), (128, 160), (128, 128), (64, 256), (128, 64), (64, 128)],
-    }  # fmt: skip
+    TILES = sm90_tiles.TILES
     NARROW_TILES = (*((m, n) for m in (256, 192) for n in (64, 32, 16, 8)), (128, 8))
     LARGEST_TRANSFORM_TILES = ((128, 256), (192, 128), (256, 64))
 
@@ -129,29 +86,7 @@ class Sm90(Kernel):
 
     @classmethod
     def tiles(cls, traits: Traits, target: Target, schedule: str) -> list[Tile]:
-        tiles = super().tiles(traits, target, schedule)
-        if traits.grouped_axis == "n" and not can_transform(traits):
-            depth = tiles[0][2]
-            return [(*sides, k) for sides in FEW_TOKEN_TILES for k in (depth, 2 * depth)]
-        if schedule == "pingpong" and traits.has_gather and len(traits.epilogue.results) > 1:
-            tiles = [x for x in tiles if x[0] * x[1] <= 128 * 128]  # Larger ones leave too few registers.
-        if schedule == "cooperative" and can_transform(traits):
-            tiles += WIDE_TRANSFORM_TILES
-        if traits.patches or traits.grouped_axis:
-            depth, n = tiles[0][2], traits.fixed_n
-            tiles += [(*sides, depth) for sides in CONVOLUTION_TILES if traits.patches]
-            # N does not vary, so tiles are trimmed to it at no cost in compiles.
-            trimmed = [(x[0], round_up(ceil_div(n, ceil_div(n, x[1])), 16), depth) for x in tiles if n]
-            return list(dict.fromkeys(tiles + trimmed))
-        if traits.listed or schedule == "pingpong":
-            return tiles
-        square = [x for x in tiles if x[:2] == (64, 64)]  # Programs pick it from `plan.tile_descriptions()`.
-        if traits.depth and not can_transform(traits):
-            tiles += [(*sides, tiles[0][2]) for sides in FILLING_TILES]
-        # A small tile's K step is doubled, or the step's overhead would dominate.
-        deepest = min(traits.depth, traits.scale_depth or traits.depth)
-        tiles = [(m, n, 2 * k if m * n <= 64 * 64 and 2 * k <= deepest else k) for m, n, k in tiles]
-        return list(dict.fromkeys(tiles + square))
+        return sm90_tiles.candidates(super().tiles(traits, target, schedule), traits, schedule)
 
     @classmethod
     def clusters(cls, traits: Traits) -> Sides:
@@ -171,7 +106,7 @@ class Sm90(Kernel):
         shape = self.tile[:2], self.cluster, self.config.schedule, self.config.swap
         if not self.traits.depth:  # An elementwise pass has no mainloop, so one kernel serves most sizes.
             return shape == ((128, 128), (1, 1), "cooperative", False)
-        return shape in PREFERRED and not (self.traits.patches or self.transform)
+        return shape in sm90_tiles.PREFERRED and not (self.traits.patches or self.transform)
 
     @property
     def promotes(self) -> bool:
@@ -330,13 +265,8 @@ class Sm90(Kernel):
 
     @property
     def _warp_chunks(self) -> int:
-        return (
-            self.threads.warp_rows
-            // CHUNK_ROWS
-            * self.threads.warp_columns
-            // self.chunk_columns
-            // self.halves
-        )
+        strips = self.threads.warp_rows // CHUNK_ROWS
+        return strips * self.threads.warp_columns // self.chunk_columns // self.halves
 
     def _clusters_at_once(self) -> int:
         """One too many would start only when another has ended, and so double a persistent kernel's time."""
@@ -405,28 +335,7 @@ class Sm90(Kernel):
         return is_plain and side != traits.grouped_side and not self.operands[side].mn_major
 
     def loader_member(self, gemm: Gemm, side: int, tensor: Tensor) -> Member:
-        operand, box, rounds = gemm.operands[side], self._box(side, tensor.dtype), tensor.dtype is F32
-        if halo_side(self) is not None:
-            return block_members(gemm, self, side, tensor, box[1])
-        if patches := operand.patches:
-            # Im2col has no axis to spare for groups, so they lie side by side among the channels.
-            groups, group_step = tensor.shape[3], tensor.strides[3] * (tensor.shape[3] > 1)
-            flat = tensor.with_axes([*tensor.axes[:3], ((groups - 1) * group_step + patches.channels, 1)])
-            tensor_map, step = Im2colMap(flat, box, rounds, patches.windows), int32(group_step)
-            return {"map": tensor_map, "group_step": step, **patch_members(patches, self.tile[2])}
-        kind = GroupMap if self.traits.grouped_axis == "k" else TensorMap
-        members: dict[str, Member] = {"map": kind(tensor, box, rounds)}
-        if self.has_edge_map(side):
-            members["edge_map"] = kind(tensor, (tensor.shape[-2] % box[0], box[1]), rounds)
-        members["extent"] = int32(gemm.n // (1 + self.loads_halves) if side else gemm.m)
-        return members | filter_members(operand, self.tile[2])
-
-    def _box(self, side: int, dtype: DType) -> tuple[int, int]:
-        """One of SharedTile's boxes, less the rows that the cluster's other CTAs fetch."""
-        rows, columns = self.loaded_extent(side), self.tile[2] // (1 if side else self.a_packing)
-        if self.operands[side].mn_major:
-            rows, columns = columns, rows
-        return rows // self.cluster[1 - side], math.gcd(self.widest_box(side) // dtype.size, columns)
+        return tma_member(gemm, self, side, tensor)
 
     def has_ragged_rows(self, a: Tensor, b: Tensor) -> bool:
         return any(x.shape[-1] * x.dtype.size % VECTOR_BYTES for x in (a, b) if isinstance(x, Gathered))
@@ -455,10 +364,11 @@ class Sm90(Kernel):
 
     def mainloop(self, scheduler: str) -> tuple[str, list[str]]:
         (header, loaders), transform = self._loaders("Tma"), ", Transform" if self.transform else ""
-        includes = [f'#include "{header}"', '#include "hw/wgmma.cuh"', _wgmma_variant(self)]
+        variant = wgmma_variant(self, a_in_registers=bool(self.transform or self.gathers_a))
+        includes = [f'#include "{header}"', '#include "hw/wgmma.cuh"', variant]
         before, after = ["static_assert(sm90::takes_teams);"] * self.has_teams, []
         if self.a.is_transposed or self.b.is_transposed:
-            sides = f"{self.a.is_transposed}, {self.b.is_transposed}".lower()
+            sides = ", ".join(literal(x.is_transposed) for x in self.operands)
             includes.append('#include "mainloop/sm90_transpose.cuh"')
             before.append("sm90::initialise_transposed_barriers();")
             after.append(f"sm90::transpose_stages<{scheduler}, {sides}>(p);")
@@ -514,30 +424,3 @@ def _beyond_im2col(patches: PatchTraits, dtype: DType) -> str | None:
     if patches.stride > 8 or patches.reach > 255 or not all(-128 <= x <= 127 for x in patches.corners):
         return "TMA takes strides up to 8, and filters that reach 127 pixels past either edge at most"
     return None
-
-
-def _wgmma_variant(kernel: Sm90) -> str:
-    """Spells out the one wgmma instruction that a kernel uses, for FL_WGMMA_VARIANT in hw/wgmma.cuh."""
-    a, b, n = kernel.a, kernel.b, kernel.tile[1]
-    accumulator, count = kernel.accumulator, n // 2
-    types = ".".join(_PTX_NAMES.get(operand.dtype, operand.dtype.name) for operand in (a, b))
-    shape = f"m64n{n}k{32 // a.dtype.size}"
-    opcode = f"wgmma.mma_async.sync.aligned.{shape}.{'s32' if accumulator is I32 else 'f32'}.{types}"
-    registers = ", ".join(f'"+{"r" if accumulator is I32 else "f"}"(d[{i}])' for i in range(count))
-    a_major, b_major = (str(x.mn_major and not x.is_transposed).lower() for x in (a, b))
-    if kernel.transform or kernel.gathers_a:
-        variant = f"FL_WGMMA_REGISTER_VARIANT({n}, {a.dtype}, {b_major}"
-        setup, operands, from_shared = "", [_operands(count, 4), f"%{count + 4}", "1"], [b]
-    else:
-        variant = f"FL_WGMMA_VARIANT({n}, {accumulator}, {a.dtype}, {b.dtype}, {a_major}, {b_major}"
-        setup = f"setp.ne.b32 keep, %{count + 2}, 0; "
-        operands, from_shared = [f"%{count}", f"%{count + 1}", "keep"], [a, b]
-    if accumulator is F32:
-        operands += ["1", "1"]  # The signs of A and B.
-    if a.dtype.size == 2:
-        operands += [str(int(operand.mn_major)) for operand in from_shared]
-    return f'{variant},\n  "{setup}{opcode} {_operands(0, count)}, {", ".join(operands)};",\n  {registers})'
-
-
-def _operands(first: int, count: int) -> str:
-    return "{" + ", ".join(f"%{first + i}" for i in range(count)) + "}"

@@ -59,7 +59,7 @@ def simplify(graph: Graph) -> None:
 
 
 def _slice_halves(node: Node) -> None:
-    """A region's nodes are single tensors."""
+    """Turns a split into two slices, since each node of a region must be one tensor."""
     x: Any = node.args[0]
     shapes = [part.shape for part in value(node)]
     if len(shapes) != 2 or not same_shape(*shapes) or not is_concrete_int(width := shapes[0][-1]):
@@ -131,7 +131,7 @@ def _is_only_scaled(x: Node, views: list[Node], factor: float, dtype: torch.dtyp
 
 
 def _store_table(node: Node) -> None:
-    """As the sines of a rotary embedding, which all the heads read."""
+    """Stores a costly value that is broadcast, such as the rotary sines that all the heads read."""
     while (
         len(node.users) == 1 and is_pointwise(user := next(iter(node.users))) and _size(user) == _size(node)
     ):
@@ -161,7 +161,7 @@ def _replace(old: Node, new: Node) -> None:
 
 
 def _follow_short_gemm(gemm: GemmNode) -> None:
-    """Where two GEMMs meet, the later one reads the other's result. A short one would wait for memory."""
+    """Where two GEMMs meet, the later one reads the other's result. So the one with the long K goes last."""
     moved = [gemm.node]
     while len(moved[-1].users) == 1 and (user := next(iter(moved[-1].users))).target in RESHAPES:
         moved.append(user)

@@ -41,7 +41,7 @@ _INDICES = (torch.int32, torch.int64)
 
 
 def plan_moves(joint: Graph) -> None:
-    """Before the forward and the backward graph are parted, since only then is an index's origin known."""
+    """Runs on the joint graph, because after partitioning a saved index's origin is unknown."""
     if not any(map(_grouped_operands, joint.nodes)):
         return
     for node in list(joint.nodes):
@@ -124,7 +124,7 @@ def _rows_of(chain: list[Any]) -> Any:
     """A masked row gets the number -1, which reads as zeros."""
     x, (rows,) = chain[0].args
     # Indexing the row numbers keeps PyTorch's meaning of a negative index, and its check for a bad one.
-    rows = add_call(aten.index.Tensor, _numbers(x, torch.int32), [rows])
+    rows = add_call(aten.index.Tensor, _row_numbers(x, torch.int32), [rows])
     for node in chain:
         if node.target is aten.where.self:
             choices = [rows if y in chain else _new(aten.full.default, rows, [], -1) for y in node.args[1:]]
@@ -210,7 +210,7 @@ def _inverse(order: Node) -> Node:
     if known := _inverted(order):
         return known
     blank = _new(aten.full.default, order, sizes_of(order), 0)
-    return add_call(aten.index_put.default, blank, [order], _numbers(order, value(order).dtype))
+    return add_call(aten.index_put.default, blank, [order], _row_numbers(order, value(order).dtype))
 
 
 def _unroll(node: Node) -> None:
@@ -264,8 +264,8 @@ def _replace(old: Node, new: Node) -> None:
     erase_if_unused(old)
 
 
-def _numbers(x: Node, dtype: torch.dtype) -> Node:
-    """Those of its rows."""
+def _row_numbers(x: Node, dtype: torch.dtype) -> Node:
+    """`arange(len(x))`."""
     return _new(_IOTA, x, sizes_of(x)[0], start=0, step=1, dtype=dtype, requires_grad=False)
 
 

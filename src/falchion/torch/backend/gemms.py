@@ -54,9 +54,8 @@ class GemmNode:
         result = value(self.node)
         if result.device.type not in ("cpu", "cuda"):
             return f"it is on {result.device.type}"
-        if len(types := {value(x).dtype for x in self.operands}) > 1 or not {result.dtype, *types} <= set(
-            FLOATS
-        ):
+        types = {value(x).dtype for x in self.operands}
+        if len(types) > 1 or not {result.dtype, *types} <= set(FLOATS):
             return "its operands are not floats of one type"
         if any(0 in map(example, value(x).shape) for x in tensors):
             return "it is empty"

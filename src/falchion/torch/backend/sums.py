@@ -48,7 +48,7 @@ def with_sums(region: Region) -> Region:
 
 
 def _chains(chain: list[Node]) -> Iterator[list[Node]]:
-    """The short ways on from its last node to a sum."""
+    """Each short path that extends the chain to a sum."""
     for user in chain[-1].users:
         if user.target in (aten.sum.dim_IntList, _MOMENTS):
             yield [*chain, user]
