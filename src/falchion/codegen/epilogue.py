@@ -5,13 +5,13 @@ Arrays are called in0, out0 and so on: no name of the user's reaches the source.
 
 from collections.abc import Iterator, Mapping, Sequence
 
-from falchion.codegen.cpp import before_rounding, block, literal
+from falchion.codegen.cpp import before_rounding, block, expression, literal
 from falchion.codegen.kernel import Kernel
 from falchion.codegen.params import Im2colMap, Member, TensorMap, scalar_members, strided
 from falchion.codegen.staging import CHUNK_ROWS
 from falchion.core.graph import Result, ancestors
 from falchion.core.tensor import Tensor
-from falchion.fusion.operations import REDUCERS, cpp_expression
+from falchion.fusion.operations import REDUCERS
 from falchion.lowering.im2col import PixelRows, pointwise
 from falchion.lowering.traits import Access, ArrayTraits
 
@@ -232,7 +232,7 @@ class FusionWriter:
                 -2: f"chunk.corner.row + {layout}::row(i)",
             }.get(node.detail, f"chunk.corner.batch[Config::batch_rank - {-2 - node.detail}]")
         else:
-            value = cpp_expression(self.graph.nodes, node)
+            value = expression(self.graph.nodes, node)
         # An FMA or a Gaussian may have absorbed it.
         unused = "[[maybe_unused]] " * (node.op in ("multiply", "negative"))
         return f"{unused}const {self._type(position)} v{position} = {value};"

@@ -78,6 +78,11 @@ class Graph:
     results: tuple[Result, ...]
     fold: Fold | None = None
 
+    @staticmethod
+    def identity(dtype: DType) -> "Graph":
+        """Its one result is the accumulator."""
+        return Graph((Node("accum", dtype),), (Result(0),))
+
     def __hash__(self) -> int:
         return self._hash
 

@@ -1,6 +1,7 @@
 """What a call computes, with nothing about how."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Literal, NamedTuple
 
 from falchion.core.blocked import any_blocked
@@ -8,7 +9,7 @@ from falchion.core.convolution import Convolution
 from falchion.core.dtypes import F32, F64, FP8, HALF, I32, INT8, DType
 from falchion.core.errors import ArgumentError, ArgumentTypeError
 from falchion.core.gathered import Gathered
-from falchion.core.graph import Graph
+from falchion.core.graph import Graph, Node
 from falchion.core.prologue import Bound, Prologue
 from falchion.core.tensor import Tensor
 
@@ -96,6 +97,14 @@ class Epilogue(NamedTuple):
     def on(self, arrays: list[Tensor]) -> "Epilogue":
         """With these in the place of `self.arrays`."""
         return Epilogue(self.graph, tuple(arrays[: len(self.inputs)]), tuple(arrays[len(self.inputs) :]))
+
+    def reading(self, accumulators: Sequence[Tensor]) -> "Epilogue":
+        """As a second kernel runs it, on stored accumulators: one array, or one for each half."""
+        first, graph = len(self.inputs), self.graph
+        nodes = [
+            Node("input", x.dtype, detail=first + x.detail) if x.op == "accum" else x for x in graph.nodes
+        ]
+        return Epilogue(replace(graph, nodes=tuple(nodes)), (*self.inputs, *accumulators), self.outputs)
 
 
 class Copy(NamedTuple):

@@ -4,7 +4,6 @@ from falchion.fusion.evaluation import convert as convert
 from falchion.fusion.evaluation import evaluate as evaluate
 from falchion.fusion.fingerprints import fingerprint as fingerprint
 from falchion.fusion.functions import unless_zero as unless_zero
-from falchion.fusion.operations import cpp_expression as cpp_expression
 from falchion.fusion.reuse import trace as trace
 from falchion.fusion.tracer import ScalarArgument as ScalarArgument
 from falchion.fusion.tracer import Trace as Trace

@@ -11,9 +11,9 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from falchion.core.dtypes import BOOL, DTYPES, F32, F64, I32, I64, U32, DType, as_dtype
+from falchion.core.dtypes import BOOL, DTYPES, F64, I32, I64, U32, DType, as_dtype
 from falchion.core.errors import ArgumentError, ArgumentTypeError
-from falchion.core.graph import Node, table_member
+from falchion.core.graph import Node
 from falchion.fusion import derivatives as d
 from falchion.fusion.derivatives import Derivative
 
@@ -270,67 +270,3 @@ def _constant_node(number: Number, sign: float, dtype: DType) -> Node:
 
 def constant_value(node: Node) -> Array:
     return np.array(node.detail, f"u{node.dtype.size}").view(node.dtype.numpy)
-
-
-def cpp_expression(nodes: Sequence[Node], node: Node) -> str:
-    """C++ of type `Wide<node.dtype>` for a node that reads only scalars and other nodes: v0, v1 and so on."""
-    name, operands = node.dtype.name, [f"v{arg}" for arg in node.args]
-    if node.op == "constant":
-        return _cpp_constant(node)
-    if node.op == "scalar":
-        return f"p.{node.scalar_name}"
-    if node.op == "cast":
-        return f"{name}({operands[0]})" if node.detail else f"widen(convert<{name}>({operands[0]}))"
-    if node.op == "bitcast":
-        return f"widen(bit_cast<{name}>(convert<{nodes[node.args[0]].dtype.name}>({operands[0]})))"
-    if node.op == "nibble" and node.dtype.is_float:
-        return f"widen_e2m1(math::nibble<false>({operands[0]}, {operands[1]}))"
-    if node.op == "nibble":
-        return f"math::nibble<{str(bool(node.detail)).lower()}>({operands[0]}, {operands[1]})"
-    if node.op == "take":
-        return f"math::take(p.bound.{table_member(node.code)}, {operands[0]})"
-    if node.op == "cuda":
-        return f"widen(convert<{name}>(Wide<{name}>({node.code}({', '.join(operands)}))))"
-    operation = OPERATIONS[node.op]
-    template = operation.cpp if node.dtype.is_float else operation.integer_cpp or operation.cpp
-    f, p = ("f", "f") if node.dtype is F32 else ("", "d")
-    return _fused(nodes, node, f) or _gaussian(nodes, node) or template.format(*operands, T=name, f=f, p=p)
-
-
-def _fused(nodes: Sequence[Node], node: Node, suffix: str) -> str | None:
-    """A sum with a product is one FMA. Left to the compiler, that choice could differ between kernels."""
-    if node.op not in ("add", "subtract") or not node.dtype.is_float:
-        return None
-    signs = "", "-" * (node.op == "subtract")
-    for own, other in ((0, 1), (1, 0)):
-        if (product := nodes[node.args[own]]).op == "multiply" and product.dtype is node.dtype:
-            left, right = product.args
-            return f"fma{suffix}({signs[own]}v{left}, v{right}, {signs[other]}v{node.args[other]})"
-    return None
-
-
-def _gaussian(nodes: Sequence[Node], node: Node) -> str | None:
-    """exp(-c * x * x) in 3 instructions instead of 10. Rounding the square has lost what `expf` would add."""
-    if node.op != "exp" or node.dtype is not F32:
-        return None
-    scale, factors, pending = math.log2(math.e), list[int](), list(node.args)
-    for at in pending:
-        if nodes[at].op in ("multiply", "negative") and len(pending) < 8:
-            scale = -scale if nodes[at].op == "negative" else scale
-            pending += nodes[at].args
-        elif nodes[at].op == "constant":
-            scale *= constant_value(nodes[at]).item()
-        else:
-            factors.append(at)
-    if factors != factors[:1] * 2 or not factors or not -(2**20) < scale < -(2**-20):
-        return None
-    return f"hw::fast_exp2(__fmul_rn(__fmul_rn(f32({scale!r}), v{factors[0]}), v{factors[0]}))"
-
-
-def _cpp_constant(node: Node) -> str:
-    name, value = node.dtype.name, constant_value(node).item()
-    if node.dtype is BOOL:
-        return "true" if value else "false"
-    if math.isfinite(value) and (node.dtype.is_float or abs(value) < 2**31):
-        return f"{name}({value!r})"
-    return f"bit_cast<{name}>(u{8 * node.dtype.size}({node.detail:#x}ull))"

@@ -144,9 +144,8 @@ def strided_views(shape: Shape, route: Route) -> tuple[tuple[Tensor, Shape], ...
     last, copies = follow(_dense(shape), route, Workspace())
     bases = [_dense(shape), *[copy.destination for copy in copies]]
     pairs = zip([*[copy.source for copy in copies], last], bases, strict=True)
-    return tuple([(replace(view, offset=view.offset - base.offset), base.shape) for view, base in pairs])[
-        ::-1
-    ]
+    views = [(replace(view, offset=view.offset - base.offset), base.shape) for view, base in pairs]
+    return tuple(reversed(views))
 
 
 def steps_along(shape: Shape, route: Route) -> object:

@@ -13,7 +13,8 @@ from jax.interpreters import ad, batching, mlir
 
 from falchion.arrays.encoded import swapped
 from falchion.core.errors import ArgumentError
-from falchion.fusion.gradient import ACCUM, Pass, dy_name
+from falchion.fusion.backward import Pass
+from falchion.fusion.gradient import ACCUM, dy_name
 from falchion.fusion.recipe import Recipe, record
 from falchion.fusion.tracer import Pretraced
 from falchion.jax.calls import CALL, Call

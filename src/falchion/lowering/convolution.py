@@ -8,7 +8,7 @@ from dataclasses import replace
 from falchion.core.blocked import any_blocked
 from falchion.core.convolution import CHANNELS_FIRST, CHANNELS_LAST, Convolution, Window
 from falchion.core.errors import ArgumentError
-from falchion.core.graph import Graph, Node, Result
+from falchion.core.graph import Graph
 from falchion.core.problem import MAX_EXTENT, Copy, Epilogue, Matmul, Problem
 from falchion.core.target import Target
 from falchion.core.tensor import VECTOR_BYTES, Tensor, Workspace, ceil_div, round_up
@@ -441,16 +441,14 @@ class _Lowering:
 
     def _deferred(self, accumulators: Tensor) -> Epilogue:
         """An epilogue that only stores the accumulators. The user's runs on them in a later kernel."""
-        graph, inputs, outputs = self._problem.epilogue
-        nodes = (Node("input", x.dtype, detail=len(inputs)) if x.op == "accum" else x for x in graph.nodes)
         read = accumulators.permuted(CHANNELS_FIRST) if self._conv.channels_first else accumulators
-        epilogue = Epilogue(Graph(tuple(nodes), graph.results), (*inputs, read), outputs)
+        epilogue = self._problem.epilogue.reading([read])
         self.after.append(pass_of(self.as_pass(epilogue, self._conv.shape)))
         self.notes.append(
             "the accumulators are copied: the epilogue runs as a second kernel, because it or its arrays do "
             "not follow the GEMM's axes"
         )
-        return Epilogue(Graph((Node("accum", accumulators.dtype),), (Result(0),)), (), (accumulators,))
+        return Epilogue(Graph.identity(accumulators.dtype), (), (accumulators,))
 
     def as_pass(self, epilogue: Epilogue, shape: tuple[int, ...]) -> Problem:
         matmul = Matmul.empty(shape, *(x.dtype for x in self._conv.operands))

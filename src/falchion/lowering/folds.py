@@ -6,7 +6,7 @@ from dataclasses import replace
 from falchion.core.convolution import CHANNELS_FIRST, Convolution
 from falchion.core.dtypes import F64, FP8, U8
 from falchion.core.fold import MAX_SHORT_REDUCTION
-from falchion.core.graph import Graph, Node, Result
+from falchion.core.graph import Graph
 from falchion.core.problem import Epilogue, Matmul, Problem
 from falchion.core.tensor import VECTOR_BYTES, WORKSPACE, Tensor, Workspace
 from falchion.lowering.matmul import Lowered, gemm_of
@@ -39,7 +39,7 @@ def why_not_fused(problem: Problem) -> str | None:
 
 def deferred(problem: Problem, why: str, lower: Callable[[Problem], Lowered]) -> Lowered:
     """The GEMM only stores its accumulators, and the epilogue is a second kernel."""
-    (graph, inputs, outputs), operation, groups = problem.epilogue, problem.operation, problem.groups
+    graph, operation, groups = problem.epilogue.graph, problem.operation, problem.groups
     assert graph.fold
     # A lone prologue's result goes last, where it takes no room if the mainloop runs the prologue.
     prologues = [x.result.span for x in problem.prologues if x]
@@ -53,16 +53,12 @@ def deferred(problem: Problem, why: str, lower: Callable[[Problem], Lowered]) ->
         stored = stored.broadcast_to(shape)
     if goes_last:
         problem = _with_operands_at(problem, workspace.allocate(U8, (problem.scratch_bytes,)).offset)
-    storing = Epilogue(Graph((Node("accum", stored.dtype),), (Result(0),)), (), (stored,))
+    storing = Epilogue(Graph.identity(stored.dtype), (), (stored,))
     lowered = lower(problem._replace(epilogue=storing, scratch_bytes=workspace.used))
 
-    nodes = [
-        Node("input", x.dtype, detail=len(inputs) + x.detail) if x.op == "accum" else x for x in graph.nodes
-    ]
     halves = [graph.fold.part_of(stored, part) for part in range(graph.fold.parts)]
-    epilogue = Epilogue(replace(graph, nodes=tuple(nodes)), (*inputs, *halves), outputs)
     matmul = Matmul.empty(shape)._replace(groups=groups if groups and groups.axis == "m" else None)
-    second = gemm_of(Problem(matmul, epilogue, bound=problem.bound))
+    second = gemm_of(Problem(matmul, problem.epilogue.reading(halves), bound=problem.bound))
     note = f"the accumulators are copied: the epilogue runs as a second kernel, because {why}"
     for each in filter(None, (lowered, lowered.alternative, lowered.when_swapped)):
         each.after, each.notes = [*each.after, second], [*each.notes, note]

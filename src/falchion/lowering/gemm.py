@@ -8,7 +8,7 @@ from falchion.core.blocked import Blocked, blocks_of, stored
 from falchion.core.dtypes import HALF, DType
 from falchion.core.errors import ConfigError
 from falchion.core.gathered import Gathered
-from falchion.core.graph import Graph, Node, Result
+from falchion.core.graph import Graph
 from falchion.core.memo import cached_property
 from falchion.core.problem import MAX_EXTENT, Epilogue, Groups
 from falchion.core.prologue import Bound, Prologue
@@ -191,7 +191,7 @@ def _transposed(array: Tensor) -> Tensor:
 
 
 def _widening(a: Tensor, dtype: DType) -> Prologue:
-    return Prologue(a, Graph((Node("accum", a.dtype),), (Result(0),)), (), replace(a, dtype=dtype))
+    return Prologue(a, Graph.identity(a.dtype), (), replace(a, dtype=dtype))
 
 
 def _suits_mainloop(prologue: Prologue) -> bool:

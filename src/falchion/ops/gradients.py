@@ -7,7 +7,8 @@ from typing import Any
 from falchion.core.errors import ArgumentError
 from falchion.core.tensor import Tensor
 from falchion.fusion import tracer
-from falchion.fusion.gradient import ACCUM, Backward, Gradient
+from falchion.fusion.backward import Backward, backward_of
+from falchion.fusion.gradient import ACCUM, Gradient
 from falchion.ops.request import Request, default_output_type
 from falchion.ops.scatter import Scatter
 
@@ -29,7 +30,7 @@ class GradientPlan:
         splits_m = self.operator.name == "grouped_matmul" and len(accum.shape) == 2
         self.gradient = Gradient(trace, slots, targets, *shapes, dtype, splits_m)
         self.forward = self.gradient.forward()
-        self.backward = functools.cache(self.gradient.backward)
+        self.backward = functools.cache(functools.partial(backward_of, self.gradient))
 
     def inputs_of(self, backward: Backward) -> set[str]:
         """The arrays that it takes."""

@@ -16,7 +16,8 @@ from torch import Tensor
 
 from falchion.core.convolution import CHANNELS_FIRST, CHANNELS_LAST
 from falchion.core.errors import ArgumentError
-from falchion.fusion.gradient import ACCUM, Pass
+from falchion.fusion.backward import Pass
+from falchion.fusion.gradient import ACCUM
 from falchion.fusion.recipe import record
 from falchion.fusion.tracer import Pretraced
 from falchion.fusion.views import View
