@@ -307,7 +307,7 @@ def small_new_sizes(bench, make_case, monkeypatch):
 def test_new_sizes_times_only_sizes_that_were_not_run_before(bench, small_new_sizes, monkeypatch):
     seen, matmul = set(), fl.matmul
 
-    def clocked(run):
+    def clocked(run, calls, wait):
         """A call takes 3 µs, or 6 in PyTorch, if its size is new to it, and otherwise none."""
         is_new = (len(run.args[0]), run.keywords.get("epilogue")) not in seen or run.func is not spy
         run()
@@ -318,7 +318,7 @@ def test_new_sizes_times_only_sizes_that_were_not_run_before(bench, small_new_si
         return matmul(a, b, **keywords)
 
     monkeypatch.setattr(fl, "matmul", spy)
-    monkeypatch.setattr(host, "_microseconds", clocked)
+    monkeypatch.setattr(host, "wall_microseconds", clocked)
     status, report, lines = bench("host")
     means = report["host"]["new_size_microseconds"]
     assert (status, means) == (
