@@ -12,7 +12,7 @@ from falchion.codegen.families import Simt
 from falchion.codegen.gemm import config_struct
 from falchion.codegen.kernel import Tile, require
 from falchion.codegen.names import fusion_name
-from falchion.codegen.params import Member, ParameterBlock, Pointer, bound_member, divisor, int32, int64
+from falchion.codegen.params import Member, ParameterBlock, Pointer, bound_members, divisor, int32, int64
 from falchion.codegen.program import Launch, Outline, render
 from falchion.codegen.reductions import reduce_launch
 from falchion.codegen.staging import Buffers, choose_chunk_columns
@@ -215,7 +215,7 @@ def direct_launches(
         axes = {"strides": int64(strides[:3]), "tap_strides": int32(strides[3:])}
         members["weights"] = {"data": Pointer(direct.weights), **axes}
         members |= {"m": int32(gemm.m), **epilogue_members(kernel.epilogue, gemm.epilogue.inputs, outputs)}
-        members |= {"bound": {x.name: bound_member(x) for x in gemm.bound}} if gemm.bound else {}
+        members |= bound_members(gemm.bound)
     else:
         parts = workers * kernel.tile[0] // kernel.tile[2]
         partials = workspace.allocate(F32, (parts, *outputs[0].shape))

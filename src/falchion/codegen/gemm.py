@@ -8,7 +8,7 @@ from falchion.codegen.epilogue import FusionWriter, epilogue_members, tma_output
 from falchion.codegen.gather import gathered_member
 from falchion.codegen.kernel import Kernel
 from falchion.codegen.names import kernel_name
-from falchion.codegen.params import Member, ParameterBlock, Pointer, bound_member, divisor, int32, strided
+from falchion.codegen.params import Member, ParameterBlock, Pointer, bound_members, divisor, int32, strided
 from falchion.codegen.program import EntryPoint, Launch, Outline, render
 from falchion.codegen.schedule import packed_schedule
 from falchion.codegen.staging import CHUNK_ROWS
@@ -94,9 +94,7 @@ def _optional_members(gemm: Gemm, kernel: Kernel) -> dict[str, Member]:
             "runs": int32(fold.runs),
             "width": int32(fold.width),
         }
-    if gemm.bound:
-        members["bound"] = {bound.name: bound_member(bound) for bound in gemm.bound}
-    return members
+    return members | bound_members(gemm.bound)
 
 
 def _warps_of_pass(kernel: Kernel) -> int:

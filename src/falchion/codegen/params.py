@@ -2,7 +2,7 @@
 
 import dataclasses
 import struct
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import lru_cache, partial
 from typing import Any, NamedTuple, TypeAlias
@@ -164,8 +164,12 @@ def scalar_members(graph: Graph) -> dict[str, Member]:
     return {n.scalar_name: Scalar(n.dtype, n.detail) for n in graph.nodes if n.op == "scalar"}
 
 
-def bound_member(bound: Bound) -> Member:
+def bound_members(bound: Sequence[Bound]) -> dict[str, Member]:
     """What an edited header finds in `p.bound`."""
+    return {"bound": {x.name: _bound_member(x) for x in bound}} if bound else {}
+
+
+def _bound_member(bound: Bound) -> Member:
     if not isinstance(bound.value, Tensor):
         return Scalar(*bound.value)
     tensor = bound.value

@@ -9,7 +9,7 @@ from falchion.codegen.kernel import Kernel
 from falchion.codegen.params import (
     Member,
     ParameterBlock,
-    bound_member,
+    bound_members,
     divisor,
     int32,
     scalar_members,
@@ -49,9 +49,8 @@ def prologue_launch(gemm: Gemm, kernel: Kernel) -> Launch | None:
         "result": strided(result, writable=True),
         **{f"in{i}": strided(x) for i, x in enumerate(inputs)},
         **scalar_members(graph),
+        **bound_members(gemm.bound),
     }
-    if gemm.bound:
-        members["bound"] = {bound.name: bound_member(bound) for bound in gemm.bound}
     params = ParameterBlock(members)
     outline = _outline(kernel, result.dtype, run, tuple([_input_class(x, run) for x in inputs]))
     blocks = ceil_div(threads, THREADS)

@@ -39,9 +39,10 @@ def transform_members(prologue: Prologue) -> dict[str, Member]:
 def transform_source(transform: TransformTraits, depth: int) -> str:
     """With its includes. kernels/mainloop/transform.cuh says what the struct is for."""
     found = dequantisation(transform)
-    header, body = "dequantise" if found else "transform", _dequantising if found else _general
+    header = "dequantise" if found else "transform"
+    body = _dequantising(transform, found, depth) if found else _general(transform, depth)
     includes = [f'#include "mainloop/{name}.cuh"' for name in (header, "windows")]
-    return "\n".join([*includes, "", *block("struct Transform", body(transform, depth), "};")])
+    return "\n".join([*includes, "", *block("struct Transform", body, "};")])
 
 
 def dequantisation(transform: TransformTraits) -> Dequantisation | None:
@@ -108,10 +109,9 @@ def _methods(start: list[str], step: list[str], apply: list[str]) -> list[str]:
     ]
 
 
-def _dequantising(transform: TransformTraits, depth: int) -> list[str]:
+def _dequantising(transform: TransformTraits, found: Dequantisation, depth: int) -> list[str]:
     """Each block's zero point and scale are worked out once, by one lane."""
-    nodes, found = transform.graph.nodes, dequantisation(transform)
-    assert found
+    nodes = transform.graph.nodes
     names, span = [f"a_in{i}" for i in range(len(transform.inputs))], math.gcd(depth, *transform.spans(depth))
     pair = "WordOfPairs" if transform.nibbles and transform.source.k_major.are_readable else "StoredPair"
     zeros = "none" if found.zero is None else "integers"

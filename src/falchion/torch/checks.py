@@ -27,8 +27,7 @@ def check_layer(x: Tensor, weight: Tensor, bias: Tensor | None, outputs: int | N
                 raise ArgumentTypeError(
                     f"x has type {x.dtype} and {name} has type {tensor.dtype}; expected one floating type"
                 )
-    if bias is not None and bias.shape != (shape := weight.shape[:1] if outputs is None else (outputs,)):
-        raise ArgumentError(f"bias has shape {tuple(bias.shape)}; expected {tuple(shape)}")
+    _check_bias(bias, weight.shape[:1] if outputs is None else (outputs,))
 
 
 def check_linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> None:
@@ -42,5 +41,9 @@ def check_linear_shapes(x: Sequence[int], weight: Any, bias: Tensor | None) -> N
             f"x has shape {tuple(x)} and weight has shape {tuple(weight.shape)}; "
             "expected (..., inputs) and (outputs, inputs)"
         )
-    if bias is not None and tuple(bias.shape) != tuple(weight.shape[:1]):
-        raise ArgumentError(f"bias has shape {tuple(bias.shape)}; expected {tuple(weight.shape[:1])}")
+    _check_bias(bias, weight.shape[:1])
+
+
+def _check_bias(bias: Tensor | None, shape: Sequence[int]) -> None:
+    if bias is not None and tuple(bias.shape) != tuple(shape):
+        raise ArgumentError(f"bias has shape {tuple(bias.shape)}; expected {tuple(shape)}")

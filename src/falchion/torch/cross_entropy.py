@@ -23,7 +23,7 @@ from falchion.torch.calls import check_tensors, fx_node
 from falchion.torch.checks import INTEGER_TYPES, check_device, check_linear
 from falchion.torch.gradients import check_first_order
 from falchion.torch.registry import define
-from falchion.torch.sites import allows_tf32, device_of
+from falchion.torch.sites import device_of, gpu_precision
 
 # Each chunk reads, adds to and rounds the weight's gradient, so there are few,
 MOST_CHUNKS = 4
@@ -92,7 +92,7 @@ def _logits_gradient(
 
 
 def _gemm(a: Tensor, b: Tensor, out: Any, epilogue: Any = None, **args: Any) -> None:
-    precision = "tf32" if a.is_cuda and a.dtype is torch.float32 and allows_tf32(False) else None
+    precision = gpu_precision(a) if a.is_cuda else None
     matmul(a, b, out=out, epilogue=epilogue, args=args, precision=precision, device=device_of(a))
 
 

@@ -23,7 +23,7 @@ def _quantize(x: Tensor, dtype: str, block: Sequence[int]) -> list[Tensor]:
 def _fake_quantize(x: Tensor, dtype: str, block: Sequence[int]) -> list[Tensor]:
     operator = quantisation.Quantize(dtype, tuple(block))
     forms = operator.results(x.shape, as_dtype(x.dtype, "x"))
-    results = [x.new_empty(shape, dtype=getattr(torch, kind.numpy.name)) for shape, kind in forms]
+    results = [x.new_empty(shape, dtype=_torch_type(kind)) for shape, kind in forms]
     if operator.has_scales_by_column:
         results[1] = results[1].new_empty(results[1].mT.shape).mT
     return results

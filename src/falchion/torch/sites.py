@@ -64,7 +64,7 @@ class CallSite:
         """What else a call depends on: on a GPU its precision, and elsewhere its device."""
         if not first.is_cuda:
             return os.environ.get("FALCHION_DEVICE")
-        return "tf32" if first.dtype is torch.float32 and allows_tf32(self.like_cudnn) else None
+        return gpu_precision(first, self.like_cudnn)
 
     def _described(self, tensors: Sequence[Any], constants: Any, scalars: Sequence[Any]) -> Invocation:
         return self.describe(*tensors, *constants, **({"scalars": scalars} if scalars else {}))
@@ -86,6 +86,10 @@ class CallSite:
         alias = key if is_in_place else None
         results = launch(given.signature, given.functions, given.arrays, *given[2:6], alias)
         return list(results) if isinstance(results, tuple) else [results]
+
+
+def gpu_precision(x: torch.Tensor, like_cudnn: bool = False) -> str | None:
+    return "tf32" if x.dtype is torch.float32 and allows_tf32(like_cudnn) else None
 
 
 def allows_tf32(like_cudnn: bool) -> bool:
