@@ -1,5 +1,6 @@
 """Seeded random layers of each kind that the backend restructures. Each must keep eager's accuracy."""
 
+import math
 import random
 
 import pytest
@@ -160,7 +161,7 @@ def test_returned_logits_get_no_gradient_of_zeros_and_any_size_of_logit_is_right
             logits = F.linear(x, w)
             return F.cross_entropy(logits.float(), target), logits
 
-    x, w = torch.randn(12, 8, device=device) * 1e8, torch.randn(13, 8, device=device).repeat(2, 1)  # Ties.
+    x, w = torch.randn(12, 8, device=device) * 1e25, torch.randn(13, 8, device=device).repeat(2, 1)  # Ties.
     x, w, target = x.requires_grad_(), w.requires_grad_(), torch.arange(12, device=device)
     compiled = torch.compile(head, backend=ALWAYS)
     gradients, (_, backward) = run_and_get_code(
@@ -170,6 +171,8 @@ def test_returned_logits_get_no_gradient_of_zeros_and_any_size_of_logit_is_right
     torch.testing.assert_close(
         gradients, torch.autograd.grad(head(x, w, target)[0], (x, w)), rtol=2**-6, atol=0.01
     )
+    best = head(x, w, target)[1].argmax(-1)
+    assert compiled(x, w, best)[0].item() == pytest.approx(math.log(2))
 
 
 @pytest.mark.parametrize(

@@ -158,20 +158,42 @@ def test_the_loss_holds_a_quarter_of_the_logits():
     assert torch.cuda.max_memory_allocated() - before < 0.33 * 8192 * 50257 * 2
 
 
+@pytest.mark.parametrize("tokens", [2, 3, 15, 16, 33])
+def test_no_batch_is_held_whole(tokens, monkeypatch):
+    heights = []
+
+    def matmul(a, b, **keywords):
+        heights.extend([len(a)] if b.shape == (8, 83) else [])
+        return fl.matmul(a, b, **keywords)
+
+    monkeypatch.setattr("falchion.torch.cross_entropy.matmul", matmul)
+    check_loss(*loss_inputs((tokens,)), reduction="sum")
+    assert sum(heights) == tokens and max(heights) <= (tokens + 1) // 2
+
+
+@pytest.mark.parametrize("power", [7, 20, 45, 110])
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32, torch.float64])
 @pytest.mark.parametrize("device", ["cpu", GPU])
-@pytest.mark.parametrize("power", [7, 20, 34])
-def test_huge_logits_with_ties_and_masked_words(power, device):
-    (x, weight, bias), target = loss_inputs(dtype=torch.bfloat16, device=device)
-    with torch.no_grad():  # Small integers make the sums exact, and give many ties.
-        x.copy_(x.round() * 2**power), weight.copy_(weight.mul(3).round())
+def test_huge_logits_with_ties_and_masked_words(device, dtype, power):
+    check_huge_logits(device, dtype, power)
+
+
+def test_huge_logits_in_kernels(monkeypatch):
+    monkeypatch.setenv("FALCHION_DEVICE", "emulator")
+    check_huge_logits("cpu", torch.bfloat16, 110)
+
+
+def check_huge_logits(device, dtype, power):
+    (x, weight, bias), _ = loss_inputs((6, 6), dtype=dtype, device=device)
+    with torch.no_grad():  # Small integers make the sums exact, and each word has a double.
+        x.copy_(x.round() * 2.0**power), weight.copy_(weight.mul(3).round())
+        weight[35:70] = weight[:35]
         bias.zero_()[70:] = -math.inf
-    target = target.clamp(max=69)
-    ours = partial(fl.torch.linear_cross_entropy, target=target)
-    check(
-        lambda x, w: ours(x, w, bias=bias),
-        lambda x, w: cross_entropy(x, w, target, bias.double()),
-        [x, weight],
-    )
+    logits = F.linear(x.double(), weight.double(), bias.double())
+    # The loss of a best word is the logarithm of the number of ties, which a wrong word's would hide.
+    for target in (logits.argmax(-1), torch.randint(70, (6, 6), device=x.device)):
+        ours, theirs = (partial(f, target=target) for f in (fl.torch.linear_cross_entropy, cross_entropy))
+        check(partial(ours, bias=bias.detach()), partial(theirs, bias=bias.detach().double()), [x, weight])
 
 
 @pytest.mark.parametrize("rows", [(), (0,), (1,)])

@@ -86,7 +86,8 @@ class Adjoints(Nodes):
     ) -> list[tuple[int, int]]:
         """The values that a reduction takes, and their gradients. `sum_of` sums a node over the same axes."""
         node, derivative = self.nodes[value], REDUCERS[reducer].derivative
-        assert derivative
+        if derivative is None:
+            raise NoDerivative(reducer)
         f, is_of_halves = (
             Functions(self, node.dtype, halved),
             node.op in ("maximum", "minimum") and node.detail,

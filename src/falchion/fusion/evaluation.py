@@ -46,6 +46,8 @@ def reduce(reduction: str, x: Any, axes: tuple[int, ...], keepdims: bool) -> Arr
         )
     with np.errstate(all="ignore"):
         wide = x.astype(np.float64 if x.dtype.kind == "f" else np.int64)
+        if REDUCERS[reduction].is_shifted:
+            wide = wide - wide.max(axes, keepdims=True)
         total = np.asarray(REDUCERS[reduction].combine.reduce(wide, axes, keepdims=keepdims))
         return total if x.dtype.kind == "f" else total.astype(x.dtype)
 

@@ -38,6 +38,7 @@ __all__ = [
     "reshape",
     "round",
     "rsqrt",
+    "shifted_logsumexp",
     "sigmoid",
     "silu",
     "sin",
@@ -229,6 +230,11 @@ def min(x: Any, axis: Axes = None, keepdims: bool = False) -> Any:
 def logsumexp(x: Any, axis: Axes = None, keepdims: bool = False) -> Any:
     """`log(sum(exp(x)))` along some axes, or all. It never overflows."""
     return _reduce("logsumexp", x, axis, keepdims)
+
+
+def shifted_logsumexp(x: Any, axis: Axes = None, keepdims: bool = False) -> Any:
+    """`logsumexp(x - max(x))`. With `max`, it gives a softmax that is accurate however large x is."""
+    return _reduce("shifted_logsumexp", x, axis, keepdims)
 
 
 def argmax(x: Any, axis: int, keepdims: bool = False) -> Any:

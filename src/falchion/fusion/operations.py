@@ -157,6 +157,7 @@ class Reducer(NamedTuple):
     # Takes `f`, the result's gradient, the result, an element, and a function that sums over the elements.
     derivative: Callable[..., Any] | None = None
     state: int = 1  # A partial result's size, in elements.
+    is_shifted: bool = False  # Whether the greatest element is first subtracted from each.
 
     @property
     def gives_index(self) -> bool:
@@ -168,6 +169,7 @@ REDUCERS = {
     "max": Reducer(np.maximum, "MaxOf", True, d.extreme_of),
     "min": Reducer(np.minimum, "MinOf", True, d.extreme_of),
     "logsumexp": Reducer(np.logaddexp, "LogSumExpOf", False, d.logsumexp_of, state=2),
+    "shifted_logsumexp": Reducer(np.logaddexp, "ShiftedLogSumExpOf", False, state=2, is_shifted=True),
     "argmax": Reducer(np.maximum, "ArgMaxOf", True, state=2),
     "argmin": Reducer(np.minimum, "ArgMinOf", True, state=2),
 }
@@ -175,7 +177,7 @@ REDUCERS = {
 
 def partial_type(reduction: str, dtype: DType, float_type: DType) -> DType:
     """The type of a reduction's partial results, given its operand's."""
-    if dtype.is_float or reduction == "logsumexp":
+    if dtype.is_float or REDUCERS[reduction].combine is np.logaddexp:
         return dtype if dtype is F64 else float_type
     return I64 if dtype in (U32, I64) else I32
 

@@ -41,6 +41,8 @@ def reduce(name: str, builder: Builder, whole: Term, stored: DType, axis: Any, k
         gemm_axes = gemm_axes[1:]
         kept = collapsed(builder.space_of(place.result), tuple([x % len(builder.space) for x in gemm_axes]))
         route = then_reshaped(route, kept)
+    if reducer.is_shifted and not gemm_axes:  # Each element is its own maximum.
+        values = [f.subtract(x, x) for x in values]
     nodes = [x.position for x in values]
     for at, index in enumerate(indices):
         pair = Node("indexed", f.dtype, (nodes[at], index), 0, f.halved)
@@ -59,6 +61,11 @@ def _both_halves(
         return [a + b], []
     if name == "logsumexp":
         return [f.maximum(a, b) + f.log(1 + f.exp(f.where(a == b, 0, -abs(a - b))))], []
+    if REDUCERS[name].is_shifted:
+        raise ArgumentError(
+            f"fl.{name} covers both halves of an axis that the epilogue splits or joins; "
+            "expected it to take each half apart"
+        )
     op = REDUCERS[name].combine.__name__
     best: Any = Handle(f, builder.add(Node(op, f.dtype, (a.position, b.position), 1, f.halved)))
     if indices:

@@ -139,7 +139,8 @@ class ShapeRules(NamedTuple):
         axes = tuple(range(len(shape))) if axis is None else axes_of(axis, shape, what)
         if not axes and axis is not None:
             raise ArgumentError(f"{what} is {axis!r}; expected at least one axis, or None for all")
-        if REDUCERS[reduction].combine.identity is None and any(_surely(shape[at] == 0) for at in axes):
+        needs_element = REDUCERS[reduction].combine.identity is None or REDUCERS[reduction].is_shifted
+        if needs_element and any(_surely(shape[at] == 0) for at in axes):
             raise ArgumentError(
                 f"fl.{reduction} is taken over an empty axis of shape {shape}, which has none"
             )

@@ -6,7 +6,7 @@
 #include "grid.cuh"
 #include "hw/memory.cuh"
 
-template <class Result, class T>
+template <class T>
 FL_DEVICE T finished(const T& total) {
   return total;
 }
@@ -44,6 +44,6 @@ FL_DEVICE void reduce(const Params& p) {
   if (thread < p.width && result < p.results) {
     int at[sizeof(p.strides) / sizeof(i64)];
     unravel(result, p.extents, at);
-    hw::store_global(p.out + dot(at, p.strides), convert<Out>(finished<Out>(total)));
+    hw::store_global(p.out + dot(at, p.strides), convert<Out>(finished(total)));
   }
 }

@@ -1,8 +1,8 @@
 """A language model's head and loss, computed a chunk of tokens at a time.
 
-A chunk's GEMM stores its logits and their logsumexp. A pass turns the logits into their gradient in place,
-and two more GEMMs take that to x and the weight. So the forward pass makes the gradients, and the backward
-pass only scales them.
+A chunk's GEMM stores its logits and their softmax statistics. A pass turns the logits into their gradient in
+place, and two more GEMMs take that to x and the weight. So the forward pass makes the gradients, and the
+backward pass only scales them.
 """
 
 import math
@@ -27,7 +27,7 @@ from falchion.torch.sites import device_of, gpu_precision
 
 # Each chunk reads, adds to and rounds the weight's gradient, so there are few,
 MOST_CHUNKS = 4
-# and they are long enough to hide that traffic.
+# and if the batch allows, they are long enough to hide that traffic.
 FEWEST_TOKENS = 1024
 _REDUCTIONS = ("mean", "sum", "none")
 
@@ -62,17 +62,25 @@ def linear_cross_entropy(
     return LINEAR_CROSS_ENTROPY(*given)
 
 
-def _logits(dtype: str, accum: Any, bias: Any = None, softcap: Any = None, smoothing: Any = None) -> Any:
+def logits_epilogue(
+    dtype: torch.dtype, accum: Any, bias: Any = None, softcap: Any = None, smoothing: Any = None
+) -> Any:
+    """The logits, then `top` and `rest` of each row, such that `log_softmax(z)` is `z - top - rest`.
+
+    Their sum is the logsumexp, in which a large `top` would absorb `rest`.
+    """
     logits = (accum if bias is None else accum + bias).astype(dtype)
     z = logits if softcap is None else softcap * fl.tanh(logits / softcap)
-    return logits, fl.logsumexp(z, -1), *([] if smoothing is None else [fl.sum(z, -1)])
+    statistics = fl.max(z, -1), fl.shifted_logsumexp(z, -1)
+    return logits, *statistics, *([] if smoothing is None else [fl.sum(z, -1)])
 
 
 def _logits_gradient(
     with_sum: bool,
     _: Any,
     z: Any,
-    lse: Any,
+    top: Any,
+    rest: Any,
     target: Any,
     scale: Any,
     softcap: Any = None,
@@ -81,9 +89,7 @@ def _logits_gradient(
     if softcap is not None:
         tanh = fl.tanh(z / softcap)
         z, scale = softcap * tanh, scale * (1 - tanh * tanh)
-    # Beside large logits, f32 would lose the logarithm of the sum. So it is subtracted in two parts.
-    high = lse.astype(scale.dtype)
-    probability = fl.exp(z - high - (lse - high).astype(scale.dtype))
+    probability = fl.exp(z - top - rest)
     wanted = fl.where(fl.index(-1) == target, 1.0, 0.0)
     if smoothing is not None:
         wanted = wanted * (1 - smoothing) + smoothing / z.shape[-1]
@@ -101,10 +107,14 @@ def _elementwise(z: Tensor, epilogue: Any, *sums: Tensor, **args: Any) -> None:
     _gemm(z[:, :0], z[:0], (z, *sums), epilogue, z=z, **args)
 
 
+def long_chunks(tokens: int, hidden: int) -> int:
+    """How many chunks the batch has room for, if each is to hide its update of the weight's gradient."""
+    return tokens // max(1, min(hidden, FEWEST_TOKENS))
+
+
 def _chunk_tokens(tokens: int, hidden: int) -> int:
-    chunks = max(1, min(MOST_CHUNKS, tokens // max(1, min(hidden, FEWEST_TOKENS))))
-    step = ceil_div(tokens, chunks)
-    return round_up(step, 128) if chunks > 1 and step > FEWEST_TOKENS else step  # Whole tiles.
+    step = ceil_div(tokens, max(2, min(MOST_CHUNKS, long_chunks(tokens, hidden))))
+    return round_up(step, 128) if step > FEWEST_TOKENS else step  # Whole tiles.
 
 
 def _add_weight_gradient(dweight: Tensor, dlogits: Tensor, x: Tensor, is_first: bool, **factor: Any) -> None:
@@ -135,19 +145,21 @@ def _by_chunks(
     if not tokens:
         return losses, dx, dweight.zero_(), dbias.zero_(), nothing
     options = {name: value for name, value in (("softcap", softcap), ("smoothing", smoothing)) if value}
-    forward = partial(_logits, str(x.dtype).removeprefix("torch."))
+    forward = partial(logits_epilogue, x.dtype)
     biased = options if bias is None else {"bias": bias, **options}
 
     buffer = x.new_empty(step, round_up(words, 64))[:, :words]  # Rows begin on cache lines.
-    lse = x.new_empty(tokens, dtype=torch.float64)
-    total, picked = scale.new_empty(tokens), x.new_empty(tokens)
-    columns, dbias_parts = target.int(), dbias.new_empty(ceil_div(tokens, step), len(dbias))
+    top, rest, picked = scale.new_empty(tokens), scale.new_empty(tokens), x.new_empty(tokens)
+    total = x.new_empty(tokens, dtype=torch.float64)
+    by_token = {"top": top, "rest": rest, "target": target.int(), "scale": scale}
+    dbias_parts = dbias.new_empty(ceil_div(tokens, step), len(dbias))
     for start, dbias_part in zip(range(0, tokens, step), dbias_parts, strict=True):
         rows, logits = slice(start, start + step), buffer[: tokens - start]
-        _gemm(x[rows], weight.T, (logits, lse[rows], *[total[rows]] * bool(smoothing)), forward, **biased)
+        statistics = top[rows], rest[rows], *[total[rows]] * bool(smoothing)
+        _gemm(x[rows], weight.T, (logits, *statistics), forward, **biased)
         torch.gather(logits, 1, target[rows, None], out=picked[rows, None])
         if any(wanted):
-            by_row = {"lse": lse[rows, None], "target": columns[rows, None], "scale": scale[rows, None]}
+            by_row = {name: column[rows, None] for name, column in by_token.items()}
             backward = partial(_logits_gradient, wanted[2])
             _elementwise(logits, backward, *[dbias_part] * wanted[2], **by_row, **options)
         if wanted[0]:
@@ -155,9 +167,10 @@ def _by_chunks(
         if wanted[1] and not (defers and rows.stop >= tokens):
             _add_weight_gradient(dweight, logits, x[rows], not start)
 
-    z = softcap * torch.tanh(picked.double() / softcap) if softcap else picked
-    z = (1 - smoothing) * z.double() + smoothing / words * total.double() if smoothing else z
-    torch.sub(lse, z, out=losses)
+    gaps = top - (softcap * torch.tanh(picked.double() / softcap) if softcap else picked)
+    if smoothing:
+        gaps = (1 - smoothing) * gaps + smoothing * (top - total / words)
+    torch.add(gaps, rest, out=losses)
     torch.sum(dbias_parts, 0, out=dbias)
     return losses, dx, dweight, dbias, logits if defers else nothing
 

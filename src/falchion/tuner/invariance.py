@@ -9,6 +9,7 @@ from collections.abc import Sequence
 from falchion.codegen.kernel import Kernel
 from falchion.codegen.staging import choose_chunk_columns
 from falchion.core.config import Config
+from falchion.fusion.operations import REDUCERS
 from falchion.lowering.traits import Access, Traits
 
 
@@ -19,7 +20,7 @@ def is_invariant(wanted: Config) -> bool:
 def _has_row_sums(traits: Traits, swap: bool | None = False) -> bool:
     """Those are added up chunk by chunk."""
     m, n = (-1, -2) if swap else (-2, -1)
-    sums = [x.axes for x in traits.epilogue.results if x.reduction in ("sum", "logsumexp")]
+    sums = [x.axes for x in traits.epilogue.results if x.reduction and not REDUCERS[x.reduction].selects]
     return traits.epilogue.has_short_reduction or any(n in axes and m not in axes for axes in sums)
 
 

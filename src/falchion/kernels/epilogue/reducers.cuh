@@ -49,7 +49,7 @@ struct alignas(2 * sizeof(T)) Indexed {
   int index;
 };
 
-template <class Result, class T>
+template <class T>
 FL_DEVICE i64 finished(const Indexed<T>& best) {
   return best.index;
 }
@@ -72,29 +72,25 @@ using ArgMaxOf = ArgExtremeOf<T, true>;
 template <class T>
 using ArgMinOf = ArgExtremeOf<T, false>;
 
-// sum * exp(shift), where the shift is the greatest element so far.
-template <class T>
+// sum * exp(shift), where the shift is the greatest element so far. If `Shifted`, the result leaves it out.
+template <class T, bool Shifted>
 struct alignas(2 * sizeof(T)) Exponential {
   T shift, sum;
 };
 
-// The shift may be large, so an f64 result keeps bits of the logarithm that f32 would lose.
-template <class Result, class T>
-FL_DEVICE auto finished(const Exponential<T>& x) {
+template <class T, bool Shifted>
+FL_DEVICE T finished(const Exponential<T, Shifted>& x) {
   const T rest = x.sum == 0 ? 0 : same<T, f32> ? T(logf(f32(x.sum))) : T(log(f64(x.sum)));
-  if constexpr (same<Result, f64>)
-    return f64(x.shift) + rest;
-  else
-    return x.shift + rest;
+  return (Shifted ? x.shift - x.shift : x.shift) + rest;  // Subtracting an infinite maximum gives NaN.
 }
 
 // A term that would need more accuracy than this has is too small to change the sum.
 FL_DEVICE f32 exp_of_gap(f32 gap) { return hw::fast_exp2(gap * 1.442695041f); }
 FL_DEVICE f64 exp_of_gap(f64 gap) { return exp(gap); }
 
-template <class T>
+template <class T, bool Shifted = false>
 struct LogSumExpOf {
-  using Value = Exponential<T>;
+  using Value = Exponential<T, Shifted>;
   static FL_DEVICE Value identity() { return {MaxOf<T>::identity(), 0}; }
   static FL_DEVICE Value combine(Value a, Value b) {
     const Value high = a.shift < b.shift ? b : a, low = a.shift < b.shift ? a : b;
@@ -102,3 +98,5 @@ struct LogSumExpOf {
     return {high.shift, high.sum + low.sum * factor};
   }
 };
+template <class T>
+using ShiftedLogSumExpOf = LogSumExpOf<T, true>;

@@ -66,7 +66,7 @@ struct RowReduction {
       if constexpr (same<T, Result>)
         results[half] = total(half);
       else
-        results[half] = finished<Result>(total(half));
+        results[half] = finished(total(half));
     }
   }
 };

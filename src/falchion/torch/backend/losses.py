@@ -13,11 +13,10 @@ from torch._subclasses.fake_tensor import FakeTensor
 from torch.fx import GraphModule, Node
 from torch.nn import functional as F
 
-from falchion.fusion import functions as fl
 from falchion.torch.backend.algebra import STORED
 from falchion.torch.backend.direct import DIRECT
 from falchion.torch.backend.nodes import example
-from falchion.torch.cross_entropy import LINEAR_CROSS_ENTROPY
+from falchion.torch.cross_entropy import LINEAR_CROSS_ENTROPY, logits_epilogue, long_chunks
 from falchion.torch.fake import same_shape
 from falchion.torch.recording import call_fused
 
@@ -32,24 +31,17 @@ class _Losses(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Any, target: Tensor) -> Any:
-        dtype = x.dtype
-
-        def epilogue(accum: Any) -> Any:
-            logits = accum.astype(dtype)
-            return logits, fl.logsumexp(logits, -1, keepdims=True).astype("f64")
-
-        logits, lse = call_fused("matmul", (x, weight.T), epilogue, {}, {}, bias=bias, operator=DIRECT)
-        ctx.save_for_backward(x, weight, target, logits, lse)
+        epilogue = partial(logits_epilogue, x.dtype)
+        logits, top, rest = call_fused("matmul", (x, weight.T), epilogue, {}, {}, bias=bias, operator=DIRECT)
+        ctx.save_for_backward(x, weight, target, logits, top, rest)
         ctx.mark_non_differentiable(logits)
-        return (lse - logits.gather(1, target[:, None])).float()[:, 0], logits
+        return top - logits.gather(1, target[:, None])[:, 0] + rest, logits
 
     @staticmethod
     def backward(ctx: Any, dlosses: Tensor, _: Any) -> Any:
-        x, weight, target, logits, lse = ctx.saved_tensors
-        high = lse.float()  # Beside large logits, f32 would lose the logarithm of the sum.
-        by_row = high, ((high - lse) * _LOG2_E).float(), target[:, None].int(), dlosses[:, None]
-        high, low, target, scale = map(STORED, by_row)
-        probabilities = ((logits - high) * _LOG2_E + low).exp2()
+        x, weight, target, logits, top, rest = ctx.saved_tensors
+        top, rest, target, scale = (STORED(y[:, None]) for y in (top, rest * _LOG2_E, target.int(), dlosses))
+        probabilities = ((logits - top) * _LOG2_E - rest).exp2()
         is_target = torch.arange(logits.shape[1], dtype=torch.int32, device=x.device) == target
         dlogits = ((probabilities - is_target.float()) * scale).to(x.dtype)
         return *_linear_gradients(dlogits, x, weight, ctx.needs_input_grad), None
@@ -67,9 +59,11 @@ def _linear_gradients(dy: Tensor, x: Tensor, weight: Tensor, wanted: Sequence[bo
 def _loss_and_logits(*given: Any) -> tuple[Tensor, Tensor]:
     """The logits have no gradient, and are empty unless they are kept."""
     x, weight, bias, target, dtype, keeps, ignore_index, reduction, smoothing = given
-    rows, weight, bias = (y if y is None else y.to(dtype) for y in (x.reshape(-1, x.shape[-1]), weight, bias))
-    # In chunks, f16 and a loss for each token would compute the logits twice.
-    if not keeps and (smoothing or (dtype is torch.bfloat16 and reduction != "none")):
+    rows, weight = x.reshape(-1, x.shape[-1]).to(dtype), weight.to(dtype)
+    bias = None if bias is None else bias.to(dtype)
+    # In chunks, f16 and a loss for each token would compute the logits twice, and few tokens would be slow.
+    is_long = long_chunks(*map(example, rows.shape)) > 1
+    if not keeps and (smoothing or (dtype is torch.bfloat16 and reduction != "none" and is_long)):
         loss = LINEAR_CROSS_ENTROPY(rows, weight, bias, target, ignore_index, reduction, smoothing, 0.0)
         return loss, target.new_empty(0)
     counts = target != ignore_index
