@@ -95,6 +95,11 @@ def test_halves_and_a_short_reduction(fields, split_k, rng):
     np.testing.assert_allclose(got[2], np.logaddexp.reduce(second, -1), rtol=1e-6)
 
 
+def test_rows_that_start_on_4_bytes(fields, rng):
+    a, b = random_array(rng, (70, 202), np.float16), random_array(rng, (202, 138), np.float16)
+    check_product(DEVICE, a, b, np.float16, config=fl.Config(**fields))
+
+
 def test_copied_operands(fields, rng):
     a, b = random_array(rng, (70, 99), np.float16), random_array(rng, (99, 45), np.float16)
     check_product(DEVICE, a, b, np.float16, ({"shift": 1}, {"step": 2}, {}), config=fl.Config(**fields))

@@ -81,7 +81,7 @@ class Kernel(ABC):
     NARROW_TILES: ClassVar[Sides] = ()
     # Larger tiles than these leave no registers for a transform.
     LARGEST_TRANSFORM_TILES: ClassVar[Sides] = ()
-    GATHERING_THREADS: ClassVar[str] = "Config::threads"  # How many load a gathered operand, in C++.
+    COPYING_THREADS: ClassVar[str] = "Config::threads"  # How many issue cp.async, in C++.
 
     def __init__(self, traits: Traits, config: Config, target: Target) -> None:
         assert config.tile and config.cluster and config.split_k
@@ -374,8 +374,12 @@ class Kernel(ABC):
             source = f", decltype(Params::{name})" if self.uses_tma or not x.is_plain else ""
             operand = f"Operand{name.upper()}"
             operand = f"sm90::Transposed<{operand}>" if placement.is_transposed else operand
-            gathering = f"GatherLoader<{operand}, decltype(Params::{name}), {self.GATHERING_THREADS}>"
-            types.append(gathering if placement.is_gathered else f"{suffix}{kind}Loader<{operand}{source}>")
+            if placement.is_gathered:
+                types.append(f"GatherLoader<{operand}, decltype(Params::{name}), {self.COPYING_THREADS}>")
+            elif placement.is_in_words:
+                types.append(f"UnalignedLoader<{operand}, {self.COPYING_THREADS}>")
+            else:
+                types.append(f"{suffix}{kind}Loader<{operand}{source}>")
         if self.loads_halves:
             source = ", decltype(half_of(p.b))" * self.uses_tma
             types[1] = f"{suffix}HalvesLoader<{suffix}MatrixLoader<HalfOfB{source}>>"

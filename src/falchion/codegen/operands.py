@@ -2,9 +2,9 @@
 
 from typing import NamedTuple
 
-from falchion.codegen.params import Member, divisor, int32
+from falchion.codegen.params import Member, divisor, int32, strided
 from falchion.core.dtypes import DType
-from falchion.core.tensor import round_up
+from falchion.core.tensor import Tensor, round_up
 from falchion.lowering.gemm import Operand
 from falchion.lowering.im2col import Filters, Patches
 from falchion.lowering.traits import OperandTraits, Rows
@@ -17,6 +17,12 @@ class Placement(NamedTuple):
     why_copied: str | None = None
     is_transposed: bool = False  # Whether the kernel makes its MN-major tiles K-major, in shared memory.
     is_gathered: bool = False  # Whether its loader picks the rows by an index.
+    is_in_words: bool = False  # Whether its rows are unaligned, and its loader copies 4 bytes at a time.
+
+    @property
+    def needs_cp_async(self) -> bool:
+        """Whether TMA cannot load it."""
+        return self.is_gathered or self.is_in_words
 
 
 def _why_widened(x: OperandTraits, dtype: DType) -> str | None:
@@ -59,6 +65,11 @@ def place_matrix(x: OperandTraits, dtype: DType, may_be_mn_major: bool) -> Place
     # A copy is fastest if it keeps the order that the operand has.
     is_mn_major = x.mn_major.are_contiguous and not x.k_major.are_contiguous
     return place_in_order(x, dtype, may_be_mn_major and is_mn_major)
+
+
+def matrix_members(tensor: Tensor) -> dict[str, Member]:
+    """For a cp.async loader."""
+    return {**strided(tensor), "rows": int32(tensor.shape[-2]), "columns": int32(tensor.shape[-1])}
 
 
 def patch_members(patches: Patches, depth: int) -> dict[str, Member]:

@@ -38,7 +38,13 @@ def suits(lowered: Lowered, config: Config, program: Program) -> bool:
     gemm = lowered.main()
     if config.family != Sm90.family or config.swap or not isinstance(lowered.problem.operation, Matmul):
         return False
-    if program.copies or gemm.transform or not gemm.k or gemm.m <= max(FEWEST_ROWS, 4 * gemm.extents.batch):
+    if (
+        program.copies
+        or gemm.traits.b.suits_words
+        or gemm.transform
+        or not gemm.k
+        or gemm.m <= max(FEWEST_ROWS, 4 * gemm.extents.batch)
+    ):
         return False
     if gemm.extents.grouped_axis == "k" or len({id(launch.params) for launch in program.launches}) != 1:
         return False

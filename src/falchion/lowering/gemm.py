@@ -22,6 +22,7 @@ from falchion.lowering.traits import (
     TransformTraits,
     array_traits,
     is_readable,
+    starts_rows_on_words,
 )
 
 # In the mainloop, each tile of columns transforms A again. Beyond this N, a pass is cheaper for a 16-bit A.
@@ -30,6 +31,8 @@ MAX_TRANSFORM_N = 256
 MAX_TRIMMED_N = 4096
 # With more rows than this in the average group, a thread for each group and vector is too few.
 MAX_SUMMED_ROWS = 64
+# Beside more rows than this, an unaligned operand is read often enough to pay for a staging copy.
+MAX_WORD_READERS = 256
 
 
 class Operand(NamedTuple):
@@ -103,7 +106,7 @@ class Gemm:
 
     @cached_property
     def traits(self) -> Traits:
-        a, b, groups = self.a.traits, self.b.traits, self.groups
+        a, b, groups = self._operand_traits(self.a, self.n), self._operand_traits(self.b, self.m), self.groups
         gap_channels = b.patches.channels if b.patches and b.patches.has_gaps else 0
         is_uneven = (a.patches and a.patches.has_gaps) or (groups and groups.axis == "m")
         splits_n = bool(groups and groups.axis == "n")
@@ -126,6 +129,24 @@ class Gemm:
             self.sm_share,
             1 << min(self.k, 128).bit_length() >> 1,
             self.n if self.n < MAX_TRIMMED_N and (groups or a.patches or b.patches) and not splits_n else 0,
+        )
+
+    def _operand_traits(self, operand: Operand, readers: int) -> OperandTraits:
+        traits, x = operand.traits, operand.tensor
+        if traits.k_major.are_readable or traits.mn_major.are_readable or readers > MAX_WORD_READERS:
+            return traits
+        is_plain = all(type(y.source) is Tensor and y.source.dtype in HALF for y in self.operands)
+        if (
+            not is_plain
+            or self.groups
+            or self.listed
+            or self.sm_share
+            or self.transform
+            or self.epilogue.graph.fold
+        ):
+            return traits
+        return traits._replace(
+            suits_words=starts_rows_on_words(x if x.has_contiguous_rows else x.transposed())
         )
 
     @cached_property

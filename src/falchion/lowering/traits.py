@@ -29,6 +29,12 @@ def is_readable(tensor: Tensor) -> bool:
     return high - low < MAX_TMA_STRIDE_BYTES
 
 
+def starts_rows_on_words(tensor: Tensor) -> bool:
+    """Whether its rows are contiguous and start on 4 bytes."""
+    starts = tensor.offset, *[stride * tensor.dtype.size for extent, stride in tensor.axes[:-1] if extent > 1]
+    return tensor.slot_aligned and tensor.has_contiguous_rows and not any(start % 4 for start in starts)
+
+
 class Rows(NamedTuple):
     """How an array lies in memory, if its last axis is taken for the rows."""
 
@@ -99,6 +105,7 @@ class OperandTraits(NamedTuple):
     is_hardly_reused: bool = False  # As in `Operand`.
     gathers_k: bool | None = None  # If it is gathered, whether along K rather than along M or N.
     scale_block: ScaleBlock | None = None
+    suits_words: bool = False  # Whether to load its unaligned rows in place, 4 bytes at a time.
 
     @staticmethod
     @lru_cache(maxsize=32)  # The weights are the same at every size.

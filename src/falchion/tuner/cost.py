@@ -51,6 +51,7 @@ SECTOR_STRADDLE = 0.377  # The share of a straddle's costs that is left if rows 
 LAST_TILE_WEIGHT = 0.32  # How much an overhanging tile counts where every CTA has one tile.
 SHORT_STEP_WEIGHT = 0.604  # How much of a row counts as outside if only its end is.
 GATHER_STEP_CLOCKS, GATHER_ROW_CLOCKS = 250.0, 3.0  # For the producer's cp.async, in place of TMA.
+WORD_ROW_CLOCKS = 6.0  # The same with unaligned rows.
 LOAD_LATENCY = 1620.0
 STEP_LATENCY = 111.0  # Of the barriers and the wait in every step, however small.
 STEP_CLOCKS = 11.3
@@ -163,6 +164,8 @@ def _loader(kernel: Kernel, side: int) -> dict[str, float]:
     box_clocks = boxes * BOX_CLOCKS
     if placement.is_gathered and kernel.uses_tma:
         box_clocks, row_clocks = GATHER_STEP_CLOCKS, GATHER_ROW_CLOCKS
+    if placement.is_in_words:
+        box_clocks, row_clocks = GATHER_STEP_CLOCKS, WORD_ROW_CLOCKS
     return {
         "extent": extent,
         "rows": rows,  # Of a box.
@@ -172,7 +175,10 @@ def _loader(kernel: Kernel, side: int) -> dict[str, float]:
         "overhang": overhang,  # The share of a tile that one such granule is.
         "box_clocks": box_clocks,
         "row_clocks": boxes / sharers * row_clocks,
-        "outside_clocks": boxes / sharers * OUTSIDE_ROW_CLOCKS * kernel.uses_tma,
+        "outside_clocks": boxes
+        / sharers
+        * OUTSIDE_ROW_CLOCKS
+        * (kernel.uses_tma and not placement.is_in_words),
         "band": BAND_ROWS / extent,
         "neighbours": sharers if kernel.cluster_size > 1 else NEIGHBOUR_SHARING,
         "sharers": sharers,

@@ -4,8 +4,8 @@ from abc import abstractmethod
 from typing import ClassVar
 
 from falchion.codegen.kernel import Kernel, Threads, require
-from falchion.codegen.operands import Placement, filter_members, patch_members
-from falchion.codegen.params import Member, Pointer, int32, int64, strided
+from falchion.codegen.operands import Placement, filter_members, matrix_members, patch_members
+from falchion.codegen.params import Member, Pointer, int32, int64
 from falchion.codegen.staging import Buffers
 from falchion.codegen.transform import stored_type
 from falchion.core.dtypes import F64, DType
@@ -96,8 +96,7 @@ class Multistage(Kernel):
         if patches := operand.patches:
             axes = {"strides": int64(tensor.strides), "extents": int32(tensor.shape)}
             return {"data": Pointer(tensor), **axes, **patch_members(patches, self.tile[2])}
-        extents = {"rows": int32(tensor.shape[-2]), "columns": int32(tensor.shape[-1])}
-        return {**strided(tensor), **extents, **filter_members(operand, self.tile[2])}
+        return matrix_members(tensor) | filter_members(operand, self.tile[2])
 
     def has_ragged_rows(self, a: Tensor, b: Tensor) -> bool:
         sizes = (stored_type(self.transform) if self.transform else self.a.dtype).size, self.b.dtype.size

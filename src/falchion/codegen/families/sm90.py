@@ -20,13 +20,12 @@ from falchion.codegen.kernel import (
     Tile,
     require,
 )
-from falchion.codegen.operands import Placement, place_in_order
+from falchion.codegen.operands import Placement, matrix_members, place_in_order
 from falchion.codegen.params import Member
 from falchion.codegen.scales import scale_record_bytes, scale_span
 from falchion.codegen.staging import CHUNK_ROWS, Buffers
 from falchion.core.dtypes import F32, F64, FP8, INT8, DType
 from falchion.core.errors import ConfigError
-from falchion.core.gathered import Gathered
 from falchion.core.target import GPC_SMS, MAX_TMA_BATCH_AXES, Target, gpcs_among
 from falchion.core.tensor import VECTOR_BYTES, Tensor, ceil_div, round_up
 from falchion.lowering.gemm import Gemm
@@ -40,8 +39,10 @@ TRANSFORM_STAGES = 5
 TRANSPOSED_BOX = 32
 TRANSPOSING_REGISTERS = {1: 255, 2: 216, 3: 144}
 MAX_TRANSPOSING_ACCUMULATORS = 160
-# A consumer's registers beside a producer that gathers, loads block scales or searches the offsets as a warp.
+# A consumer's registers beside a producer that uses cp.async, loads block scales or searches as a warp.
 BUSY_PRODUCER_REGISTERS = {1: 255, 2: 232, 3: 152, 4: 104}
+# The elements of the largest tile whose accumulators always fit in those.
+MAX_WORD_TILE = 128 * 256
 # Two CTAs with narrow transforms share an SM, so that one's start and epilogue overlap the other's mainloop.
 SHARING_REGISTERS = 104
 # For the cost model: 16-bit multiply-adds in a clock of one SM,
@@ -60,7 +61,7 @@ _TEAM_HEADERS = ("sm90", "sm90_pipeline")
 class Sm90(Kernel):
     family = "sm90"
     uses_tma = is_persistent = scales_accumulators = True
-    GATHERING_THREADS = "sm90::gathering_threads"
+    COPYING_THREADS = "sm90::copying_threads"
     TILES = sm90_tiles.TILES
     NARROW_TILES = (*((m, n) for m in (256, 192) for n in (64, 32, 16, 8)), (128, 8))
     LARGEST_TRANSFORM_TILES = ((128, 256), (192, 128), (256, 64))
@@ -139,11 +140,12 @@ class Sm90(Kernel):
         registers = {1: 255, 2: 240, 3: 160, 4: 112}[consumers]
         is_narrow = self.transform and self.traits.grouped_axis and consumers == 2 and n <= 32
         resident = 2 if is_narrow and not self.traits.has_gather else 1
+        copies = self.traits.has_gather or self._loads_words(0) or self._loads_words(1)
         if resident > 1:
             registers = SHARING_REGISTERS
         elif self._transposes(0) or self._transposes(1):
             registers = TRANSPOSING_REGISTERS[consumers]
-        elif self.traits.has_gather or depth or (self.traits.grouped_axis == "n" and consumers == 2):
+        elif copies or depth or (self.traits.grouped_axis == "n" and consumers == 2):
             registers = BUSY_PRODUCER_REGISTERS[consumers]
         free = registers - WORKING_REGISTERS - 8 * self.traits.has_gather  # Or the fullest tiles would spill.
         require(needed <= free, tile, f"its accumulators need {needed} registers, and {free} are free")
@@ -298,6 +300,16 @@ class Sm90(Kernel):
             return bool(x.patches.pitch)
         return x.is_hardly_reused and x.mn_major.are_readable and not x.k_major.are_readable
 
+    def _loads_words(self, side: int) -> bool:
+        """Only where the producer has the registers, and nothing is multicast. Otherwise it takes a copy."""
+        x = self.traits.operands[side]
+        if not x.suits_words or self.pingpong or self.cluster[1 - side] > 1:
+            return False
+        if user_folders():  # They may hold an edited TMA loader, or headers older than this one.
+            return False
+        has_order = x.k_major.are_contiguous or self._may_be_mn_major(x.dtype, side)
+        return has_order and self.tile[0] * self.tile[1] <= MAX_WORD_TILE
+
     def _place(self, dtype: DType, side: int) -> Placement:
         x, tile = self.traits.operands[side], self.tile
         if x.patches and x.patches.pitch:
@@ -313,6 +325,9 @@ class Sm90(Kernel):
         if self.traits.grouped_axis == "k":
             require(tile[side] % 16 == 0, tile, "groups that split K take multiples of 16")
             placement = place_in_order(x, dtype, mn_major=True)
+        elif self._loads_words(side):
+            mn_major = not x.k_major.are_contiguous
+            placement = Placement(dtype, mn_major, x.mn_major if mn_major else x.k_major, is_in_words=True)
         else:
             placement = super()._place(dtype, side)
         rows, sharers = tile[2] if placement.mn_major else self.loaded_extent(side), self.cluster[1 - side]
@@ -331,14 +346,26 @@ class Sm90(Kernel):
     def has_edge_map(self, side: int) -> bool:
         """Not for a group's rows, whose tiles start anywhere, nor in a list, whose table is large."""
         traits = self.traits
-        is_plain = traits.operands[side].is_plain and not (traits.listed or self.operands[side].is_gathered)
+        is_plain = traits.operands[side].is_plain and not (
+            traits.listed or self.operands[side].needs_cp_async
+        )
         return is_plain and side != traits.grouped_side and not self.operands[side].mn_major
 
     def loader_member(self, gemm: Gemm, side: int, tensor: Tensor) -> Member:
-        return tma_member(gemm, self, side, tensor)
+        return (
+            matrix_members(tensor)
+            if self.operands[side].is_in_words
+            else tma_member(gemm, self, side, tensor)
+        )
 
     def has_ragged_rows(self, a: Tensor, b: Tensor) -> bool:
-        return any(x.shape[-1] * x.dtype.size % VECTOR_BYTES for x in (a, b) if isinstance(x, Gathered))
+        pairs = zip((a, b), self.operands, strict=True)
+        copies = [(x, 4 if how.is_in_words else VECTOR_BYTES) for x, how in pairs if how.needs_cp_async]
+        return any(x.shape[-1] * x.dtype.size % size for x, size in copies)
+
+    @property
+    def _has_copying_producer(self) -> bool:
+        return self.a.needs_cp_async or self.b.needs_cp_async
 
     def constants(self, ragged_rows: bool) -> dict[str, int]:
         halo, scaled = halo_side(self), "ab" * bool(self.traits.scale_depth)
@@ -347,7 +374,7 @@ class Sm90(Kernel):
             **({"loads_halves": self.loads_halves} if scaled else {}),
             **({} if halo is None else {f"{'ab'[halo]}_widest_box": 0}),
             **({"k_alignment": 1} if self.traits.grouped_axis else {}),
-            **({"ragged_rows": ragged_rows} if self.has_gather else {}),
+            **({"ragged_rows": ragged_rows} if self._has_copying_producer else {}),
             "pingpong": self.pingpong,
             "promotes": self.promotes,
             "resident": self.threads.resident,
@@ -375,8 +402,10 @@ class Sm90(Kernel):
         if self.gathers_a:
             includes.append('#include "mainloop/sm90_gather.cuh"')
             transform = ", sm90::GatheredA"
-        if self.has_gather:
-            includes.append('#include "mainloop/sm90_indexed.cuh"')
+        if self.a.is_in_words or self.b.is_in_words:
+            includes.append('#include "load/unaligned_async.cuh"')
+        if self._has_copying_producer:
+            includes.append('#include "mainloop/sm90_copying.cuh"')
         if self.traits.scale_depth:
             includes.append('#include "mainloop/sm90_scales.cuh"')
             # An operand without scales is given the other's, and reads none.
@@ -390,10 +419,11 @@ class Sm90(Kernel):
         mainloop, epilogue = "sm90", f"{self.epilogue_class}<Fusion, sm90::strips, 64, Config::tile_n>"
         if self.most_cluster_slices:
             mainloop, epilogue = "sm90_split", "sm90::SplitEpilogue<Fusion>"
+        run = "run_copying" if self._has_copying_producer else "run"
         return "\n".join([*includes, f'#include "mainloop/{mainloop}.cuh"']), [
             *before,
             f"using Epilogue = {epilogue};",
-            f"sm90::run{'_gathered' * self.has_gather}<{scheduler}, {loaders}, Epilogue{transform}>(p);",
+            f"sm90::{run}<{scheduler}, {loaders}, Epilogue{transform}>(p);",
             *after,
         ]
 

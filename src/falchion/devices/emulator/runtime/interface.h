@@ -59,6 +59,7 @@ void* access_shared(u32 address, int bytes, int alignment, Access, Site);
 void access_global(const void* address, int bytes, int alignment, Access, Site);
 void prefetch_to_l2(const void* address, FL_SITE);
 void copy_async(u32 to, const void* from, int bytes, FL_SITE);
+void copy_word_async(u32 to, const void* from, int bytes, FL_SITE);
 void commit_copies();
 void wait_for_copies(int pending);
 void load_matrices(u32 row_address, u32* words, bool transposed, Site);

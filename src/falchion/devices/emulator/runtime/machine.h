@@ -65,7 +65,7 @@ struct Groups {
 struct AsyncCopy {
   u32 to;
   const void* from;
-  int bytes;
+  int bytes, size;  // Zeros follow the bytes, up to the size.
 };
 
 struct TensorMap;
@@ -103,7 +103,8 @@ struct Cell {
   const char* async_writer = nullptr;  // The instruction that has yet to fill it.
   const char* async_reader = nullptr;  // The last of `async_readers` that have yet to read it.
   int async_readers = 0;
-  int fences = 0;  // How many proxy fences `writer` had made when it wrote.
+  int async_words = 0;  // A mask of the words that cp.async has yet to fill.
+  int fences = 0;       // How many proxy fences `writer` had made when it wrote.
   const Thread* writer = nullptr;
 };
 

@@ -124,25 +124,40 @@ void store_remote(u32 address, const u32* words, u32 barrier_address, int rank, 
   barrier.stores.push_back(store);
 }
 
-void copy_async(u32 to, const void* from, int bytes, Site site) {
-  require("copy_async", 0, site);
-  if (bytes < 0 || bytes > cell_bytes) fail("copies %d bytes; expected 0 to 16", bytes);
+static int words_of(const AsyncCopy& copy) { return ((1 << copy.size / 4) - 1) << copy.to % cell_bytes / 4; }
+
+static void begin_copy(u32 to, const void* from, int bytes, int size) {
+  if (bytes < 0 || bytes > size) fail("copies %d bytes; expected 0 to %d", bytes, size);
   if (bytes) {
     check_may_touch_global();
-    check_global(from, bytes, cell_bytes, Access::read);
+    check_global(from, bytes, size, Access::read);
   }
-  const u32 offset = shared_offset(to, cell_bytes, cell_bytes);
-  begin_async_write(*self->block, offset);
-  self->copies.operations.push_back({offset, from, bytes});
+  const AsyncCopy copy = {shared_offset(to, size, size), from, bytes, size};
+  Cell& cell = self->block->cells[copy.to / cell_bytes];
+  const bool joins_others = cell.async_words && !(cell.async_words & words_of(copy));
+  if (!joins_others) begin_async_write(*self->block, copy.to);
+  cell.async_words |= words_of(copy);
+  self->copies.operations.push_back(copy);
+}
+
+void copy_async(u32 to, const void* from, int bytes, Site site) {
+  require("copy_async", 0, site);
+  begin_copy(to, from, bytes, cell_bytes);
+}
+
+void copy_word_async(u32 to, const void* from, int bytes, Site site) {
+  require("copy_word_async", 80, site);
+  begin_copy(to, from, bytes, 4);
 }
 
 void commit_copies() { self->copies.commit(); }
 
 Cell& finish_copy(const AsyncCopy& copy) {
-  memset(self->block->shared + copy.to, 0, cell_bytes);
+  memset(self->block->shared + copy.to, 0, copy.size);
   if (copy.bytes) memcpy(self->block->shared + copy.to, copy.from, copy.bytes);
   Cell& cell = self->block->cells[copy.to / cell_bytes];
-  cell.async_writer = nullptr;
+  cell.async_words &= ~words_of(copy);
+  if (!cell.async_words) cell.async_writer = nullptr;
   return cell;
 }
 
