@@ -101,33 +101,46 @@ def erf(f: Any, g: Any, y: Any, x: Any) -> tuple[Any, ...]:
     return (g * (_ERF_SLOPE * f.exp(-(x * x))),)
 
 
-def tanh(f: Any, g: Any, y: Any, x: Any) -> tuple[Any, ...]:
-    return (g * (1 - y * y),)
+def hardswish(f: Any, g: Any, y: Any, x: Any) -> tuple[Any, ...]:
+    return (f.where(x <= -3, 0, f.where(x < 3, g * (x * (1 / 3) + 0.5), g)),)
 
 
-def sigmoid(f: Any, g: Any, y: Any, x: Any) -> tuple[Any, ...]:
-    return (g * (y - y * y),)
+# These give an activation's value and its slope, which share most of their arithmetic. The layers of
+# `fl.torch` store both. In the table, the value `y` is already known.
 
 
-def silu(f: Any, g: Any, y: Any, x: Any) -> tuple[Any, ...]:
+def tanh(f: Any, x: Any, y: Any = None) -> tuple[Any, Any]:
+    y = f.tanh(x) if y is None else y
+    return y, 1 - y * y
+
+
+def sigmoid(f: Any, x: Any, y: Any = None) -> tuple[Any, Any]:
+    y = f.sigmoid(x) if y is None else y
+    return y, y - y * y
+
+
+def silu(f: Any, x: Any, y: Any = None) -> tuple[Any, Any]:
     gate = f.sigmoid(x)
-    return (g * (gate + y * (1 - gate)),)
+    y = x * gate if y is None else y
+    return y, gate + (y - y * gate)
 
 
-def gelu(f: Any, g: Any, y: Any, x: Any) -> tuple[Any, ...]:
-    density = f.exp(-0.5 * (x * x)) * (2 * math.pi) ** -0.5
-    return (g * (0.5 * f.one_plus_erf(x * math.sqrt(0.5)) + x * density),)
+def gelu(f: Any, x: Any, y: Any = None) -> tuple[Any, Any]:
+    gate = 0.5 * f.one_plus_erf(x * math.sqrt(0.5))
+    y = x * gate if y is None else y
+    return y, gate + x * f.exp(-0.5 * (x * x)) * (2 * math.pi) ** -0.5
 
 
-def gelu_tanh(f: Any, g: Any, y: Any, x: Any) -> tuple[Any, ...]:
+def gelu_tanh(f: Any, x: Any, y: Any = None) -> tuple[Any, Any]:
     linear = math.sqrt(8 / math.pi)
     cubic, square = 0.044715 * linear, x * x
     gate = f.sigmoid(x * (square * cubic + linear))
-    return (g * (gate + y * (1 - gate) * (square * (3 * cubic) + linear)),)
+    y = x * gate if y is None else y
+    return y, gate + (y - y * gate) * (square * (3 * cubic) + linear)
 
 
-def hardswish(f: Any, g: Any, y: Any, x: Any) -> tuple[Any, ...]:
-    return (f.where(x <= -3, 0, f.where(x < 3, g * (x * (1 / 3) + 0.5), g)),)
+def by_slope(activation: Callable[..., tuple[Any, Any]]) -> Derivative:
+    return lambda f, g, y, x: (g * activation(f, x, y)[1],)
 
 
 def sum_of(f: Any, g: Any, y: Any, x: Any, total: Any) -> Any:

@@ -132,11 +132,11 @@ OPERATIONS: dict[str, Elementwise] = {
     "rsqrt": _function(lambda x: 1 / np.sqrt(x), "math::rsqrt({0})", d.rsqrt),
     "erf": _function(lambda x: _each(math.erf, x), "math::erf({0})", d.erf),
     "one_plus_erf": _function(lambda x: _each(math.erfc, -x), "math::one_plus_erf({0})", d.erf),
-    "tanh": _function(np.tanh, "tanh{f}({0})", d.tanh),
-    "sigmoid": _function(_sigmoid, "math::sigmoid({0})", d.sigmoid),
-    "silu": _function(lambda x: x * _sigmoid(x), "math::silu({0})", d.silu),
-    "gelu": _function(_gelu, "math::gelu({0})", d.gelu),
-    "gelu_tanh": _function(_gelu_tanh, "math::gelu_tanh({0})", d.gelu_tanh),
+    "tanh": _function(np.tanh, "tanh{f}({0})", d.by_slope(d.tanh)),
+    "sigmoid": _function(_sigmoid, "math::sigmoid({0})", d.by_slope(d.sigmoid)),
+    "silu": _function(lambda x: x * _sigmoid(x), "math::silu({0})", d.by_slope(d.silu)),
+    "gelu": _function(_gelu, "math::gelu({0})", d.by_slope(d.gelu)),
+    "gelu_tanh": _function(_gelu_tanh, "math::gelu_tanh({0})", d.by_slope(d.gelu_tanh)),
     "hardswish": Elementwise(
         Rule.FLOAT, lambda x: x * (np.clip(x + 3, 0, 6) / 6), "math::hardswish({0})", derivative=d.hardswish
     ),

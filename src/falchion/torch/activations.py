@@ -5,55 +5,30 @@ backward pass then needs little but a multiply, so its epilogue is short enough 
 """
 
 import functools
-import math
 from collections.abc import Callable
+from types import SimpleNamespace
 from typing import Any
 
 from torch.nn import functional as F
 
 from falchion.core.errors import ArgumentError
+from falchion.fusion import derivatives
 from falchion.fusion import functions as fl
 from falchion.fusion.recipe import Recipe, record
 
-
-def _sigmoid(z: Any) -> tuple[Any, Any]:
-    y = fl.sigmoid(z)
-    return y, y - y * y
-
-
-def _tanh(z: Any) -> tuple[Any, Any]:
-    y = fl.tanh(z)
-    return y, 1 - y * y
-
-
-def _silu(z: Any) -> tuple[Any, Any]:
-    gate = fl.sigmoid(z)
-    y = z * gate
-    return y, gate + (y - y * gate)
-
-
-def _gelu(z: Any) -> tuple[Any, Any]:
-    gate = 0.5 * (1 + fl.erf(z * math.sqrt(0.5)))
-    return z * gate, gate + z * fl.exp(-0.5 * (z * z)) * (2 * math.pi) ** -0.5
-
-
-def _gelu_tanh(z: Any) -> tuple[Any, Any]:
-    linear = math.sqrt(8 / math.pi)
-    cubic, square = 0.044715 * linear, z * z
-    gate = fl.sigmoid(z * (square * cubic + linear))
-    y = z * gate
-    return y, gate + (y - y * gate) * (square * (3 * cubic) + linear)
-
-
 # Each gives its value and its slope.
-ACTIVATIONS: dict[str, Callable[[Any], tuple[Any, Any]]] = {
-    "relu": lambda z: (fl.relu(z), fl.where(z <= 0, 0.0, 1.0)),
-    "gelu": _gelu,
-    "gelu_tanh": _gelu_tanh,
-    "silu": _silu,
-    "sigmoid": _sigmoid,
-    "tanh": _tanh,
+ACTIVATIONS: dict[str, Callable[[Any, Any], tuple[Any, Any]]] = {
+    "relu": lambda f, z: (fl.relu(z), fl.where(z <= 0, 0.0, 1.0)),
+    "gelu": derivatives.gelu,
+    "gelu_tanh": derivatives.gelu_tanh,
+    "silu": derivatives.silu,
+    "sigmoid": derivatives.sigmoid,
+    "tanh": derivatives.tanh,
 }
+# What the derivatives compute with, for traced values.
+_FUNCTIONS = SimpleNamespace(
+    exp=fl.exp, sigmoid=fl.sigmoid, tanh=fl.tanh, one_plus_erf=lambda x: 1 + fl.erf(x)
+)
 
 
 def check_activation(activation: Any) -> None:
@@ -62,7 +37,7 @@ def check_activation(activation: Any) -> None:
 
 
 def value_and_slope(z: Any, activation: str | None) -> tuple[Any, Any]:
-    return (z, 1.0) if activation is None else ACTIVATIONS[activation](z)
+    return (z, 1.0) if activation is None else ACTIVATIONS[activation](_FUNCTIONS, z)
 
 
 def activated(z: Any, activation: str | None) -> Any:
@@ -87,7 +62,7 @@ def forward_recipe(has_bias: bool, activation: str | None, with_slope: bool) -> 
 
     def epilogue(accum: Any, bias: Any = None) -> Any:
         z = accum + bias if has_bias else accum
-        return ACTIVATIONS[activation](z) if activation and with_slope else (activated(z, activation),)
+        return value_and_slope(z, activation) if activation and with_slope else (activated(z, activation),)
 
     return record(epilogue, ["bias"] * has_bias)
 
