@@ -2,8 +2,10 @@
 
 import argparse
 import json
+from collections.abc import Sequence
 from contextlib import nullcontext
 from dataclasses import fields
+from functools import partial
 from itertools import groupby
 from typing import Any
 
@@ -11,7 +13,7 @@ from rich.progress import MofNCompleteColumn, Progress
 
 from falchion import ops
 from falchion.cli.bench import report, whole_models
-from falchion.cli.bench.workloads import MODELS, choices, select, select_layers, select_models, suites
+from falchion.cli.bench.workloads import MODELS, Row, choices, select, select_layers, select_models, suites
 from falchion.cli.console import make_console
 from falchion.cli.spelling import LAYOUTS, TYPES, sizes, type_name
 from falchion.core.config import DIRECT, FAMILY_NAMES, SCHEDULES, Config
@@ -74,83 +76,108 @@ def run(options: argparse.Namespace) -> int:
     names = [name for name in names if not (select_models([name]) or select_layers([name]))]
     rows = select(names, options.seed, layout=options.layout, type=options.type, epilogue=options.epilogue)
     forced = Config(**{field.name: getattr(options, field.name, None) for field in fields(Config)})
-    config = forced if forced.given() else None
     setup, target = _describe_setup()
-    from falchion.cli.bench import host, measure
-
-    console = make_console(stderr=options.json)
-    console.print("{gpu}, PyTorch {torch}, NVRTC {nvrtc}".format(**setup))
-    results: list[report.Result] = []
-    models: list[report.ModelResult] = []
-    figures: dict[str, Any] = {name: {} for name in host.PARTS}
-    usable, failed = True, False  # After a fault CUDA is unusable, and the rest is skipped.
-    tuned = ops.tuning if options.tune else nullcontext
-    columns = [*Progress.get_default_columns()[:2], MofNCompleteColumn()]
-    with Progress(
-        *columns, console=console, transient=True, redirect_stdout=False, disable=not console.is_terminal
-    ) as progress:
-        task = progress.add_task("compiling", total=len(rows))
-        measure.compile_ahead(measure.our_calls(rows, config))
-        if options.compile:
-            progress.update(task, description="torch.compile")
-            measure.compile_peers_ahead(rows)
-        for _, suite in groupby(rows, lambda row: row.suite):
-            first = len(results)
-            for row in suite:
-                if usable:
-                    progress.update(task, description=str(row), completed=len(results))
-                    with tuned():
-                        results.append(measure.measure(row, config, target, options.compile))
-                    usable = measure.release_memory()
-            if results[first:]:
-                report.print_suite(console, results[first:])
-    if not options.compile and any(row.epilogue for row in rows):
-        console.print("torch.compile was not among the peers; --compile adds it.")
-    whole: list[report.ModelResult] = []  # They go first, while this process holds the least GPU memory.
-    wanted = select_models(options.what) if usable else {}
-    for result in whole_models.measure(wanted, options.offload, options.profile, options.job_timeout):
-        whole.append(result)
-        report.print_model(console, result)
-    report.print_summaries(console, report.summarise_models(whole))
-    for name in MODELS:
-        if usable and {name, "models"} & {*options.what}:
-            from falchion.cli.bench.models import measure_model  # Slow: it imports PyTorch's compiler.
-
-            with tuned():
-                models.append(measure_model(name, offload=options.offload))
-            report.print_model(console, models[-1])
-            usable = measure.release_memory()
-    for layer in select_layers(options.what):
-        if usable:
-            from falchion.cli.bench.models import measure_layer
-
-            with tuned():
-                models.append(measure_layer(*layer))
-            report.print_model(console, models[-1])
-            usable = measure.release_memory()
-    report.print_summaries(console, report.summarise_models(models))
-    models += whole
-    for name, parts in host.PARTS.items():
-        for part in parts if usable and name in options.what else ():
-            try:
-                for line in part(figures[name]):
-                    console.print(f"{name}: {line}", style="bold", soft_wrap=True)
-            except (Error, RuntimeError) as error:  # It must not cost the other parts' figures.
-                console.print(f"{name} {part.__name__}: FAILED: {error}", style="red", soft_wrap=True)
-                failed = True
-    if not usable:
-        console.print("Stopped: CUDA is unusable after that fault.", style="red")
+    bench = _Bench(options)
+    bench.console.print("{gpu}, PyTorch {torch}, NVRTC {nvrtc}".format(**setup))
+    results = bench.measure_rows(rows, forced if forced.given() else None, target)
+    whole = bench.measure_whole_models()  # They go first, while this process holds the least GPU memory.
+    models = bench.measure_layers() + whole
+    figures = bench.measure_host()
+    if not bench.is_usable:
+        bench.console.print("Stopped: CUDA is unusable after that fault.", style="red")
     if options.json:
-        more = {
-            **setup,
+        settings = {
             "forced": forced.given(),
             "torch_compile": options.compile,
             "offload": options.offload,
             "seed": options.seed,
         }
-        more |= {name: measured or None for name, measured in figures.items()}
-        print(json.dumps(report.as_json(results, models, **more), indent=1))
-    return int(failed or not usable or any(result.error for result in (*results, *models)))
+        print(json.dumps(report.as_json(results, models, **setup, **settings, **figures), indent=1))
+    return int(bench.has_failed or not bench.is_usable or any(x.error for x in (*results, *models)))
+
+
+class _Bench:
+    """Each method measures and prints one kind of row. Imports are late, as PyTorch may be missing."""
+
+    def __init__(self, options: argparse.Namespace) -> None:
+        self.options, self.console = options, make_console(stderr=options.json)
+        self.tuned = ops.tuning if options.tune else nullcontext
+        self.is_usable = True  # After a fault CUDA is not, and the rest is skipped.
+        self.has_failed = False  # In a part that has no row to hold its error.
+
+    def measure_rows(self, rows: Sequence[Row], config: Config | None, target: Target) -> list[report.Result]:
+        from falchion.cli.bench import measure
+
+        console, with_compiled = self.console, self.options.compile
+        results: list[report.Result] = []
+        columns = [*Progress.get_default_columns()[:2], MofNCompleteColumn()]
+        with Progress(
+            *columns, console=console, transient=True, redirect_stdout=False, disable=not console.is_terminal
+        ) as progress:
+            task = progress.add_task("compiling", total=len(rows))
+            measure.compile_ahead(measure.our_calls(rows, config))
+            if with_compiled:
+                progress.update(task, description="torch.compile")
+                measure.compile_peers_ahead(rows)
+            for _, suite in groupby(rows, lambda row: row.suite):
+                first = len(results)
+                for row in suite:
+                    if self.is_usable:
+                        progress.update(task, description=str(row), completed=len(results))
+                        with self.tuned():
+                            results.append(measure.measure(row, config, target, with_compiled))
+                        self.is_usable = measure.release_memory()
+                if results[first:]:
+                    report.print_suite(console, results[first:])
+        if not with_compiled and any(row.epilogue for row in rows):
+            console.print("torch.compile was not among the peers; --compile adds it.")
+        return results
+
+    def measure_whole_models(self) -> list[report.ModelResult]:
+        options, results = self.options, []
+        wanted = select_models(options.what) if self.is_usable else {}
+        for result in whole_models.measure(wanted, options.offload, options.profile, options.job_timeout):
+            results.append(result)
+            report.print_model(self.console, result)
+        report.print_summaries(self.console, report.summarise_models(results))
+        return results
+
+    def measure_layers(self) -> list[report.ModelResult]:
+        """The rows of `MODELS` and of `LAYERS`, which run in this process."""
+        what = self.options.what
+        names, layers = [name for name in MODELS if {name, "models"} & {*what}], select_layers(what)
+        if not names and not layers:
+            return []
+        from falchion.cli.bench import measure, models  # Slow: it imports PyTorch's compiler.
+
+        jobs = [partial(models.measure_model, name, offload=self.options.offload) for name in names]
+        jobs += [partial(models.measure_layer, *layer) for layer in layers]
+        results = []
+        for job in jobs:
+            if self.is_usable:
+                with self.tuned():
+                    results.append(job())
+                report.print_model(self.console, results[-1])
+                self.is_usable = measure.release_memory()
+        report.print_summaries(self.console, report.summarise_models(results))
+        return results
+
+    def measure_host(self) -> dict[str, Any]:
+        """The figures of each suite in `host.PARTS`, or None if it has none."""
+        from falchion.cli.bench import host
+
+        figures: dict[str, Any] = {name: {} for name in host.PARTS}
+        for name, parts in host.PARTS.items():
+            for part in parts if self.is_usable and name in self.options.what else ():
+                try:
+                    for line in part(figures[name]):
+                        self.console.print(f"{name}: {line}", style="bold", soft_wrap=True)
+                except (Error, RuntimeError) as error:  # It must not cost the other parts' figures.
+                    self.console.print(
+                        f"{name} {part.__name__}: FAILED: {error}", style="red", soft_wrap=True
+                    )
+                    self.has_failed = True
+        return {name: measured or None for name, measured in figures.items()}
 
 
 def _describe_setup() -> tuple[dict[str, str], Target]:
