@@ -5,10 +5,17 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from falchion.core.errors import ArgumentError, ArgumentTypeError
+from falchion.core.problem import MAX_EXTENT
 
 INTEGER_TYPES = (torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8)
+
+
+def exceeds(size: Any, most: int = MAX_EXTENT) -> bool:
+    """False for a size that is being traced. A guard on it would narrow an export's dynamic range."""
+    return not isinstance(size, Tensor) and statically_known_true(size > most)
 
 
 def check_device(a: Tensor, b: Tensor, names: tuple[str, str]) -> None:

@@ -5,13 +5,15 @@ from typing import Any
 from torch import Tensor
 
 from falchion.core.errors import ArgumentError
+from falchion.core.problem import MAX_EXTENT
+from falchion.core.tensor import ceil_div, round_up
 from falchion.fusion import functions as fl
 from falchion.fusion.shaping import integers
 from falchion.ops.conv import Pair
 from falchion.ops.conv_transpose import ConvTranspose2dRules
 from falchion.torch.activations import check_activation
 from falchion.torch.calls import Args, Epilogue, call_convolution, check_tensors, fx_node, on_reshaped
-from falchion.torch.checks import check_layer
+from falchion.torch.checks import check_layer, exceeds
 from falchion.torch.functional import conv2d
 from falchion.torch.registry import autocast
 
@@ -42,7 +44,7 @@ def conv1d(
         )
     sides = padding if isinstance(padding, str) else (0, _read_integers(padding, "padding", 0, 2))
     (stride,), (dilation,) = _read_integers(stride, "stride", 1), _read_integers(dilation, "dilation", 1)
-    if expected := _expected_shapes(x, weight, sides, dilation, groups):
+    if expected := _expected_shapes(x, weight, sides, stride, dilation, groups):
         shapes = f"x has shape {tuple(x.shape)} and weight has shape {tuple(weight.shape)}"
         raise ArgumentError(f"{shapes}; expected {expected}")
     geometry = (1, stride), sides, (1, dilation), groups
@@ -55,15 +57,34 @@ def conv1d(
     return conv2d(images, weight[:, :, None], bias, *geometry, activation, epilogue=epilogue, args=args)
 
 
-def _expected_shapes(x: Tensor, weight: Tensor, sides: Any, dilation: int, groups: Any) -> str | None:
+def _expected_shapes(
+    x: Tensor, weight: Tensor, sides: Any, stride: int, dilation: int, groups: Any
+) -> str | None:
     """What was expected, if the shapes do not fit. The messages of `conv2d` would speak of images."""
     if x.dim() not in (2, 3) or weight.dim() != 3:
         return "(batch, channels, length) or (channels, length), and (filters, channels, taps)"
-    if isinstance(groups, int) and groups > 0 and x.shape[-2] != groups * weight.shape[1]:
-        return f"{groups * weight.shape[1]} channels in x, not {x.shape[-2]}"
-    added = 0 if isinstance(sides, str) else sides[1][0] + sides[1][-1]
-    if sides != "same" and x.shape[-1] + added <= (weight.shape[2] - 1) * dilation:
-        return "a padded length that holds the filter"
+    batch, (channels, length) = x.shape[0] if x.dim() == 3 else 1, x.shape[-2:]
+    filters, per_group, taps = weight.shape
+    if isinstance(groups, int) and groups > 0:
+        if channels != groups * per_group:
+            return f"{groups * per_group} channels in x, not {channels}"
+        if filters % groups:
+            return f"a multiple of groups={groups} filters, not {filters}"
+    if length == 0 or taps == 0:
+        return "a length and a number of taps of at least 1"
+    reach = (taps - 1) * dilation + 1
+    if sides == "same":
+        padded = (ceil_div(length, stride) - 1) * stride + reach
+    else:
+        padded = length if sides == "valid" else length + sides[1][0] + sides[1][-1]
+        if padded < reach:
+            return "a padded length that holds the filter"
+    if exceeds(padded, MAX_EXTENT // 2) or exceeds(length, MAX_EXTENT // 2):
+        return f"a padded length of at most {MAX_EXTENT // 2}"
+    if exceeds(batch * length) or exceeds(batch * ((padded - reach) // stride + 1)):
+        return f"at most {MAX_EXTENT} positions over the batch, in x and in the result"
+    if exceeds(taps * round_up(channels, 256)) or exceeds(taps * round_up(filters, 256)):
+        return f"at most {MAX_EXTENT} elements in a filter"
     return None
 
 

@@ -15,7 +15,7 @@ from falchion.fusion import functions as fl
 from falchion.ops.gathered import gathered
 from falchion.ops.scaled import Scaled
 from falchion.torch.activations import activated, check_activation, gated_gradients
-from falchion.torch.checks import INTEGER_TYPES, check_device
+from falchion.torch.checks import INTEGER_TYPES, check_device, exceeds
 from falchion.torch.functional import grouped_matmul, matmul
 from falchion.torch.gradients import check_first_order
 from falchion.torch.registry import autocast
@@ -153,7 +153,7 @@ def _check_layer(x: Tensor, w_gate_up: Any, w_down: Any, experts: Tensor, weight
             f"experts has shape {tuple(experts.shape)} and weights {tuple(weights.shape)}; "
             f"expected ({x.shape[0]}, k) for both, with at least one choice for each token of x"
         )
-    if second[0] > MAX_EXTENT:
+    if exceeds(second[0]):
         raise ArgumentError(f"the weights have {second[0]} experts; expected at most {MAX_EXTENT}")
-    if experts.numel() > MAX_EXTENT:
+    if exceeds(experts.numel()):
         raise ArgumentError(f"experts has {experts.numel()} choices in all; expected at most {MAX_EXTENT}")

@@ -1,11 +1,13 @@
 """The gated MLP of Llama and its relatives. All its elementwise work is in the GEMMs' epilogues."""
 
+import math
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from falchion.core.errors import ArgumentError, ArgumentTypeError
+from falchion.core.problem import MAX_EXTENT
 from falchion.fusion import functions as fl
 from falchion.ops.gemm import as_matrix
 from falchion.torch import fp8
@@ -16,7 +18,7 @@ from falchion.torch.activations import (
     gated_gradients,
 )
 from falchion.torch.calls import check_tensors, fx_node
-from falchion.torch.checks import check_device
+from falchion.torch.checks import check_device, exceeds
 from falchion.torch.functional import linear, matmul
 from falchion.torch.gradients import check_first_order, kept
 from falchion.torch.modules import Linear, is_plain_linear
@@ -65,10 +67,19 @@ def _check(x: Tensor, w_gate: Tensor, w_up: Tensor, w_down: Tensor) -> None:
 def _check_shapes(x: Tensor, w_gate: Tensor, w_up: Tensor, w_down: Tensor) -> None:
     fits = w_gate.dim() == 2 and x.shape[-1:] == w_gate.shape[1:] and w_up.shape == w_gate.shape
     if not fits or w_down.shape[1:] != w_gate.shape[:1]:
-        raise ArgumentError(
-            f"x has shape {tuple(x.shape)}, w_gate {tuple(w_gate.shape)}, w_up {tuple(w_up.shape)} and "
-            f"w_down {tuple(w_down.shape)}; expected (..., H), (inner, H), (inner, H) and (outputs, inner)"
-        )
+        expected = "(..., H), (inner, H), (inner, H) and (outputs, inner)"
+    elif exceeds(math.prod(x.shape[:-1])):
+        expected = f"at most {MAX_EXTENT} tokens"
+    elif exceeds(x.shape[-1]) or exceeds(w_down.shape[0]):
+        expected = f"at most {MAX_EXTENT} columns in x, and rows in w_down"
+    elif exceeds(2 * w_gate.shape[0]):  # In training they may be one GEMM's N.
+        expected = f"at most {MAX_EXTENT} rows in w_gate and w_up together"
+    else:
+        return
+    raise ArgumentError(
+        f"x has shape {tuple(x.shape)}, w_gate {tuple(w_gate.shape)}, w_up {tuple(w_up.shape)} and "
+        f"w_down {tuple(w_down.shape)}; expected {expected}"
+    )
 
 
 def _times(up: Any, gate: Any) -> Any:
