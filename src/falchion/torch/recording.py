@@ -13,6 +13,7 @@ from torch.fx.experimental.symbolic_shapes import guard_scalar
 from falchion.arrays import Layout
 from falchion.arrays.encoded import Encoded, bare
 from falchion.core.dtypes import as_dtype
+from falchion.core.memo import Memo
 from falchion.fusion import fingerprint
 from falchion.fusion.dynamo import constant_to_dynamo, in_dynamo
 from falchion.fusion.parameters import call_by_name
@@ -32,7 +33,7 @@ from falchion.torch.stored_calls import call_text, sorted_args
 _SCALARS = (int, float, torch.SymInt, torch.SymFloat, torch.SymBool)
 _BIAS = "falchion_bias"
 # A call's text and whether it has a single result, by all that they depend on.
-_texts: dict[object, tuple[str, bool]] = {}
+_texts: Memo[tuple[str, bool]] = Memo(MAX_PREPARED_CALLS)
 
 
 def call_fused(
@@ -86,9 +87,7 @@ def _without_parts(names: Sequence[str]) -> tuple[str, ...]:
 def _record_and_keep(key: tuple[Any, ...], recorded: Any) -> tuple[str, bool]:
     text, single, reads_shapes = recorded()
     if key[0] is not None and not reads_shapes:
-        if len(_texts) >= MAX_PREPARED_CALLS:
-            _texts.clear()
-        _texts[key] = text, single
+        _texts.keep(key, (text, single))
     return text, single
 
 
