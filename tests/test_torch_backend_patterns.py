@@ -11,6 +11,7 @@ from torch.nn import functional as F
 
 from falchion.torch import fusion_report
 from falchion.torch.backend.losses import join_losses
+from falchion.torch.backend.widening import widen_activations
 
 
 @pytest.fixture(autouse=True)
@@ -20,7 +21,9 @@ def fresh_compiler():
 
 
 def strict(graph, inputs):
-    return join_losses(graph, lambda logits: True)(STRICT(graph, inputs))
+    wrapped = join_losses(graph, lambda logits: True)
+    widen_activations(graph)
+    return wrapped(STRICT(graph, inputs))
 
 
 # Each takes a seeded generator and the tokens' axes. It returns a function, the shapes of its inputs after
@@ -84,6 +87,18 @@ def bias_gradient(rng, tokens):
     return lambda x, w, b, last: F.linear(F.gelu(F.linear(x, w, b)), last), [(n, 40), (n,), (16, n)], "sum"
 
 
+SPELLED_OUT = [
+    lambda z: 0.5 * z * (1.0 + torch.tanh(math.sqrt(2 / math.pi) * (z + 0.044715 * torch.pow(z, 3.0)))),
+    lambda z: z * 0.5 * (1.0 + (z / math.sqrt(2)).erf()),
+    lambda z: z * torch.sigmoid(1.702 * z),
+]
+
+
+def spelled_out(rng, tokens):
+    n, activation = rng.randint(9, 70), rng.choice(SPELLED_OUT)
+    return lambda x, w, last: F.linear(activation(F.linear(x, w)), last), [(n, 40), (16, n)], "mul"
+
+
 def batch_norm(rng, tokens):
     k, size, shift = 8 * rng.randint(1, 5), rng.choice([1, 3]), rng.choice([0, 30])
 
@@ -113,7 +128,7 @@ def loss(rng, tokens):
     return layer, [(n, 40), (n,)], "cross_entropy"
 
 
-PATTERNS = [gated, heads, adapter, widened, bias_gradient, batch_norm, loss]
+PATTERNS = [gated, heads, adapter, widened, bias_gradient, spelled_out, batch_norm, loss]
 
 
 def check(pattern, seed, device, backend):
@@ -196,6 +211,38 @@ def test_a_loss_is_not_joined_across_anything_that_changes_the_logits(change):
             torch.compile(head, backend=strict)(*inputs), head(*inputs), rtol=2**-6, atol=0
         )
     assert "cross_entropy" not in report[0]
+
+
+@pytest.mark.parametrize("activation", SPELLED_OUT)
+def test_a_spelled_out_activation_and_its_derivative_are_rounded_once(activation):
+    x = torch.linspace(-4, 4, 301).bfloat16().requires_grad_()
+    (y,), (dx,) = results(torch.compile(activation, backend=strict), [x])
+    (wide_y,), (wide_dx,) = results(lambda x: activation(x.float()).bfloat16(), [x])
+    assert torch.equal(y, wide_y) and torch.equal(dx, wide_dx) and not torch.equal(y, activation(x))
+
+
+def shared_gate(x):
+    gate = torch.sigmoid(1.702 * x)
+    return x * gate, gate
+
+
+def frozen_gate(x):
+    with torch.no_grad():
+        gate = torch.sigmoid(1.702 * x)
+    return x * gate
+
+
+def changed_between(x):
+    x = x.clone()
+    half = 0.5 * x
+    x += 1
+    return half * torch.tanh(x)
+
+
+@pytest.mark.parametrize("function", [shared_gate, frozen_gate, changed_between])
+def test_what_only_looks_like_an_activation_is_left_as_it_is(function):
+    x = torch.linspace(-4, 4, 301).bfloat16().requires_grad_()
+    assert_agrees(torch.compile(function, backend=strict), function, x, rtol=2**-7, atol=0)
 
 
 def updated_input(x, w, b, target):

@@ -29,6 +29,7 @@ def compile_graph(
     from falchion.torch.backend.losses import join_losses
     from falchion.torch.backend.offload import takes_untimed
     from falchion.torch.backend.rewrite import FuseEpilogues, PlanMoves
+    from falchion.torch.backend.widening import widen_activations
 
     given = {name.replace("-", "_"): setting for name, setting in (options or {}).items()}
     ours = Options.taken_from(given)
@@ -53,6 +54,10 @@ def compile_graph(
         settings["coordinate_descent_tuning"] = False
         decompositions = _keeping_gemms(settings)
     wrapped = join_losses(graph, partial(takes_untimed, ours))
+    if ours.offload != "never" and not settings.get(
+        "emulate_precision_casts", config.emulate_precision_casts
+    ):
+        widen_activations(graph)
     return wrapped(compile_fx(graph, example_inputs, config_patches=settings, decompositions=decompositions))
 
 

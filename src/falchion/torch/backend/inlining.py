@@ -10,7 +10,7 @@ from torch.fx.proxy import GraphAppendingTracer
 from torch.nn import functional as F
 
 from falchion.torch.activations import activated_by_torch
-from falchion.torch.backend.nodes import FLOATS, example
+from falchion.torch.backend.nodes import FLOATS, example, traced
 from falchion.torch.conv_ops import CONV2D
 from falchion.torch.linear_ops import LINEAR, MLP
 from falchion.torch.matmul_ops import MATMUL
@@ -47,7 +47,7 @@ def inline_operators(root: GraphModule) -> None:
 def _has_equivalent(node: Node) -> bool:
     if node.op != "call_function" or node.target not in _EQUIVALENTS or node.kwargs:
         return False
-    tensors: list[Any] = [x.meta.get("example_value") for x in (node, *node.all_input_nodes)]
+    tensors: list[Any] = [traced(x) for x in (node, *node.all_input_nodes)]
     if not all(type(x) is FakeTensor and x.dtype in FLOATS for x in tensors):
         return False
     # PyTorch's operators refuse or mishandle some sizes that are zero or depend on data.
@@ -63,7 +63,7 @@ def _has_equivalent(node: Node) -> bool:
 
 
 def _inline(node: Node) -> None:
-    tracer, eager = GraphAppendingTracer(node.graph), node.meta["example_value"]
+    tracer, eager = GraphAppendingTracer(node.graph), traced(node)
     order = torch.contiguous_format if eager.is_contiguous() else torch.channels_last
     with node.graph.inserting_before(node):
         arguments = [Proxy(x, tracer) if isinstance(x, Node) else x for x in node.args]

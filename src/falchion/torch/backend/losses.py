@@ -15,7 +15,7 @@ from torch.nn import functional as F
 
 from falchion.torch.backend.algebra import STORED
 from falchion.torch.backend.direct import DIRECT
-from falchion.torch.backend.nodes import example
+from falchion.torch.backend.nodes import example, is_updated, traced
 from falchion.torch.cross_entropy import LINEAR_CROSS_ENTROPY, logits_epilogue, long_chunks
 from falchion.torch.fake import same_shape
 from falchion.torch.recording import call_fused
@@ -119,7 +119,7 @@ def join_losses(module: GraphModule, takes: Callable[[Tensor], bool]) -> Callabl
     for node in graph.find_nodes(op="call_function", target=F.cross_entropy):
         options = _SIGNATURE.bind(*node.args, **node.kwargs)
         options.apply_defaults()
-        if (chain := _head(node, options.arguments)) and takes(_value(chain[0])):
+        if (chain := _head(node, options.arguments)) and takes(traced(chain[0])):
             returned += _join(node, chain, options.arguments)
             module.recompile()
 
@@ -135,10 +135,6 @@ def join_losses(module: GraphModule, takes: Callable[[Tensor], bool]) -> Callabl
     return lambda compiled: partial(attaching, compiled) if returned else compiled
 
 
-def _value(node: Any) -> Any:
-    return node.meta.get("example_value") if isinstance(node, Node) else None
-
-
 def _head(loss: Node, options: dict[str, Any]) -> list[Node] | None:
     """A linear layer, then the nodes that take its result to the loss and nowhere else."""
     chain, settings = [options["input"]], [options[name] for name in ("ignore_index", "label_smoothing")]
@@ -152,10 +148,10 @@ def _head(loss: Node, options: dict[str, Any]) -> list[Node] | None:
     if linear.target is not F.linear or linear.kwargs or not _has_plain_tensors(chain, options["target"]):
         return None
     # The layer will run where the loss does, so no mode may change in between.
-    if any(_value(x) is None for x in loss.graph.nodes if linear < x < loss):
+    if any(traced(x) is None for x in loss.graph.nodes if linear < x < loss):
         return None
     slices, forms = [at for at, x in enumerate(chain) if _slices_rows(x)], _forms(linear)
-    if slices and not all(same_shape(_value(x).shape, _value(linear).shape) for x in chain[: slices[-1]]):
+    if slices and not all(same_shape(traced(x).shape, traced(linear).shape) for x in chain[: slices[-1]]):
         return None
     readers = {user for x in (*forms, *chain) for user in x.users if not (user is output and x in forms)}
     if not readers <= {*forms, *chain, loss}:
@@ -168,24 +164,19 @@ def _head(loss: Node, options: dict[str, Any]) -> list[Node] | None:
 
 def _has_plain_tensors(chain: list[Node], target: Node) -> bool:
     """Whether the logits are 16-bit and reach the loss unchanged, and the graph updates no tensor."""
-    steps, layer = [_value(x) for x in chain], [_value(x) for x in chain[0].args if x is not None]
-    tensors = [*steps, *layer, *map(_value, _forms(chain[0]))]
-    if not all(type(x) is FakeTensor and x.device == steps[0].device for x in (*tensors, _value(target))):
+    steps, layer = [traced(x) for x in chain], [traced(x) for x in chain[0].args if x is not None]
+    tensors = [*steps, *layer, *map(traced, _forms(chain[0]))]
+    if not all(type(x) is FakeTensor and x.device == steps[0].device for x in (*tensors, traced(target))):
         return False
-    if not all(example(size) for x in tensors for size in x.shape) or any(map(_is_updated, tensors)):
+    if not all(example(size) for x in tensors for size in x.shape) or any(map(is_updated, tensors)):
         return False
     logits, (_, weight, *bias) = steps[0], layer
     return (
-        (logits.itemsize, weight.ndim, steps[-1].ndim, _value(target).dtype) == (2, 2, 2, torch.int64)
+        (logits.itemsize, weight.ndim, steps[-1].ndim, traced(target).dtype) == (2, 2, 2, torch.int64)
         and all(same_shape(x.shape, logits.shape[-1:]) for x in bias)
         and all(x.dtype in (logits.dtype, torch.float32) for x in steps)
         and all(same_shape(x.shape[-1:], logits.shape[-1:]) for x in steps)
     )
-
-
-def _is_updated(x: Tensor) -> bool:
-    """Dynamo ran the graph on these very tensors, and views share the count."""
-    return x.is_inference() or x._version > 0
 
 
 def _forms(logits: Node) -> list[Node]:
@@ -195,10 +186,10 @@ def _forms(logits: Node) -> list[Node]:
 
 def _slices_rows(node: Node) -> bool:
     """As in `logits[:, :-1]` and `logits[..., :-1, :]`."""
-    if node.target is not operator.getitem or not isinstance(_value(node.args[0]), Tensor):
+    if node.target is not operator.getitem or not isinstance(traced(node.args[0]), Tensor):
         return False
     index = node.args[1] if isinstance(node.args[1], tuple) else node.args[1:]
-    spares_last = index[-1] == slice(None) or (... not in index and len(index) < _value(node).ndim)
+    spares_last = index[-1] == slice(None) or (... not in index and len(index) < traced(node).ndim)
     return spares_last and all(x is ... or isinstance(x, slice) for x in index)
 
 
@@ -212,10 +203,10 @@ def _join(loss: Node, chain: list[Node], options: dict[str, Any]) -> list[_Retur
     with graph.inserting_before(loss):
         for rows in filter(_slices_rows, chain):
             x = graph.call_function(operator.getitem, (x, rows.args[1]))
-        given = x, weight, bias, options["target"], _value(linear).dtype, keeps, *settings
+        given = x, weight, bias, options["target"], traced(linear).dtype, keeps, *settings
         both = graph.call_function(torch.ops.falchion.loss_and_logits.default, given)
         wide, logits = (graph.call_function(operator.getitem, (both, at)) for at in range(2))
-        result = graph.call_function(torch.ops.aten.to.dtype, (wide, _value(loss).dtype))
+        result = graph.call_function(torch.ops.aten.to.dtype, (wide, traced(loss).dtype))
     result.meta, logits.meta = loss.meta, linear.meta if keeps else {}
     loss.replace_all_uses_with(result)
     linear.replace_all_uses_with(logits)
@@ -224,9 +215,9 @@ def _join(loss: Node, chain: list[Node], options: dict[str, Any]) -> list[_Retur
             graph.erase_node(node)
     for node in _forms(logits)[1:]:  # A copy may have come before the loss.
         output.prepend(node)
-    if not (returned := [at for at in returned if _value(results[at]).requires_grad]):
+    if not (returned := [at for at in returned if traced(results[at]).requires_grad]):
         return []
     inputs, results = graph.find_nodes(op="placeholder"), output.args[0]
     output.update_arg(0, results := (*results, *[x] * (x not in (*inputs, *results))))
     sources = [None if y is None else [*inputs, *results].index(y) for y in (x, weight, bias)]
-    return [_Returned(at, sources, _value(linear).dtype) for at in returned]
+    return [_Returned(at, sources, traced(linear).dtype) for at in returned]

@@ -1,4 +1,4 @@
-"""Questions about the nodes of an ATen graph, and edits. None adds a guard, so none causes a recompile."""
+"""Questions about the nodes of a graph, and edits. None adds a guard, so none causes a recompile."""
 
 from typing import Any
 
@@ -16,6 +16,16 @@ _AXES_FROM_INNERMOST = {torch.channels_last: (1, 3, 2, 0)}
 def value(node: Any) -> Any:
     """The fake tensor or symbolic number that the node gives."""
     return node.meta.get("val")
+
+
+def traced(node: Any) -> Any:
+    """The same in Dynamo's graph, or None for anything else."""
+    return node.meta.get("example_value") if isinstance(node, Node) else None
+
+
+def is_updated(x: torch.Tensor) -> bool:
+    """Whether Dynamo's graph may change it in place. That ran on this tensor, and views share the count."""
+    return x.is_inference() or x._version > 0
 
 
 def example(size: Any) -> Any:

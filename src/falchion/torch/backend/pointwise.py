@@ -113,14 +113,14 @@ def keeps_zero(node: Node, zeros: Container[Node]) -> bool:
     return all(is_zero) if name in _ZERO_IF_ALL_ARE else name == "div" and is_zero[0]
 
 
-def evaluate(node: Node, values: Mapping[Node, Any], rounded: Container[Node]) -> Any:
-    """Its result before any rounding, given the values that are `rounded` already."""
+def evaluate(node: Node, values: Mapping[Node, Any]) -> Any:
+    """Its result before any rounding."""
 
-    def read(x: Node, reader: Node = node) -> Any:
-        """An integer or a bool becomes the reader's float type first."""
-        is_mask = reader.target is aten.where.self and value(x).dtype == torch.bool
-        is_ready = is_mask or reader.target in _LOGIC or value(x).dtype in FLOATS
-        return values[x] if is_ready else _cast(values[x], value(reader).dtype)
+    def read(x: Node) -> Any:
+        """An integer or a bool becomes the node's float type first."""
+        is_mask = node.target is aten.where.self and value(x).dtype == torch.bool
+        is_ready = is_mask or node.target in _LOGIC or value(x).dtype in FLOATS
+        return values[x] if is_ready else _cast(values[x], value(node).dtype)
 
     first = node.all_input_nodes[0]
     if node.target is CAST:
@@ -128,17 +128,22 @@ def evaluate(node: Node, values: Mapping[Node, Any], rounded: Container[Node]) -
     if node.target in _COMPARISONS:  # A number is rounded to the tensor's type.
         given = [values[x] if isinstance(x, Node) else _cast(x, value(first).dtype) for x in node.args]
         return _RULES[node.target](*given)
-    if node.target is aten.add.Tensor and first.target is aten.tanh.default and node.args[1:] == (1,):
-        # GELU's 1 + tanh(x) needs none of tanh's care near zero, which is most of its cost.
-        (x,) = first.all_input_nodes
-        if x in values and first not in rounded and len(first.users) == 1 and not node.kwargs:
-            return 2 * fl.sigmoid(2 * read(x, first))
+    if node.target is aten.tanh.default and all(map(_is_beside_one, node.users)):
+        # In GELU and its derivative, it needs none of tanh's care near zero, which is most of its cost.
+        return 2 * fl.sigmoid(2 * read(first)) - 1
     # SiLU and its derivative then share one short function.
     if node.target is aten.div.Tensor and _sigmoid_input(node.args[1]) is first:
         return values[first] * fl.sigmoid(values[first])
     if node.target is aten.reciprocal.default and (power := _sigmoid_input(first)) and power in values:
         return fl.sigmoid(values[power])
     return _RULES[node.target](*map_arg(node.args, read), **node.kwargs)
+
+
+def _is_beside_one(node: Node) -> bool:
+    """Whether it is `t + 1`, or the square in `1 - t * t`."""
+    if node.target is aten.mul.Tensor and node.args[0] is node.args[1]:
+        return all(x.target is aten.sub.Tensor and x.args[0] == 1 and not x.kwargs for x in node.users)
+    return node.target is aten.add.Tensor and node.args[1:] == (1,) and not node.kwargs
 
 
 def _sigmoid_input(node: Any) -> Node | None:

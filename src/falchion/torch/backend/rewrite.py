@@ -195,7 +195,7 @@ def _recipe(region: Region, names: dict[Node, str]) -> Recipe:
             elif node.target in columns.TARGETS:
                 result = columns.evaluate(node, values)
             else:
-                result = pointwise.evaluate(node, constants | values, rounded)
+                result = pointwise.evaluate(node, constants | values)
             values[node] = result.astype(value(node).dtype) if node in rounded else result
         outputs = [
             fl.permute(values[x], order) if (order := _order(region, x)) else values[x]
