@@ -6,6 +6,7 @@
 #include "hw/memory.cuh"
 #include "hw/thread.cuh"
 #include "hw/vote.cuh"
+#include "warp_scan.cuh"
 
 namespace sorting {
 
@@ -28,11 +29,7 @@ FL_DEVICE void scan_buckets(const P& p, u32 sizes, u32 starts) {
   const int lane = hw::lane_index();
   for (int first = 0, carry = 0; first <= p.count; first += 32) {
     const int key = first + lane, size = key <= p.count ? hw::load_shared<int>(sizes + 4 * key) : 0;
-    int end = size;
-    FL_UNROLL
-    for (int distance = 1; distance < 32; distance *= 2)
-      end += hw::shuffle(end, greater(lane - distance, 0)) * (lane >= distance);
-    end += carry;
+    const int end = carry + inclusive_sum(size);
     carry = hw::shuffle(end, 31);
     if (key <= p.count)
       hw::store_shared(starts + 4 * key, hw::load_shared<int>(starts + 4 * key) + end - size);

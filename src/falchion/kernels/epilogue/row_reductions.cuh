@@ -4,61 +4,70 @@
 #include "epilogue/math.cuh"
 #include "epilogue/reduced_output.cuh"
 
+// Combines a thread's elements in its upper or lower row.
+template <class Reducer, class L, class T>
+FL_DEVICE T reduce_row(const Fragment<T, L>& values, int half) {
+  T total = values[half * L::run];
+  FL_UNROLL
+  for (int j = 1; j < L::count / 2; ++j)
+    total = Reducer::combine(total, values[(j / L::run * 2 + half) * L::run + j % L::run]);
+  return total;
+}
+
+// The four lanes that share a row all get the same bits.
+template <class Reducer, class L, class T>
+FL_DEVICE T across_row(T value) {
+  return ReducedOutput<Reducer, L, false, true>::across_lanes(value, 1, 2);
+}
+
+// How a row's elements become a thread's partial result, and those of four lanes the row's.
+template <class Reducer, class L>
+struct RowSteps {
+  using T = typename Reducer::Value;
+  static FL_DEVICE T nothing() { return Reducer::identity(); }
+  static FL_DEVICE T partial(const Fragment<T, L>& values, int half) {
+    return reduce_row<Reducer, L, T>(values, half);
+  }
+  static FL_DEVICE T total(T partial) { return across_row<Reducer, L>(partial); }
+};
+
+// The four lanes first agree on the maximum, so that each element takes one exponential.
+template <class Element, bool Shifted, class L>
+struct RowSteps<LogSumExpOf<Element, Shifted>, L> {
+  using T = Exponential<Element, Shifted>;
+  static FL_DEVICE Element nothing() { return MaxOf<Element>::identity(); }
+  static FL_DEVICE T partial(Fragment<Element, L> values, int half) {
+    const Element top = across_row<MaxOf<Element>, L>(reduce_row<MaxOf<Element>, L, Element>(values, half));
+    const Element shift = top - top == 0 ? top : 0;
+    FL_UNROLL
+    for (int i = 0; i < L::count; ++i) values[i] = exp_of_gap(values[i] - shift);
+    return {top, reduce_row<SumOf<Element>, L, Element>(values, half)};
+  }
+  static FL_DEVICE T total(T partial) { return {partial.shift, across_row<SumOf<Element>, L>(partial.sum)}; }
+};
+
 // Reduces the chunks that it is given along their rows. `Element` is the type of a fragment's values.
 template <class Reducer, class L, class Element>
 struct RowReduction {
   using T = typename Reducer::Value;
-  static constexpr bool is_logsumexp = !same<T, Element>;
+  using Steps = RowSteps<Reducer, L>;
   T rows[2] = {Reducer::identity(), Reducer::identity()};
-
-  static FL_DEVICE Element nothing() {
-    if constexpr (is_logsumexp)
-      return Reducer::identity().shift;
-    else
-      return Reducer::identity();
-  }
-  static FL_DEVICE int in_row(int half, int j) { return (j / L::run * 2 + half) * L::run + j % L::run; }
-
-  static FL_DEVICE T of_row(const Fragment<Element, L>& values, int half) {
-    Element first = values[in_row(half, 0)];
-    FL_UNROLL
-    for (int j = 1; j < L::count / 2; ++j) {
-      if constexpr (is_logsumexp)
-        first = math::maximum(first, values[in_row(half, j)]);
-      else
-        first = Reducer::combine(first, values[in_row(half, j)]);
-    }
-    if constexpr (is_logsumexp) {  // With the maximum known, each element takes one exponential.
-      first = ReducedOutput<MaxOf<Element>, L, false, true>::across_lanes(first, 1, 2);
-      const Element shift = first - first == 0 ? first : 0;
-      Element sum = 0;
-      FL_UNROLL
-      for (int j = 0; j < L::count / 2; ++j) sum += exp_of_gap(values[in_row(half, j)] - shift);
-      return {first, sum};
-    } else {
-      return first;
-    }
-  }
 
   FL_DEVICE void add(const Chunk& chunk, Fragment<Element, L> values, bool is_first) {
     const Chunk view = L::view(chunk);
     if (view.columns_left < L::columns) {
       FL_UNROLL
-      for (int i = 0; i < L::count; ++i) values[i] = L::column(i) < view.columns_left ? values[i] : nothing();
+      for (int i = 0; i < L::count; ++i)
+        values[i] = L::column(i) < view.columns_left ? values[i] : Steps::nothing();
     }
     FL_UNROLL
-    for (int half = 0; half < 2; ++half)
-      rows[half] = is_first ? of_row(values, half) : Reducer::combine(rows[half], of_row(values, half));
+    for (int half = 0; half < 2; ++half) {
+      const T own = Steps::partial(values, half);
+      rows[half] = is_first ? own : Reducer::combine(rows[half], own);
+    }
   }
 
-  // The four lanes that share a row all get the same bits. For logsumexp they have one shift already.
-  FL_DEVICE T total(int half) const {
-    if constexpr (is_logsumexp)
-      return {rows[half].shift,
-              ReducedOutput<SumOf<Element>, L, false, true>::across_lanes(rows[half].sum, 1, 2)};
-    else
-      return ReducedOutput<Reducer, L, false, true>::across_lanes(rows[half], 1, 2);
-  }
+  FL_DEVICE T total(int half) const { return Steps::total(rows[half]); }
   template <class Result>
   FL_DEVICE void finish(Result (&results)[2]) const {
     FL_UNROLL

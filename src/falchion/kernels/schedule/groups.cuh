@@ -7,6 +7,7 @@
 #include "hw/memory.cuh"
 #include "hw/vote.cuh"
 #include "schedule/tiles.cuh"
+#include "warp_scan.cuh"
 
 // A cluster's extent along the axis that the groups split.
 constexpr u32 group_tile_side =
@@ -39,16 +40,6 @@ struct GroupScheduler {
     end = end_of(s, ++group);
   }
 
-  template <class Combine>
-  static FL_DEVICE u32 inclusive_scan(u32 value, Combine combine) {
-    FL_UNROLL
-    for (int distance = 1; distance < 32; distance *= 2) {
-      const u32 earlier = hw::shuffle(value, hw::lane_index() - distance & 31);
-      if (hw::lane_index() >= distance) value = combine(value, earlier);
-    }
-    return value;
-  }
-
   // Walking costs about 200 clocks a group, so each lane takes one of the next 32. The warp enters the one
   // that has the tile, or else the last.
   template <class Schedule>
@@ -58,7 +49,7 @@ struct GroupScheduler {
     const u32 own_end = inclusive_scan(end_of(s, own), [](u32 a, u32 b) { return greater(a, b); });
     const u32 before = hw::shuffle(own_end, lane - 1 & 31), own_begin = lane ? before : end;
     const u32 items = (own_end - own_begin + group_tile_side - 1) / group_tile_side * s.columns;
-    const u32 next_item = first_item + inclusive_scan(items, [](u32 a, u32 b) { return a + b; });
+    const u32 next_item = first_item + inclusive_sum(items);
     const int passed = hw::count_bits(hw::ballot(lane < 31 && own < u32(s.groups) && tile >= next_item));
     group += 1 + passed;
     begin = hw::shuffle(own_begin, passed), end = hw::shuffle(own_end, passed);
