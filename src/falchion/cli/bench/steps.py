@@ -17,7 +17,7 @@ from falchion.cli.bench.report import Timed
 from falchion.cli.bench.whole_models import difference
 from falchion.cli.bench.workloads import Model
 
-_ROUNDS, _CALLS = 7, 6
+_ROUNDS, _CALLS = 15, 6  # A step that waits for the host varies by 10% or more between rounds.
 _failed_graphs: list[Any] = []  # Kept alive, since an error in a destructor would abort the process.
 
 Loss = Callable[[Any], Tensor]  # Takes the network, compiled or not.
