@@ -213,6 +213,18 @@ def test_a_loss_is_not_joined_across_anything_that_changes_the_logits(change):
     assert "cross_entropy" not in report[0]
 
 
+@pytest.mark.parametrize(
+    ("tokens", "dynamic", "stores"), [(20, False, True), (40, False, False), (20, True, False)]
+)
+def test_only_a_batch_that_is_always_short_has_its_logits_stored(tokens, dynamic, stores):
+    def head(x, w, target):
+        return F.cross_entropy(F.linear(x, w).float(), target)
+
+    x, w = (torch.randn(rows, 16).bfloat16().requires_grad_() for rows in (tokens, 50))
+    loss = torch.compile(head, backend=strict, dynamic=dynamic)(x, w, torch.arange(tokens))
+    assert any(y.shape == (tokens, 50) for y in loss.grad_fn.saved_tensors) == stores
+
+
 @pytest.mark.parametrize("activation", SPELLED_OUT)
 def test_a_spelled_out_activation_and_its_derivative_are_rounded_once(activation):
     x = torch.linspace(-4, 4, 301).bfloat16().requires_grad_()
@@ -235,7 +247,7 @@ def frozen_gate(x):
 def changed_between(x):
     x = x.clone()
     half = 0.5 * x
-    x += 1
+    x.data.add_(1)
     return half * torch.tanh(x)
 
 
@@ -252,6 +264,13 @@ def updated_input(x, w, b, target):
         loss = F.cross_entropy(logits, target)
     h += 3
     return loss, logits, h
+
+
+def updated_unseen(x, w, b, target):
+    w = w.bfloat16()
+    logits = F.linear(x.detach().bfloat16(), w)
+    w.data.mul_(2)
+    return F.cross_entropy(logits.float(), target)
 
 
 def stopped_gradient(x, w, b, target):
@@ -275,7 +294,8 @@ def only_summed(x, w, b, target):
 
 @pytest.mark.filterwarnings("ignore:.*elementwise_mean")
 @pytest.mark.parametrize(
-    "function", [updated_input, stopped_gradient, old_name_for_mean, bias_with_rows, only_summed]
+    "function",
+    [updated_input, updated_unseen, stopped_gradient, old_name_for_mean, bias_with_rows, only_summed],
 )
 def test_corner_cases(function):
     inputs = [

@@ -183,6 +183,17 @@ def test_huge_logits_in_kernels(monkeypatch):
     check_huge_logits("cpu", torch.bfloat16, 110)
 
 
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
+@pytest.mark.parametrize("options", [{"label_smoothing": 0.1}, {"softcap": 2.0**30}], ids=str)
+def test_equal_logits_of_any_size_lose_the_logarithm_of_their_number(options, dtype, where):
+    like = {"dtype": dtype, "device": "cuda" if where == "cuda" else "cpu"}
+    x, weight, target = torch.zeros(4, 8, **like), torch.zeros(150, 8, **like), torch.arange(4)
+    for logit in (1.2345678e7, -1.2345e30, 3e38):
+        bias = torch.full((150,), logit, **like)
+        loss = fl.torch.linear_cross_entropy(x, weight, target.to(x.device), bias, **options)
+        assert loss.item() == pytest.approx(math.log(150), rel=1e-6)
+
+
 def check_huge_logits(device, dtype, power):
     (x, weight, bias), _ = loss_inputs((6, 6), dtype=dtype, device=device)
     with torch.no_grad():  # Small integers make the sums exact, and each word has a double.

@@ -34,7 +34,7 @@ def _copy(original: T, **changes: Any) -> T:
 
 
 def suits(lowered: Lowered, config: Config, program: Program) -> bool:
-    """Whether it is one GEMM on row-major arrays, in which no count of groups comes near M."""
+    """Whether it is one GEMM that TMA loads from row-major arrays, and no count of groups comes near M."""
     gemm = lowered.main()
     if config.family != Sm90.family or config.swap or not isinstance(lowered.problem.operation, Matmul):
         return False

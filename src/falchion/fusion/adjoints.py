@@ -15,7 +15,7 @@ class NoDerivative(ArgumentError):
     def __init__(self, op: str) -> None:
         super().__init__(
             f"a gradient was asked for through fl.{op}, which has no derivative; expected other functions "
-            "between that result and the tensors that require a gradient, or a torch.autograd.Function"
+            "between that result and the tensors that require a gradient, or a backward pass of your own"
         )
 
 

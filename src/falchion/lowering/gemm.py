@@ -132,6 +132,7 @@ class Gemm:
         )
 
     def _operand_traits(self, operand: Operand, readers: int) -> OperandTraits:
+        """Only the plain 16-bit kernel loads words. TMA also rounds TF32, and knows of groups and halves."""
         traits, x = operand.traits, operand.tensor
         if traits.k_major.are_readable or traits.mn_major.are_readable or readers > MAX_WORD_READERS:
             return traits

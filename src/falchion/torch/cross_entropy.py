@@ -20,7 +20,7 @@ from falchion.core.tensor import ceil_div, round_up
 from falchion.fusion import functions as fl
 from falchion.ops.gemm import as_matrix, matmul
 from falchion.torch.calls import check_tensors, fx_node
-from falchion.torch.checks import INTEGER_TYPES, check_device, check_linear
+from falchion.torch.checks import INTEGER_TYPES, check_device, check_linear, exceeds
 from falchion.torch.gradients import check_first_order
 from falchion.torch.registry import define
 from falchion.torch.sites import device_of, gpu_precision
@@ -62,17 +62,18 @@ def linear_cross_entropy(
     return LINEAR_CROSS_ENTROPY(*given)
 
 
-def logits_epilogue(
-    dtype: torch.dtype, accum: Any, bias: Any = None, softcap: Any = None, smoothing: Any = None
-) -> Any:
+def _capped(z: Any, softcap: Any) -> Any:
+    return z if softcap is None else softcap * fl.tanh(z / softcap)
+
+
+def logits_epilogue(dtype: torch.dtype, accum: Any, bias: Any = None, softcap: Any = None) -> Any:
     """The logits, then `top` and `rest` of each row, such that `log_softmax(z)` is `z - top - rest`.
 
     Their sum is the logsumexp, in which a large `top` would absorb `rest`.
     """
     logits = (accum if bias is None else accum + bias).astype(dtype)
-    z = logits if softcap is None else softcap * fl.tanh(logits / softcap)
-    statistics = fl.max(z, -1), fl.shifted_logsumexp(z, -1)
-    return logits, *statistics, *([] if smoothing is None else [fl.sum(z, -1)])
+    z = _capped(logits, softcap)
+    return logits, fl.max(z, -1), fl.shifted_logsumexp(z, -1)
 
 
 def _logits_gradient(
@@ -89,11 +90,10 @@ def _logits_gradient(
     if softcap is not None:
         tanh = fl.tanh(z / softcap)
         z, scale = softcap * tanh, scale * (1 - tanh * tanh)
-    probability = fl.exp(z - top - rest)
     wanted = fl.where(fl.index(-1) == target, 1.0, 0.0)
     if smoothing is not None:
         wanted = wanted * (1 - smoothing) + smoothing / z.shape[-1]
-    d = (probability - wanted) * scale
+    d = (fl.exp(z - top - rest) - wanted) * scale
     return (d, fl.sum(d, 0)) if with_sum else (d,)
 
 
@@ -105,6 +105,15 @@ def _gemm(a: Tensor, b: Tensor, out: Any, epilogue: Any = None, **args: Any) -> 
 def _elementwise(z: Tensor, epilogue: Any, *sums: Tensor, **args: Any) -> None:
     """In place. A GEMM with K = 0 runs only its epilogue."""
     _gemm(z[:, :0], z[:0], (z, *sums), epilogue, z=z, **args)
+
+
+def _mean_gaps(z: Tensor, top: Tensor, out: Tensor, **capping: float) -> None:
+    """Each row's mean of `top - z`. A mean of large logits, taken before `top` is known, would cancel."""
+
+    def epilogue(_: Any, z: Any, top: Any, softcap: Any = None) -> Any:
+        return fl.sum((top - _capped(z, softcap)) * (1 / z.shape[-1]), -1)
+
+    _gemm(z[:, :0], z[:0], out, epilogue, z=z, top=top[:, None], **capping)
 
 
 def long_chunks(tokens: int, hidden: int) -> int:
@@ -144,20 +153,21 @@ def _by_chunks(
     tokens, words, step = len(x), len(weight), _chunk_tokens(*x.shape)
     if not tokens:
         return losses, dx, dweight.zero_(), dbias.zero_(), nothing
-    options = {name: value for name, value in (("softcap", softcap), ("smoothing", smoothing)) if value}
-    forward = partial(logits_epilogue, x.dtype)
-    biased = options if bias is None else {"bias": bias, **options}
+    capping = {"softcap": softcap} if softcap else {}
+    options = capping | ({"smoothing": smoothing} if smoothing else {})
+    forward, biased = partial(logits_epilogue, x.dtype), capping | ({} if bias is None else {"bias": bias})
 
     buffer = x.new_empty(step, round_up(words, 64))[:, :words]  # Rows begin on cache lines.
-    top, rest, picked = scale.new_empty(tokens), scale.new_empty(tokens), x.new_empty(tokens)
-    total = x.new_empty(tokens, dtype=torch.float64)
+    top, rest, mean_gaps = (scale.new_empty(tokens) for _ in range(3))
+    picked = x.new_empty(tokens, 1)
     by_token = {"top": top, "rest": rest, "target": target.int(), "scale": scale}
     dbias_parts = dbias.new_empty(ceil_div(tokens, step), len(dbias))
     for start, dbias_part in zip(range(0, tokens, step), dbias_parts, strict=True):
         rows, logits = slice(start, start + step), buffer[: tokens - start]
-        statistics = top[rows], rest[rows], *[total[rows]] * bool(smoothing)
-        _gemm(x[rows], weight.T, (logits, *statistics), forward, **biased)
-        torch.gather(logits, 1, target[rows, None], out=picked[rows, None])
+        _gemm(x[rows], weight.T, (logits, top[rows], rest[rows]), forward, **biased)
+        torch.gather(logits, 1, target[rows, None], out=picked[rows])
+        if smoothing:
+            _mean_gaps(logits, top[rows], mean_gaps[rows], **capping)
         if any(wanted):
             by_row = {name: column[rows, None] for name, column in by_token.items()}
             backward = partial(_logits_gradient, wanted[2])
@@ -167,10 +177,10 @@ def _by_chunks(
         if wanted[1] and not (defers and rows.stop >= tokens):
             _add_weight_gradient(dweight, logits, x[rows], not start)
 
-    gaps = top - (softcap * torch.tanh(picked.double() / softcap) if softcap else picked)
+    _mean_gaps(picked, top, losses, **capping)
     if smoothing:
-        gaps = (1 - smoothing) * gaps + smoothing * (top - total / words)
-    torch.add(gaps, rest, out=losses)
+        losses.mul_(1 - smoothing).add_(mean_gaps, alpha=smoothing)
+    losses += rest
     torch.sum(dbias_parts, 0, out=dbias)
     return losses, dx, dweight, dbias, logits if defers else nothing
 
@@ -203,7 +213,7 @@ def _check(x: Tensor, weight: Tensor, bias: Any, target: Tensor) -> None:
     if weight.shape[0] == 0:
         raise ArgumentError(f"weight has shape {tuple(weight.shape)}; expected at least one class")
     for name, count, what in (("weight", weight.shape[0], "classes"), ("x", target.numel(), "tokens")):
-        if isinstance(count, int) and count > MAX_EXTENT:  # A symbolic size would gain a guard.
+        if exceeds(count):
             raise ArgumentError(f"{name} has {count} {what}; expected at most {MAX_EXTENT}")
 
 

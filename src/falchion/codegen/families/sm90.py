@@ -56,6 +56,7 @@ MAX_TMA_INPUTS, MAX_RING = 4, 4
 # A team has few registers, and would spill with a longer epilogue or wider chunks.
 MAX_TEAM_NODES, TEAM_CHUNK_COLUMNS = 32, 32
 _TEAM_HEADERS = ("sm90", "sm90_pipeline")
+_WORD_LOADER = "load/unaligned_async.cuh"
 
 
 class Sm90(Kernel):
@@ -305,7 +306,7 @@ class Sm90(Kernel):
         x = self.traits.operands[side]
         if not x.suits_words or self.pingpong or self.cluster[1 - side] > 1:
             return False
-        if user_folders():  # They may hold an edited TMA loader, or headers older than this one.
+        if user_folders() and not find_header(_WORD_LOADER, user_folders()):  # They may be older than it.
             return False
         has_order = x.k_major.are_contiguous or self._may_be_mn_major(x.dtype, side)
         return has_order and self.tile[0] * self.tile[1] <= MAX_WORD_TILE
@@ -403,7 +404,7 @@ class Sm90(Kernel):
             includes.append('#include "mainloop/sm90_gather.cuh"')
             transform = ", sm90::GatheredA"
         if self.a.is_in_words or self.b.is_in_words:
-            includes.append('#include "load/unaligned_async.cuh"')
+            includes.append(f'#include "{_WORD_LOADER}"')
         if self._has_copying_producer:
             includes.append('#include "mainloop/sm90_copying.cuh"')
         if self.traits.scale_depth:

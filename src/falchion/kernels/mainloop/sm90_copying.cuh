@@ -9,6 +9,7 @@ namespace sm90 {
 
 constexpr int copying_threads = 128;
 
+// A TMA loader tells the stage's barrier how many `bytes` to expect, and a cp.async loader has no such count.
 template <class Loader, class = void>
 constexpr bool uses_tma = false;
 template <class Loader>

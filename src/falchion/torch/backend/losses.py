@@ -15,7 +15,7 @@ from torch.nn import functional as F
 
 from falchion.torch.backend.algebra import STORED
 from falchion.torch.backend.direct import DIRECT
-from falchion.torch.backend.nodes import example, is_updated, traced
+from falchion.torch.backend.nodes import example, traced
 from falchion.torch.cross_entropy import LINEAR_CROSS_ENTROPY, logits_epilogue, long_chunks
 from falchion.torch.fake import same_shape
 from falchion.torch.recording import call_fused
@@ -62,8 +62,8 @@ def _loss_and_logits(*given: Any) -> tuple[Tensor, Tensor]:
     rows, weight = x.reshape(-1, x.shape[-1]).to(dtype), weight.to(dtype)
     bias = None if bias is None else bias.to(dtype)
     # In chunks, f16 and a loss for each token would compute the logits twice, and few tokens would be slow.
-    is_long = long_chunks(*map(example, rows.shape)) > 1
-    if not keeps and (smoothing or (dtype is torch.bfloat16 and reduction != "none" and is_long)):
+    is_short = all(isinstance(size, int) for size in rows.shape) and long_chunks(*rows.shape) < 2
+    if not keeps and (smoothing or (dtype is torch.bfloat16 and reduction != "none" and not is_short)):
         loss = LINEAR_CROSS_ENTROPY(rows, weight, bias, target, ignore_index, reduction, smoothing, 0.0)
         return loss, target.new_empty(0)
     counts = target != ignore_index
@@ -147,10 +147,10 @@ def _head(loss: Node, options: dict[str, Any]) -> list[Node] | None:
     linear, output = chain[0], loss.graph.output_node()
     if linear.target is not F.linear or linear.kwargs or not _has_plain_tensors(chain, options["target"]):
         return None
-    # The layer will run where the loss does, so no mode may change in between.
-    if any(traced(x) is None for x in loss.graph.nodes if linear < x < loss):
-        return None
     slices, forms = [at for at, x in enumerate(chain) if _slices_rows(x)], _forms(linear)
+    between = [x for x in loss.graph.nodes if linear < x < loss and x not in (*forms, *chain)]
+    if not all(_may_precede(x, linear) for x in between):  # The layer will run where the loss does.
+        return None
     if slices and not all(same_shape(traced(x).shape, traced(linear).shape) for x in chain[: slices[-1]]):
         return None
     readers = {user for x in (*forms, *chain) for user in x.users if not (user is output and x in forms)}
@@ -162,13 +162,27 @@ def _head(loss: Node, options: dict[str, Any]) -> list[Node] | None:
     return chain if has_own_weights and not (slices or options["label_smoothing"]) else None
 
 
+def _may_precede(node: Node, layer: Node) -> bool:
+    """Whether it changes no mode, and touches none of the layer's tensors. `.data` can hide an update."""
+    tensors = [
+        x for x in map(traced, node.all_input_nodes) if type(x) is FakeTensor and x.layout is torch.strided
+    ]
+    guarded = [traced(x).untyped_storage() for x in layer.all_input_nodes]
+    return traced(node) is not None and not any(x.untyped_storage() in guarded for x in tensors)
+
+
+def _is_updated(x: Tensor) -> bool:
+    """Dynamo ran the graph on these very tensors, and views share the count."""
+    return x.is_inference() or x._version > 0
+
+
 def _has_plain_tensors(chain: list[Node], target: Node) -> bool:
     """Whether the logits are 16-bit and reach the loss unchanged, and the graph updates no tensor."""
     steps, layer = [traced(x) for x in chain], [traced(x) for x in chain[0].args if x is not None]
     tensors = [*steps, *layer, *map(traced, _forms(chain[0]))]
     if not all(type(x) is FakeTensor and x.device == steps[0].device for x in (*tensors, traced(target))):
         return False
-    if not all(example(size) for x in tensors for size in x.shape) or any(map(is_updated, tensors)):
+    if not all(example(size) for x in tensors for size in x.shape) or any(map(_is_updated, tensors)):
         return False
     logits, (_, weight, *bias) = steps[0], layer
     return (

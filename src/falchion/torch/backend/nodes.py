@@ -23,11 +23,6 @@ def traced(node: Any) -> Any:
     return node.meta.get("example_value") if isinstance(node, Node) else None
 
 
-def is_updated(x: torch.Tensor) -> bool:
-    """Whether Dynamo's graph may change it in place. That ran on this tensor, and views share the count."""
-    return x.is_inference() or x._version > 0
-
-
 def example(size: Any) -> Any:
     """What a size was when the graph was traced, or None if it depends on data."""
     return size.node.hint if isinstance(size, torch.SymInt) else size

@@ -128,7 +128,7 @@ def evaluate(node: Node, values: Mapping[Node, Any]) -> Any:
     if node.target in _COMPARISONS:  # A number is rounded to the tensor's type.
         given = [values[x] if isinstance(x, Node) else _cast(x, value(first).dtype) for x in node.args]
         return _RULES[node.target](*given)
-    if node.target is aten.tanh.default and all(map(_is_beside_one, node.users)):
+    if node.target is aten.tanh.default and all(map(_is_absorbed_by_one, node.users)):
         # In GELU and its derivative, it needs none of tanh's care near zero, which is most of its cost.
         return 2 * fl.sigmoid(2 * read(first)) - 1
     # SiLU and its derivative then share one short function.
@@ -139,7 +139,7 @@ def evaluate(node: Node, values: Mapping[Node, Any]) -> Any:
     return _RULES[node.target](*map_arg(node.args, read), **node.kwargs)
 
 
-def _is_beside_one(node: Node) -> bool:
+def _is_absorbed_by_one(node: Node) -> bool:
     """Whether it is `t + 1`, or the square in `1 - t * t`."""
     if node.target is aten.mul.Tensor and node.args[0] is node.args[1]:
         return all(x.target is aten.sub.Tensor and x.args[0] == 1 and not x.kwargs for x in node.users)

@@ -4,12 +4,13 @@ In 16 bits, its derivative would round at nearly every step, which makes a long 
 """
 
 import operator
+from itertools import pairwise
 
 import torch
 from torch._subclasses.fake_tensor import FakeTensor
 from torch.fx import GraphModule, Node
 
-from falchion.torch.backend.nodes import is_updated, traced
+from falchion.torch.backend.nodes import traced
 
 _FUNCTIONS = {"tanh", "sigmoid", "erf", torch.tanh, torch.sigmoid, torch.erf}
 _ARITHMETIC = {"pow", torch.pow, *[getattr(operator, x) for x in "add sub mul truediv neg pow".split()]}
@@ -26,7 +27,7 @@ def widen_activations(root: GraphModule) -> None:
 
 def _is_trained_in_16_bits(node: Node) -> bool:
     x = traced(node)
-    return type(x) is FakeTensor and x.itemsize == 2 and x.requires_grad and not is_updated(x)
+    return type(x) is FakeTensor and x.itemsize == 2 and x.requires_grad
 
 
 def _steps_from(x: Node) -> list[Node]:
@@ -42,8 +43,8 @@ def _steps_from(x: Node) -> list[Node]:
 
 
 def _is_activation(x: Node, steps: list[Node]) -> bool:
-    """Whether x gates itself, and nothing else reads a value before the last."""
-    is_closed = all(user in steps for step in steps[:-1] for user in step.users)
+    """Whether x gates itself, and nothing else reads a step or could update x between two."""
+    is_closed = all(a.next is b and a.users.keys() <= set(steps) for a, b in pairwise(steps))
     return is_closed and len(x.users.keys() & steps) > 1 and any(y.target in _FUNCTIONS for y in steps)
 
 
