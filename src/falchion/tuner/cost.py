@@ -51,7 +51,7 @@ SECTOR_STRADDLE = 0.377  # The share of a straddle's costs that is left if rows 
 LAST_TILE_WEIGHT = 0.32  # How much an overhanging tile counts where every CTA has one tile.
 SHORT_STEP_WEIGHT = 0.604  # How much of a row counts as outside if only its end is.
 GATHER_STEP_CLOCKS, GATHER_ROW_CLOCKS = 250.0, 3.0  # For the producer's cp.async, in place of TMA.
-WORD_ROW_CLOCKS = 6.0  # The same with unaligned rows.
+WORD_STEP_CLOCKS, WORD_ROW_CLOCKS = 250.0, 6.0  # The same with unaligned rows.
 LOAD_LATENCY = 1620.0
 STEP_LATENCY = 111.0  # Of the barriers and the wait in every step, however small.
 STEP_CLOCKS = 11.3
@@ -165,7 +165,7 @@ def _loader(kernel: Kernel, side: int) -> dict[str, float]:
     if placement.is_gathered and kernel.uses_tma:
         box_clocks, row_clocks = GATHER_STEP_CLOCKS, GATHER_ROW_CLOCKS
     if placement.is_in_words:
-        box_clocks, row_clocks = GATHER_STEP_CLOCKS, WORD_ROW_CLOCKS
+        box_clocks, row_clocks = WORD_STEP_CLOCKS, WORD_ROW_CLOCKS
     return {
         "extent": extent,
         "rows": rows,  # Of a box.
