@@ -1,3 +1,4 @@
+import numpy as np
 import pytest
 
 import falchion as fl
@@ -46,4 +47,34 @@ def where(device, on_the_cpu, monkeypatch):
 @pytest.fixture(params=["emulator", CUDA])
 def kernel_device(request):
     """The devices that run kernels, and so take a config."""
+    return request.param
+
+
+@pytest.fixture
+def rng():
+    return np.random.default_rng(0)
+
+
+@pytest.fixture
+def fresh_torch(monkeypatch):
+    """PyTorch is seeded and has compiled nothing, and tensors choose the device."""
+    torch = pytest.importorskip("torch")
+    monkeypatch.delenv("FALCHION_DEVICE", raising=False)
+    torch.manual_seed(0)
+    torch.compiler.reset()
+
+
+@pytest.fixture
+def exact_cudnn():
+    """cuDNN computes f32 references without TF32."""
+    with pytest.importorskip("torch").backends.cudnn.flags(enabled=True, allow_tf32=False):
+        yield
+
+
+@pytest.fixture(params=["cpu", CUDA])
+def place(request):
+    """A torch device."""
+    torch = pytest.importorskip("torch")
+    torch.manual_seed(22)
+    torch.compiler.reset()
     return request.param

@@ -8,6 +8,7 @@ import falchion as fl
 from falchion import codegen, tuner
 from falchion.arrays import Layout, dlpack
 from falchion.core.dtypes import as_dtype
+from falchion.devices import get_device
 from falchion.devices.cuda.memory import get_pool
 from falchion.lowering import lower
 
@@ -21,6 +22,19 @@ def gpu_torch():
     if not torch.cuda.is_available():
         pytest.skip("needs a CUDA build of PyTorch")
     return torch
+
+
+def f64(array):
+    return np.asarray(array).astype(np.float64)
+
+
+def runnable(config, device):
+    """`config`, unless the test must be skipped because the device lacks its family."""
+    needed = {"sm90": [90], "sm80": range(80, 200), "sm75": range(75, 200)}.get(config.family)
+    target = get_device(device).target
+    if target and needed and target.capability not in needed:
+        pytest.skip("this GPU lacks the family")
+    return config
 
 
 def is_integer(dtype):
@@ -204,6 +218,12 @@ def assert_product(got, a, b, precision=None):
     if integers and not is_integer(got.dtype) and got.dtype != np.float64:
         exact = exact.astype(np.float32).astype(np.float64)
     assert_close(got, exact, 0 if integers else sum_error(a, b, precision))
+
+
+def assert_linear(got, a, b, c, alpha, beta, activation=lambda x: x):
+    product, added = alpha * (f64(a) @ f64(b)), beta * f64(c)
+    error = abs(alpha) * sum_error(a, b) + 2.0**-22 * (abs(product) + abs(added))
+    assert_close(to_numpy(got), activation(product + added), error)
 
 
 def check_product(device, a, b, out_dtype, layouts=({}, {}, {}), **keywords):

@@ -1,13 +1,11 @@
-"""Every pairing of operand types, and random layouts."""
+"""Every pairing of operand types, random layouts, and an epilogue with a reduction."""
 
 import itertools
 
 import numpy as np
-from helpers import (
-    BF16,
-    E4M3,
-    E5M2,
-)
+from helpers import BF16, E4M3, E5M2
+
+import falchion as fl
 
 F16, F32, F64, I8, U8, I32 = np.float16, np.float32, np.float64, np.int8, np.uint8, np.int32
 BYTES = [I8, U8, E4M3, E5M2]
@@ -31,3 +29,8 @@ def random_layout(rng, rank):
         "flip": [axis for axis in range(rank) if rng.random() < 0.08],
         "shift": int(rng.random() < 0.2),
     }
+
+
+def with_sums(accum, bias, residual):
+    d = accum + bias + residual
+    return d, fl.sum(d, axis=0)

@@ -22,3 +22,7 @@ def quantised(rng, device, kind, order, k, n):
 
 def times(w, s):
     return w * s
+
+
+def stuck_bits(w, zeros, ones, enabled):
+    return fl.where(enabled, (w & ~zeros) | ones, w)

@@ -13,11 +13,6 @@ ROWS, COLUMNS = {"pad": "aligned"}, {"pad": "aligned", "order": "column"}
 
 
 @pytest.fixture
-def rng():
-    return np.random.default_rng(0)
-
-
-@pytest.fixture
 def hopper(kernel_device):
     if get_target(kernel_device).capability != 90:
         pytest.skip("needs sm90")

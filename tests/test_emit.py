@@ -16,12 +16,15 @@ from helpers import (
     E4M3,
     E5M2,
     assert_close,
+    assert_linear,
     assert_product,
+    f64,
     gpu_torch,
     random_array,
     sum_error,
     to_numpy,
 )
+from prologue_helpers import stuck_bits
 
 import falchion as fl
 from falchion import epilogue, fusion
@@ -55,22 +58,12 @@ def tensor(values):
     return bits.view(getattr(torch, values.dtype.name))
 
 
-def f64(values):
-    return values.astype(np.float64)
-
-
 def fake(*shape, element=np.float32):
     return fl.Tensor(element=element, shape=shape)
 
 
 def exported(plan):
     return fl.emit.pytorch(plan.construct(), "layer", plan.cc, jit=True).run
-
-
-def assert_linear(got, a, b, c, alpha, beta, activation=lambda x: x):
-    product, added = alpha * (f64(a) @ f64(b)), beta * f64(c)
-    error = abs(alpha) * sum_error(a, b) + 2.0**-22 * (abs(product) + abs(added))
-    assert_close(to_numpy(got), activation(product + added), error)
 
 
 def test_a_gemm(device, monkeypatch):
@@ -227,10 +220,6 @@ def test_signatures():
     for make, words in expected.items():
         found = inspect.signature(exported(make(element=np.float16))).parameters.values()
         assert " ".join(p.name if p.default is p.empty else f"{p.name}={p.default}" for p in found) == words
-
-
-def stuck_bits(w, zeros, ones, enabled):
-    return fl.where(enabled, (w & ~zeros) | ones, w)
 
 
 def test_bound_values_are_stored_and_can_be_overridden(put):

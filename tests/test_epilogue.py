@@ -13,11 +13,6 @@ from falchion.lowering import lower
 ROUNDING = 2.0**-23
 
 
-@pytest.fixture
-def rng():
-    return np.random.default_rng(0)
-
-
 def operands(rng, m, n, k, batch=()):
     """f16 operands, their exact product, and a bound on the accumulator's error."""
     a, b = random_array(rng, (*batch, m, k), np.float16), random_array(rng, (k, n), np.float16)

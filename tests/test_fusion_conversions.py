@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 from helpers import E4M3, E5M2, random_array
+from prologue_helpers import stuck_bits
 
 import falchion as fl
 from falchion.fusion.recipe import record
@@ -15,10 +16,6 @@ INTEGERS = [np.int8, np.uint8, np.int16, np.uint16, np.int32, np.uint32]
 @pytest.fixture
 def rng():
     return np.random.default_rng(3)
-
-
-def stuck_bits(w, zeros, ones, enabled):
-    return fl.where(enabled, (w & ~zeros) | ones, w)
 
 
 def transformed(w, prologue, device="cpu", dtype=np.int8, shape=None, **args):

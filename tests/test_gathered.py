@@ -3,10 +3,9 @@
 import numpy as np
 import pytest
 from gathered_helpers import check_along_k, check_along_m, check_row_sums, random_gather, run
-from helpers import BF16, E4M3, Strided, assert_product, place, random_array
+from helpers import BF16, E4M3, Strided, assert_product, place, random_array, runnable
 
 import falchion as fl
-from falchion.devices import get_device
 
 CONFIGS = {
     "sm90": fl.Config(family="sm90", tile=(128, 48, 64), cluster=(2, 1), schedule="cooperative", swap=False),
@@ -22,14 +21,6 @@ def rng():
     return np.random.default_rng(23)
 
 
-def config_for(device, name):
-    config, target = CONFIGS[name], get_device(device).target
-    needed = {"sm90": [90], "sm80": range(80, 200), "sm75": range(75, 200)}.get(config.family)
-    if target and needed and target.capability not in needed:
-        pytest.skip("this GPU lacks the family")
-    return config
-
-
 def rounds(device):
     return 20 if device == "cuda" else 3
 
@@ -38,7 +29,7 @@ def rounds(device):
 @pytest.mark.parametrize("name", CONFIGS)
 def test_random_groups_in_every_family(kernel_device, rng, name, check):
     for _ in range(rounds(kernel_device)):
-        check(kernel_device, rng, config_for(kernel_device, name))
+        check(kernel_device, rng, runnable(CONFIGS[name], kernel_device))
 
 
 @pytest.mark.parametrize("options", [{}, {"split_k": 3}, {"stream_k": True}], ids=str)
@@ -57,7 +48,7 @@ def test_both_operands_of_a_matmul(kernel_device, rng, options):
 def test_types(device, rng, dtype, precision, copies):
     """Hopper reads only 16-bit operands with M or N contiguous, as gathering along K needs."""
     if device == "cuda":
-        config_for(device, "sm90")
+        runnable(CONFIGS["sm90"], device)
     (a, left), (b, right) = (random_gather(rng, device, *x, dtype) for x in ((70, 48), (48, 40)))
     out_dtype = {np.int8: np.int32, np.float64: np.float64}.get(dtype, np.float32)
     keywords = {"precision": precision, "out_dtype": out_dtype, "config": fl.Config(swap=False)}

@@ -4,7 +4,7 @@ import ml_dtypes
 import numpy as np
 import pytest
 from grouped_helpers import check_list, check_split_k, check_split_m, ranges
-from helpers import Strided, assert_product, gpu_torch, place, random_array, to_numpy
+from helpers import Strided, assert_product, gpu_torch, place, random_array, runnable, to_numpy
 
 import falchion as fl
 from falchion.devices import get_device
@@ -32,14 +32,6 @@ def rng():
     return np.random.default_rng(8)
 
 
-def config_for(device, name):
-    needed = {"sm90": [90], "sm80": range(80, 200)}.get(CONFIGS[name].family)
-    target = get_device(device).target
-    if target and needed and target.capability not in needed:
-        pytest.skip("this GPU lacks the family")
-    return CONFIGS[name]
-
-
 FORMS = pytest.mark.parametrize("check", [check_split_m, check_split_k, check_list], ids=["m", "k", "list"])
 
 
@@ -47,7 +39,7 @@ FORMS = pytest.mark.parametrize("check", [check_split_m, check_split_k, check_li
 @pytest.mark.parametrize("name", CONFIGS)
 def test_random_groups_in_every_family(kernel_device, rng, name, check):
     for _ in range(2 if check is check_list else 6):
-        check(kernel_device, rng, config=config_for(kernel_device, name))
+        check(kernel_device, rng, config=runnable(CONFIGS[name], kernel_device))
 
 
 @pytest.mark.parametrize(
@@ -59,7 +51,7 @@ def test_random_groups_in_every_family(kernel_device, rng, name, check):
     ids=lambda config: config.family,
 )
 def test_random_groups_with_swapped_operands(kernel_device, rng, config):
-    config_for(kernel_device, config.family)
+    runnable(config, kernel_device)
     for _ in range(4):
         check_split_m(kernel_device, rng, config=config)
 
@@ -94,7 +86,7 @@ def test_a_group_may_start_inside_a_vector_of_a_column_major_a(kernel_device, rn
     a, b = random_array(rng, (64, 32), np.float16), random_array(rng, (2, 32, 64), np.float16)
     ends, out = np.array([3, 64], np.int32), Strided(kernel_device, (64, 64), np.float16)
     operands = place(a, kernel_device, order="column"), place(b, kernel_device)
-    keywords = {"config": config_for(kernel_device, name), "device": kernel_device}
+    keywords = {"config": runnable(CONFIGS[name], kernel_device), "device": kernel_device}
     fl.grouped_matmul(*operands, offsets=place(ends, kernel_device), out=out.array, **keywords)
     for g, rows in enumerate(ranges(ends)):
         assert_product(out.read()[rows], a[rows], b[g])
@@ -110,7 +102,7 @@ def test_random_groups_on_the_cpu(rng, check):
 @pytest.mark.parametrize("orders", [("row", "column"), ("column", "row"), ("column", "column")], ids="-".join)
 def test_nan_neighbours_in_the_other_layouts(kernel_device, rng, name, orders):
     for _ in range(4):
-        check_split_k(kernel_device, rng, orders=orders, config=config_for(kernel_device, name))
+        check_split_k(kernel_device, rng, orders=orders, config=runnable(CONFIGS[name], kernel_device))
 
 
 @FORMS
@@ -261,7 +253,7 @@ def test_many_products_are_one_launch(kernel_device, rng, count):
     sizes = rng.integers(1, 4, (count, 3)) * [3, 8, 8]
     a = [random_array(rng, (m, k), np.float16) for m, _, k in sizes]
     b = [random_array(rng, (k, n), np.float16) for _, n, k in sizes]
-    config, before = config_for(kernel_device, "sm90"), fl.stats()["launches"]
+    config, before = runnable(CONFIGS["sm90"], kernel_device), fl.stats()["launches"]
     results = fl.grouped_matmul(a, b, config=config, device=kernel_device)
     assert fl.stats()["launches"] == before + 1
     for got, left, right in zip(results, a, b, strict=True):

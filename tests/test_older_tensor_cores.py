@@ -16,7 +16,7 @@ from helpers import (
     sum_error,
     to_numpy,
 )
-from matmul_helpers import F16, F32, I8, I32, U8
+from matmul_helpers import F16, F32, I8, I32, U8, with_sums
 from prologue_helpers import quantised, times
 
 import falchion as fl
@@ -100,11 +100,6 @@ def test_turing_integers(types, kernel_device):
     layouts = [{"order": order, "pad": "aligned"} for order in ("row", "column", "row")]
     config = fl.Config(family="sm75", tile=(64, 64, 64), split_k=1)
     check_product(posing_as(75, kernel_device), a, b, I32, layouts, config=config)
-
-
-def with_sums(accum, bias, residual):
-    d = accum + bias + residual
-    return d, fl.sum(d, axis=0)
 
 
 def test_an_epilogue(family, card):

@@ -18,7 +18,9 @@ from helpers import (
     Interface,
     Strided,
     assert_close,
+    assert_linear,
     assert_product,
+    f64,
     gpu_torch,
     place,
     random_array,
@@ -43,22 +45,11 @@ TILE = {
 pytestmark = pytest.mark.usefixtures("on_the_cpu")
 
 
-def f64(array):
-    return np.asarray(array).astype(np.float64)
-
-
 def half_plan(**keywords):
     plan = fl.Gemm(**{"element": np.float16, "layout": ROW} | keywords)
     if plan.cc == 90:
         plan.tile_description = TILE
     return plan
-
-
-def assert_linear(got, a, b, c, alpha, beta):
-    product, added = alpha * (f64(a) @ f64(b)), beta * f64(c)
-    error = abs(alpha) * sum_error(a, b) + 2.0**-22 * (abs(product) + abs(added))
-    got = to_numpy(got)
-    assert_close(got, (product + added).reshape(got.shape), error.reshape(got.shape))
 
 
 def test_the_first_program(where):
@@ -177,7 +168,9 @@ def test_batches(where, batches):
     a, b, c = (random_array(RNG, shape, np.float16) for shape in shapes[:3])
     d = Strided(where, shapes[3], np.float16)
     half_plan().run(place(a, where), place(b, where), place(c, where), d.array, 1.5, -0.5)
-    assert_linear(d.read(), a, b, c, 1.5, -0.5)
+    # D may have a batch axis of one that the operands lack, or lack one that they have.
+    shape = (*np.broadcast_shapes(*batches[:3]), M, N)
+    assert_linear(d.read().reshape(shape), a, b, c, 1.5, -0.5)
 
 
 def test_vectors_and_empty_axes():

@@ -18,11 +18,6 @@ PINGPONG = fl.KernelScheduleType.TmaWarpSpecializedPingpong
 pytestmark = pytest.mark.usefixtures("on_the_cpu")
 
 
-@pytest.fixture
-def rng():
-    return np.random.default_rng(0)
-
-
 @pytest.mark.parametrize(
     ("element", "opclass", "tile", "runs"),
     [

@@ -16,13 +16,6 @@ nn, F = torch.nn, torch.nn.functional
 FIXTURES = Path(__file__).parent / "fixtures"
 
 
-@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
-def place(request):
-    torch.manual_seed(22)
-    torch.compiler.reset()
-    return request.param
-
-
 def checkpoint(name, place="cpu"):
     with np.load(FIXTURES / "checkpoints-4bit.npz") as arrays:
         pairs = ((key.partition("."), x) for key, x in arrays.items())

@@ -22,11 +22,7 @@ ACTIVATIONS = {
 }
 ENDS = (3, 3, 9)
 
-
-@pytest.fixture(autouse=True)
-def _fresh(monkeypatch):
-    monkeypatch.delenv("FALCHION_DEVICE", raising=False)
-    torch.manual_seed(0)
+pytestmark = pytest.mark.usefixtures("fresh_torch")
 
 
 @pytest.fixture

@@ -21,13 +21,7 @@ import falchion as fl
 from falchion.cli.bench.resnet import resnet
 from falchion.torch import fusion_report
 
-
-@pytest.fixture(autouse=True)
-def fresh_compiler():
-    torch._dynamo.reset()
-    torch.manual_seed(0)
-    with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
-        yield
+pytestmark = pytest.mark.usefixtures("fresh_torch", "exact_cudnn")
 
 
 def test_an_epilogue_reaches_through_the_views_of_linear():

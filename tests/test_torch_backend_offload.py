@@ -29,13 +29,7 @@ from falchion.tuner import verdicts
 
 BF16 = {"rtol": 2**-6, "atol": 2**-4}
 
-
-@pytest.fixture(autouse=True)
-def fresh_compiler():
-    torch._dynamo.reset()
-    torch.manual_seed(0)
-    with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
-        yield
+pytestmark = pytest.mark.usefixtures("fresh_torch", "exact_cudnn")
 
 
 @pytest.fixture

@@ -12,15 +12,11 @@ import falchion as fl
 torch = pytest.importorskip("torch")
 F = torch.nn.functional
 
-pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
+pytestmark = [
+    pytest.mark.usefixtures("fresh_torch"),
+    pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning"),
+]
 SHIFT = 1
-
-
-@pytest.fixture(autouse=True)
-def _fresh(monkeypatch):
-    monkeypatch.delenv("FALCHION_DEVICE", raising=False)
-    torch.manual_seed(0)
-    torch.compiler.reset()
 
 
 def compiled(function, **keywords):

@@ -11,11 +11,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 import falchion as fl
 
-
-@pytest.fixture(autouse=True)
-def fresh():
-    torch.manual_seed(0)
-    torch.compiler.reset()
+pytestmark = pytest.mark.usefixtures("fresh_torch")
 
 
 @pytest.fixture

@@ -9,13 +9,6 @@ ft = pytest.importorskip("falchion.torch")
 F = torch.nn.functional
 
 
-@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
-def place(request):
-    torch.manual_seed(22)
-    torch.compiler.reset()
-    return request.param
-
-
 def compiled(function, **options):
     return torch.compile(function, fullgraph=True, backend="aot_eager", **options)
 

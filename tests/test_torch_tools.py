@@ -18,7 +18,10 @@ from torch.utils.flop_counter import FlopCounterMode
 
 import falchion as fl
 
-pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
+pytestmark = [
+    pytest.mark.usefixtures("fresh_torch"),
+    pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning"),
+]
 ACTIVATIONS = {
     None: nn.Identity(),
     "relu": nn.ReLU(),
@@ -29,13 +32,6 @@ ACTIVATIONS = {
     "tanh": nn.Tanh(),
 }
 OFFSETS = torch.tensor([4, 11])
-
-
-@pytest.fixture(autouse=True)
-def _fresh(monkeypatch):
-    monkeypatch.delenv("FALCHION_DEVICE", raising=False)
-    torch.manual_seed(0)
-    torch.compiler.reset()
 
 
 def tensors(*shapes):
