@@ -1,3 +1,6 @@
+import gc
+import os
+
 import numpy as np
 import pytest
 
@@ -15,6 +18,18 @@ def _why_no_gpu():
 
 def pytest_addoption(parser):
     parser.addoption("--stress", action="store_true", help="run test_stress.py at full size, for a GPU")
+
+
+def pytest_configure(config):
+    gc.set_threshold(50_000)  # Imports and tracing allocate so much that 700 means constant collections.
+    if config.getoption("numprocesses", None):
+        # The workers inherit this. They fill the cores already, so OpenMP threads would spin for each other.
+        os.environ.setdefault("OMP_NUM_THREADS", "1")
+
+
+def pytest_collection_finish():
+    # Or every full collection would walk all of PyTorch, JAX and the tests.
+    gc.freeze()
 
 
 def pytest_collection_modifyitems(items):
