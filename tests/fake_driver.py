@@ -9,6 +9,7 @@ import struct
 import subprocess
 import threading
 from ctypes import c_char_p, c_int, c_uint64
+from pathlib import Path
 from types import SimpleNamespace
 
 _SHIM = """
@@ -57,7 +58,7 @@ class _Thread(threading.local):
 
 class FakeDriver:
     def __init__(self, folder):
-        self.thread = _Thread()
+        self.folder, self.thread = Path(folder), _Thread()
         self.memory = {}  # Address: (buffer, GPU)
         self.pool = {}  # By CUmemPool_attribute.
         self.version, self.attributes = 13000, {**_ATTRIBUTES, MEMORY_POOLS_SUPPORTED: 1}

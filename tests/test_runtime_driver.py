@@ -9,6 +9,7 @@ import logging.handlers
 import os
 import pickle
 import shutil
+import signal
 import subprocess
 import sys
 import tempfile
@@ -175,7 +176,7 @@ def one_copy_brings_every_table_of_a_list(driver):
 
 
 def candidates_are_timed_in_turn_on_more_input_than_l2_holds(driver):
-    records.folder = lambda: Path(sys.argv[2], "records")
+    records.folder = lambda: driver.folder / "records"
     driver.microseconds = lambda launch: 8.0 if CLUSTER_DIMENSION in launch.attributes else 10.0
     a, b = place(np.ones((4096, 2048), np.float16), "cuda"), place(np.ones((2048, 64), np.float16), "cuda")
     keywords = {"config": replace(CONFIG, cluster=None, schedule="cooperative")}
@@ -207,7 +208,7 @@ def candidates_are_timed_in_turn_on_more_input_than_l2_holds(driver):
 
 
 def tuning_a_long_list_leaves_no_pinned_table(driver):
-    records.folder = lambda: Path(sys.argv[2], "records")
+    records.folder = lambda: driver.folder / "records"
     rig.MAX_SETS, timing.MAX_REPEATS = 2, 2
     a, b, out = long_list()
     held = set(driver.memory)
@@ -216,7 +217,7 @@ def tuning_a_long_list_leaves_no_pinned_table(driver):
 
 
 def an_imported_binary_needs_no_nvrtc_and_masks_no_edit(driver):
-    folder = Path(sys.argv[2])
+    folder = driver.folder
     os.environ["FALCHION_CACHE_DIR"] = str(folder / "builder")
     assert main(["cache", "build", "sm_90", "256x64x512", "--type=f16", "--layout=rr", "--configs=1"]) == 0
     assert main(["cache", "export", str(folder / "bundle")]) == 0
@@ -408,7 +409,7 @@ def a_stream_brings_its_own_context(driver):
 
 
 def tuning_in_a_green_context_times_the_whole_gpu(driver):
-    records.folder = lambda: Path(sys.argv[2], "records")
+    records.folder = lambda: driver.folder / "records"
     rig.MAX_SETS, timing.MAX_REPEATS = 2, 2
     a, b, out = arrays()
     driver.thread.contexts = [GREEN_CONTEXT]
@@ -471,7 +472,7 @@ def an_array_dropped_during_a_blocking_capture_is_freed_after_it(driver):
 
 def a_gpu_without_memory_pools_allocates_plainly(driver):
     driver.attributes[MEMORY_POOLS_SUPPORTED] = 0
-    records.folder = lambda: Path(sys.argv[2], "records")
+    records.folder = lambda: driver.folder / "records"
     rig.MAX_SETS, timing.MAX_REPEATS = 2, 2
     fl.matmul(A, B, config=SPLIT, device="cuda")
     assert fl.tune(fl.matmul, A, B, config=CONFIG, mode="first", device="cuda").microseconds
@@ -489,7 +490,7 @@ def a_gpu_without_memory_pools_allocates_plainly(driver):
 
 def bindings_too_new_for_the_driver_name_the_extra(driver):
     driver.version, nvrtc.require_usable = 12040, lambda target: None  # As if NVRTC were 12.
-    records.folder = lambda: Path(sys.argv[2], "records")
+    records.folder = lambda: driver.folder / "records"
     a, b, _ = arrays()
     driver.capturing.add(64)
     fl.matmul(Interface(a, 80), b, config=SPLIT, stream=64)
@@ -534,17 +535,39 @@ SCENARIOS = [
 ]
 
 
+@pytest.fixture(scope="module")
+def server():
+    """A process that has made this file's imports, which take longer than most scenarios."""
+    environment = {**os.environ, "FALCHION_DEVICE": ""}
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
+    with subprocess.Popen([sys.executable, __file__], env=environment, **pipes) as process:
+        yield process
+
+
+def serve():
+    """Forks for each request. The child returns, so that its interpreter shuts down as a program's would."""
+    for request in sys.stdin:
+        name, folder = request.rstrip("\n").split(" ", 1)
+        if not (child := os.fork()):
+            output = os.open(f"{folder}/output", os.O_WRONLY | os.O_CREAT)
+            os.dup2(output, sys.stdout.fileno())
+            os.dup2(output, sys.stderr.fileno())
+            signal.alarm(120)
+            globals()[name](FakeDriver(folder))
+            return
+        print(os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]), flush=True)
+
+
 @pytest.mark.skipif(not shutil.which("c++"), reason="needs a C++ compiler")
 @pytest.mark.skipif(
     os.path.exists("/dev/nvidiactl"), reason="a real driver could be found in the fake's place"
 )
 @pytest.mark.parametrize("name", [scenario.__name__ for scenario in SCENARIOS])
-def test_scenario(name, tmp_path):
-    environment = {**os.environ, "FALCHION_DEVICE": ""}
-    command = [sys.executable, __file__, name, tmp_path]
-    done = subprocess.run(command, capture_output=True, text=True, env=environment, timeout=120)
-    assert done.returncode == 0 and "Exception ignored" not in done.stderr, done.stderr
+def test_scenario(name, server, tmp_path):
+    print(name, tmp_path, file=server.stdin, flush=True)
+    status, output = int(server.stdout.readline()), (tmp_path / "output").read_text()
+    assert status == 0 and "Exception ignored" not in output, output
 
 
 if __name__ == "__main__":
-    globals()[sys.argv[1]](FakeDriver(sys.argv[2]))
+    serve()

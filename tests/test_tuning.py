@@ -468,10 +468,15 @@ def test_a_record_does_not_mask_an_edited_header(timer, tmp_path, monkeypatch):
         fl.matmul(A, B, **KEYWORDS)
 
 
-_WRITER = """
+_WRITERS = """
 import os, pathlib, sys
 from falchion.tuner import records
-record, m = records.parse(pathlib.Path(sys.argv[1]).read_bytes()), int(sys.argv[2])
+record = records.parse(pathlib.Path(sys.argv[1]).read_bytes())
+for m in range(1, 7):
+    if not os.fork():
+        break
+else:
+    sys.exit(any([os.wait()[1] for _ in range(6)]))
 records.write(record._replace(sizes=(1, m, 4096, 4096)))
 for _ in range(20):
     records.write(record)
@@ -485,9 +490,7 @@ records.write(record)
 
 def test_writers_that_race_and_die_mid_write_lose_nothing(tmp_path, monkeypatch, caplog):
     monkeypatch.setenv("FALCHION_CACHE_DIR", str(tmp_path))
-    command = [sys.executable, "-c", _WRITER, FIXTURES / "record-v1.json"]
-    writers = [subprocess.Popen([*command, str(m)]) for m in range(1, 7)]
-    assert [writer.wait() for writer in writers] == [0] * 6
+    subprocess.run([sys.executable, "-c", _WRITERS, FIXTURES / "record-v1.json"], check=True)
     assert sorted(records.read(path).sizes[1] for path in records.paths()) == [1, 2, 3, 4, 5, 6, 128]
 
 
