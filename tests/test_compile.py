@@ -1,5 +1,6 @@
 """Every family compiles for every GPU that it serves, with no spill and no serialised wgmma."""
 
+import functools
 import os
 import re
 
@@ -19,14 +20,20 @@ from falchion.devices.cuda import nvrtc
 from falchion.lowering import lower
 
 
+@functools.cache  # Problems share helper kernels.
+def build_log(source, target):
+    cubin, log = nvrtc.build(source, read_headers(source), target)
+    assert cubin.startswith(b"\x7fELF")
+    return log
+
+
 def assert_compiles_cleanly(problem, capability, config=None):
     if capability not in nvrtc.compiler().capabilities and not os.environ.get("FALCHION_TEST_REQUIRE_SM70"):
         pytest.skip(f"this NVRTC does not compile for sm_{capability}")
     target = typical_target(capability)
     program = program_for(problem, target, config)
     for source in {launch.source for launch in program.launches}:
-        cubin, log = nvrtc.build(source, read_headers(source), target)
-        assert cubin.startswith(b"\x7fELF")
+        log = build_log(source, target)
         assert not re.search(r"C75\d\d|warning", log), log
         local_memory = re.findall(r"(\d+) bytes (?:spill stores|spill loads|stack frame)", log)
         assert local_memory and set(local_memory) == {"0"}, log

@@ -214,7 +214,8 @@ def test_the_fit_recovers_the_order_of_a_gpu_with_other_constants(tmp_path, monk
         a, b = Layout.dense(BF16, (m, k)), Layout.dense(BF16, (k, n))
         lowered = lower(fl.explain(fl.matmul, a, b, device="cpu").problem, target)
         times = [(x.config.given(), 1e6 * x.seconds) for x in ranking.Ranking(lowered, "sm90", fl.Config())]
-        rows.append({"shape": (m, n, k), "layout": "rr", "microseconds": times})
+        is_fitted = len(rows) % 2 == 0  # The fit's time grows with its configs. Held-out shapes keep all.
+        rows.append({"shape": (m, n, k), "layout": "rr", "microseconds": times[::5] if is_fitted else times})
     (tmp_path / "times.json").write_text(json.dumps({"version": 1, "target": asdict(target), "rows": rows}))
     script = Path(__file__).parent.parent / "benchmarks/fit_cost_model.py"
     lines = subprocess.check_output([sys.executable, script, "fit", tmp_path / "times.json"], text=True)
