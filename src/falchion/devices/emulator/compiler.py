@@ -18,12 +18,17 @@ from falchion.devices.edits import EMULATOR
 _COMPILERS = ("c++", "g++", "clang++")
 # Integers wrap and memory is reinterpreted freely, as on a GPU. No result may depend on the host's FMA.
 _OPTIONS = (
-    *("-std=c++17", "-shared", "-fPIC", "-fvisibility=hidden", "-I."),
+    *("-std=c++17", "-shared", "-fPIC", "-fvisibility=hidden", "-fno-plt", "-I."),
     *("-fwrapv", "-fno-strict-aliasing", "-ffp-contract=off", "-fno-math-errno", "-fno-exceptions"),
 )
-_RUNTIME_OPTIONS = (*_OPTIONS, "-O2", "-pthread")
-# NVRTC judges the kernels' C++; the host's compiler should accept whatever it does.
-_KERNEL_OPTIONS = (*_OPTIONS, "-O1", "-nostdinc", "-fpermissive", "-Wno-narrowing", "-w")
+_RUNTIME_OPTIONS = (*_OPTIONS, "-O2", "-pthread", "-fno-semantic-interposition")
+_KERNEL_OPTIONS = (
+    *_OPTIONS,
+    # NVRTC judges the kernels' C++; the host's compiler should accept whatever it does.
+    *("-nostdinc", "-fpermissive", "-Wno-narrowing", "-w"),
+    # A kernel takes longer to build than to run. The runtime brings it libc and libm.
+    *("-Og", "-fno-asynchronous-unwind-tables", "-nodefaultlibs"),
+)
 
 
 class Compiler(NamedTuple):
