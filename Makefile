@@ -15,7 +15,9 @@ OWN_CACHE := FALCHION_CACHE_DIR="$(CURDIR)/$(VENV)/test-cache"
 demo: $(VENV)/.installed-$(CUDA)
 	$(BIN)/falchion demo
 
-test: lint pytest sm70
+# Installing and linting use one core each, so they run beside another step.
+test:
+	$(MAKE) --no-print-directory --jobs=2 sm70 lint pytest
 
 lint: $(VENV)/.installed-dev
 	$(BIN)/ruff check .
@@ -29,7 +31,7 @@ format: $(VENV)/.installed-dev
 	$(BIN)/clang-format -i $(CPP_FILES)
 
 pytest: $(VENV)/.installed-dev
-	$(OWN_CACHE) $(BIN)/python -m pytest -n auto
+	$(OWN_CACHE) $(BIN)/python -m pytest -n auto --dist worksteal
 
 sm70: $(CU12)/.installed
 	$(OWN_CACHE) FALCHION_TEST_REQUIRE_SM70=1 $(CU12)/bin/python -m pytest -n auto tests/test_compile.py -k sm70
@@ -42,7 +44,9 @@ $(VENV)/.installed-cu%: pyproject.toml | $(BIN)/python
 	touch $@
 
 $(VENV)/.installed-dev: pyproject.toml requirements-dev.txt | $(BIN)/python
-	$(BIN)/python -m pip install --quiet --requirement requirements-dev.txt --editable '.[cu13]'
+	$(BIN)/python -m pip install --quiet --no-compile --requirement requirements-dev.txt --editable '.[cu13]'
+	@# pip would use one core. Like pip, pass over files that are written for a newer Python.
+	$(BIN)/python -m compileall -qq -j 0 $(VENV)/lib src || true
 	touch $@
 
 $(CU12)/.installed: pyproject.toml requirements-cu12.txt | $(BIN)/python
