@@ -18,6 +18,7 @@ from helpers import (
     sum_error,
     to_numpy,
 )
+from matmul_helpers import with_sums
 from prologue_helpers import quantised, times
 
 import falchion as fl
@@ -39,22 +40,12 @@ CONFIGS = {
 CAPABILITIES = {"sm90": [90], "simt": range(200)} | {f"sm{x}": range(x, 200) for x in (70, 75, 80)}
 
 
-@pytest.fixture
-def rng():
-    return np.random.default_rng(0)
-
-
 @pytest.fixture(params=CONFIGS)
 def fields(request):
     fields, capability = CONFIGS[request.param], get_device(DEVICE).target.capability
     if capability not in CAPABILITIES[fields["family"]]:
         pytest.skip("this GPU lacks the family")
     return fields
-
-
-def with_sums(accum, bias, residual):
-    d = accum + bias + residual
-    return d, fl.sum(d, axis=0)
 
 
 @pytest.mark.parametrize(

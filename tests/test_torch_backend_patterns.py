@@ -13,11 +13,7 @@ from falchion.torch import fusion_report
 from falchion.torch.backend.losses import join_losses
 from falchion.torch.backend.widening import widen_activations
 
-
-@pytest.fixture(autouse=True)
-def fresh_compiler():
-    torch._dynamo.reset()
-    torch.manual_seed(0)
+pytestmark = pytest.mark.usefixtures("fresh_torch")
 
 
 def strict(graph, inputs):

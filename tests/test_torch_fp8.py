@@ -13,13 +13,6 @@ from falchion.torch.gated import GatedMLP, gated_mlp  # noqa: E402
 nn, F = torch.nn, torch.nn.functional
 
 
-@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
-def place(request):
-    torch.manual_seed(22)
-    torch.compiler.reset()
-    return request.param
-
-
 def rounded(x, height=1):
     """To e4m3, with a scale for each `height` x 128."""
     m, n = x.shape

@@ -13,7 +13,10 @@ nn, F = torch.nn, torch.nn.functional
 from torch.utils.checkpoint import checkpoint  # noqa: E402
 from torch.utils.flop_counter import FlopCounterMode  # noqa: E402
 
-pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
+pytestmark = [
+    pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning"),
+    pytest.mark.usefixtures("fresh_torch"),
+]
 GPU = pytest.param("cuda", marks=pytest.mark.gpu)
 # For each element, as a share of the largest. Every stage rounds to the tensors' type.
 TOLERANCES = {torch.float64: 1e-12, torch.float32: 1e-5, torch.float16: 2**-9, torch.bfloat16: 2**-6}
@@ -22,13 +25,6 @@ ACTIVATIONS = {
     "gelu_tanh": partial(F.gelu, approximate="tanh"),
     **{name: getattr(F, name) for name in ("relu", "gelu", "silu", "sigmoid", "tanh")},
 }
-
-
-@pytest.fixture(autouse=True)
-def _fresh(monkeypatch):
-    monkeypatch.delenv("FALCHION_DEVICE", raising=False)
-    torch.manual_seed(0)
-    torch.compiler.reset()
 
 
 def leaves(*shapes, dtype=torch.float64, device="cpu"):

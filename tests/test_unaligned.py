@@ -2,10 +2,9 @@
 
 import numpy as np
 import pytest
-from helpers import BF16, check_product, place, random_array
+from helpers import BF16, check_product, place, random_array, runnable
 
 import falchion as fl
-from falchion.devices import get_device
 
 CONFIGS = {
     "deep": {"tile": (64, 48, 128), "split_k": 3, "swap": True},
@@ -16,8 +15,7 @@ CONFIGS = {
 
 @pytest.fixture
 def hopper(kernel_device):
-    if get_device(kernel_device).target.capability != 90:
-        pytest.skip("this GPU lacks the family")
+    runnable(fl.Config(family="sm90"), kernel_device)
     return kernel_device
 
 
