@@ -55,7 +55,7 @@ def test_few_tokens_on_unaligned_weights(hopper, order):
 @pytest.mark.parametrize(
     ("m", "layout", "fields"),
     [
-        (300, {}, {}),
+        (520, {}, {}),
         (5, {"pad": 1}, {}),
         (5, {"shift": 2}, {}),
         (5, {}, {"cluster": (2, 1), "swap": False}),

@@ -32,7 +32,7 @@ MAX_TRIMMED_N = 4096
 # With more rows than this in the average group, a thread for each group and vector is too few.
 MAX_SUMMED_ROWS = 64
 # Beside more rows than this, an unaligned operand is read often enough to pay for a staging copy.
-MAX_WORD_READERS = 256
+MAX_WORD_READERS = 512
 
 
 class Operand(NamedTuple):
