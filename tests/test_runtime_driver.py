@@ -31,6 +31,7 @@ from falchion.cli import main
 from falchion.codegen.headers import PACKAGED
 from falchion.core.tensor import WORKSPACE
 from falchion.devices import get_device
+from falchion.devices.cuda import launch as cuda_launch
 from falchion.devices.cuda import nvrtc, timing
 from falchion.devices.cuda.context import get_context
 from falchion.tuner import records, rig
@@ -143,6 +144,21 @@ def a_child_of_a_process_that_has_called_is_told_to_spawn(driver):
             os._exit("spawn" not in str(error))
         os._exit(1)
     assert os.wait()[1] == 0
+
+
+def addresses_that_return_are_restored_with_the_new_stream_and_scalars(driver):
+    sets, rng = [arrays() for _ in range(3)], np.random.default_rng(0)
+    cuda_launch._MOST_SNAPSHOTS = 8  # Fewer than there are cases, so that they are also dropped.
+    for step in range(60):
+        a, b, out = views = [sets[rng.integers(2)][0], sets[0][1], sets[rng.integers(3)][2]]
+        keywords = {"out": out, "config": CONFIG, "epilogue": lambda z, s: z * s, "args": {"s": step + 0.5}}
+        fl.matmul(a, b, stream=(stream := 64 * (step % 20 > 14)), **keywords)
+        (planned,), launch = fl.explain(fl.matmul, a, b, **keywords).program.launches, driver.launches[-1]
+        ((at, _),) = planned.params.scalars
+        assert (launch.stream, ctypes.c_float.from_address(launch.block + at).value) == (stream, step + 0.5)
+        for at, member in planned.params.pointers + planned.params.maps:
+            assert not member.tensor.elements or word(launch.block + at) == views[member.tensor.slot].address
+    assert 0 < len(cuda_launch._snapshots) <= 8
 
 
 def long_list():
@@ -524,6 +540,7 @@ SCENARIOS = [
     misplaced_and_unused_edits_are_logged,
     a_duplicate_of_a_plan_owns_its_state,
     launches_follow_their_arrays_and_streams,
+    addresses_that_return_are_restored_with_the_new_stream_and_scalars,
     im2col_maps_are_encoded_width_first,
     arrays_run_on_their_own_gpu_and_the_context_is_restored,
     a_first_call_can_be_captured,

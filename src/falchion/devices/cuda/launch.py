@@ -28,6 +28,10 @@ _HEADER = struct.Struct("7I Q QI Q")
 _HEADER_BYTES = TENSOR_MAP_BYTES  # The parameter block follows, and the driver wants its maps aligned.
 _ATTRIBUTE = struct.Struct("I4x 3I52x")  # A CUlaunchAttribute: its identifier and value.
 _CLUSTER_DIMENSION, _PROGRAMMATIC_STREAM_SERIALIZATION = 4, 6
+# A model's layers share a program, and PyTorch gives each the same addresses in every step. Restoring a copy
+# of the buffer is then several times as fast as patching its tensor maps.
+_MOST_SNAPSHOTS, _MOST_SNAPSHOT_BYTES = 2048, 4096
+_snapshots: dict[tuple[object, ...], bytes] = {}
 
 
 @functools.cache
@@ -57,6 +61,7 @@ class PreparedProgram:
         self._lock = threading.Lock()
         self._pointers: Sequence[int] = ()
         self._stream = LEGACY_STREAM
+        self._identity = object()  # For its snapshots' keys, which must not keep it alive.
         self.launches: list[tuple[Any, Any, int]] = []  # The arguments of cuLaunchKernelEx.
         self._scalar_fields: list[tuple[Any, int]] = []
         self._pointer_fields: list[tuple[int, int, int]] = []  # The word in the buffer, slot and offset.
@@ -73,7 +78,7 @@ class PreparedProgram:
         address = ctypes.addressof(ctypes.c_char.from_buffer(memory))
         self._address = round_up(address, _HEADER_BYTES)
         buffer = memoryview(memory)[self._address - address :][: at + sum(sizes)]
-        self._words = buffer.cast("q")
+        self._buffer, self._words = buffer, buffer.cast("q")
 
         for contents, place in tables:
             self._fill(buffer, place.offset - self._tables_offset, contents)
@@ -106,10 +111,10 @@ class PreparedProgram:
         switched = (failed or int(current) != self._primary) and self._context.enter()
         try:
             with self._lock:  # The driver has copied the parameters by the time that a launch returns.
-                if pointers != self._pointers:
-                    self._point_at(pointers)
                 if stream != self._stream:
                     self._move_to(stream)
+                if pointers != self._pointers:
+                    self._point_at(pointers)
                 for field, position in self._scalar_fields:
                     field.value = scalars[position]
                 if self._tables_bytes:
@@ -124,7 +129,20 @@ class PreparedProgram:
                 cuda.cuCtxPopCurrent()
 
     def _point_at(self, pointers: Sequence[int]) -> None:
-        words, previous, self._pointers = self._words, self._pointers, ()  # In case this is interrupted.
+        previous, self._pointers = self._pointers, ()  # In case this is interrupted.
+        key = self._identity, self._stream, *pointers
+        if snapshot := _snapshots.get(key):
+            self._buffer[:] = snapshot
+        else:
+            self._patch(previous, pointers)
+            if len(_snapshots) >= _MOST_SNAPSHOTS:
+                _snapshots.clear()
+            if len(self._buffer) <= _MOST_SNAPSHOT_BYTES:
+                _snapshots[key] = self._buffer.tobytes()
+        self._pointers = pointers[:]
+
+    def _patch(self, previous: Sequence[int], pointers: Sequence[int]) -> None:
+        words = self._words
         for word, slot, offset in self._pointer_fields:
             words[word] = pointers[slot] + offset
         replace_address = self._encoder.replace_address
@@ -138,7 +156,6 @@ class PreparedProgram:
                 check((status,), "moving a tensor map")
             if mask:
                 words[word + 1] &= mask
-        self._pointers = pointers[:]
 
     def _move_to(self, stream: int) -> None:
         if stream != LEGACY_STREAM:
