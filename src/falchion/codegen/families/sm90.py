@@ -1,7 +1,6 @@
 """Hopper: a persistent, warp-specialised kernel with TMA loads, clusters and wgmma."""
 
 import math
-from functools import cached_property
 from itertools import takewhile
 
 from falchion.codegen.cpp import literal
@@ -26,6 +25,7 @@ from falchion.codegen.scales import scale_record_bytes, scale_span
 from falchion.codegen.staging import CHUNK_ROWS, Buffers
 from falchion.core.dtypes import F32, F64, FP8, INT8, DType
 from falchion.core.errors import ConfigError
+from falchion.core.memo import cached_property
 from falchion.core.target import GPC_SMS, MAX_TMA_BATCH_AXES, Target, gpcs_among
 from falchion.core.tensor import VECTOR_BYTES, Tensor, ceil_div, round_up
 from falchion.lowering.gemm import Gemm
@@ -160,7 +160,7 @@ class Sm90(Kernel):
             return min(TEAM_CHUNK_COLUMNS, super()._widest_chunk(-WORKING_REGISTERS))
         return super()._widest_chunk(max(kept_registers, own))
 
-    @property
+    @cached_property
     def _stage_barrier_bytes(self) -> int:
         barriers = 24 if self.a.is_transposed or self.b.is_transposed else 16
         return barriers + scale_record_bytes(self.traits, self.tile)
@@ -250,7 +250,7 @@ class Sm90(Kernel):
         has_chunks = self.traits.depth > 0 and not self.traits.epilogue.fold  # They are dealt out one by one.
         return is_alone and has_chunks and self.cluster_size == 1 and not self.pingpong
 
-    @property
+    @cached_property
     def _has_mailboxes(self) -> bool:
         return self.may_reduce_in_cluster and not self.has_whole_tiles
 

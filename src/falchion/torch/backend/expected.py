@@ -1,4 +1,4 @@
-"""Predicts Falchion's and PyTorch's times for a GEMM alone on Hopper, where both have been measured."""
+"""Predicts Falchion's and PyTorch's times for a GEMM on Hopper, where both have been measured."""
 
 import itertools
 import math

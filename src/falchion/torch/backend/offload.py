@@ -31,7 +31,8 @@ def why_not(region: Region, call: Node, policy: str) -> str | None:
         return None
     if policy == "never":
         return "falchion.offload is 'never'"
-    if not (request := _request(call, epilogue=None, args=None)):
+    # cuBLAS's model is of the GEMM alone. cuDNN's is a ratio, so the kernels are ranked only once, fused.
+    if not (request := _request(call) if gemm.geometry else _request(call, epilogue=None, args=None)):
         return None
     target = _target(request)
     if config.max_autotune or config.max_autotune_gemm or not expected.is_known(target):
