@@ -50,6 +50,11 @@ def test_few_tokens_on_unaligned_weights(hopper, order):
     layouts = {"pad": "aligned"}, {"order": order}
     assert not copied(hopper, a, b, layouts)
     check_product(hopper, a, b, np.float16, (*layouts, {}))
+    shares_tokens = {"tile": (64, 16, 128), "cluster": (2, 1), "swap": True}
+    assert not copied(hopper, a, b, layouts, **shares_tokens)
+    check_product(
+        hopper, a, b, np.float16, (*layouts, {}), config=fl.Config(schedule="cooperative", **shares_tokens)
+    )
 
 
 @pytest.mark.parametrize(
