@@ -29,9 +29,9 @@ _HEADER_BYTES = TENSOR_MAP_BYTES  # The parameter block follows, and the driver 
 _ATTRIBUTE = struct.Struct("I4x 3I52x")  # A CUlaunchAttribute: its identifier and value.
 _CLUSTER_DIMENSION, _PROGRAMMATIC_STREAM_SERIALIZATION = 4, 6
 # A model's layers share a program, and PyTorch gives each the same addresses in every step. Restoring a copy
-# of the buffer is then several times as fast as patching its tensor maps.
+# of the buffer then saves a driver call for each tensor map.
 _MOST_SNAPSHOTS, _MOST_SNAPSHOT_BYTES = 2048, 4096
-_snapshots: dict[tuple[object, ...], bytes] = {}
+_snapshots: dict[tuple[object, ...], bytes] = {}  # Not a `Memo`, whose eviction would add 2 µs to a miss.
 
 
 @functools.cache
@@ -130,15 +130,15 @@ class PreparedProgram:
 
     def _point_at(self, pointers: Sequence[int]) -> None:
         previous, self._pointers = self._pointers, ()  # In case this is interrupted.
-        key = self._identity, self._stream, *pointers
-        if snapshot := _snapshots.get(key):
+        if len(self._buffer) > _MOST_SNAPSHOT_BYTES:
+            self._patch(previous, pointers)
+        elif snapshot := _snapshots.get(key := (self._identity, self._stream, *pointers)):
             self._buffer[:] = snapshot
         else:
             self._patch(previous, pointers)
             if len(_snapshots) >= _MOST_SNAPSHOTS:
                 _snapshots.clear()
-            if len(self._buffer) <= _MOST_SNAPSHOT_BYTES:
-                _snapshots[key] = self._buffer.tobytes()
+            _snapshots[key] = self._buffer.tobytes()
         self._pointers = pointers[:]
 
     def _patch(self, previous: Sequence[int], pointers: Sequence[int]) -> None:
