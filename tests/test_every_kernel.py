@@ -15,6 +15,7 @@ from helpers import (
     check_product,
     place,
     random_array,
+    runnable,
     sum_error,
     to_numpy,
 )
@@ -37,14 +38,12 @@ CONFIGS = {
     "sm70": WHOLE | {"family": "sm70", "tile": (64, 64, 32)},
     "simt": WHOLE | {"family": "simt", "tile": (32, 64, 32)},
 }
-CAPABILITIES = {"sm90": [90], "simt": range(200)} | {f"sm{x}": range(x, 200) for x in (70, 75, 80)}
 
 
 @pytest.fixture(params=CONFIGS)
 def fields(request):
-    fields, capability = CONFIGS[request.param], get_device(DEVICE).target.capability
-    if capability not in CAPABILITIES[fields["family"]]:
-        pytest.skip("this GPU lacks the family")
+    fields = CONFIGS[request.param]
+    runnable(fl.Config(**fields), DEVICE)
     return fields
 
 
