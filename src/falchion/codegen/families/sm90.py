@@ -43,6 +43,8 @@ MAX_TRANSPOSING_ACCUMULATORS = 160
 BUSY_PRODUCER_REGISTERS = {1: 255, 2: 232, 3: 152, 4: 104}
 # The elements of the largest tile whose accumulators always fit in those.
 MAX_WORD_TILE = 128 * 256
+# Words are loaded through L1, which has what the stages leave of shared memory. More were up to 20% slower.
+WORD_STAGES = 4
 # Two CTAs with narrow transforms share an SM, so that one's start and epilogue overlap the other's mainloop.
 SHARING_REGISTERS = 104
 # For the cost model: 16-bit multiply-adds in a clock of one SM,
@@ -180,6 +182,7 @@ class Sm90(Kernel):
         wanted = [(Buffers(2, 2), 5), (Buffers(2, 1), 4)] if self._ringed_inputs else []
         enough = (fitting(x) for x, fewest in [*wanted, (Buffers(1, 2), 4)] if fitting(x) >= fewest)
         most = TRANSFORM_STAGES * 128 // self.tile[2] if self.transform else MAX_STAGES
+        most = WORD_STAGES if self._has_word_loader else most
         return max(2, min(most, next(enough, fitting(Buffers()))))
 
     def _most_buffers(self) -> Buffers:
@@ -365,6 +368,10 @@ class Sm90(Kernel):
         return any(x.shape[-1] * x.dtype.size % size for x, size in copies)
 
     @property
+    def _has_word_loader(self) -> bool:
+        return self.a.is_in_words or self.b.is_in_words
+
+    @property
     def _has_copying_producer(self) -> bool:
         return self.a.needs_cp_async or self.b.needs_cp_async
 
@@ -403,7 +410,7 @@ class Sm90(Kernel):
         if self.gathers_a:
             includes.append('#include "mainloop/sm90_gather.cuh"')
             transform = ", sm90::GatheredA"
-        if self.a.is_in_words or self.b.is_in_words:
+        if self._has_word_loader:
             includes.append(f'#include "{_WORD_LOADER}"')
         if self._has_copying_producer:
             includes.append('#include "mainloop/sm90_copying.cuh"')
