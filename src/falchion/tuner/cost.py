@@ -19,7 +19,7 @@ from numpy.typing import NDArray
 from falchion.codegen.kernel import Kernel
 from falchion.codegen.schedule import Arithmetic, Schedule, tiling_of
 from falchion.codegen.staging import CHUNK_ROWS
-from falchion.core.tensor import ceil_div
+from falchion.core.tensor import VECTOR_BYTES, ceil_div
 from falchion.lowering.gemm import Extents
 from falchion.lowering.traits import Access
 from falchion.tuner.workload import Workload
@@ -158,6 +158,8 @@ def _loader(kernel: Kernel, side: int) -> dict[str, float]:
         width, boxes, rows, overhang = extent, ceil_div(step_bytes, 128), extent, float(not has_edge_map)
     # From 0 to 1, how badly rows lie across cache lines. A staging copy's do not.
     straddle = 0 if placement.why_copied else {128: 0, 32: SECTOR_STRADDLE, 0: 1}[placement.rows.alignment]
+    if placement.mn_major and not kernel.traits.patches:  # A narrow box's rows cross a line less often.
+        straddle *= (min(width * step_bytes / depth, 128) - VECTOR_BYTES) / (128 - VECTOR_BYTES)
     is_image = bool(kernel.traits.operands[side].patches)
     row_clocks = ROW_CLOCKS + STRADDLE_ROW_CLOCKS * straddle + PATCH_ROW_CLOCKS * is_image
     row_clocks += MULTICAST_ROW_CLOCKS * (sharers > 1)
