@@ -381,6 +381,22 @@ def test_large_and_unaligned_gemms_are_expected_to_win_and_f32_to_lose(monkeypat
     assert expected_speedup(fl.matmul, (4096, 4096), (4096, 4096), dtype="f32") < 1 / offload.TOLERANCE
 
 
+@pytest.mark.parametrize(
+    ("inputs", "outputs", "taps", "wins"),
+    [
+        (24, 24, 3, True),
+        (64, 128, 1, True),
+        (4, 4, 3, True),
+        (1, 1, 13, True),
+        (1, 2, 3, False),
+        (3, 3, 3, False),
+    ],
+)
+def test_only_narrow_groups_that_run_as_gemms_are_expected_to_lose(inputs, outputs, taps, wins):
+    shapes = (64, 28, 28, 8 * inputs), (8 * outputs, taps, taps, inputs)
+    assert (expected_speedup(fl.conv2d, *shapes, groups=8) > 1 / offload.TOLERANCE) == wins
+
+
 @pytest.mark.parametrize("given", [{"falchion.offload": "Never"}, {"falchion-offload": False}])
 def test_the_option_leaves_everything(given):
     inputs = randn(10, 24), randn(24, 18)

@@ -24,6 +24,7 @@ _TILE_OVERHEAD = 192  # In elements of K.
 _MEMORY_EFFICIENCY, _OVERLAP_SHARPNESS = 0.885, 3.2
 # The fit's mean error is 8%, so a near thing goes to Falchion.
 _DOUBT = 1.045
+_NARROW_GROUP = 12  # Channels. From this width on, a GEMM for each group beats cuDNN.
 
 
 def is_known(target: Target) -> bool:
@@ -43,7 +44,12 @@ def _measured_speedup(problem: Problem, config: Config) -> float:
     """Of the kinds on which docs/performance.md shows a loss."""
     operation = problem.operation
     if isinstance(operation, Convolution) and operation.groups > 1:
-        return 1.0 if config.family == DIRECT else 0.35
+        inputs, outputs = operation.filter_shape[-1], operation.filter_shape[0] // operation.groups
+        # Depthwise kernels pad nothing, but a GEMM pads each group to a tile.
+        if config.family == DIRECT or inputs == outputs == 1:
+            return 1.0
+        if min(inputs, outputs) < _NARROW_GROUP:
+            return 0.5
     return 1.0 if operation.operands[0].dtype in HALF or problem.precision else 0.92
 
 
