@@ -17,6 +17,7 @@ from falchion.devices.cuda import nvrtc
 from falchion.devices.cuda.context import get_context
 from falchion.devices.cuda.driver import check
 from falchion.lowering import lower
+from falchion.tuner import ranking
 
 HOPPER = TYPICAL[90]
 
@@ -199,3 +200,12 @@ def test_kernel_names_tell_the_operation_tile_and_fusion_apart():
     assert name(fl.conv2d_wgrad, y, x, w) == "wgrad_f16_128x64x64"
     long = [lambda y, last=last: last(((y + 1) * 3 + 2) * 5 * y + y - 1) for last in (fl.exp, fl.tanh)]
     assert len({name(fl.matmul, a, b, epilogue=epilogue) for epilogue in long}) == 2
+
+
+@pytest.mark.parametrize("family", ["sm90", "sm80", "simt"])
+def test_a_gemm_that_is_too_large_for_split_k_loses_no_candidate(family, monkeypatch):
+    columns = ranking.MOST_SPLIT_ACCUMULATORS * HOPPER.sm_count // 512 + 8
+    lowered = lower(problem(sizes=(512, columns, 8192)), HOPPER)
+    found = tuner.candidates(lowered, fl.Config(family=family))
+    monkeypatch.setattr(ranking, "MOST_SPLIT_ACCUMULATORS", np.inf)
+    assert found == tuner.candidates(lowered, fl.Config(family=family))

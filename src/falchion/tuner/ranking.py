@@ -43,6 +43,8 @@ SMALL_TILE = 128 * 64
 MOST_SWAPPED_ROWS = 512
 # And likewise a group with more rows than this, on average.
 MOST_SWAPPED_TOKENS = 48
+# Half of an SM's registers. With more for each SM, no tile leaves half of the GPU idle for split-K.
+MOST_SPLIT_ACCUMULATORS = 32768
 # In a table, these values of split_k stand for as many slices as fill the GPU, or as fit a cluster.
 FILLING, IN_CLUSTER = 2, 3
 
@@ -71,7 +73,9 @@ def _or(given: T | None, choices: Sequence[T]) -> Sequence[T]:
 class _Table:
     """A family's kernels for some traits. Each is there with whole tiles, and with each way to split K."""
 
-    def __init__(self, traits: Traits, target: Target, family: str, swap: bool, wanted: Config) -> None:
+    def __init__(
+        self, traits: Traits, target: Target, family: str, swap: bool, wanted: Config, is_large: bool
+    ) -> None:
         self.kernels: list[Kernel] = []
         self.refusal: ConfigError | None = None
         kind = FAMILIES[family]
@@ -79,7 +83,7 @@ class _Table:
         for config in _configs(kind, traits, target, swap, wanted):
             try:
                 whole = kind(traits, config, target)
-                variants = [whole, *(kind(traits, x, target) for x in _splits(whole, wanted))]
+                variants = [whole, *(kind(traits, x, target) for x in _splits(whole, wanted, is_large))]
             except ConfigError as refusal:
                 self.refusal = self.refusal or refusal
             else:
@@ -161,13 +165,13 @@ def _configs(
                 yield replace(base, tile=tile, cluster=cluster, schedule=schedule, band=band)
 
 
-def _splits(whole: Kernel, wanted: Config) -> Iterator[Config]:
+def _splits(whole: Kernel, wanted: Config, is_large: bool) -> Iterator[Config]:
     if whole.has_split_tiles or whole.traits.grouped_axis or whole.traits.listed:
         return
     area = math.prod(whole.tile[:2]) if whole.is_persistent and not wanted.tile else math.inf
     # Split-K leaves a CTA one tile, so a ping-pong consumer would idle.
     is_wasteful = (whole.pingpong and not wanted.schedule) or area < SMALL_TILE * (whole.cluster_size // 2)
-    if wanted.split_k is None and not is_wasteful:
+    if wanted.split_k is None and not (is_wasteful or is_large):
         yield replace(whole.config, split_k=FILLING)
         if whole.may_reduce_in_cluster:
             yield replace(whole.config, split_k=IN_CLUSTER)
@@ -189,7 +193,8 @@ class Ranking:
         self.family, self.refusal, self._band = family, None, wanted.band
         self._found: list[tuple[Workload, _Table, Array, Array, Estimates]] = []
         for swap, gemm in workloads(lowered, wanted):
-            table = table_for(gemm.traits, lowered.target, family, swap, wanted)
+            is_large = math.prod(gemm.extents[:3]) > MOST_SPLIT_ACCUMULATORS * lowered.target.sm_count
+            table = table_for(gemm.traits, lowered.target, family, swap, wanted, is_large)
             self.refusal = self.refusal or table.refusal
             if table.kernels:
                 self._found.append((gemm, table, *table.ranks(gemm)))
