@@ -14,7 +14,7 @@ from torch.utils._pytree import tree_leaves
 from falchion.torch import fusion_report
 from falchion.torch.backend import compile_graph
 from falchion.torch.backend.options import Options
-from falchion.torch.backend.rewrite import FuseEpilogues, PlanMoves
+from falchion.torch.backend.rewrite import FuseEpilogues, RewriteJoint
 
 ALWAYS = partial(compile_graph, options={"falchion.offload": "always"})
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
@@ -31,7 +31,7 @@ def rewritten(graph, example_inputs):
 
 
 def partitioned(joint, inputs, **keywords):
-    PlanMoves(Options("always"))(joint.graph)
+    RewriteJoint(Options("always"))(joint.graph)
     joint.graph.lint()
     return min_cut_rematerialization_partition(joint, inputs, **keywords)
 

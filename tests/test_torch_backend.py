@@ -407,6 +407,18 @@ def test_pytorchs_caches_serve_the_backend_and_keep_it_apart_from_inductor(tmp_p
         assert run("falchion") == (0, 1) and len(report) == 1
 
 
+def test_inductors_cache_serves_batch_invariant_graphs(tmp_path, monkeypatch):
+    monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(tmp_path))
+    for hits in 0, 1:
+        torch._dynamo.reset()
+        torch._dynamo.utils.counters.clear()
+        compiled = torch.compile(
+            lambda a, b: a @ b, backend="falchion", options={"falchion.batch_invariant": True}
+        )
+        compiled(randn(30, 24), randn(24, 18))
+        assert torch._dynamo.utils.counters["inductor"]["fxgraph_cache_hit"] == hits
+
+
 def test_the_entry_point_registers_the_backend_once(tmp_path):
     (tmp_path / "some-1.dist-info").mkdir()
     (tmp_path / "some-1.dist-info" / "METADATA").write_text("Name: some\nVersion: 1\n")

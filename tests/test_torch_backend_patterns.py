@@ -2,14 +2,18 @@
 
 import math
 import random
+from functools import partial
 
 import pytest
 import torch
 from backend_helpers import ALWAYS, DEVICES, STRICT, assert_agrees, results
 from torch._inductor.utils import run_and_get_code
+from torch.fx.experimental.proxy_tensor import make_fx
 from torch.nn import functional as F
+from torch.utils.checkpoint import checkpoint
 
 from falchion.torch import fusion_report
+from falchion.torch.backend.algebra import multiply_outer_products
 from falchion.torch.backend.losses import join_losses
 from falchion.torch.backend.widening import widen_activations
 
@@ -251,6 +255,37 @@ def changed_between(x):
 def test_what_only_looks_like_an_activation_is_left_as_it_is(function):
     x = torch.linspace(-4, 4, 301).bfloat16().requires_grad_()
     assert_agrees(torch.compile(function, backend=strict), function, x, rtol=2**-7, atol=0)
+
+
+@pytest.mark.parametrize(
+    ("k", "dtype", "stays"), [(1, torch.float32, 0), (2, torch.float32, 1), (1, torch.float16, 1)]
+)
+def test_only_an_f32_outer_product_becomes_a_multiplication(k, dtype, stays):
+    def angles(a, b):
+        return torch.bmm(a, b).view(-1).sin()
+
+    inputs = [torch.randn(shape, dtype=dtype).permute(2, 1, 0) for shape in ((k, 7, 3), (5, k, 3))]
+    traced = make_fx(angles, tracing_mode="fake")(*inputs)
+    multiply_outer_products(traced.graph)
+    traced.recompile()
+    assert len(traced.graph.find_nodes(op="call_function", target=torch.ops.aten.bmm.default)) == stays
+    assert torch.equal(traced(*inputs), angles(*inputs))
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_rotary_angles_under_checkpointing_with_dynamic_sizes(device):
+    def rotated(x, frequencies, positions):
+        angles = (frequencies[None, :, None].expand(2, -1, 1) @ positions[:, None]).mT
+        return x * torch.cat([angles, angles], -1).cos()
+
+    layer = partial(checkpoint, rotated, use_reentrant=False)
+    compiled = torch.compile(
+        layer, backend=ALWAYS if device == "cuda" else STRICT, dynamic=True, fullgraph=True
+    )
+    inputs = [
+        torch.randn(shape, device=device, requires_grad=True) for shape in ((3, 2, 9, 10), (5,), (2, 9))
+    ]
+    assert_agrees(compiled, rotated, *inputs, rtol=1e-4, atol=1e-4)
 
 
 def updated_input(x, w, b, target):

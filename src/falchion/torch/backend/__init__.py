@@ -28,7 +28,7 @@ def compile_graph(
     from falchion.torch.backend.inlining import inline_operators
     from falchion.torch.backend.losses import join_losses
     from falchion.torch.backend.offload import takes_untimed
-    from falchion.torch.backend.rewrite import FuseEpilogues, PlanMoves
+    from falchion.torch.backend.rewrite import FuseEpilogues, RewriteJoint
     from falchion.torch.backend.widening import widen_activations
 
     given = {name.replace("-", "_"): setting for name, setting in (options or {}).items()}
@@ -47,12 +47,13 @@ def compile_graph(
                 "Inductor's cpp_wrapper cannot call Falchion's kernels; expected it to be off"
             )
         inline_operators(graph)
-        settings.setdefault("joint_custom_pre_pass", config.joint_custom_pre_pass or PlanMoves(ours))
+        settings.setdefault("joint_custom_pre_pass", config.joint_custom_pre_pass or RewriteJoint(ours))
     decompositions = None
     if ours.batch_invariant:
         # Under this tuning, Inductor's patterns make some GEMMs into sums by its own table, not ours.
         settings["coordinate_descent_tuning"] = False
-        decompositions = _keeping_gemms(settings)
+        with config.patch(settings):
+            decompositions = _KeepingGemms()
     wrapped = join_losses(graph, partial(takes_untimed, ours))
     if ours.offload != "never" and not settings.get(
         "emulate_precision_casts", config.emulate_precision_casts
@@ -61,13 +62,18 @@ def compile_graph(
     return wrapped(compile_fx(graph, example_inputs, config_patches=settings, decompositions=decompositions))
 
 
-def _keeping_gemms(settings: dict[str, Any]) -> dict[Any, Any]:
+class _KeepingGemms(dict[Any, Any]):
     """Inductor's decompositions, without those that make a GEMM of one row a multiplication and a sum."""
-    from torch._inductor import config, decomposition
 
-    gemms = torch.ops.aten.mm.default, torch.ops.aten.addmm.default, torch.ops.aten.bmm.default
-    with config.patch(settings):
-        return {op: rule for op, rule in decomposition.select_decomp_table().items() if op not in gemms}
+    def __init__(self) -> None:
+        from torch._inductor.decomposition import select_decomp_table
+
+        gemms = torch.ops.aten.mm.default, torch.ops.aten.addmm.default, torch.ops.aten.bmm.default
+        super().__init__({op: rule for op, rule in select_decomp_table().items() if op not in gemms})
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """PyTorch pickles it into a cache key, and would skip the cache for rules that cannot be pickled."""
+        return _KeepingGemms, ()
 
 
 # PyTorch registers an entry point itself, and refuses a name that it has already.

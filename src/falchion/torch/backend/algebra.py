@@ -58,6 +58,20 @@ def simplify(graph: Graph) -> None:
             _follow_short_gemm(gemm)
 
 
+def multiply_outer_products(joint: Graph) -> None:
+    """An f32 `bmm` with a K of 1 becomes a multiplication, as newer PyTorch makes it.
+
+    Rotary angles are one. As a GEMM they are read transposed, which makes Triton slow to compile their sines.
+    """
+    for node in joint.find_nodes(op="call_function", target=aten.bmm.default):
+        a, b = node.args
+        if value(node).dtype is torch.float32 and same_shape(value(a).shape[-1:], [1]):
+            with joint.inserting_before(node):
+                product = add_call(aten.mul.Tensor, a, b)
+                product.meta = node.meta | product.meta  # Checkpointing's tags.
+                _replace(node, add_call(aten.clone.default, product, memory_format=torch.contiguous_format))
+
+
 def _slice_halves(node: Node) -> None:
     """Turns a split into two slices, since each node of a region must be one tensor."""
     x: Any = node.args[0]

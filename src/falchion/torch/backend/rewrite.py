@@ -115,10 +115,11 @@ class FuseEpilogues(CustomGraphPass):
         return None if report.is_wanted() else get_hash_for_files(files, repr(self.options))
 
 
-class PlanMoves(FuseEpilogues):
+class RewriteJoint(FuseEpilogues):
     """Runs on the joint graph."""
 
     def __call__(self, graph: Graph) -> None:
+        algebra.multiply_outer_products(graph)
         experts.plan_moves(graph)
 
 
