@@ -367,6 +367,39 @@ def test_an_odd_width_input_is_realigned_once(where, monkeypatch):
     assert "(2560, 256, 1)" in code and "(203, 40), (1, 256)" in code
 
 
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_an_operand_is_stored_once_for_all_of_its_views(device, dynamic):
+    def function(x, w, v, other):
+        h = x * 2 + 1
+        return F.linear(h, w), F.linear(h, v), h.flatten(0, 1).T @ other
+
+    inputs = [randn(*shape, device=device) for shape in [(3, 10, 24), (16, 24), (8, 24), (30, 16)]]
+    ours, (code,) = run_and_get_code(torch.compile(function, backend=ALWAYS, dynamic=dynamic), *inputs)
+    torch.testing.assert_close(ours, function(*inputs), rtol=1e-4, atol=1e-4)
+    assert len(re.findall(r"buf\d+ = empty_strided", code)) == 1
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_a_stored_value_survives_a_scatter_into_its_copy(device):
+    """Inductor scatters in place if it sees no later reader. The widths are of aligned and padded rows."""
+
+    def function(angles, heads, rows, *matrices):
+        def cleared(x):
+            return x.index_put([rows], x.new_zeros(())).sum()
+
+        table = angles.sin()
+        results = [cleared(table), table * heads]
+        for x in matrices:
+            h = x.exp()
+            results += [h @ x.T, h.T @ (angles * cleared(h))]
+        return results
+
+    angles, heads, *matrices = (randn(*x, device=device) / 4 for x in [(8, 24), (5, 8, 24), (8, 16), (8, 13)])
+    inputs = angles, heads, torch.tensor([1, 2], device=device), *matrices
+    assert_agrees(torch.compile(function, backend=ALWAYS), function, *inputs, rtol=1e-4, atol=1e-3)
+
+
 def expected_speedup(function, *shapes, dtype="bf16", **keywords):
     layouts = tuple(Layout.dense(as_dtype(dtype, "dtype"), shape) for shape in shapes)
     request = arguments.read_arguments(function, layouts, keywords | {"device": "emulator:sm90"}).request()

@@ -4,7 +4,6 @@ import math
 from typing import Any
 
 import torch
-from torch._inductor.lowering import register_lowering
 from torch.fx import Graph, Node
 from torch.fx.experimental.symbolic_shapes import is_concrete_int
 
@@ -17,30 +16,16 @@ from falchion.torch.backend.nodes import (
     erase_if_unused,
     example,
     is_pointwise,
-    is_tensor,
-    is_view,
     value,
 )
 from falchion.torch.backend.regions import is_stored_anyway
 from falchion.torch.fake import same_shape
-from falchion.torch.registry import define
 
 _WITH_FACTOR: dict[Any, Any] = {aten.mm.default: aten.addmm, aten.bmm.default: aten.baddbmm}
 _COPIES = (*RESHAPES, aten.permute.default, aten.expand.default, aten.clone.default)
 _NARROW = {torch.float16, torch.bfloat16}
-_SLOW = (aten.sin.default, aten.cos.default)
-_MANY_READERS = 4
 # A GEMM with so many times the K of another has the time to read that one's result.
 _MUCH_LONGER = 4
-
-# Keeps Inductor from computing a value again for each element that it is broadcast to.
-STORED = define("stored(Tensor x) -> Tensor", torch.clone)
-
-
-@register_lowering(STORED, type_promotion_kind=None)
-def _lower(x: Any) -> Any:
-    x.realize()
-    return x
 
 
 def simplify(graph: Graph) -> None:
@@ -51,8 +36,6 @@ def simplify(graph: Graph) -> None:
             _slice_halves(node)
         elif node.target in _WITH_FACTOR and (gemm := as_gemm(node)) and not gemm.why_not():
             _take_operands(node)
-        elif node.target in _SLOW:
-            _store_table(node)
     for node in list(graph.nodes):
         if (gemm := as_gemm(node)) and gemm.function == "matmul" and not gemm.why_not():
             _follow_short_gemm(gemm)
@@ -142,30 +125,6 @@ def _is_only_scaled(x: Node, views: list[Node], factor: float, dtype: torch.dtyp
         and not is_copied
         and is_stored_anyway(x)
     )
-
-
-def _store_table(node: Node) -> None:
-    """Stores a costly value that is broadcast, such as the rotary sines that all the heads read."""
-    while (
-        len(node.users) == 1 and is_pointwise(user := next(iter(node.users))) and _size(user) == _size(node)
-    ):
-        node = user
-    readers = [user for user in node.users if _largest_reader(user) >= _MANY_READERS * _size(node)]
-    if readers and is_tensor(node):
-        with node.graph.inserting_before(node.next):
-            stored = add_call(STORED, node)
-        for reader in readers:
-            reader.replace_input_with(node, stored)
-
-
-def _size(node: Node) -> int:
-    return int(example(value(node).numel())) if is_tensor(node) else 0
-
-
-def _largest_reader(node: Node) -> int:
-    if is_view(node):
-        return max(map(_largest_reader, node.users), default=0)
-    return _size(node) if is_pointwise(node) else 0
 
 
 def _replace(old: Node, new: Node) -> None:

@@ -46,7 +46,8 @@ ALIGNED = define("aligned(Tensor matrix) -> Tensor", _aligned, fake=_padded_like
 def _lower(matrix: Any) -> Any:
     node = V.graph.current_node
     if _is_computed_by_inductor(node.all_input_nodes[0]):
-        return ir.ExternKernel.require_exact_strides(matrix, value(node).stride())
+        # A buffer of its own, since Inductor may update the matrix in place before the last GEMM has run.
+        return ir.ExternKernel.require_exact_strides(ir.ExternKernel.copy_input(matrix), value(node).stride())
     return fallback_handler(ALIGNED, add_to_fallback_set=False)(matrix)  # Our copy is faster than its own.
 
 

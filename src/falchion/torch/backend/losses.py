@@ -13,9 +13,9 @@ from torch._subclasses.fake_tensor import FakeTensor
 from torch.fx import GraphModule, Node
 from torch.nn import functional as F
 
-from falchion.torch.backend.algebra import STORED
 from falchion.torch.backend.direct import DIRECT
 from falchion.torch.backend.nodes import example, traced
+from falchion.torch.backend.storing import STORED
 from falchion.torch.cross_entropy import LINEAR_CROSS_ENTROPY, logits_epilogue, long_chunks
 from falchion.torch.fake import same_shape
 from falchion.torch.recording import call_fused
@@ -40,8 +40,8 @@ class _Losses(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, dlosses: Tensor, _: Any) -> Any:
         x, weight, target, logits, top, rest = ctx.saved_tensors
-        top, rest, target, scale = (STORED(y[:, None]) for y in (top, rest * _LOG2_E, target.int(), dlosses))
-        probabilities = ((logits - top) * _LOG2_E - rest).exp2()
+        rest, target, scale = (STORED(y)[:, None] for y in (rest * _LOG2_E, target.int(), dlosses))
+        probabilities = ((logits - top[:, None]) * _LOG2_E - rest).exp2()
         is_target = torch.arange(logits.shape[1], dtype=torch.int32, device=x.device) == target
         dlogits = ((probabilities - is_target.float()) * scale).to(x.dtype)
         return *_linear_gradients(dlogits, x, weight, ctx.needs_input_grad), None

@@ -58,6 +58,10 @@ def is_view(node: Node) -> bool:
     return node.target in RESHAPES or getattr(node.target, "is_view", False)
 
 
+def base(node: Node) -> Node:
+    return base(node.all_input_nodes[0]) if is_view(node) else node
+
+
 def readers(node: Node) -> list[Node]:
     """The users that need more than its sizes."""
     return [user for user in node.users if user.target is not aten.sym_size.int]

@@ -12,6 +12,7 @@ from falchion.torch.backend.gemms import TARGETS, GemmNode, as_gemm
 from falchion.torch.backend.nodes import (
     CAST,
     RESHAPES,
+    base,
     example,
     is_view,
     memory_format,
@@ -89,10 +90,6 @@ class Region:
         """The nodes that must be stored. A view is stored as what it views."""
         needed = [x for x in self.nodes if not set(readers(x)) <= set(self.nodes)]
         return list(dict.fromkeys(map(base, needed)))
-
-
-def base(node: Node) -> Node:
-    return base(node.all_input_nodes[0]) if is_view(node) else node
 
 
 def region_of(gemm: GemmNode, batch_invariant: bool, rearranging: bool = False) -> Region:

@@ -22,6 +22,7 @@ from falchion.torch.backend.nodes import (
     add_call,
     aten,
     axis_order,
+    base,
     erase_if_unused,
     example,
     is_dense,
@@ -30,7 +31,8 @@ from falchion.torch.backend.nodes import (
     value,
 )
 from falchion.torch.backend.options import Options
-from falchion.torch.backend.regions import Region, base, region_of
+from falchion.torch.backend.regions import Region, region_of
+from falchion.torch.backend.storing import store_operands, store_tables
 from falchion.torch.fake import same_shape
 from falchion.torch.fused import FUSED, add_node
 
@@ -48,6 +50,7 @@ class FuseEpilogues(CustomGraphPass):
         rounding.mark_sensitive(graph)
         if self.options.offload != "never" and not config.emulate_precision_casts:
             algebra.simplify(graph)
+            store_tables(graph)
         for node in list(graph.nodes):
             if node._erased:
                 continue
@@ -62,6 +65,7 @@ class FuseEpilogues(CustomGraphPass):
                 node.replace_all_uses_with(graph.call_function(DIRECT, node.args), propagate_meta=True)
             graph.erase_node(node)
         align_operands(graph)
+        store_operands(graph)
         for node in graph.nodes:
             drop_unused_gradients(node)
             if node.target is DIRECT:

@@ -1,0 +1,73 @@
+"""Has Inductor store values that it would otherwise compute again for each reader."""
+
+from typing import Any
+
+import torch
+from torch._inductor import ir
+from torch._inductor.lowering import register_lowering
+from torch._inductor.virtualized import V
+from torch.fx import Graph, Node
+
+from falchion.torch.backend.direct import DIRECT
+from falchion.torch.backend.nodes import (
+    add_call,
+    aten,
+    base,
+    example,
+    is_pointwise,
+    is_tensor,
+    is_view,
+    value,
+)
+from falchion.torch.registry import define
+
+_SLOW = (aten.sin.default, aten.cos.default)
+_MANY_READERS = 4
+# Inductor inlines these into their readers, as it does pointwise operations.
+_INLINED = (aten.cat.default, aten.constant_pad_nd.default, aten.embedding.default, aten.index.Tensor)
+
+STORED = define("stored(Tensor x) -> Tensor", torch.clone)
+
+
+@register_lowering(STORED, type_promotion_kind=None)
+def _lower(x: Any) -> Any:
+    node = V.graph.current_node
+    (source,) = node.all_input_nodes
+    # Inductor may update either tensor in place, so they share a buffer only if nothing else sees the source.
+    if len(source.users) > 1 or is_view(source) or source.op != "call_function":
+        x = ir.ExternKernel.copy_input(x)
+    x.realize()
+    return ir.ExternKernel.require_exact_strides(x, value(node).stride())
+
+
+def store_tables(graph: Graph) -> None:
+    """Stores a costly value that is broadcast, such as the rotary sines that all the heads read."""
+    for node in [x for x in graph.nodes if x.target in _SLOW]:
+        while len(node.users) == 1 and is_pointwise(user := min(node.users)) and _size(user) == _size(node):
+            node = user
+        if is_tensor(node) and any(_largest_reader(x) >= _MANY_READERS * _size(node) for x in node.users):
+            _store(node)
+
+
+def store_operands(graph: Graph) -> None:
+    """Inductor would write a copy for each view that our calls read, as for Q, K and V or a transpose."""
+    calls = graph.find_nodes(op="call_function", target=DIRECT)
+    for node in dict.fromkeys(base(x) for call in calls for x in call.all_input_nodes):
+        if (is_pointwise(node) or node.target in _INLINED) and is_tensor(node):
+            _store(node)
+
+
+def _store(node: Node) -> None:
+    with node.graph.inserting_before(node.next):
+        stored = add_call(STORED, node)
+    node.replace_all_uses_with(stored, lambda user: user is not stored)
+
+
+def _size(node: Node) -> int:
+    return int(example(value(node).numel())) if is_tensor(node) else 0
+
+
+def _largest_reader(node: Node) -> int:
+    if is_view(node):
+        return max(map(_largest_reader, node.users), default=0)
+    return _size(node) if is_pointwise(node) else 0
