@@ -163,11 +163,11 @@ def _loader(kernel: Kernel, side: int) -> dict[str, float]:
     is_image = bool(kernel.traits.operands[side].patches)
     row_clocks = ROW_CLOCKS + STRADDLE_ROW_CLOCKS * straddle + PATCH_ROW_CLOCKS * is_image
     row_clocks += MULTICAST_ROW_CLOCKS * (sharers > 1)
-    box_clocks = boxes * BOX_CLOCKS
+    box_clocks, outside_clocks = boxes * BOX_CLOCKS, OUTSIDE_ROW_CLOCKS * kernel.uses_tma
     if placement.is_gathered and kernel.uses_tma:
         box_clocks, row_clocks = GATHER_STEP_CLOCKS, GATHER_ROW_CLOCKS
     if placement.is_in_words:
-        box_clocks, row_clocks = WORD_STEP_CLOCKS, WORD_ROW_CLOCKS
+        box_clocks, row_clocks, outside_clocks = WORD_STEP_CLOCKS, WORD_ROW_CLOCKS, 0
     return {
         "extent": extent,
         "rows": rows,  # Of a box.
@@ -177,10 +177,7 @@ def _loader(kernel: Kernel, side: int) -> dict[str, float]:
         "overhang": overhang,  # The share of a tile that one such granule is.
         "box_clocks": box_clocks,
         "row_clocks": boxes / sharers * row_clocks,
-        "outside_clocks": boxes
-        / sharers
-        * OUTSIDE_ROW_CLOCKS
-        * (kernel.uses_tma and not placement.is_in_words),
+        "outside_clocks": boxes / sharers * outside_clocks,
         "band": BAND_ROWS / extent,
         "neighbours": sharers if kernel.cluster_size > 1 else NEIGHBOUR_SHARING,
         "sharers": sharers,

@@ -1,7 +1,6 @@
 // Reductions that start within a thread's two rows: short ones, whose results the epilogue computes with, and
 // those whose partial results are pairs.
 #pragma once
-#include "epilogue/math.cuh"
 #include "epilogue/reduced_output.cuh"
 
 // Combines a thread's elements in its upper or lower row.
