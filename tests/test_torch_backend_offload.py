@@ -333,6 +333,19 @@ def test_the_report_has_the_products_that_are_not_rewritten():
 
 
 @pytest.mark.parametrize("device", DEVICES)
+def test_the_report_has_checkpointed_attention(device):
+    def function(q):
+        return checkpoint(lambda q: F.scaled_dot_product_attention(q, q, q).sin(), q, use_reentrant=False)
+
+    report = report_of(function, randn(1, 2, 16, 64, device=device, grad=True), backend=ALWAYS)
+    assert ["backward" in line for line in report] == [False, False, True]
+    assert all(
+        line.endswith("(1, 2, 16, 64) x (1, 2, 16, 64) is left to PyTorch: it is attention")
+        for line in report
+    )
+
+
+@pytest.mark.parametrize("device", DEVICES)
 def test_an_odd_width_gradient_is_written_aligned(device):
     head = nn.Linear(16, 203).to(device, torch.bfloat16)
     x, target = (

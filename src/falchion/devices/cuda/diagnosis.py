@@ -1,6 +1,7 @@
 """The cause and the fix for each way that CUDA fails. Exceptions and `falchion doctor` show the same text."""
 
 import os
+import textwrap
 from collections.abc import Sequence
 
 from falchion.core.errors import DeviceError, KernelError
@@ -48,7 +49,7 @@ def old_driver(cuda: tuple[int, int]) -> DeviceError:
 
 
 def no_nvrtc(bindings_major: int, error: Exception) -> DeviceError:
-    reason = str(error).partition("\n")[0][:120]
+    reason = textwrap.shorten(str(error).partition("\n")[0], 120)
     return failure(f"NVRTC, the kernel compiler, cannot be loaded ({reason}).", _install(bindings_major))
 
 

@@ -17,6 +17,7 @@ from falchion.torch.fused_passes import FUSED_FORWARD
 
 # Before a graph is rewritten, only a loss calls `direct`.
 _NAMES = {"to_copy": "cast", "direct": "cross_entropy", "native_batch_norm_legit_no_training": "batch_norm"}
+_ATTENTION = "is left to PyTorch: it is attention"
 _AS_WRITTEN = "runs on Falchion as it was written"
 # Why each is left to PyTorch.
 _LEFT = {
@@ -92,7 +93,11 @@ def add_other(node: Node) -> None:
     elif namespace == "aten" and name in _LEFT:
         add(name, node.args[name in _ADDEND_FIRST :], f"is left to PyTorch: {_LEFT[name]}")
     elif namespace in ("aten", "higher_order") and "attention" in name:
-        add(name, node.args, "is left to PyTorch: it is attention")
+        add(name, node.args, _ATTENTION)
+    elif name.endswith("rng_state"):  # Checkpointing wraps an operator that may draw random numbers.
+        _, op, *operands = node.args if name == "run_with_rng_state" else (None, *node.args)
+        if "attention" in (name := _name_of(op)):
+            add(name, operands, _ATTENTION)
     elif node.target is aten.mul.Tensor and _name(node) in _DECOMPOSED and all(map(_is_tensor, node.args)):
         add(_name(node), node.args, "is left to PyTorch: Inductor has made it a multiplication and a sum")
 
@@ -103,6 +108,9 @@ def _is_tensor(x: Any) -> bool:
 
 def _name(node: Node, decomposed: bool = False) -> str:
     """By default, as it was before Inductor decomposed it."""
-    target = node.target if decomposed else node.meta.get("original_aten") or node.target
+    return _name_of(node.target if decomposed else node.meta.get("original_aten") or node.target)
+
+
+def _name_of(target: Any) -> str:
     name = getattr(target, "__name__", "").partition(".")[0].strip("_")
     return _NAMES.get(name, name)
