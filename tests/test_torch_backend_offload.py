@@ -413,6 +413,27 @@ def test_a_stored_value_survives_a_scatter_into_its_copy(device):
     assert_agrees(torch.compile(function, backend=ALWAYS), function, *inputs, rtol=1e-4, atol=1e-3)
 
 
+def copied_chunk(x, w):
+    copy = x.chunk(2)[0].clone()
+    y = copy @ w
+    x.add_(1)
+    return copy, y
+
+
+def overwritten(x, w):
+    y = x @ w
+    y[:] = x.tanh()
+    return y
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("function", [copied_chunk, overwritten])
+def test_updates_in_place(device, function):
+    x, w = randn(16, 16, device=device), randn(16, 16, device=device)
+    ours = torch.compile(function, backend=ALWAYS)(x.clone(), w)
+    torch.testing.assert_close(ours, function(x, w), rtol=1e-4, atol=1e-4)
+
+
 def expected_speedup(function, *shapes, dtype="bf16", **keywords):
     layouts = tuple(Layout.dense(as_dtype(dtype, "dtype"), shape) for shape in shapes)
     request = arguments.read_arguments(function, layouts, keywords | {"device": "emulator:sm90"}).request()

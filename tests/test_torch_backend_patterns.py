@@ -258,11 +258,17 @@ def test_what_only_looks_like_an_activation_is_left_as_it_is(function):
 
 
 @pytest.mark.parametrize(
-    ("k", "dtype", "stays"), [(1, torch.float32, 0), (2, torch.float32, 1), (1, torch.float16, 1)]
+    ("k", "dtype", "reader", "stays"),
+    [
+        (1, torch.float32, "sin", 0),
+        (2, torch.float32, "sin", 1),
+        (1, torch.float16, "sin", 1),
+        (1, torch.float32, "clone", 1),
+    ],
 )
-def test_only_an_f32_outer_product_becomes_a_multiplication(k, dtype, stays):
+def test_only_an_f32_outer_product_of_angles_becomes_a_multiplication(k, dtype, reader, stays):
     def angles(a, b):
-        return torch.bmm(a, b).view(-1).sin()
+        return getattr(torch.bmm(a, b).view(-1), reader)()
 
     inputs = [torch.randn(shape, dtype=dtype).permute(2, 1, 0) for shape in ((k, 7, 3), (5, k, 3))]
     traced = make_fx(angles, tracing_mode="fake")(*inputs)

@@ -43,7 +43,7 @@ SMALL_TILE = 128 * 64
 MOST_SWAPPED_ROWS = 512
 # And likewise a group with more rows than this, on average.
 MOST_SWAPPED_TOKENS = 48
-# Half of an SM's registers. With more for each SM, no tile leaves half of the GPU idle for split-K.
+# Half of an SM's registers. A result with more elements than this for each SM has too many tiles for split-K.
 MOST_SPLIT_ACCUMULATORS = 32768
 # In a table, these values of split_k stand for as many slices as fill the GPU, or as fit a cluster.
 FILLING, IN_CLUSTER = 2, 3

@@ -11,11 +11,14 @@ from falchion.torch.backend.gemms import GemmNode, as_gemm
 from falchion.torch.backend.nodes import (
     CAST,
     RESHAPES,
+    SINES,
     add_call,
     aten,
     erase_if_unused,
     example,
     is_pointwise,
+    is_view,
+    readers,
     value,
 )
 from falchion.torch.backend.regions import is_stored_anyway
@@ -42,17 +45,25 @@ def simplify(graph: Graph) -> None:
 
 
 def multiply_outer_products(joint: Graph) -> None:
-    """An f32 `bmm` with a K of 1 becomes a multiplication, as newer PyTorch makes it.
+    """Rotary angles, an f32 `bmm` with a K of 1, become a multiplication, as they do in newer PyTorch.
 
-    Rotary angles are one. As a GEMM they are read transposed, which makes Triton slow to compile their sines.
+    As a GEMM's result they are read transposed, which makes Triton slow to compile their sines.
     """
     for node in joint.find_nodes(op="call_function", target=aten.bmm.default):
         a, b = node.args
-        if value(node).dtype is torch.float32 and same_shape(value(a).shape[-1:], [1]):
+        if value(node).dtype is torch.float32 and same_shape(value(a).shape[-1:], [1]) and _are_angles(node):
             with joint.inserting_before(node):
                 product = add_call(aten.mul.Tensor, a, b)
                 product.meta = node.meta | product.meta  # Checkpointing's tags.
                 _replace(node, add_call(aten.clone.default, product, memory_format=torch.contiguous_format))
+
+
+def _are_angles(node: Node) -> bool:
+    """Any other product may be returned, and Inductor would then make `x * 1` an alias of x."""
+    return all(
+        x.target in SINES or ((is_view(x) or x.target in (*_COPIES, aten.cat.default)) and _are_angles(x))
+        for x in readers(node)
+    )
 
 
 def _slice_halves(node: Node) -> None:

@@ -10,6 +10,7 @@ aten = torch.ops.aten
 FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 CAST = torch.ops.prims.convert_element_type.default
 RESHAPES = (aten.view.default, aten.reshape.default, aten._unsafe_view.default)
+SINES = (aten.sin.default, aten.cos.default)
 _AXES_FROM_INNERMOST = {torch.channels_last: (1, 3, 2, 0)}
 
 

@@ -76,6 +76,8 @@ class FuseEpilogues(CustomGraphPass):
     def _rewrite(self, gemm: GemmNode) -> str:
         """Returns what the report says of it."""
         region, graph = region_of(gemm, self.options.batch_invariant), gemm.node.graph
+        if not region.outputs:
+            return report.left(gemm, "nothing reads its result")
         previous = gemm.node.prev
         with graph.inserting_before(gemm.node):
             try:

@@ -10,6 +10,7 @@ from torch.fx import Graph, Node
 
 from falchion.torch.backend.direct import DIRECT
 from falchion.torch.backend.nodes import (
+    SINES,
     add_call,
     aten,
     base,
@@ -21,9 +22,7 @@ from falchion.torch.backend.nodes import (
 )
 from falchion.torch.registry import define
 
-_SLOW = (aten.sin.default, aten.cos.default)
 _MANY_READERS = 4
-# Inductor inlines these into their readers, as it does pointwise operations.
 _INLINED = (aten.cat.default, aten.constant_pad_nd.default, aten.embedding.default, aten.index.Tensor)
 
 STORED = define("stored(Tensor x) -> Tensor", torch.clone)
@@ -34,7 +33,7 @@ def _lower(x: Any) -> Any:
     node = V.graph.current_node
     (source,) = node.all_input_nodes
     # Inductor may update either tensor in place, so they share a buffer only if nothing else sees the source.
-    if len(source.users) > 1 or is_view(source) or source.op != "call_function":
+    if len(source.users) > 1 or not _is_inlined(source):
         x = ir.ExternKernel.copy_input(x)
     x.realize()
     return ir.ExternKernel.require_exact_strides(x, value(node).stride())
@@ -42,7 +41,7 @@ def _lower(x: Any) -> Any:
 
 def store_tables(graph: Graph) -> None:
     """Stores a costly value that is broadcast, such as the rotary sines that all the heads read."""
-    for node in [x for x in graph.nodes if x.target in _SLOW]:
+    for node in [x for x in graph.nodes if x.target in SINES]:
         while len(node.users) == 1 and is_pointwise(user := min(node.users)) and _size(user) == _size(node):
             node = user
         if is_tensor(node) and any(_largest_reader(x) >= _MANY_READERS * _size(node) for x in node.users):
@@ -53,8 +52,13 @@ def store_operands(graph: Graph) -> None:
     """Inductor would write a copy for each view that our calls read, as for Q, K and V or a transpose."""
     calls = graph.find_nodes(op="call_function", target=DIRECT)
     for node in dict.fromkeys(base(x) for call in calls for x in call.all_input_nodes):
-        if (is_pointwise(node) or node.target in _INLINED) and is_tensor(node):
+        if _is_inlined(node) and is_tensor(node):
             _store(node)
+
+
+def _is_inlined(node: Node) -> bool:
+    """Whether it is a new tensor that Inductor may compute inside its readers."""
+    return is_pointwise(node) or node.target in _INLINED
 
 
 def _store(node: Node) -> None:
