@@ -413,6 +413,19 @@ def test_a_stored_value_survives_a_scatter_into_its_copy(device):
     assert_agrees(torch.compile(function, backend=ALWAYS), function, *inputs, rtol=1e-4, atol=1e-3)
 
 
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_a_saved_tensor_is_not_overwritten_while_its_transpose_is_needed(device, dynamic):
+    def function(x, y):
+        both = torch.cat([x[:2], y[2:]])
+        return both.sin() @ both[None].unbind()[0] / 2 + 1
+
+    inputs = [randn(16, 16, device=device, grad=True) for _ in range(2)]
+    assert_agrees(
+        torch.compile(function, backend=ALWAYS, dynamic=dynamic), function, *inputs, rtol=1e-4, atol=1e-4
+    )
+
+
 def copied_chunk(x, w):
     copy = x.chunk(2)[0].clone()
     y = copy @ w

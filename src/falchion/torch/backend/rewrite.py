@@ -32,7 +32,7 @@ from falchion.torch.backend.nodes import (
 )
 from falchion.torch.backend.options import Options
 from falchion.torch.backend.regions import Region, region_of
-from falchion.torch.backend.storing import store_operands, store_tables
+from falchion.torch.backend.storing import protect_shared_inputs, store_operands, store_tables
 from falchion.torch.fake import same_shape
 from falchion.torch.fused import FUSED, add_node
 
@@ -66,6 +66,7 @@ class FuseEpilogues(CustomGraphPass):
             graph.erase_node(node)
         align_operands(graph)
         store_operands(graph)
+        protect_shared_inputs(graph)
         for node in graph.nodes:
             drop_unused_gradients(node)
             if node.target is DIRECT:

@@ -1,10 +1,12 @@
-"""Has Inductor store values that it would otherwise compute again for each reader."""
+"""What Inductor keeps in memory: values that it would compute again for each reader, or overwrite."""
 
 from typing import Any
 
 import torch
 from torch._inductor import ir
+from torch._inductor.fx_utils import get_node_storage
 from torch._inductor.lowering import register_lowering
+from torch._inductor.utils import get_donated_idxs
 from torch._inductor.virtualized import V
 from torch.fx import Graph, Node
 
@@ -54,6 +56,18 @@ def store_operands(graph: Graph) -> None:
     for node in dict.fromkeys(base(x) for call in calls for x in call.all_input_nodes):
         if _is_inlined(node) and is_tensor(node):
             _store(node)
+
+
+def protect_shared_inputs(graph: Graph) -> None:
+    """Inductor overwrites a saved tensor after its last read, even if a view of it was saved too.
+
+    Our calls make that likelier to matter, since an epilogue's arguments are computed before its GEMM.
+    """
+    inputs, donated = graph.find_nodes(op="placeholder"), get_donated_idxs()
+    if donated and any(x.name.startswith("tangents") for x in inputs):
+        storages = [get_node_storage(x) for x in inputs]
+        shared = {at for at, storage in enumerate(storages) if storages.count(storage) > 1}
+        donated[:] = [at for at in donated if at not in shared]
 
 
 def _is_inlined(node: Node) -> bool:
