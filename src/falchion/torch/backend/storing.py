@@ -6,7 +6,7 @@ import torch
 from torch._inductor import ir
 from torch._inductor.fx_utils import get_node_storage
 from torch._inductor.lowering import register_lowering
-from torch._inductor.utils import get_donated_idxs
+from torch._inductor.utils import convert_shape_to_inductor, get_donated_idxs
 from torch._inductor.virtualized import V
 from torch.fx import Graph, Node
 
@@ -38,7 +38,7 @@ def _lower(x: Any) -> Any:
     if len(source.users) > 1 or not _is_inlined(source):
         x = ir.ExternKernel.copy_input(x)
     x.realize()
-    return ir.ExternKernel.require_exact_strides(x, value(node).stride())
+    return ir.ExternKernel.require_exact_strides(x, convert_shape_to_inductor(value(node).stride()))
 
 
 def store_tables(graph: Graph) -> None:
