@@ -8,6 +8,7 @@ import pytest
 import torch
 from backend_helpers import ALWAYS, DEVICES, STRICT, assert_agrees, fused, randn, results
 from torch import nn
+from torch._inductor.fx_utils import get_node_storage
 from torch._inductor.utils import run_and_get_code
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.fx.experimental.proxy_tensor import make_fx
@@ -424,6 +425,23 @@ def test_a_saved_tensor_is_not_overwritten_while_its_transpose_is_needed(device,
     assert_agrees(
         torch.compile(function, backend=ALWAYS, dynamic=dynamic), function, *inputs, rtol=1e-4, atol=1e-4
     )
+
+
+def test_views_share_the_fake_storage_of_what_replaced_their_source():
+    def function(x, w):
+        h = x.exp()
+        y = h @ w
+        return y.T, y.split([3, 7])[1], h.T
+
+    graph = make_fx(function, tracing_mode="fake")(randn(10, 24), randn(24, 16)).graph
+    FuseEpilogues(Options("always"))(graph)
+    transposed, part, operand = graph.output_node().args[0]
+    for view, source in (
+        (transposed, transposed.args[0]),
+        (part, transposed.args[0]),
+        (operand, operand.args[0]),
+    ):
+        assert get_node_storage(view) == get_node_storage(source)
 
 
 def copied_chunk(x, w):

@@ -22,8 +22,8 @@ _REARRANGING = ("reshape", "permute", "subscript", "split", "stack", "concatenat
 
 
 def integers(given: Any, what: str) -> Shape:
-    try:
-        return tuple(map(operator.index, given if isinstance(given, tuple | list) else [given]))
+    try:  # Dynamo traces this, and in PyTorch 2.8 it cannot trace `tuple | list`.
+        return tuple(map(operator.index, given if isinstance(given, (tuple, list)) else [given]))
     except TypeError:
         raise ArgumentTypeError(f"{what} is {given!r}; expected an integer or a tuple of them") from None
 

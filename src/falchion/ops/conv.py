@@ -146,7 +146,7 @@ def _read_padding(given: Any) -> tuple[Shape, ...] | None:
     """Before and after each axis, or None for "same"."""
     if isinstance(given, str) and given in ("same", "valid"):
         return None if given == "same" else ((0, 0), (0, 0))
-    axes = given if isinstance(given, tuple | list) else [given]
+    axes = given if isinstance(given, (tuple, list)) else [given]
     if isinstance(given, str) or len(axes) not in (1, 2):
         raise ArgumentError(
             f"padding is {given!r}; expected 'same', 'valid', an integer, (height, width) "

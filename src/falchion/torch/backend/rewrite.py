@@ -32,7 +32,7 @@ from falchion.torch.backend.nodes import (
 )
 from falchion.torch.backend.options import Options
 from falchion.torch.backend.regions import Region, region_of
-from falchion.torch.backend.storing import protect_shared_inputs, store_operands, store_tables
+from falchion.torch.backend.storing import protect_shared_inputs, refresh_views, store_operands, store_tables
 from falchion.torch.fake import same_shape
 from falchion.torch.fused import FUSED, add_node
 
@@ -73,6 +73,7 @@ class FuseEpilogues(CustomGraphPass):
                 # Inductor keeps to these strides.
                 node.meta["eager_input_vals"] = map_arg(node.args, value), {}
                 offload.compile_ahead(node)
+        refresh_views(graph)
 
     def _rewrite(self, gemm: GemmNode) -> str:
         """Returns what the report says of it."""

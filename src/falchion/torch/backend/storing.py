@@ -1,5 +1,6 @@
 """What Inductor keeps in memory: values that it would compute again for each reader, or overwrite."""
 
+import operator
 from typing import Any
 
 import torch
@@ -8,7 +9,7 @@ from torch._inductor.fx_utils import get_node_storage
 from torch._inductor.lowering import register_lowering
 from torch._inductor.utils import convert_shape_to_inductor, get_donated_idxs
 from torch._inductor.virtualized import V
-from torch.fx import Graph, Node
+from torch.fx import Graph, Node, map_arg
 
 from falchion.torch.backend.direct import DIRECT
 from falchion.torch.backend.nodes import (
@@ -68,6 +69,21 @@ def protect_shared_inputs(graph: Graph) -> None:
         storages = [get_node_storage(x) for x in inputs]
         shared = {at for at, storage in enumerate(storages) if storages.count(storage) > 1}
         donated[:] = [at for at in donated if at not in shared]
+
+
+def refresh_views(graph: Graph) -> None:
+    """Inductor finds a tensor's views by their fake storage, and updates it in place if none is read later.
+
+    Its own refresh can miss a view whose source was replaced, since it compares arguments by `id`.
+    """
+    for node in graph.nodes:
+        if node.target is operator.getitem and is_view(node.args[0]):
+            node.meta["val"] = value(node.args[0])[node.args[1]]
+        elif is_view(node) and is_tensor(source := node.args[0]) and not node.meta.get("unbacked_bindings"):
+            if get_node_storage(node) != get_node_storage(source):
+                args, keywords = map_arg((node.args, node.kwargs), value)
+                with value(source).fake_mode:
+                    node.meta["val"] = node.target(*args, **keywords)
 
 
 def _is_inlined(node: Node) -> bool:
