@@ -200,7 +200,9 @@ def check(program, compile, emulate=False):
         allowed = torch.cat([x[-1:] if emulate else x for x in others]).double()
         epsilon = torch.finfo(ours.dtype).eps if ours.is_floating_point() else 0
         rtol, atol = (max(epsilon, 1e-5), 1e-6) if is_inexact else (0, 0)
-        agrees = torch.isclose(ours.double().flatten(), allowed, rtol, atol, equal_nan=True).any(0)
+        agrees = torch.isclose(
+            ours.double().flatten().expand_as(allowed), allowed, rtol, atol, equal_nan=True
+        ).any(0)
         assert agrees.all(), f"got {ours.flatten()[~agrees]}; eager gives {theirs.flatten()[~agrees]}"
 
 
