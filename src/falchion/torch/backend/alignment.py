@@ -19,10 +19,10 @@ from falchion.torch.backend.nodes import (
     RESHAPES,
     add_call,
     aten,
+    base,
     erase_if_unused,
     is_dense,
     is_pointwise,
-    is_view,
     value,
 )
 from falchion.torch.fake import same_shape
@@ -86,9 +86,7 @@ def _is_misaligned(node: Node) -> bool:
 
 def _is_computed_by_inductor(node: Node) -> bool:
     """If so, padding it costs nothing."""
-    if is_view(node):
-        return _is_computed_by_inductor(node.all_input_nodes[0])
-    return is_pointwise(node)
+    return is_pointwise(base(node))
 
 
 def _redirect(matrix: Node, calls: list[tuple[Node, int]]) -> None:
