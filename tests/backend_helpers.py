@@ -9,6 +9,8 @@ from torch._dynamo.backends.common import aot_autograd
 from torch._functorch.aot_autograd import make_boxed_func
 from torch._functorch.partitioners import min_cut_rematerialization_partition
 from torch._inductor.decomposition import select_decomp_table
+from torch._subclasses.fake_tensor import FakeTensorMode
+from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils._pytree import tree_leaves
 
 from falchion.torch import fusion_report
@@ -42,6 +44,15 @@ STRICT = aot_autograd(
     decompositions=select_decomp_table(),
     partition_fn=partitioned,
 )
+
+
+def on_fakes(function, *specs, device="cpu"):
+    """The report and the operators that are left, for tensors too large to make or on an absent GPU."""
+    with FakeTensorMode(), fusion_report() as report:
+        inputs = [torch.empty(shape, dtype=dtype, device=device) for shape, dtype in specs]
+        graph = make_fx(function)(*inputs).graph
+        FuseEpilogues(Options())(graph)
+    return report, [node.target for node in graph.nodes if node.op == "call_function"]
 
 
 def randn(*shape, dtype=torch.float32, device="cpu", grad=False):

@@ -391,6 +391,14 @@ def test_the_training_rows_pass_their_checks(bench_models, monkeypatch):
     assert list(report["models"][-1]["figures"]) == ["time over that of the plain GEMM"]
 
 
+def test_the_dequantised_rows_pass_their_checks(bench_models, monkeypatch):
+    monkeypatch.setitem(LAYERS, "dequantised.int8", [(3, 32, 48)])
+    monkeypatch.setitem(LAYERS, "dequantised.uint4", [(3, 32, 256)])
+    monkeypatch.setattr(models, "measure_layer", functools.partial(models.measure_layer, device="cpu"))
+    status, report, lines = bench_models("dequantised")
+    assert status == 0 and [row["notes"] for row in report["models"]] == [[], []], lines
+
+
 def test_the_models_pass_their_checks(bench_models):
     status, report, lines = bench_models("models")
     *compared, emit = report["models"][:4]

@@ -6,11 +6,10 @@ import threading
 
 import pytest
 import torch
-from backend_helpers import ALWAYS, DEVICES, STRICT, assert_agrees, fused, randn, results
+from backend_helpers import ALWAYS, DEVICES, STRICT, assert_agrees, fused, on_fakes, randn, results
 from torch import nn
 from torch._inductor.fx_utils import get_node_storage
 from torch._inductor.utils import run_and_get_code
-from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.nn import functional as F
 from torch.utils.checkpoint import checkpoint
@@ -242,18 +241,9 @@ def test_sizes_that_are_zero_or_depend_on_data_run_as_they_were_written(function
     assert line.endswith("runs on Falchion as it was written")
 
 
-def rewrite_on_fakes(function, *specs, device="cpu"):
-    """The report and the operators that are left, for tensors too large to make or on an absent GPU."""
-    with FakeTensorMode(), ft.fusion_report() as report:
-        inputs = [torch.empty(shape, dtype=dtype, device=device) for shape, dtype in specs]
-        graph = make_fx(function)(*inputs).graph
-        FuseEpilogues(Options())(graph)
-    return report, [node.target for node in graph.nodes if node.op == "call_function"]
-
-
 def test_a_gemm_past_our_limits_is_left_with_nothing_added():
     specs = ((4096, 8, 1024, 1024), torch.float16), ((8, 8, 1, 3), torch.float16)
-    (line,), targets = rewrite_on_fakes(F.conv2d, *specs)
+    (line,), targets = on_fakes(F.conv2d, *specs)
     assert "is left to PyTorch: Falchion refuses it" in line
     assert targets == [torch.ops.aten.convolution.default]
 
@@ -265,7 +255,7 @@ def test_a_gemm_that_there_is_no_memory_to_time_is_left(monkeypatch):
     monkeypatch.setattr(offload.devices, "get_target", lambda device: TYPICAL[80])
     monkeypatch.setattr(offload.measured, "_measure", measure)
     specs = ((40, 24), torch.float16), ((24, 16), torch.float16)
-    (line,), _ = rewrite_on_fakes(torch.ops.aten.mm, *specs, device="cuda:0")
+    (line,), _ = on_fakes(torch.ops.aten.mm, *specs, device="cuda:0")
     assert line.endswith("is left to PyTorch: there is too little free memory to time it")
 
 
@@ -279,7 +269,7 @@ def test_a_few_rows_are_timed_in_groups_that_hold_them_all(monkeypatch):
     monkeypatch.setattr(offload.devices, "get_target", lambda device: TYPICAL[80])
     monkeypatch.setattr(offload.measured, "verdict", verdict)
     specs = ((6, 32), torch.bfloat16), ((4, 32, 16), torch.bfloat16), ((4,), torch.int32)
-    rewrite_on_fakes(torch.ops.aten._grouped_mm, *specs, device="cuda:0")
+    on_fakes(torch.ops.aten._grouped_mm, *specs, device="cuda:0")
     assert offsets == [[1, 3, 4, 6]]
 
 
@@ -288,7 +278,7 @@ def test_the_report_has_gemms_with_another_result_type_and_bilinear_layers():
         return torch.ops.aten.mm.dtype(a, b, torch.float32), F.bilinear(a, c, w)
 
     specs = [(shape, torch.float16) for shape in ((40, 16), (40, 24), (24, 16), (5, 24, 16))]
-    assert rewrite_on_fakes(function, *specs)[0] == [
+    assert on_fakes(function, *specs)[0] == [
         "matmul float16 (40, 24) x (24, 16) fuses nothing",
         "trilinear float16 (40, 24) x (5, 24, 16) is left to PyTorch: it has three operands",
     ]

@@ -26,8 +26,8 @@ def strict(graph, inputs):
     return wrapped(STRICT(graph, inputs))
 
 
-# Each takes a seeded generator and the tokens' axes. It returns a function, the shapes of its inputs after
-# x's (*tokens, 40), and what the report must say.
+# Each takes a seeded generator and the tokens' axes. It returns a function, its inputs or their shapes
+# after x's (*tokens, 40), and what the report must say.
 def gated(rng, tokens):
     n, activation = 16 * rng.randint(1, 20), rng.choice([F.silu, F.gelu, torch.sigmoid])
     halves = rng.choice(
@@ -128,7 +128,66 @@ def loss(rng, tokens):
     return layer, [(n, 40), (n,)], "cross_entropy"
 
 
-PATTERNS = [gated, heads, adapter, widened, bias_gradient, spelled_out, batch_norm, loss]
+def rotary_angles(rng, tokens):
+    width = 8 * rng.randint(1, 8)
+
+    def layer(x, w, frequencies):
+        wide = torch.promote_types(x.dtype, torch.float32)
+        positions = torch.arange(x.shape[-2], device=x.device, dtype=wide)
+        angles = (frequencies.to(wide)[None, :, None] @ positions[None, None]).mT
+        return F.linear(x, w) * torch.cat([angles, angles], -1).cos().to(x.dtype)[0]
+
+    return layer, [(2 * width, 40), (width,)], f"(40, {2 * width}) fuses mul"
+
+
+def einsum(rng, tokens):
+    sizes = {"i": 40, "o": rng.randint(9, 70), "h": rng.randint(2, 3), "d": 32, "u": 1}
+    sizes |= dict(zip("bt"[-len(tokens) :], tokens, strict=True))
+    weight, result = rng.choice(
+        [("oi", "bto"), ("ihd", "bthd"), ("hdi", "bhtd"), ("boi", "bto"), ("oui", "buto")]
+    )
+    x, weight, result = ("".join(filter(sizes.get, axes)) for axes in ("bti", weight, result))
+
+    def layer(first, second, bias):
+        return (torch.einsum(f"{x},{weight}->{result}", first, second) / 4 + bias).tanh()
+
+    return layer, [[sizes[axis] for axis in weight], (sizes[result[-1]],)], "add, tanh"
+
+
+def dequantised(rng, tokens):
+    n, k, group = 16 * rng.randint(1, 6), 256, rng.choice([32, 64, 128, 256])
+    kind, rows = rng.choice(["int8", "uint8", "float8_e4m3fn", "nibbles"]), rng.choice([1, 16])
+    stored = torch.randint(256, (n, k // 2 if kind == "nibbles" else k), dtype=torch.uint8)
+    stored = torch.randn(n, k) * 9 if "float" in kind else stored
+    repeats, is_turned = rng.random() < 0.5, rng.random() < 0.5
+
+    def layer(x, first, w, scales, zeros):
+        w = torch.stack([w & 15, w >> 4], -1).view(n, k) if kind == "nibbles" else w
+        if repeats:
+            w = (w.to(x.dtype) - 8) * scales.repeat_interleave(rows, 0).repeat_interleave(group, 1)
+        else:
+            blocks = w.view(-1, rows, k // group, group).to(x.dtype)
+            w = ((blocks - zeros[:, None, :, None]) * scales[:, None, :, None]).view(n, k)
+        h = F.linear(x, first) / 512
+        return (torch.einsum("...i,oi->...o", h, w) if is_turned else F.linear(h, w)).tanh()
+
+    stored = stored.to(getattr(torch, kind, torch.uint8))
+    return layer, [(k, 40), stored, *[(n // rows, k // group)] * 2], "dequantises and fuses tanh"
+
+
+PATTERNS = [
+    gated,
+    heads,
+    rotary_angles,
+    einsum,
+    adapter,
+    widened,
+    dequantised,
+    bias_gradient,
+    spelled_out,
+    batch_norm,
+    loss,
+]
 
 
 def check(pattern, seed, device, backend):
@@ -137,20 +196,25 @@ def check(pattern, seed, device, backend):
     layer, shapes, expected = pattern(rng, tokens)
     dtype = torch.bfloat16 if pattern is batch_norm else dtype
     trains, dynamic = pattern is bias_gradient or rng.random() < 0.6, rng.random() < 0.3
-    inputs = [torch.randn(*tokens, 40), *[torch.randn(shape) / shape[-1] ** 0.5 for shape in shapes]]
-    inputs = [x.to(device, dtype).requires_grad_(trains) for x in inputs]
+    inputs = [x if torch.is_tensor(x) else torch.randn(x) / x[-1] ** 0.5 for x in shapes]
+    inputs = [x.to(device) for x in (torch.randn(*tokens, 40), *inputs)]
+    inputs = [x.to(dtype).requires_grad_(trains) if x.itemsize > 1 else x for x in inputs]
     if dynamic:
         torch._dynamo.maybe_mark_dynamic(inputs[0], 0)
     with fusion_report() as report:
         ours = results(torch.compile(layer, backend=backend, fullgraph=True), inputs)
-    eager, exact = results(layer, inputs), results(layer, [x.double() for x in inputs])
+    eager, exact = (
+        results(layer, inputs),
+        results(layer, [x.double() if x.itemsize > 1 else x for x in inputs]),
+    )
     for got, theirs, truth in zip(*[[*x, *y] for x, y in (ours, eager, exact)], strict=True):
         assert (got is None) == (truth is None)
         if got is not None:
             assert (got.dtype, got.shape) == (theirs.dtype, theirs.shape)
             bound = 2 * (theirs - truth).abs().max() + torch.finfo(dtype).eps * truth.abs().max()
             assert ((got - truth).abs() <= bound).all()
-    assert dynamic or any(expected in line.partition("; ")[0] for line in report), report
+    is_saved = pattern is dequantised and trains  # For the backward pass, so it is stored anyway.
+    assert dynamic or is_saved or any(expected in line.partition("; ")[0] for line in report), report
 
 
 HALF = [torch.bfloat16, torch.float16]

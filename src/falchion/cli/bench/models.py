@@ -37,7 +37,7 @@ torch.testing.assert_close(d.double(), a.double() @ b.double(), rtol=2**-10, ato
 
 
 class Workload(NamedTuple):
-    """Each function takes what `new_inputs` returns. The reference is given it in f32."""
+    """Each function takes what `new_inputs` returns. The reference is given its floats in f32."""
 
     new_inputs: Callable[[], Sequence[Tensor]]
     ours: Callable[..., Any]
@@ -161,7 +161,8 @@ def _measure(result: ModelResult, make: Callable[[], Workload], may_decline: boo
         return Rotating([partial(function, *arrays) for arrays in inputs])
 
     def verify(side: Rotating, is_peer: bool) -> None:
-        expected = as_tuple(workload.reference(*(array.float() for array in inputs[side.index])))
+        wide = [array.float() if array.is_floating_point() else array for array in inputs[side.index]]
+        expected = as_tuple(workload.reference(*wide))
         tolerance = PEER_ROUNDOFF if is_peer else workload.tolerance
         for position, pair in enumerate(zip(as_tuple(side.result), expected, strict=True)):
             compare(f"result {position}", *pair, relative=workload.relative, of_typical=tolerance)

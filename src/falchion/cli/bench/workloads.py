@@ -20,6 +20,7 @@ else:
 MODELS = ("models.head", "models.mlp", "models.resnet50", "models.emit")
 # The suite "moe.forward" is the function `forward` of moe.py here, for each of these shapes.
 _MOE = [(8192, 2048, 768, 128, 8), (24576, 1536, 256, 128, 8)]  # Tokens, hidden, inner, experts, choices.
+_SERVING = [(1, 4096, 4096), (16, 14336, 4096), (256, 4096, 14336), (2048, 6144, 4096)]  # M, N and K.
 LAYERS: dict[str, Sequence[tuple[int, ...]]] = {
     "moe.forward": [*_MOE, (64, 2048, 768, 128, 8)],
     "moe.forward_backward": _MOE,
@@ -29,6 +30,8 @@ LAYERS: dict[str, Sequence[tuple[int, ...]]] = {
     "training.cross_entropy": [(8192, 4096, 128256), (8192, 2048, 128256)],
     "training.derived": [(16384, 768, 3072), (8192, 4096, 16384)],
     "training.qkv": [(8192, 4096, 6144)],
+    "dequantised.int8": _SERVING,
+    "dequantised.uint4": _SERVING,
 }
 # Dense operations per SM per clock, in the order of TYPES, or None if the GPU has no instruction for the
 # type. GeForce cards have half the rate for floats on tensor cores.

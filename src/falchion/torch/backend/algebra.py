@@ -10,23 +10,25 @@ from torch.fx.experimental.symbolic_shapes import is_concrete_int
 from falchion.torch.backend.gemms import GemmNode, as_gemm
 from falchion.torch.backend.nodes import (
     CAST,
+    HALVES,
     RESHAPES,
     SINES,
+    UNIT_AXES,
     add_call,
     aten,
-    erase_if_unused,
     example,
     is_pointwise,
     is_view,
     readers,
+    replace,
     value,
 )
 from falchion.torch.backend.regions import is_stored_anyway
+from falchion.torch.backend.views import shorten_views
 from falchion.torch.fake import same_shape
 
 _WITH_FACTOR: dict[Any, Any] = {aten.mm.default: aten.addmm, aten.bmm.default: aten.baddbmm}
-_COPIES = (*RESHAPES, aten.permute.default, aten.expand.default, aten.clone.default)
-_NARROW = {torch.float16, torch.bfloat16}
+_COPIES = (*RESHAPES, *UNIT_AXES, aten.permute.default, aten.expand.default, aten.clone.default)
 # A GEMM with so many times the K of another has the time to read that one's result.
 _MUCH_LONGER = 4
 
@@ -38,7 +40,7 @@ def simplify(graph: Graph) -> None:
         if node.target in (aten.split.Tensor, aten.split_with_sizes.default):
             _slice_halves(node)
         elif node.target in _WITH_FACTOR and (gemm := as_gemm(node)) and not gemm.why_not():
-            _take_operands(node)
+            _take_operands(shorten_views(node) if node.target is aten.bmm.default else node)
     for node in list(graph.nodes):
         if (gemm := as_gemm(node)) and gemm.function == "matmul" and not gemm.why_not():
             _follow_short_gemm(gemm)
@@ -55,7 +57,7 @@ def multiply_outer_products(joint: Graph) -> None:
             with joint.inserting_before(node):
                 product = add_call(aten.mul.Tensor, a, b)
                 product.meta = node.meta | product.meta  # Checkpointing's tags.
-                _replace(node, add_call(aten.clone.default, product, memory_format=torch.contiguous_format))
+                replace(node, add_call(aten.clone.default, product, memory_format=torch.contiguous_format))
 
 
 def _are_angles(node: Node) -> bool:
@@ -76,7 +78,7 @@ def _slice_halves(node: Node) -> None:
         for user in list(node.users):
             start = int(width) if user.args[1] else 0
             with node.graph.inserting_before(user):
-                _replace(user, add_call(aten.slice.Tensor, x, -1, start, start + int(width)))
+                replace(user, add_call(aten.slice.Tensor, x, -1, start, start + int(width)))
 
 
 def _take_operands(node: Node) -> None:
@@ -86,7 +88,7 @@ def _take_operands(node: Node) -> None:
     """
     wide, sides = value(node).dtype, [_stripped(x) for x in node.args]
     types = {value(x).dtype for x, _, _ in sides}
-    is_narrow = wide is torch.float32 and len(types) == 1 and types <= _NARROW
+    is_narrow = wide is torch.float32 and len(types) == 1 and types <= set(HALVES)
     if not is_narrow:
         kept: list[Any] = [(x, [], 1) for x in node.args]
         sides = [new if _is_only_scaled(*new, wide) else old for new, old in zip(sides, kept, strict=True)]
@@ -104,7 +106,7 @@ def _take_operands(node: Node) -> None:
         new = node.graph.call_function(
             target.dtype if is_narrow else target.default, arguments, {"beta": 0, "alpha": alpha}
         )
-    _replace(node, new)
+    replace(node, new)
 
 
 def _stripped(node: Any) -> tuple[Any, list[Node], float]:
@@ -117,7 +119,7 @@ def _stripped(node: Any) -> tuple[Any, list[Node], float]:
         else:
             factor *= node.args[1]
         node = node.args[0]
-    if node.target is CAST and value(node).dtype is torch.float32 and value(node.args[0]).dtype in _NARROW:
+    if node.target is CAST and value(node).dtype is torch.float32 and value(node.args[0]).dtype in HALVES:
         node = node.args[0]
     return node, views, factor
 
@@ -136,12 +138,6 @@ def _is_only_scaled(x: Node, views: list[Node], factor: float, dtype: torch.dtyp
         and not is_copied
         and is_stored_anyway(x)
     )
-
-
-def _replace(old: Node, new: Node) -> None:
-    new.meta = old.meta | new.meta
-    old.replace_all_uses_with(new)
-    erase_if_unused(old)
 
 
 def _follow_short_gemm(gemm: GemmNode) -> None:

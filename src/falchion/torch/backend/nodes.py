@@ -7,10 +7,13 @@ from torch.fx import Node, map_arg
 from torch.fx.experimental.symbolic_shapes import is_concrete_int
 
 aten = torch.ops.aten
-FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
+HALVES = (torch.float16, torch.bfloat16)
+FLOATS = (*HALVES, torch.float32, torch.float64)
 CAST = torch.ops.prims.convert_element_type.default
 RESHAPES = (aten.view.default, aten.reshape.default, aten._unsafe_view.default)
+UNIT_AXES = (aten.squeeze.dim, aten.squeeze.dims, aten.unsqueeze.default)
 SINES = (aten.sin.default, aten.cos.default)
+_INLINED = (aten.cat.default, aten.constant_pad_nd.default, aten.embedding.default, aten.index.Tensor)
 _AXES_FROM_INNERMOST = {torch.channels_last: (1, 3, 2, 0)}
 
 
@@ -72,6 +75,11 @@ def is_pointwise(node: Node) -> bool:
     return node.target is CAST or torch.Tag.pointwise in getattr(node.target, "tags", ())
 
 
+def is_inlined(node: Node) -> bool:
+    """Whether it is a new tensor that Inductor may compute inside its readers."""
+    return is_pointwise(node) or node.target in _INLINED
+
+
 def add_call(target: Any, tensor: Node, *args: Any, **kwargs: Any) -> Node:
     """Adds a node at the insertion point, with its fake value."""
     node = tensor.graph.call_function(target, (tensor, *args), kwargs)
@@ -91,6 +99,12 @@ def sizes_of(node: Node) -> list[Any]:
 def axis_order(node: Node) -> list[int]:
     """Its axes, from the outermost in memory."""
     return sorted(range(value(node).ndim), key=lambda axis: -example(value(node).stride(axis)))
+
+
+def replace(old: Node, new: Node) -> None:
+    new.meta = old.meta | new.meta
+    old.replace_all_uses_with(new)
+    erase_if_unused(old)
 
 
 def erase_if_unused(node: Node) -> None:

@@ -1,5 +1,6 @@
 """Decides whether a GEMM, with all that it fuses, is faster on Falchion than on PyTorch."""
 
+import math
 from typing import Any
 
 import torch
@@ -24,8 +25,8 @@ _SLOW_SUM = 1.6  # Inductor's sum over rows takes so many times as long as readi
 _MEMORY_EFFICIENCY = 0.85
 
 
-def why_not(region: Region, call: Node, policy: str) -> str | None:
-    """The reason to leave the region to PyTorch, given the node that would replace it."""
+def why_not(region: Region, call: Node, policy: str, gain: float) -> str | None:
+    """The reason to leave the region to PyTorch, given its call and what a prologue gains, in µs."""
     gemm = region.gemm
     if gemm.is_ours or policy == "always":
         return None
@@ -42,7 +43,7 @@ def why_not(region: Region, call: Node, policy: str) -> str | None:
             return "there is too little free memory to time it"
     else:
         how, (ours, theirs) = "expected", expected.verdict(request, target)
-    theirs += _saved_microseconds(region, target)
+    theirs += _saved_microseconds(region, target) + gain
     if ours <= TOLERANCE * theirs:
         return None
     return f"it is {how} to take {ours:,.1f} µs on Falchion and {theirs:,.1f} µs there, fusion counted"
@@ -66,15 +67,28 @@ def is_faster(longer: Region, call: Node, plain_call: Node, policy: str) -> bool
     """Whether a call that also rearranges or sums beats the plain one and Inductor's further kernel."""
     if not (request := _request(call)):
         return True
-    (ours, program), (plain, plain_program) = request.generate(), (_request(plain_call) or request).generate()
-    assert ours and plain and program and plain_program
-    if len(program.copies) > len(plain_program.copies):  # As when the epilogue is a second kernel.
-        return False
     read = bytes_of(longer.gemm.node)
     moved = _SLOW_SUM * read if longer.sums else read + max(map(bytes_of, longer.outputs))
     # Its launch is not counted: a small kernel often runs anyway, for other work that Inductor fuses into it.
     saved = _pass_microseconds(moved, _target(request)) - _KERNEL_MICROSECONDS
-    return policy == "always" or 1e6 * (ours.seconds - plain.seconds) < saved
+    return _added_microseconds(request, plain_call) < (math.inf if policy == "always" else saved)
+
+
+def prologue_gain(call: Node, plain_call: Node, moved: int, policy: str) -> float:
+    """In microseconds, over the plain call and a kernel that moves so many bytes. Zero if it is no faster."""
+    if not (request := _request(call)):
+        return math.inf
+    saved, added = _pass_microseconds(moved, _target(request)), _added_microseconds(request, plain_call)
+    return math.inf if policy == "always" and added < math.inf else max(saved - added, 0)
+
+
+def _added_microseconds(request: Request, plain_call: Node) -> float:
+    """Infinite if it takes a further kernel, as when its epilogue or its prologue cannot be fused."""
+    (ours, program), (plain, plain_program) = request.generate(), (_request(plain_call) or request).generate()
+    assert ours and plain and program and plain_program
+    return (
+        math.inf if len(program.copies) > len(plain_program.copies) else 1e6 * (ours.seconds - plain.seconds)
+    )
 
 
 def compile_ahead(call: Node) -> None:

@@ -31,7 +31,8 @@ from falchion.torch.backend.nodes import (
     value,
 )
 from falchion.torch.backend.options import Options
-from falchion.torch.backend.regions import Region, region_of
+from falchion.torch.backend.quantised import Quantised, quantised_operand
+from falchion.torch.backend.regions import Region, bytes_of, region_of
 from falchion.torch.backend.storing import protect_shared_inputs, refresh_views, store_operands, store_tables
 from falchion.torch.fake import same_shape
 from falchion.torch.fused import FUSED, add_node
@@ -80,18 +81,21 @@ class FuseEpilogues(CustomGraphPass):
         region, graph = region_of(gemm, self.options.batch_invariant), gemm.node.graph
         if not region.outputs:
             return report.left(gemm, "nothing reads its result")
-        previous = gemm.node.prev
+        previous, quantised = gemm.node.prev, quantised_operand(region)
         with graph.inserting_before(gemm.node):
             try:
                 results = _fused_results(region, self.options)
-                reason = offload.why_not(region, _call_of(results), self.options.offload)
+                gain, dequantising = self._dequantising(region, quantised, results)
+                reason = offload.why_not(region, _call_of(results), self.options.offload, gain)
             except ArgumentError as error:  # It is past a limit that PyTorch does not have.
                 reason = f"Falchion refuses it: {error}"
             if reason:
                 _erase_between(previous, gemm.node)
                 return report.left(gemm, reason)
+            if dequantising:
+                results = _instead_of(results, dequantising)
             # Whether these pay depends on the number of rows, and so then would the rounding.
-            if not self.options.batch_invariant:
+            elif not self.options.batch_invariant:
                 region, results = self._extended(region, results)
             outcome, call = report.fusion_of(region), _call_of(results)
             rounding.mark_arguments(region)
@@ -99,7 +103,23 @@ class FuseEpilogues(CustomGraphPass):
             sums.reconnect(region, results[0], results[len(stored) :])
             _reconnect(region, stored)
         stable_topological_sort(graph)  # An argument may have been made after the GEMM.
+        outcome = f"dequantises and {outcome}" if dequantising else outcome
         return f"gathers rows and {outcome}" if experts.gather_in_load(call) else outcome
+
+    def _dequantising(
+        self, region: Region, quantised: Quantised | None, results: list[Node]
+    ) -> tuple[float, list[Node]]:
+        """The microseconds gained by a call that dequantises an operand, and its results, if it gains any."""
+        if self.options.batch_invariant or not quantised:
+            return 0, []
+        previous = region.gemm.node.prev
+        moved = bytes_of(quantised.values.node) + bytes_of(region.gemm.operands[quantised.side])
+        with contextlib.suppress(ArgumentError):
+            more = _fused_results(region, self.options, quantised)
+            if gain := offload.prologue_gain(_call_of(more), _call_of(results), moved, self.options.offload):
+                return gain, more
+        _erase_between(previous, region.gemm.node)
+        return 0, []
 
     def _extended(self, region: Region, results: list[Node]) -> tuple[Region, list[Node]]:
         """With rearranged columns or with sums, if the kernel can do them and they save time."""
@@ -111,9 +131,7 @@ class FuseEpilogues(CustomGraphPass):
         with contextlib.suppress(ArgumentError):
             more = _fused_results(longer, self.options)
             if offload.is_faster(longer, _call_of(more), _call_of(results), self.options.offload):
-                for node in results:
-                    erase_if_unused(node)
-                return longer, more
+                return longer, _instead_of(results, more)
         _erase_between(previous, region.gemm.node)
         return region, results
 
@@ -135,12 +153,18 @@ def _call_of(results: list[Node]) -> Node:
     return results[0].all_input_nodes[0]
 
 
+def _instead_of(unwanted: list[Node], results: list[Node]) -> list[Node]:
+    for node in unwanted:
+        erase_if_unused(node)
+    return results
+
+
 def _erase_between(first: Node, last: Node) -> None:
     while last.prev is not first:
         last.graph.erase_node(last.prev)
 
 
-def _fused_results(region: Region, options: Options) -> list[Node]:
+def _fused_results(region: Region, options: Options, quantised: Quantised | None = None) -> list[Node]:
     """Returns a node for each of the region's outputs, then those of its sums."""
     gemm, view = region.gemm, region.view
     own = value(gemm.node).shape
@@ -181,7 +205,10 @@ def _fused_results(region: Region, options: Options) -> list[Node]:
     keywords |= {"config": {"split_k": 1, "stream_k": False}} if options.batch_invariant else {}
     shape = sizes_of(gemm.like) if gemm.like else []
     shape = [*shape[:2], 1, shape[2]] if len(shape) == 3 else shape
-    operands = (first, second, gemm.offsets) if gemm.offsets else (first, second)
+    operands = [first, second, gemm.offsets] if gemm.offsets else [first, second]
+    if quantised:
+        operands[quantised.side], factors, prologue = quantised.call_parts()
+        keywords |= {"args": args | factors, **prologue}
     return add_node(gemm.node.graph, gemm.function, operands, DIRECT, shape=shape, **keywords)
 
 

@@ -15,9 +15,9 @@ from falchion.torch.backend.direct import DIRECT
 from falchion.torch.backend.nodes import (
     SINES,
     add_call,
-    aten,
     base,
     example,
+    is_inlined,
     is_pointwise,
     is_tensor,
     is_view,
@@ -26,7 +26,6 @@ from falchion.torch.backend.nodes import (
 from falchion.torch.registry import define
 
 _MANY_READERS = 4
-_INLINED = (aten.cat.default, aten.constant_pad_nd.default, aten.embedding.default, aten.index.Tensor)
 
 STORED = define("stored(Tensor x) -> Tensor", torch.clone)
 
@@ -36,7 +35,7 @@ def _lower(x: Any) -> Any:
     node = V.graph.current_node
     (source,) = node.all_input_nodes
     # Inductor may update either tensor in place, so they share a buffer only if nothing else sees the source.
-    if len(source.users) > 1 or not _is_inlined(source):
+    if len(source.users) > 1 or not is_inlined(source):
         x = ir.ExternKernel.copy_input(x)
     x.realize()
     return ir.ExternKernel.require_exact_strides(x, convert_shape_to_inductor(value(node).stride()))
@@ -55,7 +54,7 @@ def store_operands(graph: Graph) -> None:
     """Inductor would write a copy for each view that our calls read, as for Q, K and V or a transpose."""
     calls = graph.find_nodes(op="call_function", target=DIRECT)
     for node in dict.fromkeys(base(x) for call in calls for x in call.all_input_nodes):
-        if _is_inlined(node) and is_tensor(node):
+        if is_inlined(node) and is_tensor(node):
             _store(node)
 
 
@@ -84,11 +83,6 @@ def refresh_views(graph: Graph) -> None:
                 args, keywords = map_arg((node.args, node.kwargs), value)
                 with value(source).fake_mode:
                     node.meta["val"] = node.target(*args, **keywords)
-
-
-def _is_inlined(node: Node) -> bool:
-    """Whether it is a new tensor that Inductor may compute inside its readers."""
-    return is_pointwise(node) or node.target in _INLINED
 
 
 def _store(node: Node) -> None:
