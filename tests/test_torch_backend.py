@@ -32,6 +32,24 @@ def test_an_epilogue_reaches_through_the_views_of_linear():
     assert fused(block, *inputs) == ["matmul fuses bias, add, gelu, mul"]
 
 
+@pytest.mark.parametrize("dynamic", [False, True])
+@pytest.mark.parametrize(
+    "product",
+    [
+        lambda x, w: torch.einsum("bti,oi->bto", x, w),
+        lambda x, w: torch.einsum("bti,oi->bot", x, w).mT,
+        lambda x, w: torch.einsum("bti,boi->bto", x, w.expand(3, -1, -1)),
+        # As Inductor rewrites a batch of one on a GPU.
+        lambda x, w: (x.flatten(0, 1) @ w.T)[None],
+        lambda x, w: (x.flatten(0, 1) @ w.T)[None].view(3, -1, 1, w.shape[0]).mT.squeeze(-1),
+    ],
+)
+def test_an_epilogue_reaches_through_the_views_of_einsum(product, dynamic):
+    inputs = randn(3, 10, 24), randn(16, 24), randn(16)
+    with torch._dynamo.config.patch(assume_static_by_default=not dynamic):
+        assert fused(lambda x, w, b: (product(x, w) + b).relu(), *inputs) == ["matmul fuses add, relu"]
+
+
 def test_short_sequences_are_not_made_a_batch_of_gemms():
     inputs = randn(30, 4, 24), randn(24, 40), randn(30, 4, 40), randn(4, 40)
     assert fused(lambda x, w, r, position: x @ w + r + position, *inputs) == ["matmul fuses add"]

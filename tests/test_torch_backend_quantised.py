@@ -33,7 +33,7 @@ TAKEN = {
     "fp8": lambda p: p.e4m3.to(HALF),
     "rows": lambda p: p.w.to(HALF) * p.rows,
     "promoted": lambda p: p.rows * p.w,
-    "in f32": lambda p: (p.w.float() / p.rows.float()).to(HALF),
+    "in f32": lambda p: (p.w.float() / (p.rows.float().abs() + 1)).to(HALF),
     "turned": lambda p: (p.w.T.to(HALF) * p.rows.T).T,
     "tensor": lambda p: (p.e4m3.float() * p.blocks[0, 0]).to(HALF),
     "blocks": lambda p: (p.e4m3.float().view(3, 32, 2, 128) * p.blocks[:, None, :, None]).view(N, K).to(HALF),

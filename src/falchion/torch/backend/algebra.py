@@ -40,7 +40,7 @@ def simplify(graph: Graph) -> None:
         if node.target in (aten.split.Tensor, aten.split_with_sizes.default):
             _slice_halves(node)
         elif node.target in _WITH_FACTOR and (gemm := as_gemm(node)) and not gemm.why_not():
-            _take_operands(shorten_views(node) if node.target is aten.bmm.default else node)
+            _take_operands(shorten_views(node))
     for node in list(graph.nodes):
         if (gemm := as_gemm(node)) and gemm.function == "matmul" and not gemm.why_not():
             _follow_short_gemm(gemm)

@@ -23,6 +23,8 @@ TOLERANCE = 1.03
 _KERNEL_MICROSECONDS = 2.0
 _SLOW_SUM = 1.6  # Inductor's sum over rows takes so many times as long as reading them.
 _MEMORY_EFFICIENCY = 0.85
+# The cost model hides a prologue behind the MMAs of a large tile. On an H200 it adds about this share.
+_PROLOGUE_SHARE = 0.08
 
 
 def why_not(region: Region, call: Node, policy: str, gain: float) -> str | None:
@@ -78,16 +80,19 @@ def prologue_gain(call: Node, plain_call: Node, moved: int, policy: str) -> floa
     """In microseconds, over the plain call and a kernel that moves so many bytes. Zero if it is no faster."""
     if not (request := _request(call)):
         return math.inf
-    saved, added = _pass_microseconds(moved, _target(request)), _added_microseconds(request, plain_call)
-    return math.inf if policy == "always" and added < math.inf else max(saved - added, 0)
+    saved = math.inf if policy == "always" else _pass_microseconds(moved, _target(request))
+    added = _added_microseconds(request, plain_call, 1 + _PROLOGUE_SHARE)
+    return saved - added if added < saved else 0
 
 
-def _added_microseconds(request: Request, plain_call: Node) -> float:
+def _added_microseconds(request: Request, plain_call: Node, slowdown: float = 1) -> float:
     """Infinite if it takes a further kernel, as when its epilogue or its prologue cannot be fused."""
     (ours, program), (plain, plain_program) = request.generate(), (_request(plain_call) or request).generate()
     assert ours and plain and program and plain_program
     return (
-        math.inf if len(program.copies) > len(plain_program.copies) else 1e6 * (ours.seconds - plain.seconds)
+        math.inf
+        if len(program.copies) > len(plain_program.copies)
+        else 1e6 * (slowdown * ours.seconds - plain.seconds)
     )
 
 

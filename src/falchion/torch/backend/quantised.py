@@ -89,7 +89,7 @@ def _traced_back(node: Any, side: int, gemm: Node) -> Quantised | None:
     factors: dict[Node, dict[Node, Part]] = {}
     while value(node).dtype not in _BYTES:
         inputs = [x for x in node.all_input_nodes if pointwise.constant(x) is None]
-        if len(node.users) > 1 or len(steps) > _MOST_OPERATIONS or not all(map(_is_static, inputs)):
+        if len(node.users) > 1 or len(steps) == _MOST_OPERATIONS or not all(map(_is_static, inputs)):
             return None
         sources = [x for x in inputs if value(_repeated(x, node)[0]).numel() == math.prod(shape)]
         if len(sources) != 1:

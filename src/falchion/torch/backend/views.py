@@ -20,6 +20,7 @@ from falchion.torch.backend.nodes import (
     example,
     is_dense,
     replace,
+    sizes_of,
     value,
 )
 from falchion.torch.fake import same_shape
@@ -27,22 +28,22 @@ from falchion.torch.fake import same_shape
 _VIEWS = (*RESHAPES, *UNIT_AXES, aten.permute.default)
 
 
-def shorten_views(bmm: Node) -> Node:
+def shorten_views(gemm: Node) -> Node:
     """At most three remain: one splits rows, one splits columns, and one permutes. Returns the GEMM."""
-    chain = [bmm]
+    chain = [gemm]
     while len(chain[-1].users) == 1 and _is_view_of(user := min(chain[-1].users), chain[-1]):
         chain.append(user)
-    reshapes, last = [x for x in chain if x.target in RESHAPES], chain[-1]
-    if not reshapes or not any(1 in _shape(x) for x in chain[:-1]):
-        return bmm
+    # On a GPU, Inductor has made a batch of one into `mm` and `unsqueeze`.
+    batched = [x for x in chain[:2] if x.target in (aten.bmm.default, aten.unsqueeze.default)]
+    if len(chain) == 1 or not batched or not any(1 in _shape(x) for x in chain):
+        return gemm
+    last, width = chain[-1], value(gemm).shape[-1]
     order = [*range(value(last).ndim)] if is_dense(last, torch.contiguous_format) else axis_order(last)
-    # The last reshape has a node or a number for each size that is not 1.
-    given: Any = reshapes[-1].args[1]
-    others = (given[axis] for axis in axis_order(reshapes[-1]) if _shape(reshapes[-1])[axis] != 1)
-    sizes = [1 if _shape(last)[axis] == 1 else next(others) for axis in order]
-    result = gemm = _without_batch(bmm) if _shape(bmm)[0] == 1 else bmm
+    shape = [value(last).shape[axis] for axis in order]
+    result = gemm = _without_batch(gemm) if _shape(gemm)[:-2] == [1] else gemm
     with last.graph.inserting_before(last):
-        shape, width = [value(last).shape[axis] for axis in order], value(bmm).shape[-1]
+        others = iter(_long_sizes(chain))
+        sizes = [1 if example(size) == 1 else next(others) for size in shape]
         rows = [i for i in range(1, len(shape)) if same_shape([math.prod(shape[i:])], [width])]
         if rows and value(gemm).ndim <= rows[-1] < len(shape) - 1 and is_concrete_int(width):
             result = add_call(aten.reshape.default, result, [*sizes[: rows[-1]], int(width)])
@@ -52,6 +53,14 @@ def shorten_views(bmm: Node) -> Node:
             result = add_call(aten.permute.default, result, [*map(order.index, sorted(order))])
     replace(last, result)
     return gemm
+
+
+def _long_sizes(chain: list[Any]) -> list[Any]:
+    """A node or a number for each of the last view's sizes that is not 1, from the outermost in memory."""
+    known = [chain[0], *[x for x in chain if x.target in RESHAPES]][-1]
+    first, second = known.args
+    sizes = second if known.target in RESHAPES else [*sizes_of(first)[:-1], sizes_of(second)[-1]]
+    return [sizes[axis] for axis in axis_order(known) if _shape(known)[axis] != 1]
 
 
 def _is_view_of(node: Node, source: Node) -> bool:
