@@ -7,6 +7,7 @@ from problem_helpers import dense, problem
 
 import falchion as fl
 from falchion import tuner
+from falchion.arrays import Layout
 from falchion.codegen.families import FAMILIES, Sm80
 from falchion.codegen.params import divisor
 from falchion.core import config as config_module
@@ -109,6 +110,13 @@ def test_few_tiles_still_fill_the_gpu(sizes):
     posed = problem(sizes=sizes)
     launch = program_for(posed, HOPPER).launches[0]
     assert launch.blocks >= 64
+
+
+@pytest.mark.parametrize(("k", "expected"), [(3880, {(2, 2), (4, 1), (1, 4)}), (3904, set())])
+def test_clusters_of_four_are_offered_where_rows_cross_cache_lines(k, expected):
+    a, b = Layout.dense(F16, (992, k)), Layout.dense(F16, (k, 576))
+    found = tuner.candidates(lower(fl.explain(fl.matmul, a, b, device="cpu").problem, HOPPER))
+    assert {x.cluster for x in found if x.cluster[0] * x.cluster[1] > 2} == expected
 
 
 def clusters_that_fit(launch, target):

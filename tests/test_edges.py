@@ -39,8 +39,9 @@ def constant(plan, name):
         (forced((64, 64, 64), cluster=(2, 2)), (ROWS, COLUMNS)),
         (forced((128, 128, 32), cluster=(2, 2), split_k=2), (COLUMNS, ROWS)),
         (forced((64, 96, 128), cluster=(1, 4), schedule="pingpong", swap=True), (ROWS, COLUMNS)),
+        (forced((64, 96, 64), cluster=(4, 1)), (COLUMNS, ROWS)),
     ],
-    ids=["k-major", "mn-major", "swapped"],
+    ids=["k-major", "mn-major", "swapped", "four along m"],
 )
 def test_rows_that_tma_leaves_out_reach_no_result(hopper, rng, config, layouts):
     def epilogue(accum):

@@ -29,7 +29,7 @@ RANDOM = np.random.default_rng(0)
 A, B = (RANDOM.standard_normal(shape).astype(np.float16) for shape in ((136, 72), (72, 88)))
 # This leaves the three clusters to choose from, and so few kernels to compile.
 FEW = fl.Config(
-    family="sm90", tile=(64, 64, 64), schedule="cooperative", split_k=1, stream_k=False, swap=False
+    family="sm90", tile=(64, 32, 64), schedule="cooperative", split_k=1, stream_k=False, swap=False
 )
 KEYWORDS = {"config": FEW, "device": "emulator"}
 H100 = replace(TYPICAL[90], name="NVIDIA H100 80GB HBM3")

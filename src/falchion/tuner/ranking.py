@@ -37,7 +37,8 @@ FEWEST_STEPS = 4
 FEWEST_IDLE = 0.08
 # Any other kernel must be predicted to beat a family's preferred ones by this much.
 PREFERENCE = 1.04
-# In a persistent kernel, a tile of fewer elements pays for neither a reduction kernel nor a cluster of four.
+# In a persistent kernel, a tile of fewer elements does not pay for a reduction kernel. In a convolution or a
+# grouped GEMM it does not pay for a cluster of four either; in a matmul, one of half as many does.
 SMALL_TILE = 128 * 64
 # With more rows than this, a matmul has enough tiles of either orientation.
 MOST_SWAPPED_ROWS = 512
@@ -152,10 +153,11 @@ def _configs(
     count = 1 if traits.listed else None
     base = replace(wanted, family=kind.family, swap=swap)
     base = replace(base, split_k=wanted.split_k or 1, stream_k=bool(wanted.stream_k))
+    small = SMALL_TILE if traits.patches or traits.grouped_axis else SMALL_TILE // 2
     for schedule in _or(wanted.schedule, list(kind.TILES)[:count]):
         for tile in _or(wanted.tile, kind.tiles(traits, target, schedule)):
             for cluster in _or(wanted.cluster, kind.clusters(traits)[:count]):
-                is_minor = schedule == "pingpong" or math.prod(tile[:2]) < SMALL_TILE
+                is_minor = schedule == "pingpong" or math.prod(tile[:2]) < small
                 is_wasted = any(
                     x.gathers_k is not None and cluster[1 - i] > 1 for i, x in enumerate(traits.operands)
                 )
@@ -167,6 +169,8 @@ def _configs(
 
 def _splits(whole: Kernel, wanted: Config, is_large: bool) -> Iterator[Config]:
     if whole.has_split_tiles or whole.traits.grouped_axis or whole.traits.listed:
+        return
+    if max(whole.cluster) > 2 and not wanted.cluster:  # Splitting K as well gained nothing.
         return
     area = math.prod(whole.tile[:2]) if whole.is_persistent and not wanted.tile else math.inf
     # Split-K leaves a CTA one tile, so a ping-pong consumer would idle.

@@ -4,6 +4,7 @@ Each part adds its figures to a dictionary, for the JSON, and yields its lines o
 """
 
 import copy
+import gc
 import os
 import random
 import statistics
@@ -204,6 +205,7 @@ def _shrunk(call: RowCall, size: int) -> partial[Any]:
 
 def _mean_without_compiles(runs: Iterable[Callable[[], object]], count: int) -> float:
     """Of the first `count` runs that compile nothing: a few may need a kernel that the warm-up missed."""
+    gc.collect()  # Or a full collection that earlier rows have made due would be charged to this one.
     times = []
     for run in runs:
         compiles, microseconds = fl.stats().compiles, wall_microseconds(run, 1, wait=False)

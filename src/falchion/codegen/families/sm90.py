@@ -94,10 +94,11 @@ class Sm90(Kernel):
 
     @classmethod
     def clusters(cls, traits: Traits) -> Sides:
-        """TMA takes twice as long on a row across two cache lines. Sharing both operands then pays."""
+        """TMA takes twice as long on a row across two cache lines. Sharing among four CTAs then pays."""
         rows = (x.k_major if x.k_major.are_readable else x.mn_major for x in traits.operands if x.is_plain)
         straddles = any(x.are_readable and x.alignment < 128 for x in rows)
-        return [(1, 1), (2, 1), (1, 2), *[(2, 2)] * straddles]
+        fours = [(2, 2)] if traits.patches or traits.grouped_axis else [(2, 2), (4, 1), (1, 4)]
+        return [(1, 1), (2, 1), (1, 2), *fours * straddles]
 
     @classmethod
     def _suits_channels(cls, patches: PatchTraits, depth: int) -> bool:
