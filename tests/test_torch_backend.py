@@ -50,6 +50,16 @@ def test_an_epilogue_reaches_through_the_views_of_einsum(product, dynamic):
         assert fused(lambda x, w, b: (product(x, w) + b).relu(), *inputs) == ["matmul fuses add, relu"]
 
 
+def test_a_view_after_bmm_may_have_a_size_that_depends_on_data():
+    def function(a, b, count):
+        rows = count.item()
+        torch._check(rows >= 1)
+        return torch.bmm(a, b).view(1, rows, -1).relu()
+
+    with torch._dynamo.config.patch(capture_scalar_outputs=True):
+        assert fused(function, randn(1, 8, 6), randn(1, 6, 5), torch.tensor(4)) == ["matmul fuses nothing"]
+
+
 def test_short_sequences_are_not_made_a_batch_of_gemms():
     inputs = randn(30, 4, 24), randn(24, 40), randn(30, 4, 40), randn(4, 40)
     assert fused(lambda x, w, r, position: x @ w + r + position, *inputs) == ["matmul fuses add"]

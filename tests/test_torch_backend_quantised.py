@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from backend_helpers import ALWAYS, DEVICES, STRICT, assert_agrees, on_fakes
+from backend_helpers import ALWAYS, DEVICES, STRICT, assert_agrees, fused, on_fakes
 from torch.nn import functional as F
 
 from falchion.core.target import TYPICAL
@@ -39,6 +39,8 @@ TAKEN = {
     "blocks": lambda p: (p.e4m3.float().view(3, 32, 2, 128) * p.blocks[:, None, :, None]).view(N, K).to(HALF),
     "flat groups": lambda p: (p.w.view(-1, 64) * p.groups.view(-1, 1) + p.zeros.view(-1, 1)).view(N, K),
     "nibbles": lambda p: (p.unpacked().to(HALF) - 8) * p.groups.repeat_interleave(64, 1),
+    "cast last": lambda p: p.w * p.blocks.repeat_interleave(32, 0).repeat_interleave(128, 1).to(HALF),
+    "computed": lambda p: p.w * (p.rows * p.zeros[:, :1] / 127),
     "zeros": lambda p: ((p.unpacked().view(N, 4, 64) - p.zeros[..., None]) * p.groups[..., None]).view(N, K),
 }
 LEFT = {
@@ -64,7 +66,7 @@ def compiled_on(weight, parts, backend):
 @pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize("name", TAKEN)
 def test_the_weight_has_eagers_bits(name, device):
-    backend = ALWAYS if device == "cuda" or name == "zeros" else STRICT
+    backend = ALWAYS if device == "cuda" or name in ("zeros", "computed") else STRICT
     assert "dequantises" in compiled_on(TAKEN[name], Parts(device), backend)
 
 
@@ -87,6 +89,23 @@ def test_the_first_operand_and_experts(device):
     assert torch.equal(first, (p.e4m3.to(HALF) * p.rows)[:, p.order[:48]])
     assert torch.equal(grouped, torch.cat([weight[:16, :32], weight[16:48, 64:]]))
     assert ["dequantises" in line for line in report] == [True, True]
+
+
+def test_a_batch_of_weights():
+    def scores(x, keys, scales):
+        return x @ (keys * scales).mT
+
+    p = Parts("cpu")
+    inputs = p.x[:30].view(3, 10, K), p.w.view(3, 32, K), p.rows.view(3, 32, 1)
+    assert fused(scores, *inputs, rtol=0, atol=0) == ["matmul dequantises and fuses nothing"]
+
+
+def test_an_operand_may_come_from_an_operation_that_is_not_pointwise():
+    def scattered(x, rows, updates):
+        return x.index_put([rows], updates) @ x.T
+
+    x, rows = Parts("cpu").x, torch.arange(6).view(2, 3)
+    assert fused(scattered, x, rows, x[-6:].view(2, 3, K) * 2) == ["matmul fuses nothing"]
 
 
 def test_a_weight_that_is_needed_elsewhere_is_stored():

@@ -39,9 +39,11 @@ class Part:
     node: Node
     shape: tuple[int, ...]
     note: Note
+    dtype: torch.dtype | None = None  # If it is cast first.
 
     def reshaped(self) -> Node:
-        return add_call(aten.reshape.default, self.node, self.shape)
+        node = add_call(CAST, self.node, self.dtype) if self.dtype else self.node
+        return add_call(aten.reshape.default, node, self.shape)
 
 
 @dataclass(frozen=True)
@@ -51,6 +53,10 @@ class Quantised:
     steps: list[tuple[Node, Node]]  # In order, each operation and the input that comes from the values.
     factors: dict[Node, dict[Node, Part]]  # Each operation's other inputs: scales and zero points.
 
+    @property
+    def arguments(self) -> list[Node]:
+        return [x for others in self.factors.values() for x in others]
+
     def call_parts(self) -> tuple[Node, dict[str, Node], dict[str, Any]]:
         """The call's operand, and its further arguments and keywords."""
         letter, reads = "ab"[self.side], [(x, y) for x, others in self.factors.items() for y in others]
@@ -58,7 +64,7 @@ class Quantised:
         parts = {name: self.factors[x][y] for (x, y), name in names.items()}
 
         def prologue(result: Any, /, **args: Any) -> Any:
-            """Every value is rounded, so the operand has eager's bits."""
+            """Every value is rounded to its type, as in eager."""
             for node, source in self.steps:
                 values = {x: pointwise.constant(x) for x in node.all_input_nodes}
                 values |= {x: args[names[node, x]] for x in self.factors[node]}
@@ -100,10 +106,12 @@ def _traced_back(node: Any, side: int, gemm: Node) -> Quantised | None:
                 if tuple(order) != swapped(sorted(order)) or _long_axes(_shape(node))[-2:] != shape[-2:]:
                     return None
                 shape, is_transposed = swapped(shape), not is_transposed
-        elif node.target not in _SAME_ORDER:
+        elif node.target not in (*_SAME_ORDER, aten.expand.default):  # `matmul` expands to the same shape.
+            if not _is_supported(node, sources[0], gemm):
+                return None
             others = {x: _factor(x, node, shape, is_transposed) for x in inputs if x not in sources}
             factors[node] = {x: part for x, part in others.items() if part}
-            if len(factors[node]) < len(others) or not _is_supported(node, sources[0], gemm):
+            if len(factors[node]) < len(others):
                 return None
             steps.insert(0, (node, sources[0]))
         node = sources[0]
@@ -159,8 +167,8 @@ def _input_of(node: Any, operation: Any, number: int) -> Any:
 
 
 def _repeated(node: Any, reader: Node) -> tuple[Node, tuple[int, ...]]:
-    """What is broadcast to make an input, and to what shape. Looks through `repeat_interleave`."""
-    source = node
+    """What is broadcast to make an input, and to what shape. Looks through `repeat_interleave` and a cast."""
+    source = node.args[0] if node.target is CAST else node
     while source.target in _SAME_ORDER:
         source = source.args[0]
     if source.target is aten.expand.default and value(node).numel() == value(reader).numel():
@@ -190,4 +198,5 @@ def _factor(node: Node, reader: Node, shape: Sequence[int], is_transposed: bool)
         if block * counts[axis] != shape[axis]:
             return None
         blocks |= {axis - len(shape): block} if block > 1 < counts[axis] else {}
-    return Part(source, tuple(counts), Note(tuple(blocks.values()), tuple(blocks), None, is_transposed))
+    note, dtype = Note(tuple(blocks.values()), tuple(blocks), None, is_transposed), value(node).dtype
+    return Part(source, tuple(counts), note, None if dtype == value(source).dtype else dtype)

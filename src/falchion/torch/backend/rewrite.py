@@ -92,13 +92,14 @@ class FuseEpilogues(CustomGraphPass):
             if reason:
                 _erase_between(previous, gemm.node)
                 return report.left(gemm, reason)
-            if dequantising:
+            if quantised and dequantising:
+                rounding.mark_arguments(quantised.arguments)
                 results = _instead_of(results, dequantising)
             # Whether these pay depends on the number of rows, and so then would the rounding.
             elif not self.options.batch_invariant:
                 region, results = self._extended(region, results)
             outcome, call = report.fusion_of(region), _call_of(results)
-            rounding.mark_arguments(region)
+            rounding.mark_arguments(node for node, _ in region.arguments)
             stored = dict(zip(region.outputs, results, strict=False))
             sums.reconnect(region, results[0], results[len(stored) :])
             _reconnect(region, stored)

@@ -3,6 +3,8 @@
 Rounding costs instructions, so a value stays in f32 if it only leads smoothly to one rounded result.
 """
 
+from collections.abc import Iterable
+
 from torch._inductor import config
 from torch.fx import Graph, Node
 
@@ -28,9 +30,9 @@ def mark_sensitive(graph: Graph) -> None:
             _mark(x, stop_at_stored=True)
 
 
-def mark_arguments(region: Region) -> None:
-    """The epilogue reads them rounded, from memory, so their readers in Inductor's kernels must too."""
-    for node, _ in region.arguments:
+def mark_arguments(arguments: Iterable[Node]) -> None:
+    """Our kernel reads them rounded, from memory, so their readers in Inductor's kernels must too."""
+    for node in arguments:
         _mark(node, stop_at_stored=False)
 
 

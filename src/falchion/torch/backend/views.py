@@ -19,6 +19,7 @@ from falchion.torch.backend.nodes import (
     axis_order,
     example,
     is_dense,
+    is_tensor,
     replace,
     sizes_of,
     value,
@@ -65,7 +66,7 @@ def _long_sizes(chain: list[Any]) -> list[Any]:
 
 def _is_view_of(node: Node, source: Node) -> bool:
     """A reshape of a permuted tensor may be a copy."""
-    return node.target in _VIEWS and get_node_storage(node) == get_node_storage(source)
+    return node.target in _VIEWS and is_tensor(node) and get_node_storage(node) == get_node_storage(source)
 
 
 def _shape(node: Node) -> list[int]:
