@@ -40,7 +40,7 @@ TAKEN = {
     "flat groups": lambda p: (p.w.view(-1, 64) * p.groups.view(-1, 1) + p.zeros.view(-1, 1)).view(N, K),
     "nibbles": lambda p: (p.unpacked().to(HALF) - 8) * p.groups.repeat_interleave(64, 1),
     "cast last": lambda p: p.w * p.blocks.repeat_interleave(32, 0).repeat_interleave(128, 1).to(HALF),
-    "computed": lambda p: p.w * (p.rows * p.zeros[:, :1] / 127),
+    "computed": lambda p: p.w * (p.rows * p.zeros[:, :1] * 3),
     "zeros": lambda p: ((p.unpacked().view(N, 4, 64) - p.zeros[..., None]) * p.groups[..., None]).view(N, K),
 }
 LEFT = {

@@ -198,6 +198,7 @@ class Ranking:
         self._found: list[tuple[Workload, _Table, Array, Array, Estimates]] = []
         for swap, gemm in workloads(lowered, wanted):
             is_large = math.prod(gemm.extents[:3]) > MOST_SPLIT_ACCUMULATORS * lowered.target.sm_count
+            is_large &= not gemm.traits.grouped_axis  # Groups never split K, so one table serves them.
             table = table_for(gemm.traits, lowered.target, family, swap, wanted, is_large)
             self.refusal = self.refusal or table.refusal
             if table.kernels:
