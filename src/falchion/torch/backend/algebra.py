@@ -10,7 +10,7 @@ from torch.fx.experimental.symbolic_shapes import is_concrete_int
 from falchion.torch.backend.gemms import GemmNode, as_gemm
 from falchion.torch.backend.nodes import (
     CAST,
-    HALVES,
+    HALF_FLOATS,
     RESHAPES,
     SINES,
     UNIT_AXES,
@@ -63,7 +63,8 @@ def multiply_outer_products(joint: Graph) -> None:
 def _are_angles(node: Node) -> bool:
     """Any other product may be returned, and Inductor would then make `x * 1` an alias of x."""
     return all(
-        x.target in SINES or ((is_view(x) or x.target in (*_COPIES, aten.cat.default)) and _are_angles(x))
+        x.target in SINES
+        or ((is_view(x) or x.target in (aten.clone.default, aten.cat.default)) and _are_angles(x))
         for x in readers(node)
     )
 
@@ -88,7 +89,7 @@ def _take_operands(node: Node) -> None:
     """
     wide, sides = value(node).dtype, [_stripped(x) for x in node.args]
     types = {value(x).dtype for x, _, _ in sides}
-    is_narrow = wide is torch.float32 and len(types) == 1 and types <= set(HALVES)
+    is_narrow = wide is torch.float32 and len(types) == 1 and types <= set(HALF_FLOATS)
     if not is_narrow:
         kept: list[Any] = [(x, [], 1) for x in node.args]
         sides = [new if _is_only_scaled(*new, wide) else old for new, old in zip(sides, kept, strict=True)]
@@ -119,7 +120,11 @@ def _stripped(node: Any) -> tuple[Any, list[Node], float]:
         else:
             factor *= node.args[1]
         node = node.args[0]
-    if node.target is CAST and value(node).dtype is torch.float32 and value(node.args[0]).dtype in HALVES:
+    if (
+        node.target is CAST
+        and value(node).dtype is torch.float32
+        and value(node.args[0]).dtype in HALF_FLOATS
+    ):
         node = node.args[0]
     return node, views, factor
 

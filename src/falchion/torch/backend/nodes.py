@@ -7,8 +7,8 @@ from torch.fx import Node, map_arg
 from torch.fx.experimental.symbolic_shapes import is_concrete_int
 
 aten = torch.ops.aten
-HALVES = (torch.float16, torch.bfloat16)
-FLOATS = (*HALVES, torch.float32, torch.float64)
+HALF_FLOATS = (torch.float16, torch.bfloat16)
+FLOATS = (*HALF_FLOATS, torch.float32, torch.float64)
 CAST = torch.ops.prims.convert_element_type.default
 RESHAPES = (aten.view.default, aten.reshape.default, aten._unsafe_view.default)
 UNIT_AXES = (aten.squeeze.dim, aten.squeeze.dims, aten.unsqueeze.default)

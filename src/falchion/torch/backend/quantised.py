@@ -15,7 +15,7 @@ from falchion.fusion.recipe import record
 from falchion.torch.backend import pointwise
 from falchion.torch.backend.nodes import (
     CAST,
-    HALVES,
+    HALF_FLOATS,
     RESHAPES,
     UNIT_AXES,
     add_call,
@@ -47,28 +47,35 @@ class Part:
 
 
 @dataclass(frozen=True)
+class Step:
+    node: Node
+    source: Node  # The input that comes from the values.
+    factors: dict[Node, Part]  # The other inputs: scales and zero points.
+
+
+@dataclass(frozen=True)
 class Quantised:
     side: int
     values: Part
-    steps: list[tuple[Node, Node]]  # In order, each operation and the input that comes from the values.
-    factors: dict[Node, dict[Node, Part]]  # Each operation's other inputs: scales and zero points.
+    steps: list[Step]  # From the operand back to the values.
 
     @property
     def arguments(self) -> list[Node]:
-        return [x for others in self.factors.values() for x in others]
+        return [x for step in self.steps for x in step.factors]
 
     def call_parts(self) -> tuple[Node, dict[str, Node], dict[str, Any]]:
         """The call's operand, and its further arguments and keywords."""
-        letter, reads = "ab"[self.side], [(x, y) for x, others in self.factors.items() for y in others]
+        letter = "ab"[self.side]
+        reads = {(step.node, x): part for step in self.steps for x, part in step.factors.items()}
         names = {read: f"w{position}" for position, read in enumerate(reads)}
-        parts = {name: self.factors[x][y] for (x, y), name in names.items()}
+        parts = {names[read]: part for read, part in reads.items()}
 
         def prologue(result: Any, /, **args: Any) -> Any:
             """Every value is rounded to its type, as in eager."""
-            for node, source in self.steps:
-                values = {x: pointwise.constant(x) for x in node.all_input_nodes}
-                values |= {x: args[names[node, x]] for x in self.factors[node]}
-                result = pointwise.evaluate(node, values | {source: result}).astype(value(node).dtype)
+            for step in reversed(self.steps):
+                values = {x: pointwise.constant(x) for x in step.node.all_input_nodes}
+                values |= {x: args[names[step.node, x]] for x in step.factors} | {step.source: result}
+                result = pointwise.evaluate(step.node, values).astype(value(step.node).dtype)
             return result
 
         notes = [(letter, self.values.note), *[(f"args.{name}", x.note) for name, x in parts.items()]]
@@ -78,7 +85,7 @@ class Quantised:
 
 def quantised_operand(region: Region) -> Quantised | None:
     gemm = region.gemm
-    if gemm.geometry or value(gemm.operands[0]).dtype not in HALVES:
+    if gemm.geometry or value(gemm.operands[0]).dtype not in HALF_FLOATS:
         return None
     # The region's view is applied to A, and to a batch of B.
     sides = (1, 0) if not region.view else (1,) if value(gemm.node).ndim == 2 else ()
@@ -91,8 +98,7 @@ def _traced_back(node: Any, side: int, gemm: Node) -> Quantised | None:
         return None
     # Each node's elements, in C order, are those of the operand with this shape, or of its transpose.
     shape, is_transposed = _shape(node), False
-    steps: list[tuple[Node, Node]] = []
-    factors: dict[Node, dict[Node, Part]] = {}
+    steps: list[Step] = []
     while value(node).dtype not in _BYTES:
         inputs = [x for x in node.all_input_nodes if pointwise.constant(x) is None]
         if len(node.users) > 1 or len(steps) == _MOST_OPERATIONS or not all(map(_is_static, inputs)):
@@ -110,13 +116,13 @@ def _traced_back(node: Any, side: int, gemm: Node) -> Quantised | None:
             if not _is_supported(node, sources[0], gemm):
                 return None
             others = {x: _factor(x, node, shape, is_transposed) for x in inputs if x not in sources}
-            factors[node] = {x: part for x, part in others.items() if part}
-            if len(factors[node]) < len(others):
+            factors = {x: part for x, part in others.items() if part}
+            if len(factors) < len(others):
                 return None
-            steps.insert(0, (node, sources[0]))
+            steps.append(Step(node, sources[0], factors))
         node = sources[0]
     values = _stored_values(node, shape, is_transposed)
-    return Quantised(side, values, steps, factors) if values else None
+    return Quantised(side, values, steps) if values else None
 
 
 def _is_static(node: Node) -> bool:

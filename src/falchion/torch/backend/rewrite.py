@@ -81,7 +81,8 @@ class FuseEpilogues(CustomGraphPass):
         region, graph = region_of(gemm, self.options.batch_invariant), gemm.node.graph
         if not region.outputs:
             return report.left(gemm, "nothing reads its result")
-        previous, quantised = gemm.node.prev, quantised_operand(region)
+        previous = gemm.node.prev
+        quantised = None if self.options.batch_invariant else quantised_operand(region)
         with graph.inserting_before(gemm.node):
             try:
                 results = _fused_results(region, self.options)
@@ -111,7 +112,7 @@ class FuseEpilogues(CustomGraphPass):
         self, region: Region, quantised: Quantised | None, results: list[Node]
     ) -> tuple[float, list[Node]]:
         """The microseconds gained by a call that dequantises an operand, and its results, if it gains any."""
-        if self.options.batch_invariant or not quantised:
+        if not quantised:
             return 0, []
         previous = region.gemm.node.prev
         moved = bytes_of(quantised.values.node) + bytes_of(region.gemm.operands[quantised.side])
