@@ -227,7 +227,7 @@ def test_the_graph_passes(pattern, seed):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize("seed", [0, 1, 2, 7])  # Only with 7 does `dequantised` reach the prologue.
 @pytest.mark.parametrize("pattern", PATTERNS)
 def test_the_whole_backend(pattern, seed):
     check(pattern, seed, "cuda", ALWAYS)
