@@ -25,7 +25,8 @@ FL_DEVICE void finish_cut_tiles(const Params& p) {
   Epilogue<Fusion, 1, 0, Columns> epilogue(hw::shared_base(), row, column);
   if (warp == 0) epilogue.prepare(p, work);
 
-  constexpr int at_once = 8;
+  // Stream-K cuts a tile into few shares, and fewer registers let more of its many CTAs run at once.
+  constexpr int at_once = Config::has_whole_tiles ? 8 : 16;
   const u32 exchange = hw::shared_base() + Config::staging_bytes;
   FL_NO_UNROLL
   for (int right = 0; right < Columns; right += Config::chunk_columns) {
