@@ -116,7 +116,7 @@ def test_few_tiles_still_fill_the_gpu(sizes):
 def test_clusters_of_four_are_offered_where_rows_cross_cache_lines(k, expected):
     a, b = Layout.dense(F16, (992, k)), Layout.dense(F16, (k, 576))
     found = tuner.candidates(lower(fl.explain(fl.matmul, a, b, device="cpu").problem, HOPPER))
-    assert {x.cluster for x in found if x.cluster[0] * x.cluster[1] > 2} == expected
+    assert {x.cluster for x in found if x.cluster[0] * x.cluster[1] > 2 and x.split_k == 1} == expected
 
 
 def clusters_that_fit(launch, target):

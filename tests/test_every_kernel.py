@@ -68,6 +68,14 @@ def test_swapped_product(fields, split, rng):
     check_product(DEVICE, a, b, np.float16, config=fl.Config(**fields | {"swap": True}, **split))
 
 
+@pytest.mark.parametrize("cluster", [(2, 2), (4, 2)], ids=str)
+def test_many_slices_in_large_clusters(cluster, rng):
+    config = fl.Config(family="sm90", tile=(64, 64, 64), cluster=cluster, split_k=17)
+    runnable(config, DEVICE)
+    a, b = random_array(rng, (200, 2176), np.float16), random_array(rng, (2176, 72), np.float16)
+    check_product(DEVICE, a, b, np.float16, config=config)
+
+
 @pytest.mark.parametrize("split_k", [1, 2])
 def test_halves_and_a_short_reduction(fields, split_k, rng):
     def epilogue(accum, bias):

@@ -1,4 +1,4 @@
-"""Split-K in one launch, through a cluster's shared memory, gives the reduction kernel's bits."""
+"""Split-K on Hopper: in one launch through a cluster's shared memory, or with a reduction kernel."""
 
 import numpy as np
 import pytest
@@ -7,10 +7,12 @@ from helpers import BF16, E4M3, Strided, assert_product, check_product, program_
 from prologue_helpers import quantised, times
 
 import falchion as fl
+from falchion import tuner
 from falchion.arrays import Layout
 from falchion.core import dtypes
 from falchion.core.target import TYPICAL
 from falchion.devices import get_target
+from falchion.lowering import lower
 
 IN_CLUSTER = {"family": "sm90", "cluster": (1, 1), "schedule": "cooperative"}
 
@@ -109,3 +111,37 @@ def test_only_clusters_that_all_run_at_once_replace_the_workspace(slices, most_t
         program = program_for(fl.explain(fl.matmul, a, b, device="cpu").problem, TYPICAL[90], config)
         found = program.launches[0].cluster, len(program.launches), program.workspace_bytes > 0
         assert found == ((slices, 1, False) if tiles == most_tiles else (1, 2, True))
+
+
+@pytest.mark.parametrize(("cluster", "slices"), [((2, 2), 16), ((4, 2), 17), ((2, 2), 33)], ids=str)
+def test_the_reduction_kernel_adds_many_slices_of_large_clusters(hopper, cluster, slices):
+    """It loads 16 slices at a time. Some of each cluster's tiles are outside the result."""
+    rng, k = np.random.default_rng(slices), 64 * slices - 24
+    a, b = random_array(rng, (k, 136), BF16).T, random_array(rng, (k, 40), BF16)
+    config = fl.Config(family="sm90", tile=(64, 64, 64), cluster=cluster, swap=False, split_k=slices)
+    assert [name for name, _ in launches(fl.matmul, a, b, config=config, device=hopper)] == ["sm90", "finish"]
+    check_product(hopper, a, b, np.float32, config=config)
+
+
+def weight_gradient_configs(m, n, k, **wanted):
+    a, b = Layout(dtypes.BF16, (m, k), (2, 2 * m)), Layout.dense(dtypes.BF16, (k, n))
+    lowered = lower(fl.explain(fl.matmul, a, b, device="cpu").problem, TYPICAL[90])
+    return tuner.candidates(lowered, fl.Config(family="sm90", **wanted))
+
+
+@pytest.mark.parametrize("shape", [(256, 256, 51200), (384, 256, 16384), (512, 128, 40000)], ids=str)
+def test_a_small_result_with_a_long_k_is_split_among_large_clusters(shape):
+    configs = weight_gradient_configs(*shape)
+    best = configs[0]
+    assert best.cluster in ((2, 2), (4, 2)) and best.split_k > 1
+    assert len(set(configs)) == len(configs)
+    for field in ("cluster", "tile", "schedule"):
+        assert best in weight_gradient_configs(*shape, **{field: getattr(best, field)})
+
+
+@pytest.mark.parametrize(
+    "wanted", [{"split_k": 1}, {"split_k": 5}, {"stream_k": True}, {"cluster": (1, 1)}], ids=str
+)
+def test_large_clusters_leave_a_given_field_alone(wanted):
+    for config in weight_gradient_configs(256, 256, 32768, **wanted):
+        assert wanted.items() <= config.given().items()

@@ -176,6 +176,11 @@ class Kernel(ABC):
         return [(1, 1)]
 
     @classmethod
+    def split_clusters(cls, traits: Traits, tile: Tile) -> Sides:
+        """Further clusters for a cooperative tile, which are worth ranking only with split-K."""
+        return []
+
+    @classmethod
     def step_depth(cls, traits: Traits, target: Target, step_bytes: int = STEP_BYTES) -> int:
         """A K step holds one tap's channels at most, so few channels call for a shorter one."""
         size = cls.multiplied_types(traits, target)[0].size

@@ -37,8 +37,9 @@ FEWEST_STEPS = 4
 FEWEST_IDLE = 0.08
 # Any other kernel must be predicted to beat a family's preferred ones by this much.
 PREFERENCE = 1.04
-# In a persistent kernel, a tile of fewer elements does not pay for a reduction kernel. In a convolution or a
-# grouped GEMM it does not pay for a cluster of four either; in a matmul, one of half as many does.
+# Outside `split_clusters`, a persistent kernel's tile of fewer elements does not pay for a reduction kernel.
+# In a convolution or a grouped GEMM it does not pay for a cluster of four either; in a matmul, one of half as
+# many does.
 SMALL_TILE = 128 * 64
 # With more rows than this, a matmul has enough tiles of either orientation.
 MOST_SWAPPED_ROWS = 512
@@ -77,24 +78,23 @@ class _Table:
     def __init__(
         self, traits: Traits, target: Target, family: str, swap: bool, wanted: Config, is_large: bool
     ) -> None:
-        self.kernels: list[Kernel] = []
         self.refusal: ConfigError | None = None
         kind = FAMILIES[family]
-        rows: dict[Kernel, dict[str, float]] = {}
-        for config in _configs(kind, traits, target, swap, wanted):
+        found: dict[Config, tuple[Kernel, Kernel]] = {}  # Each kernel, and the one that it was split from.
+        for config in _configs(kind, traits, target, swap, wanted, is_large):
             try:
                 whole = kind(traits, config, target)
                 variants = [whole, *(kind(traits, x, target) for x in _splits(whole, wanted, is_large))]
             except ConfigError as refusal:
                 self.refusal = self.refusal or refusal
             else:
-                self.kernels += variants
-                rows |= {kernel: _conditions(kernel, whole, wanted) for kernel in variants}
+                found |= {kernel.config: (kernel, whole) for kernel in variants}
+        self.kernels = [kernel for kernel, _ in found.values()]
         if is_invariant(wanted):
             self.kernels = list(rounding_alike(self.kernels))
         if self.kernels:
             self._model = CostModel(self.kernels)
-            self._conditions = columns([rows[kernel] for kernel in self.kernels])
+            self._conditions = columns([_conditions(*found[x.config], wanted) for x in self.kernels])
 
     def ranks(self, gemm: Workload) -> tuple[Array, Array, Estimates]:
         """Also each one's split-K. A split that would put no idle SM to work has an infinite rank."""
@@ -123,8 +123,9 @@ table_for = lru_cache(maxsize=512)(_Table)
 
 
 def _conditions(kernel: Kernel, whole: Kernel, wanted: Config) -> dict[str, float]:
-    """What decides whether a kernel is worth ranking. `whole` is its variant with whole tiles."""
+    """What decides whether a kernel is worth ranking. `whole` is its variant with whole tiles, or itself."""
     is_chosen = kernel.cluster_size > 1 and not wanted.cluster  # A cluster's second CTA needs a tile.
+    split_k = kernel.config.split_k or 1
     return {
         "needs_m": (kernel.cluster[0] - 1) * kernel.tile[0] if is_chosen else -1,
         "needs_n": (kernel.cluster[1] - 1) * kernel.tile[1] if is_chosen else -1,
@@ -132,7 +133,7 @@ def _conditions(kernel: Kernel, whole: Kernel, wanted: Config) -> dict[str, floa
         "fewest_steps": FEWEST_STEPS // (2 if kernel.step_bytes[1] > STEP_BYTES else 1),
         "split_k": wanted.split_k or 1,
         "bias": 1 / PREFERENCE if _is_preferred(kernel) else 1,
-        "split_k_variant": 0 if kernel.config.split_k == whole.config.split_k else kernel.config.split_k or 0,
+        "split_k_variant": 0 if wanted.split_k or split_k == 1 else split_k,
         "adds_stream_k": kernel.config.stream_k != whole.config.stream_k,
     }
 
@@ -147,30 +148,37 @@ def _is_preferred(kernel: Kernel) -> bool:
 
 
 def _configs(
-    kind: type[Kernel], traits: Traits, target: Target, swap: bool, wanted: Config
+    kind: type[Kernel], traits: Traits, target: Target, swap: bool, wanted: Config, is_large: bool
 ) -> Iterator[Config]:
     # A list's CTAs mostly have one tile each, which would leave a ping-pong consumer or a cluster idle.
     count = 1 if traits.listed else None
     base = replace(wanted, family=kind.family, swap=swap)
     base = replace(base, split_k=wanted.split_k or 1, stream_k=bool(wanted.stream_k))
     small = SMALL_TILE if traits.patches or traits.grouped_axis else SMALL_TILE // 2
+    may_split = wanted.split_k is None and not (wanted.stream_k or is_large)
     for schedule in _or(wanted.schedule, list(kind.TILES)[:count]):
         for tile in _or(wanted.tile, kind.tiles(traits, target, schedule)):
-            for cluster in _or(wanted.cluster, kind.clusters(traits)[:count]):
-                is_minor = schedule == "pingpong" or math.prod(tile[:2]) < small
+            is_minor = schedule == "pingpong" or math.prod(tile[:2]) < small
+            usual = [x for x in kind.clusters(traits)[:count] if math.prod(x) <= 2 or not is_minor]
+            choices = [(cluster, base.split_k) for cluster in _or(wanted.cluster, usual)]
+            if may_split and schedule == "cooperative":
+                choices += [
+                    (x, FILLING) for x in kind.split_clusters(traits, tile) if wanted.cluster in (None, x)
+                ]
+            for cluster, split_k in choices:
                 is_wasted = any(
                     x.gathers_k is not None and cluster[1 - i] > 1 for i, x in enumerate(traits.operands)
                 )
-                if (is_wasted or (math.prod(cluster) > 2 and is_minor)) and not wanted.cluster:
+                if is_wasted and not wanted.cluster:
                     continue  # What is gathered cannot be multicast.
                 band = wanted.band or max(1, BAND_ROWS // (tile[0] * cluster[0]))
-                yield replace(base, tile=tile, cluster=cluster, schedule=schedule, band=band)
+                yield replace(base, tile=tile, cluster=cluster, schedule=schedule, split_k=split_k, band=band)
 
 
 def _splits(whole: Kernel, wanted: Config, is_large: bool) -> Iterator[Config]:
     if whole.has_split_tiles or whole.traits.grouped_axis or whole.traits.listed:
         return
-    if max(whole.cluster) > 2 and not wanted.cluster:  # Splitting K as well gained nothing.
+    if max(whole.cluster) > 2 and not wanted.cluster:  # Only `split_clusters` gain from split-K too.
         return
     area = math.prod(whole.tile[:2]) if whole.is_persistent and not wanted.tile else math.inf
     # Split-K leaves a CTA one tile, so a ping-pong consumer would idle.

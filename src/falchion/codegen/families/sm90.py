@@ -17,6 +17,7 @@ from falchion.codegen.kernel import (
     Sides,
     Threads,
     Tile,
+    can_transform,
     require,
 )
 from falchion.codegen.operands import Placement, matrix_members, place_in_order
@@ -95,10 +96,17 @@ class Sm90(Kernel):
     @classmethod
     def clusters(cls, traits: Traits) -> Sides:
         """TMA takes twice as long on a row across two cache lines. Sharing among four CTAs then pays."""
-        rows = (x.k_major if x.k_major.are_readable else x.mn_major for x in traits.operands if x.is_plain)
-        straddles = any(x.are_readable and x.alignment < 128 for x in rows)
         fours = [(2, 2)] if traits.patches or traits.grouped_axis else [(2, 2), (4, 1), (1, 4)]
-        return [(1, 1), (2, 1), (1, 2), *fours * straddles]
+        return [(1, 1), (2, 1), (1, 2), *fours * _straddles_lines(traits)]
+
+    @classmethod
+    def split_clusters(cls, traits: Traits, tile: Tile) -> Sides:
+        """Small tiles store fewer partial results, and a cluster of them loads no more than a large one."""
+        is_matmul = traits.depth and not (traits.patches or traits.grouped_axis or traits.listed)
+        if not is_matmul or can_transform(traits) or tile[:2] not in sm90_tiles.SPLIT_TILES:
+            return []
+        # The cost model overrates clusters of 8 where rows cross cache lines.
+        return [(2, 2)] if _straddles_lines(traits) else [(2, 2), (4, 2)]
 
     @classmethod
     def _suits_channels(cls, patches: PatchTraits, depth: int) -> bool:
@@ -452,6 +460,11 @@ class Sm90(Kernel):
         m, n, k = self.tile
         transposed = m * self.a.is_transposed + n * self.b.is_transposed  # Each is read and written.
         return (m // 64 * (64 + n) + 2 * transposed) * k * self.a.dtype.size
+
+
+def _straddles_lines(traits: Traits) -> bool:
+    rows = (x.k_major if x.k_major.are_readable else x.mn_major for x in traits.operands if x.is_plain)
+    return any(x.are_readable and x.alignment < 128 for x in rows)
 
 
 def _beyond_im2col(patches: PatchTraits, dtype: DType) -> str | None:

@@ -25,6 +25,8 @@ FILLING_TILES = [
     (128, 224), (128, 176), (128, 160), (128, 144), (128, 112), (128, 80), (192, 128), (192, 96), (192, 64),
     (64, 192), (64, 160), (64, 96), (64, 48),
 ]  # fmt: skip
+# For a small result with a long K, in clusters of 4 and 8.
+SPLIT_TILES = {(128, 128), (128, 96), (128, 64), (64, 192), (64, 128), (64, 96), (64, 64)}
 # These (tile, cluster, schedule, swap) suit every M of a matmul. They go with the cost model's constants:
 # after a fit, a test counts the kernels that a changing M needs.
 PREFERRED = {
