@@ -115,7 +115,7 @@ def test_only_clusters_that_all_run_at_once_replace_the_workspace(slices, most_t
 
 @pytest.mark.parametrize(("cluster", "slices"), [((2, 2), 16), ((4, 2), 17), ((2, 2), 33)], ids=str)
 def test_the_reduction_kernel_adds_many_slices_of_large_clusters(hopper, cluster, slices):
-    """It loads 16 slices at a time. Some of each cluster's tiles are outside the result."""
+    """It loads 16 slices of a small tile at a time. Some of each cluster's tiles are outside the result."""
     rng, k = np.random.default_rng(slices), 64 * slices - 24
     a, b = random_array(rng, (k, 136), BF16).T, random_array(rng, (k, 40), BF16)
     config = fl.Config(family="sm90", tile=(64, 64, 64), cluster=cluster, swap=False, split_k=slices)
@@ -135,7 +135,7 @@ def test_a_small_result_with_a_long_k_is_split_among_large_clusters(shape):
     best = configs[0]
     assert best.cluster in ((2, 2), (4, 2)) and best.split_k > 1
     assert len(set(configs)) == len(configs)
-    for field in ("cluster", "tile", "schedule"):
+    for field in ("cluster", "tile", "schedule", "split_k"):
         assert best in weight_gradient_configs(*shape, **{field: getattr(best, field)})
 
 

@@ -123,7 +123,7 @@ table_for = lru_cache(maxsize=512)(_Table)
 
 
 def _conditions(kernel: Kernel, whole: Kernel, wanted: Config) -> dict[str, float]:
-    """What decides whether a kernel is worth ranking. `whole` is its variant with whole tiles, or itself."""
+    """What decides whether a kernel is worth ranking. `whole` is the kernel that `_splits` was given."""
     is_chosen = kernel.cluster_size > 1 and not wanted.cluster  # A cluster's second CTA needs a tile.
     split_k = kernel.config.split_k or 1
     return {
@@ -155,16 +155,15 @@ def _configs(
     base = replace(wanted, family=kind.family, swap=swap)
     base = replace(base, split_k=wanted.split_k or 1, stream_k=bool(wanted.stream_k))
     small = SMALL_TILE if traits.patches or traits.grouped_axis else SMALL_TILE // 2
-    may_split = wanted.split_k is None and not (wanted.stream_k or is_large)
+    may_split = wanted.split_k != 1 and not (wanted.stream_k or is_large)
     for schedule in _or(wanted.schedule, list(kind.TILES)[:count]):
         for tile in _or(wanted.tile, kind.tiles(traits, target, schedule)):
             is_minor = schedule == "pingpong" or math.prod(tile[:2]) < small
             usual = [x for x in kind.clusters(traits)[:count] if math.prod(x) <= 2 or not is_minor]
             choices = [(cluster, base.split_k) for cluster in _or(wanted.cluster, usual)]
             if may_split and schedule == "cooperative":
-                choices += [
-                    (x, FILLING) for x in kind.split_clusters(traits, tile) if wanted.cluster in (None, x)
-                ]
+                large = [x for x in kind.split_clusters(traits, tile) if wanted.cluster in (None, x)]
+                choices += [(cluster, wanted.split_k or FILLING) for cluster in large]
             for cluster, split_k in choices:
                 is_wasted = any(
                     x.gathers_k is not None and cluster[1 - i] > 1 for i, x in enumerate(traits.operands)
@@ -178,7 +177,7 @@ def _configs(
 def _splits(whole: Kernel, wanted: Config, is_large: bool) -> Iterator[Config]:
     if whole.has_split_tiles or whole.traits.grouped_axis or whole.traits.listed:
         return
-    if max(whole.cluster) > 2 and not wanted.cluster:  # Only `split_clusters` gain from split-K too.
+    if max(whole.cluster) > 2 and not wanted.cluster:  # These gain nothing from split-K.
         return
     area = math.prod(whole.tile[:2]) if whole.is_persistent and not wanted.tile else math.inf
     # Split-K leaves a CTA one tile, so a ping-pong consumer would idle.

@@ -25,8 +25,9 @@ FL_DEVICE void finish_cut_tiles(const Params& p) {
   Epilogue<Fusion, 1, 0, Columns> epilogue(hw::shared_base(), row, column);
   if (warp == 0) epilogue.prepare(p, work);
 
-  // Stream-K cuts a tile into few shares, and fewer registers let more of its many CTAs run at once.
-  constexpr int at_once = Config::has_whole_tiles ? 8 : 16;
+  // More loads in flight cost registers. Only split-K's small tiles make so few CTAs that all still fit.
+  constexpr bool has_few_ctas = !Config::has_whole_tiles && Config::tile_m * Config::tile_n <= 64 * 128;
+  constexpr int at_once = has_few_ctas && size_of<Config::Sum> <= 4 ? 16 : 8;
   const u32 exchange = hw::shared_base() + Config::staging_bytes;
   FL_NO_UNROLL
   for (int right = 0; right < Columns; right += Config::chunk_columns) {
