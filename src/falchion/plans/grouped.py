@@ -13,7 +13,6 @@ from falchion.plans.linear_combination import LinearCombination, read_number
 from falchion.plans.operation import RunResult
 from falchion.plans.plan import Alignments
 from falchion.plans.runner import FunctionCall, Inputs, Runner
-from falchion.tuner.trials import Tuning
 
 
 class _ListRunner(Runner):
@@ -111,18 +110,3 @@ class GroupedGemm(Gemm):
             if source := ops.explain(function, *operands, **keywords).source:
                 return source
         return self.construct().emit()
-
-    def tune(  # type: ignore[override]
-        self,
-        A: Any,
-        B: Any,
-        C: Any = None,
-        D: Any = None,
-        alpha: float | None = None,
-        beta: float | None = None,
-        *,
-        visitor_args: Any = None,
-        **how: Any,
-    ) -> Tuning:
-        """Tunes what `run` would do, and writes no array. `how` is the options of `falchion.tune`."""
-        return self._tune(self._current(), (A, B, C, D, alpha, beta, visitor_args), how)
