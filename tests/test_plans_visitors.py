@@ -247,7 +247,8 @@ def test_the_last_epilogue_that_is_set_counts():
         plan.epilogue_visitor = scaled
 
 
-def test_names_need_no_source_and_leave_a_debugger_in_place():
+@pytest.mark.parametrize("installs_itself", [False, True], ids=["pdb", "coverage"])
+def test_names_need_no_source_and_leave_a_debugger_in_place(installs_itself):
     scope = {}
     exec("def typed(accum, gain=2):\n  y = accum * gain\n  x = accum\n  return y, x", scope)
 
@@ -257,7 +258,8 @@ def test_names_need_no_source_and_leave_a_debugger_in_place():
         return x and y
 
     def debugger(frame, event, argument):
-        return None
+        if installs_itself:
+            sys.settrace(debugger)
 
     examples, previous = {"accum": fake(M, N), "x": fake(M, N), "y": fake(M, N)}, sys.gettrace()
     sys.settrace(debugger)

@@ -234,10 +234,11 @@ def _call_keeping_locals(fn: Function, call: Function) -> tuple[Any, dict[str, A
     debugger = sys.gettrace()
 
     def catch(frame: FrameType, event: Any, argument: Any) -> Any:
+        local = debugger(frame, event, argument) if debugger else None
         if code is None or frame.f_code is code:
             frames.append(frame)
-            sys.settrace(debugger)
-        return debugger(frame, event, argument) if debugger else None
+        sys.settrace(debugger if frames else catch)  # coverage.py's tracer installs itself when it is called.
+        return local
 
     sys.settrace(catch)
     try:
