@@ -59,7 +59,7 @@ class Buffer:
             self.address = self.pool.allocate(self.bytes.size, 0)
 
     def __del__(self):
-        if self.gpu is not None:
+        if hasattr(self, "address"):  # After a kernel's fault, the allocation fails.
             self.pool.free(self.address)
 
     def view(self, dtype, shape, strides=None, offset=0):
