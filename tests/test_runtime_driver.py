@@ -391,6 +391,7 @@ def a_new_size_only_encodes_its_maps_and_launches(driver):
     fl.matmul(a, b, out=out, config=config)
     program = fl.explain(fl.matmul, place(A[:128], "cuda"), b, config=config).program
     driver.thread.contexts, nvrtc.loadable_cubin = [CONTEXT], None
+    get_context(0)._waiter.shutdown()  # It calls the driver too, for the first call's borrowed arrays.
     driver.calls.clear()
     device.load(program)([a.address, b.address, out.address, 0], [], 0)
     assert set(driver.calls) == {"cuCtxGetCurrent", "cuTensorMapEncodeTiled", "cuLaunchKernelEx"}
