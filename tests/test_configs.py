@@ -112,11 +112,15 @@ def test_few_tiles_still_fill_the_gpu(sizes):
     assert launch.blocks >= 64
 
 
-@pytest.mark.parametrize(("k", "expected"), [(3880, {(2, 2), (4, 1), (1, 4)}), (3904, set())])
-def test_clusters_of_four_are_offered_where_rows_cross_cache_lines(k, expected):
+@pytest.mark.parametrize(
+    ("k", "whole", "split"), [(3880, {(2, 2), (4, 1), (1, 4)}, {(2, 2)}), (3904, set(), {(2, 2), (4, 2)})]
+)
+def test_large_clusters_depend_on_whether_rows_cross_cache_lines(k, whole, split):
     a, b = Layout.dense(F16, (992, k)), Layout.dense(F16, (k, 576))
     found = tuner.candidates(lower(fl.explain(fl.matmul, a, b, device="cpu").problem, HOPPER))
-    assert {x.cluster for x in found if x.cluster[0] * x.cluster[1] > 2 and x.split_k == 1} == expected
+    large = [x for x in found if x.cluster[0] * x.cluster[1] > 2]
+    assert {x.cluster for x in large if x.split_k == 1} == whole
+    assert {x.cluster for x in large if x.split_k > 1} == split
 
 
 def clusters_that_fit(launch, target):
