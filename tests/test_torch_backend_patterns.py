@@ -254,6 +254,20 @@ def test_returned_logits_get_no_gradient_of_zeros_and_any_size_of_logit_is_right
     assert compiled(x, w, best)[0].item() == pytest.approx(math.log(2))
 
 
+@pytest.mark.parametrize("returned", [lambda x: x, lambda x: x.float(), lambda x: x.float().contiguous()])
+def test_a_loss_is_joined_if_a_copy_of_the_logits_is_returned(returned):
+    def head(x, w, target):
+        logits = F.linear(x, w).contiguous()
+        return F.cross_entropy(logits.view(-1, 24).float(), target), returned(logits)
+
+    x, w = ((torch.randn(shape) / 2).bfloat16().requires_grad_() for shape in ((3, 4, 16), (24, 16)))
+    with fusion_report() as report:
+        assert_agrees(
+            torch.compile(head, backend=strict), head, x, w, torch.arange(12), rtol=2**-6, atol=0.05
+        )
+    assert "cross_entropy" in report[0]
+
+
 @pytest.mark.parametrize(
     "change",
     [

@@ -194,8 +194,9 @@ def _has_plain_tensors(chain: list[Node], target: Node) -> bool:
 
 
 def _forms(logits: Node) -> list[Node]:
-    """The logits, and their copies in f32, as mixed precision returns them."""
-    return [logits, *[x for x in logits.users if x.op == "call_method" and x.target == "float"]]
+    """The logits, and the copies that a model may return: contiguous, or in f32 under mixed precision."""
+    copies = [x for x in logits.users if x.op == "call_method" and x.target in ("float", "contiguous")]
+    return [logits, *[form for x in copies for form in _forms(x)]]
 
 
 def _slices_rows(node: Node) -> bool:
