@@ -194,6 +194,29 @@ def test_an_unaligned_gradient_is_copied_once(where):
     assert launches[2] == launches[0] + launches[1] - 1
 
 
+@pytest.mark.parametrize("activation", [None, "tanh"])
+def test_repeated_backward_passes_read_each_tensor_anew(activation, where):
+    """In the first, one tensor has every role. Later ones have other addresses, strides and alignments."""
+    make = partial(tensors, dtype=torch.bfloat16, device=where)
+    (same,) = make((16, 16))
+    torch.autograd.grad(fl.torch.linear(same, same, None, activation), same, same.detach())
+    for view in [lambda x: x[:16], lambda x: x[:16].T, lambda x: x.flatten()[1:257].view(16, 16)] * 2:
+        (x,), (w1, w2, b) = make((17, 16)), make((16, 16), (16, 16), (16,))
+        x = view(x.detach() / 4).requires_grad_()
+        check(fl.torch.linear, linear, [x, w1], 2**-6, activation=activation)
+        check(fl.torch.mlp, mlp, [x, w1, b, w2, None], 2**-6, activation=activation)
+
+
+def test_a_repeated_backward_pass_heeds_a_change_of_device(monkeypatch):
+    launches = []
+    for device in ["cpu", "cpu", "emulator", "emulator", "cpu"]:
+        monkeypatch.setenv("FALCHION_DEVICE", device)
+        before = fl.stats().launches
+        check(fl.torch.linear, linear, tensors((24, 16), (8, 16), dtype=torch.bfloat16), 2**-8)
+        launches.append(fl.stats().launches - before)
+    assert launches == [0, 0, 4, 4, 0]
+
+
 OPERATORS = {
     "matmul": lambda: tensors((2, 3, 5), (5, 4)),
     "grouped_matmul": lambda: [*tensors((11, 5), (3, 5, 4)), torch.tensor(ENDS)],

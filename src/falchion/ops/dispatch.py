@@ -5,6 +5,7 @@ import os
 import threading
 from collections.abc import Callable, Sequence
 from itertools import compress
+from operator import itemgetter
 from typing import Any
 
 from falchion import devices
@@ -104,6 +105,19 @@ class Call:
                 self.memory.free(workspace, stream)
 
 
+class JointCall(Call):
+    """Calls on one GPU that run in turn, each on some of the arrays. It is only ever queued."""
+
+    def __init__(self, calls: Sequence[Call], positions: Sequence[Sequence[int]]) -> None:
+        self.gpu, self.current_stream = calls[0].gpu, calls[0].current_stream
+        self.weight = sum(call.weight for call in calls)
+        self._parts = [(call.queue, itemgetter(*own)) for call, own in zip(calls, positions, strict=True)]
+
+    def queue(self, arrays: list[Any], pointers: list[int], scalars: Sequence[Any], stream: int) -> None:
+        for queue, select in self._parts:
+            queue(arrays, [*select(pointers)], scalars, stream)
+
+
 def prepared_call(signature: tuple[Any, ...], epilogue: Any) -> Call:
     try:
         return _calls[signature]
@@ -126,6 +140,13 @@ def _prepare(signature: tuple[Any, ...], epilogue: Any) -> Call:
 
 
 find_call = _calls.get  # By a signature, or by an alias that `launch` was given.
+
+
+def join_calls(key: object, aliases: Sequence[object], positions: Sequence[Sequence[int]]) -> None:
+    """Keeps the calls with these aliases as one, if all are still kept."""
+    with _calls_lock:
+        if all(alias in _calls for alias in aliases):
+            _keep(key, JointCall([_calls[alias] for alias in aliases], positions))
 
 
 def _keep(key: object, call: Call) -> None:

@@ -1,5 +1,6 @@
 """The operators `linear` and `mlp`, with their gradients."""
 
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -13,7 +14,7 @@ from falchion.torch.fake import Invocation
 from falchion.torch.gradients import activation_backward, before_activation, check_first_order, kept
 from falchion.torch.realign import realigned
 from falchion.torch.registry import Shortcut, is_watched
-from falchion.torch.sites import CallSite
+from falchion.torch.sites import CallSite, JointSite
 
 
 @CallSite
@@ -36,6 +37,17 @@ def _weight_gradient(dz: Tensor, x: Tensor) -> Invocation:
     return Invocation("matmul", as_matrix(dz).t(), as_matrix(x))
 
 
+@JointSite
+def _operand_gradients(dz: Tensor, x: Any, weight: Any, slope: Any, with_sum: bool) -> Iterator[Any]:
+    if x is not None and weight is not None and type(dz) is Tensor:
+        if dz.shape[-1] * dz.itemsize % VECTOR_BYTES or not dz.is_contiguous():
+            dz = realigned(as_matrix(dz))
+    if weight is not None:
+        yield _input_gradient, (dz, weight, slope), with_sum
+    if x is not None:
+        yield _weight_gradient, (dz, x)
+
+
 def _forward(
     x: Tensor, weight: Tensor, bias: Any, with_slope: bool, activation: str | None
 ) -> tuple[Any, Any]:
@@ -48,17 +60,11 @@ def _backward(dz: Tensor, x: Any, weight: Any, slope: Any, with_sum: bool) -> tu
 
     If x came from an activation with this slope, dx goes on through it, and is summed for its bias.
     """
-    dx, dweight, dx_sum, shape = None, None, None, dz.shape
-    if x is not None and weight is not None and type(dz) is Tensor:
-        if shape[-1] * dz.itemsize % VECTOR_BYTES or not dz.is_contiguous():
-            dz = realigned(as_matrix(dz))
-    if weight is not None:
-        results = _input_gradient((dz, weight, slope), with_sum)
-        dx = results[0] if len(shape) == 2 else results[0].view(*shape[:-1], weight.shape[1])
-        dx_sum = results[1] if with_sum else None
-    if x is not None:
-        (dweight,) = _weight_gradient((dz, x))
-    return dx, dweight, dx_sum
+    results = _operand_gradients((dz, x, weight, slope), with_sum)
+    dx = None if weight is None else results[0]
+    if dx is not None and dz.ndim != 2:
+        dx = dx.view(*dz.shape[:-1], weight.shape[1])
+    return dx, None if x is None else results[-1], results[1] if with_sum and dx is not None else None
 
 
 LINEAR_FORWARD = Shortcut(

@@ -1,7 +1,7 @@
 """Where the operators call Falchion: on real tensors to compute, on fake ones to describe."""
 
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import torch
@@ -14,7 +14,7 @@ from falchion.devices.cuda.context import LEGACY_STREAM
 from falchion.fusion.dynamo import untraced
 from falchion.ops.arguments import read_arguments
 from falchion.ops.definitions import DEFINITIONS
-from falchion.ops.dispatch import find_call, launch
+from falchion.ops.dispatch import find_call, join_calls, launch
 from falchion.torch.fake import Invocation, fake_results
 
 _read = reader_for(torch.Tensor)
@@ -38,7 +38,7 @@ class CallSite:
             return results
         first = tensors[0]
         if type(first) is FakeTensor:
-            return fake_results(self._described(tensors, constants, scalars))
+            return self.prepare(None, [], tensors, constants, scalars)
         setting = None if first.is_cuda and first.itemsize != 4 else self.setting(first)
         key, pointers, previous = [self, constants, setting], [], None
         try:
@@ -70,10 +70,10 @@ class CallSite:
         return self.describe(*tensors, *constants, **({"scalars": scalars} if scalars else {}))
 
     def prepare(
-        self, key: object, pointers: list[int], tensors: Sequence[Any], constants: Any, scalars: Sequence[Any]
+        self, key: Any, pointers: list[int], tensors: Sequence[Any], constants: Any, scalars: Sequence[Any]
     ) -> list[Any]:
         """Makes the call the long way, and keeps it under `key` unless it reads a copy of a tensor."""
-        if tensors[0].is_meta:
+        if is_fake(tensors[0]):
             return fake_results(self._described(tensors, constants, scalars))
         if any(map(is_lazy, tensors)):
             key, tensors = None, [x.clone() if is_lazy(x) else x for x in tensors]
@@ -86,6 +86,31 @@ class CallSite:
         alias = key if is_in_place else None
         results = launch(given.signature, given.functions, given.arrays, *given[2:6], alias)
         return list(results) if isinstance(results, tuple) else [results]
+
+
+class JointSite(CallSite):
+    """Runs other sites in turn and chains their results, for one reading of the tensors and one look-up.
+
+    `parts(*tensors, *constants)` yields each site, its tensors and its constants. It is skipped once a layout
+    has been seen, unless it passes on a tensor that it was not given. No part may be `like_cudnn`.
+    """
+
+    def __init__(self, parts: Callable[..., Iterable[tuple[Any, ...]]]) -> None:
+        self.parts, self.like_cudnn = parts, False
+
+    def prepare(
+        self, key: Any, pointers: list[int], tensors: Sequence[Any], constants: Any, scalars: Sequence[Any]
+    ) -> list[Any]:
+        parts = list(self.parts(*tensors, *constants))
+        results = [y for site, own, *settings in parts for y in site(own, *settings)]
+        given = [id(x) for x in tensors if x is not None]
+        passed = [[id(x) for x in own if x is not None] for _, own, *_ in parts]
+        # A tensor that is given twice would hide which of its places a part reads.
+        if key and parts and len(set(given).union(*passed)) == len(set(given)) == len(given):
+            setting, forms = key[2], dict(zip(map(id, tensors), key[3:], strict=True))
+            aliases = [(site, (*rest,), setting, *map(forms.get, map(id, own))) for site, own, *rest in parts]
+            join_calls(key, aliases, [[*map(given.index, own)] for own in passed])
+        return results
 
 
 def gpu_precision(x: torch.Tensor, like_cudnn: bool = False) -> str | None:
