@@ -207,6 +207,16 @@ def test_repeated_backward_passes_read_each_tensor_anew(activation, where):
         check(fl.torch.mlp, mlp, [x, w1, b, w2, None], 2**-6, activation=activation)
 
 
+@pytest.mark.parametrize("shape", [(6, 16), (2, 3, 16)])
+@pytest.mark.parametrize("loss", [torch.sum, torch.linalg.vector_norm])  # One's gradient is expanded.
+def test_a_repeated_backward_pass_is_not_prepared_again(shape, loss, monkeypatch):
+    x, w = tensors(shape, (8, 16))
+    expected = torch.autograd.grad(loss(F.linear(x, w)), (x, w))
+    for _ in range(2):
+        torch.testing.assert_close(torch.autograd.grad(loss(fl.torch.linear(x, w)), (x, w)), expected)
+        monkeypatch.setattr("falchion.torch.sites.JointSite.prepare", None)
+
+
 def test_a_repeated_backward_pass_heeds_a_change_of_device(monkeypatch):
     launches = []
     for device in ["cpu", "cpu", "emulator", "emulator", "cpu"]:

@@ -5,7 +5,6 @@ import os
 import threading
 from collections.abc import Callable, Sequence
 from itertools import compress
-from operator import itemgetter
 from typing import Any
 
 from falchion import devices
@@ -111,11 +110,11 @@ class JointCall(Call):
     def __init__(self, calls: Sequence[Call], positions: Sequence[Sequence[int]]) -> None:
         self.gpu, self.current_stream = calls[0].gpu, calls[0].current_stream
         self.weight = sum(call.weight for call in calls)
-        self._parts = [(call.queue, itemgetter(*own)) for call, own in zip(calls, positions, strict=True)]
+        self._parts = list(zip(calls, positions, strict=True))
 
     def queue(self, arrays: list[Any], pointers: list[int], scalars: Sequence[Any], stream: int) -> None:
-        for queue, select in self._parts:
-            queue(arrays, [*select(pointers)], scalars, stream)
+        for call, positions in self._parts:
+            call.queue(arrays, [pointers[at] for at in positions], scalars, stream)
 
 
 def prepared_call(signature: tuple[Any, ...], epilogue: Any) -> Call:

@@ -1,6 +1,5 @@
 """The operators `linear` and `mlp`, with their gradients."""
 
-from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -37,15 +36,7 @@ def _weight_gradient(dz: Tensor, x: Tensor) -> Invocation:
     return Invocation("matmul", as_matrix(dz).t(), as_matrix(x))
 
 
-@JointSite
-def _operand_gradients(dz: Tensor, x: Any, weight: Any, slope: Any, with_sum: bool) -> Iterator[Any]:
-    if x is not None and weight is not None and type(dz) is Tensor:
-        if dz.shape[-1] * dz.itemsize % VECTOR_BYTES or not dz.is_contiguous():
-            dz = realigned(as_matrix(dz))
-    if weight is not None:
-        yield _input_gradient, (dz, weight, slope), with_sum
-    if x is not None:
-        yield _weight_gradient, (dz, x)
+_both_gradients = JointSite(("dz", "x", "weight", "slope", "with_sum"), _input_gradient, _weight_gradient)
 
 
 def _forward(
@@ -60,11 +51,17 @@ def _backward(dz: Tensor, x: Any, weight: Any, slope: Any, with_sum: bool) -> tu
 
     If x came from an activation with this slope, dx goes on through it, and is summed for its bias.
     """
-    results = _operand_gradients((dz, x, weight, slope), with_sum)
-    dx = None if weight is None else results[0]
-    if dx is not None and dz.ndim != 2:
-        dx = dx.view(*dz.shape[:-1], weight.shape[1])
-    return dx, None if x is None else results[-1], results[1] if with_sum and dx is not None else None
+    if weight is None:
+        return None, None if x is None else _weight_gradient((dz, x))[0], None
+    shape = dz.shape
+    if x is None:
+        results, dweight = _input_gradient((dz, weight, slope), with_sum), None
+    else:
+        if type(dz) is Tensor and (shape[-1] * dz.itemsize % VECTOR_BYTES or not dz.is_contiguous()):
+            dz = realigned(as_matrix(dz))
+        *results, dweight = _both_gradients((dz, x, weight, slope), with_sum)
+    dx = results[0] if len(shape) == 2 else results[0].view(*shape[:-1], weight.shape[1])
+    return dx, dweight, results[1] if with_sum else None
 
 
 LINEAR_FORWARD = Shortcut(

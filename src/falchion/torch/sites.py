@@ -1,7 +1,8 @@
 """Where the operators call Falchion: on real tensors to compute, on fake ones to describe."""
 
+import inspect
 import os
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -89,27 +90,30 @@ class CallSite:
 
 
 class JointSite(CallSite):
-    """Runs other sites in turn and chains their results, for one reading of the tensors and one look-up.
+    """Runs sites in turn and chains their results, for one reading of their tensors and one look-up.
 
-    `parts(*tensors, *constants)` yields each site, its tensors and its constants. It is skipped once a layout
-    has been seen, unless it passes on a tensor that it was not given. No part may be `like_cudnn`.
+    `names` are those of the tensors, then of the constants. Each site gets those that it declares.
     """
 
-    def __init__(self, parts: Callable[..., Iterable[tuple[Any, ...]]]) -> None:
-        self.parts, self.like_cudnn = parts, False
+    def __init__(self, names: Sequence[str], *sites: CallSite) -> None:
+        (self.like_cudnn,) = {site.like_cudnn for site in sites}
+        self._parts = [(x, [*map(names.index, inspect.signature(x.describe).parameters)]) for x in sites]
 
     def prepare(
         self, key: Any, pointers: list[int], tensors: Sequence[Any], constants: Any, scalars: Sequence[Any]
     ) -> list[Any]:
-        parts = list(self.parts(*tensors, *constants))
-        results = [y for site, own, *settings in parts for y in site(own, *settings)]
-        given = [id(x) for x in tensors if x is not None]
-        passed = [[id(x) for x in own if x is not None] for _, own, *_ in parts]
-        # A tensor that is given twice would hide which of its places a part reads.
-        if key and parts and len(set(given).union(*passed)) == len(set(given)) == len(given):
-            setting, forms = key[2], dict(zip(map(id, tensors), key[3:], strict=True))
-            aliases = [(site, (*rest,), setting, *map(forms.get, map(id, own))) for site, own, *rest in parts]
-            join_calls(key, aliases, [[*map(given.index, own)] for own in passed])
+        results, aliases, positions = [], [], []
+        present = [at for at, x in enumerate(tensors) if x is not None]
+        for site, places in self._parts:
+            own = [at for at in places if at < len(tensors)]
+            own_constants = tuple(constants[at - len(tensors)] for at in places[len(own) :])
+            results += site([tensors[at] for at in own], *own_constants)
+            if key:
+                _, _, setting, *forms = key
+                aliases.append((site, own_constants, setting, *[forms[at] for at in own]))
+                positions.append([present.index(at) for at in own if at in present])
+        if key:
+            join_calls(key, aliases, positions)
         return results
 
 
