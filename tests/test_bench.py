@@ -582,3 +582,10 @@ def test_new_sizes_on_a_gpu(monkeypatch):
     figures = {}
     assert len(list(host.new_sizes(figures))) == len(host.NEW_SIZES)
     assert set(figures["new_size_microseconds"]) == {*host.NEW_SIZES, "torch.mm", "torch.mm on further sizes"}
+
+
+def test_a_large_loss_does_not_hide_a_wrong_gradient():
+    peer = [100, 1, 2]
+    assert whole_models.difference([101, 1.02, 2], peer) is None
+    assert "['1: 1.5 for 1']" in whole_models.difference([100, 1.5, 2], peer)
+    assert "['2: nan for 2']" in whole_models.difference([100, 1, float("nan")], peer)

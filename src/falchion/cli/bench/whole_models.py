@@ -76,6 +76,10 @@ def _first_steps(
 
 def difference(ours: Sequence[float], peer: Sequence[float]) -> str | None:
     """Compares the norms of a step's results. In bf16 a deep model's elements differ between any two runs."""
-    if len(ours) == len(peer) and math.dist(ours, peer) < 0.05 * math.hypot(*peer):
+    parts = (ours[:1], peer[:1]), (ours[1:], peer[1:])  # Or a large loss would hide the gradients.
+    if len(ours) == len(peer) and all(math.dist(x, y) <= 0.05 * math.hypot(*y) for x, y in parts):
         return None
-    return "the loss or the gradients differ from torch.compile's"
+    # Which ones differ shows where in the backward pass it went wrong.
+    pairs = enumerate(zip(ours, peer, strict=False))
+    norms = [f"{at}: {x:.3g} for {y:.3g}" for at, (x, y) in pairs if not math.isclose(x, y, rel_tol=0.05)]
+    return f"the loss or the gradients differ from torch.compile's; the last norms that do: {norms[-4:]}"
