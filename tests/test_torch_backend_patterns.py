@@ -268,6 +268,35 @@ def test_a_loss_is_joined_if_a_copy_of_the_logits_is_returned(returned):
     assert "cross_entropy" in report[0]
 
 
+def loss_and_logits(x, w, target):
+    logits = F.linear(x, w)
+    return F.cross_entropy(logits.view(-1, 24).float(), target), logits
+
+
+@pytest.mark.gpu
+def test_returned_logits_in_cuda_graphs():
+    compiled = torch.compile(loss_and_logits, backend=partial(ALWAYS, mode="reduce-overhead"))
+    for _ in range(4):  # It warms up, records and replays.
+        torch.compiler.cudagraph_mark_step_begin()
+        x, w = (
+            torch.randn(shape).div(2).bfloat16().cuda().requires_grad_() for shape in ((3, 4, 16), (24, 16))
+        )
+        assert_agrees(compiled, loss_and_logits, x, w, torch.arange(12).cuda(), rtol=2**-6, atol=0.05)
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("tokens", [(), (12,), (3, 4)])
+def test_an_update_of_returned_logits_does_not_change_the_gradient_unnoticed(tokens, device):
+    x, w = (torch.randn(shape, device=device).div(2).bfloat16() for shape in ((*tokens, 16), (24, 16)))
+    inputs = x.requires_grad_(), w.requires_grad_(), torch.arange(math.prod(tokens), device=device)
+    compiled = torch.compile(loss_and_logits, backend=ALWAYS)
+    assert_agrees(compiled, loss_and_logits, *inputs, rtol=2**-6, atol=0.05)
+    loss, logits = compiled(*inputs)
+    logits.div_(0.7)
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        loss.backward()
+
+
 @pytest.mark.parametrize(
     "change",
     [

@@ -56,8 +56,8 @@ def _linear_gradients(dy: Tensor, x: Tensor, weight: Tensor, wanted: Sequence[bo
     ]
 
 
-def _loss_and_logits(*given: Any) -> tuple[Tensor, Tensor]:
-    """The logits have no gradient, and are empty unless they are kept."""
+def _loss_and_logits(*given: Any) -> tuple[Tensor, Tensor, Tensor]:
+    """The loss; then, if kept, the logits and the saved matrix that they view. Neither has a gradient."""
     x, weight, bias, target, dtype, keeps, ignore_index, reduction, smoothing = given
     rows, weight = x.reshape(-1, x.shape[-1]).to(dtype), weight.to(dtype)
     bias = None if bias is None else bias.to(dtype)
@@ -65,19 +65,19 @@ def _loss_and_logits(*given: Any) -> tuple[Tensor, Tensor]:
     is_short = all(isinstance(size, int) for size in rows.shape) and long_chunks(*rows.shape) < 2
     if not keeps and (smoothing or (dtype is torch.bfloat16 and reduction != "none" and not is_short)):
         loss = LINEAR_CROSS_ENTROPY(rows, weight, bias, target, ignore_index, reduction, smoothing, 0.0)
-        return loss, target.new_empty(0)
+        return loss, target.new_empty(0), target.new_empty(0)
     counts = target != ignore_index
     losses, logits = _Losses.apply(rows, weight, bias, target.where(counts, 0))  # type: ignore[no-untyped-call]
     losses = losses.where(counts, 0)
     loss = losses if reduction == "none" else losses.sum() / (counts.sum() if reduction == "mean" else 1)
-    return loss, logits.view(*x.shape[:-1], -1)
+    return loss, logits.view(*x.shape[:-1], -1), logits
 
 
 # An operator, so that PyTorch can cache the graph. Autograd's tracer sees through it.
 torch.library.define(
     "falchion::loss_and_logits",
     "(Tensor x, Tensor weight, Tensor? bias, Tensor target, ScalarType dtype, bool keeps, int ignore_index, "
-    "str reduction, float smoothing) -> (Tensor, Tensor)",
+    "str reduction, float smoothing) -> (Tensor, Tensor, Tensor)",
 )
 torch.library.impl("falchion::loss_and_logits", "CompositeImplicitAutograd", _loss_and_logits)
 
@@ -89,12 +89,11 @@ class _Attached(torch.autograd.Function):
     """
 
     @staticmethod
-    def forward(
-        ctx: Any, x: Tensor, weight: Tensor, bias: Any, logits: list[Tensor], dtype: torch.dtype
-    ) -> Tensor:
+    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Any, saved: Tensor, returned: list[Tensor]) -> Any:
         ctx.save_for_backward(x, weight)
-        ctx.dtype = dtype
-        return logits[0].detach()
+        (logits,), ctx.dtype = returned, saved.dtype
+        # Inductor's views share no version counter, so the loss's backward pass would miss an update.
+        return (saved.view_as(logits) if saved.data_ptr() == logits.data_ptr() else logits).detach()
 
     @staticmethod
     def backward(ctx: Any, dlogits: Tensor) -> Any:
@@ -103,11 +102,10 @@ class _Attached(torch.autograd.Function):
 
 
 class _Returned(NamedTuple):
-    """Logits among the outputs. Their layer's tensors are numbered among the inputs, then the outputs."""
+    """Logits among the outputs."""
 
     position: int
-    sources: list[int | None]
-    dtype: torch.dtype  # The layer's.
+    sources: list[int | None]  # x, the weight, the bias and the saved logits: among inputs, then outputs.
 
 
 def join_losses(module: GraphModule, takes: Callable[[Tensor], bool]) -> Callable[[Any], Any]:
@@ -126,10 +124,10 @@ def join_losses(module: GraphModule, takes: Callable[[Tensor], bool]) -> Callabl
     def attaching(compiled: Any, *inputs: Any) -> Any:
         outputs = list(compiled(*inputs))
         values = [*inputs, *outputs]
-        for position, sources, dtype in returned:
+        for position, sources in returned:
             layer = [None if at is None else values[at] for at in sources]
             with torch.enable_grad():
-                outputs[position] = _Attached.apply(*layer, [outputs[position]], dtype)  # type: ignore[no-untyped-call]
+                outputs[position] = _Attached.apply(*layer, [outputs[position]])  # type: ignore[no-untyped-call]
         return outputs[: len(results)]
 
     return lambda compiled: partial(attaching, compiled) if returned else compiled
@@ -219,8 +217,8 @@ def _join(loss: Node, chain: list[Node], options: dict[str, Any]) -> list[_Retur
         for rows in filter(_slices_rows, chain):
             x = graph.call_function(operator.getitem, (x, rows.args[1]))
         given = x, weight, bias, options["target"], traced(linear).dtype, keeps, *settings
-        both = graph.call_function(torch.ops.falchion.loss_and_logits.default, given)
-        wide, logits = (graph.call_function(operator.getitem, (both, at)) for at in range(2))
+        joined = graph.call_function(torch.ops.falchion.loss_and_logits.default, given)
+        wide, logits, saved = (graph.call_function(operator.getitem, (joined, at)) for at in range(3))
         result = graph.call_function(torch.ops.aten.to.dtype, (wide, traced(loss).dtype))
     result.meta, logits.meta = loss.meta, linear.meta if keeps else {}
     loss.replace_all_uses_with(result)
@@ -233,6 +231,6 @@ def _join(loss: Node, chain: list[Node], options: dict[str, Any]) -> list[_Retur
     if not (returned := [at for at in returned if traced(results[at]).requires_grad]):
         return []
     inputs, results = graph.find_nodes(op="placeholder"), output.args[0]
-    output.update_arg(0, results := (*results, *[x] * (x not in (*inputs, *results))))
-    sources = [None if y is None else [*inputs, *results].index(y) for y in (x, weight, bias)]
-    return [_Returned(at, sources, traced(linear).dtype) for at in returned]
+    output.update_arg(0, results := (*results, *[x] * (x not in (*inputs, *results)), saved))
+    sources = [None if y is None else [*inputs, *results].index(y) for y in (x, weight, bias, saved)]
+    return [_Returned(at, sources) for at in returned]
