@@ -589,3 +589,8 @@ def test_a_large_loss_does_not_hide_a_wrong_gradient():
     assert whole_models.difference([101, 1.02, 2], peer) is None
     assert "['1: 1.5 for 1']" in whole_models.difference([100, 1.5, 2], peer)
     assert "['2: nan for 2']" in whole_models.difference([100, 1, float("nan")], peer)
+
+
+def test_a_step_may_have_no_gradients_but_no_infinite_norm():
+    assert whole_models.difference([1.01], [1]) is None
+    assert "['1: 2 for inf']" in whole_models.difference([1, 2], [1, float("inf")])

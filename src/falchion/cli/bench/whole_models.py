@@ -77,7 +77,7 @@ def _first_steps(
 def difference(ours: Sequence[float], peer: Sequence[float]) -> str | None:
     """Compares the norms of a step's results. In bf16 a deep model's elements differ between any two runs."""
     parts = (ours[:1], peer[:1]), (ours[1:], peer[1:])  # Or a large loss would hide the gradients.
-    if len(ours) == len(peer) and all(math.dist(x, y) <= 0.05 * math.hypot(*y) for x, y in parts):
+    if len(ours) == len(peer) and all(math.dist(x, y) < 0.05 * math.hypot(*y) for x, y in parts if y):
         return None
     # Which ones differ shows where in the backward pass it went wrong.
     pairs = enumerate(zip(ours, peer, strict=False))
