@@ -254,17 +254,20 @@ def test_returned_logits_get_no_gradient_of_zeros_and_any_size_of_logit_is_right
     assert compiled(x, w, best)[0].item() == pytest.approx(math.log(2))
 
 
+def head_inputs(tokens, device):
+    x, w = (torch.randn(shape, device=device).div(2).bfloat16() for shape in ((*tokens, 16), (24, 16)))
+    return x.requires_grad_(), w.requires_grad_(), torch.arange(math.prod(tokens), device=device)
+
+
 @pytest.mark.parametrize("returned", [lambda x: x, lambda x: x.float(), lambda x: x.float().contiguous()])
 def test_a_loss_is_joined_if_a_copy_of_the_logits_is_returned(returned):
     def head(x, w, target):
         logits = F.linear(x, w).contiguous()
         return F.cross_entropy(logits.view(-1, 24).float(), target), returned(logits)
 
-    x, w = ((torch.randn(shape) / 2).bfloat16().requires_grad_() for shape in ((3, 4, 16), (24, 16)))
+    compiled = torch.compile(head, backend=strict)
     with fusion_report() as report:
-        assert_agrees(
-            torch.compile(head, backend=strict), head, x, w, torch.arange(12), rtol=2**-6, atol=0.05
-        )
+        assert_agrees(compiled, head, *head_inputs((3, 4), "cpu"), rtol=2**-6, atol=0.05)
     assert "cross_entropy" in report[0]
 
 
@@ -278,17 +281,13 @@ def test_returned_logits_in_cuda_graphs():
     compiled = torch.compile(loss_and_logits, backend=partial(ALWAYS, mode="reduce-overhead"))
     for _ in range(4):  # It warms up, records and replays.
         torch.compiler.cudagraph_mark_step_begin()
-        x, w = (
-            torch.randn(shape).div(2).bfloat16().cuda().requires_grad_() for shape in ((3, 4, 16), (24, 16))
-        )
-        assert_agrees(compiled, loss_and_logits, x, w, torch.arange(12).cuda(), rtol=2**-6, atol=0.05)
+        assert_agrees(compiled, loss_and_logits, *head_inputs((3, 4), "cuda"), rtol=2**-6, atol=0.05)
 
 
 @pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize("tokens", [(), (12,), (3, 4)])
 def test_an_update_of_returned_logits_does_not_change_the_gradient_unnoticed(tokens, device):
-    x, w = (torch.randn(shape, device=device).div(2).bfloat16() for shape in ((*tokens, 16), (24, 16)))
-    inputs = x.requires_grad_(), w.requires_grad_(), torch.arange(math.prod(tokens), device=device)
+    inputs = head_inputs(tokens, device)
     compiled = torch.compile(loss_and_logits, backend=ALWAYS)
     assert_agrees(compiled, loss_and_logits, *inputs, rtol=2**-6, atol=0.05)
     loss, logits = compiled(*inputs)
