@@ -67,7 +67,7 @@ class FakeDriver:
         self._captures, self._user_objects, self._owned = {}, {}, {}
         self.tiled_maps, self.im2col_maps, self.captured_sources = [], [], []
         self.launches, self.waits, self.uploads, self.synchronized = [], [], [], []
-        self.modules, self.calls = 0, []
+        self.modules, self.calls, self.launch_status = 0, [], 0
         self.clock, self.microseconds = 0.0, lambda launch: 10.0  # The GPU's time, and a launch's.
         self.graphs, self.replays, self.streams = {}, [], set()
         self._handles, self._times = itertools.count(0x100), {}
@@ -332,6 +332,7 @@ class FakeDriver:
 
     @_entry("qqqq")
     def cuLaunchKernelEx(self, config, handle, arguments, extra):
+        self._require(not self.launch_status, self.launch_status)
         *sides, shared, stream, attributes, count = _get(config, "7IQQI")
         function, context = self._functions[handle], self._context_of(stream)
         self._require(shared <= function.shared_limits.get(context % 16, 48 << 10))

@@ -75,6 +75,22 @@ def launches_follow_their_arrays_and_streams(driver):
     assert driver.modules == 1
 
 
+def every_kernel_of_a_call_moves_to_its_stream(driver):
+    a, b, out = arrays()
+    streams = [0, 2**46 + 64, 64, 0]
+    for stream in streams:
+        fl.matmul(a, b, out=out, config=SPLIT, stream=stream)
+    assert [launch.stream for launch in driver.launches] == [x for x in streams for _ in range(2)]
+
+
+def a_refused_launch_is_named_and_not_counted(driver):
+    a, b, out = arrays()
+    driver.launch_status = 700
+    with pytest.raises(fl.KernelError, match="CUDA_ERROR_ILLEGAL_ADDRESS, 700, while launching a kernel"):
+        fl.matmul(a, b, out=out, config=CONFIG)
+    assert (fl.stats().launches, driver.thread.contexts) == (0, [])
+
+
 def im2col_maps_are_encoded_width_first(driver):
     x, w = (place(np.ones(shape, np.float16), "cuda") for shape in ((2, 9, 12, 24), (8, 3, 2, 24)))
     fl.conv2d(x, w, stride=(1, 2), padding=((1, 1), (3, 0)), config=CONFIG)
@@ -541,6 +557,8 @@ SCENARIOS = [
     misplaced_and_unused_edits_are_logged,
     a_duplicate_of_a_plan_owns_its_state,
     launches_follow_their_arrays_and_streams,
+    every_kernel_of_a_call_moves_to_its_stream,
+    a_refused_launch_is_named_and_not_counted,
     addresses_that_return_are_restored_with_the_new_stream_and_scalars,
     im2col_maps_are_encoded_width_first,
     arrays_run_on_their_own_gpu_and_the_context_is_restored,

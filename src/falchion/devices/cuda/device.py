@@ -21,7 +21,7 @@ class CudaDevice:
         self.target = driver.describe_gpu(ordinal)[1]
         if not nvrtc.has_imports(self.target):
             nvrtc.require_usable(self.target)
-        self._kernels: dict[tuple[str, str], Any] = {}  # By source and name.
+        self._kernels: dict[tuple[str, str], int] = {}  # By source and name.
 
     def prepare(self, problem: object, program: Program | None) -> PreparedProgram:
         assert program
@@ -33,7 +33,7 @@ class CudaDevice:
         kernels = [self._kernels.get((x.source, x.name)) or self._load(x) for x in program.launches]
         return PreparedProgram(get_context(self.ordinal), self.target, program, kernels)
 
-    def _load(self, launch: Launch) -> Any:
+    def _load(self, launch: Launch) -> int:
         """A library's kernel, unlike a module's function, can be launched in every context."""
         binary = nvrtc.loadable_cubin(launch.source, self.target)  # Unlocked: threads compile in parallel.
         context, doing = get_context(self.ordinal), "loading a kernel"
@@ -48,7 +48,7 @@ class CudaDevice:
                 cuda.cuKernelSetAttribute(limit, self.target.shared_bytes - used, kernel, self.ordinal), doing
             )
             check(cuda.cuKernelGetFunction(kernel), doing)  # Loads it now, and not in the first launch.
-        return self._kernels.setdefault((launch.source, launch.name), cuda.CUfunction(int(kernel)))
+        return self._kernels.setdefault((launch.source, launch.name), int(kernel))
 
 
 @functools.cache

@@ -14,7 +14,7 @@ from falchion.core.stats import COUNTERS
 from falchion.core.target import Target
 from falchion.core.tensor import WORKSPACE, ceil_div, round_up
 from falchion.devices.cuda.context import LEGACY_STREAM, Context
-from falchion.devices.cuda.driver import check
+from falchion.devices.cuda.driver import check, entry
 from falchion.devices.cuda.tensor_maps import get_encoder
 
 _SCALAR_TYPES: dict[object, Any] = {
@@ -25,6 +25,7 @@ _SCALAR_TYPES: dict[object, Any] = {
 }
 # A CUlaunchConfig (grid, block, shared memory, stream, attributes), then the address of the one argument.
 _HEADER = struct.Struct("7I Q QI Q")
+_STREAM_AT, _ARGUMENTS_AT = struct.calcsize("7I 0Q"), struct.calcsize("7I Q QI 0Q")
 _HEADER_BYTES = TENSOR_MAP_BYTES  # The parameter block follows, and the driver wants its maps aligned.
 _ATTRIBUTE = struct.Struct("I4x 3I52x")  # A CUlaunchAttribute: its identifier and value.
 _CLUSTER_DIMENSION, _PROGRAMMATIC_STREAM_SERIALIZATION = 4, 6
@@ -55,14 +56,17 @@ def _spread(launch: Launch, target: Target) -> int:
 class PreparedProgram:
     """One buffer holds the launch configurations, parameter blocks and tables, as the last call left them."""
 
-    def __init__(self, context: Context, target: Target, program: Program, kernels: list[Any]) -> None:
+    def __init__(self, context: Context, target: Target, program: Program, kernels: list[int]) -> None:
         self.workspace_bytes = program.workspace_bytes
         self._context, self._primary, self._encoder = context, int(context.handle), get_encoder()
+        # With no argument types: the bindings, or ctypes given types, would convert them on every call.
+        self._launch_kernel = entry("cuLaunchKernelEx")
         self._lock = threading.Lock()
         self._pointers: Sequence[int] = ()
         self._stream = LEGACY_STREAM
         self._identity = object()  # For its snapshots' keys, which must not keep it alive.
-        self.launches: list[tuple[Any, Any, int]] = []  # The arguments of cuLaunchKernelEx.
+        self._launches: list[tuple[Any, ...]] = []  # The arguments of each, already converted.
+        self._stream_words: list[int] = []
         self._scalar_fields: list[tuple[Any, int]] = []
         self._pointer_fields: list[tuple[int, int, int]] = []  # The word in the buffer, slot and offset.
         self._maps: list[tuple[int, int, int, int, int, Any]] = []  # Its address too, and `Encoder.describe`.
@@ -90,7 +94,9 @@ class PreparedProgram:
             attributes = _attributes(launch.cluster, starts_early)[:2]
             _HEADER.pack_into(buffer, at, *sides, shared, LEGACY_STREAM, *attributes, header + _HEADER_BYTES)
             self._fill(buffer, at + _HEADER_BYTES, launch.params)
-            self.launches.append((context.cuda.CUlaunchConfig(header), kernel, header + _HEADER.size - 8))
+            arguments = header, kernel, header + _ARGUMENTS_AT, None
+            self._launches.append(tuple(map(ctypes.c_void_p.from_param, arguments)))
+            self._stream_words.append((at + _STREAM_AT) // 8)
             at += size
 
     def _fill(self, buffer: memoryview, block: int, params: ParameterBlock) -> None:
@@ -119,10 +125,9 @@ class PreparedProgram:
                     field.value = scalars[position]
                 if self._tables_bytes:
                     self._upload(pointers[WORKSPACE], stream)
-                for config, kernel, arguments in self.launches:
-                    result = cuda.cuLaunchKernelEx(config, kernel, arguments, 0)
-                    if result[0]:
-                        check(result, "launching a kernel")
+                for arguments in self._launches:
+                    if status := self._launch_kernel(*arguments):
+                        check((cuda.CUresult(status),), "launching a kernel")
                     COUNTERS.launches += 1
         finally:
             if switched:
@@ -161,8 +166,8 @@ class PreparedProgram:
         if stream != LEGACY_STREAM:
             self._context.check_stream(stream)
         self._stream = -1  # In case this is interrupted.
-        for config, _, _ in self.launches:
-            config.hStream = stream
+        for word in self._stream_words:
+            self._words[word] = stream
         self._stream = stream
 
     def _upload(self, workspace: int, stream: int) -> None:
