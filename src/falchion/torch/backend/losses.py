@@ -57,7 +57,7 @@ def _linear_gradients(dy: Tensor, x: Tensor, weight: Tensor, wanted: Sequence[bo
 
 
 def _loss_and_logits(*given: Any) -> tuple[Tensor, Tensor, Tensor]:
-    """The loss; then, if kept, the logits and the saved matrix that they view. Neither has a gradient."""
+    """The loss, the logits and the saved matrix that they view. The last two are detached, or else empty."""
     x, weight, bias, target, dtype, keeps, ignore_index, reduction, smoothing = given
     rows, weight = x.reshape(-1, x.shape[-1]).to(dtype), weight.to(dtype)
     bias = None if bias is None else bias.to(dtype)
@@ -92,7 +92,7 @@ class _Attached(torch.autograd.Function):
     def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Any, saved: Tensor, returned: list[Tensor]) -> Any:
         ctx.save_for_backward(x, weight)
         (logits,), ctx.dtype = returned, saved.dtype
-        # Inductor's views share no version counter, so the loss's backward pass would miss an update.
+        # Inductor gives its view a new version counter, so the loss's backward pass would miss an update.
         return (saved.view_as(logits) if saved.data_ptr() == logits.data_ptr() else logits).detach()
 
     @staticmethod
