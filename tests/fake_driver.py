@@ -14,9 +14,9 @@ from types import SimpleNamespace
 
 _SHIM = """
 extern "C" {
-void* (*resolve)(const char*, int);
-int cuGetProcAddress_v2(const char* name, void** function, int version, unsigned long, int*) {
-  *function = resolve(name, version);
+void* (*resolve)(const char*, int, int);
+int cuGetProcAddress_v2(const char* name, void** function, int version, unsigned long flags, int*) {
+  *function = resolve(name, version, flags);
   return 0;
 }
 }
@@ -68,6 +68,7 @@ class FakeDriver:
         self.tiled_maps, self.im2col_maps, self.captured_sources = [], [], []
         self.launches, self.waits, self.uploads, self.synchronized = [], [], [], []
         self.modules, self.calls, self.launch_status = 0, [], 0
+        self.resolved_with = {}  # Each function's latest cuGetProcAddress flags.
         self.clock, self.microseconds = 0.0, lambda launch: 10.0  # The GPU's time, and a launch's.
         self.graphs, self.replays, self.streams = {}, [], set()
         self._handles, self._times = itertools.count(0x100), {}
@@ -78,11 +79,12 @@ class FakeDriver:
         library = f"{folder}/libcuda.so.1"
         command = ["c++", "-shared", "-fPIC", "-xc++", "-", "-Wl,-soname,libcuda.so.1", "-o", library]
         subprocess.run(command, input=_SHIM.encode(), check=True)
-        self._resolve = ctypes.CFUNCTYPE(ctypes.c_void_p, c_char_p, c_int)(self._address_of)
+        self._resolve = ctypes.CFUNCTYPE(ctypes.c_void_p, c_char_p, c_int, c_int)(self._address_of)
         slot = ctypes.c_void_p.in_dll(ctypes.CDLL(library), "resolve")
         slot.value = ctypes.cast(self._resolve, ctypes.c_void_p).value
 
-    def _address_of(self, name, version):
+    def _address_of(self, name, version, flags):
+        self.resolved_with[name.decode()] = flags
         function = getattr(self, name.decode(), None)
         if function is None or version > self.version:
             return None
@@ -252,7 +254,7 @@ class FakeDriver:
 
     @_entry("sqiqq", False)
     def cuGetProcAddress(self, name, to, version, flags, status):
-        _put(to, "Q", self._address_of(name, version))
+        _put(to, "Q", self._address_of(name, version, flags))
         _put(status, "i", 0)
 
     @_entry("q", False)

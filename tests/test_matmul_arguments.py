@@ -52,6 +52,7 @@ REFUSALS = [
     ({"stream": "default"}, TypeError, "stream is of type str"),
     ({"stream": True}, TypeError, "stream is of type bool"),
     ({"stream": -5}, ValueError, "stream is -5"),
+    ({"stream": 2**63}, ValueError, "expected the handle of a CUDA stream"),
     ({"epilogue": add, "args": [1.0]}, TypeError, "args is of type list"),
     ({"epilogue": add, "args": {"c": None}}, TypeError, r"args\['c'\], of type NoneType"),
     ({"epilogue": add, "args": {"c": 2**63}}, ValueError, r"args\['c'\].*int64"),

@@ -83,6 +83,14 @@ def every_kernel_of_a_call_moves_to_its_stream(driver):
     assert [launch.stream for launch in driver.launches] == [x for x in streams for _ in range(2)]
 
 
+def launches_use_the_same_default_stream_as_the_bindings(driver):
+    os.environ["CUDA_PYTHON_CUDA_PER_THREAD_DEFAULT_STREAM"] = "1"
+    fl.matmul(A, B, device="cuda", config=CONFIG)
+    per_thread = cuda.CUdriverProcAddress_flags.CU_GET_PROC_ADDRESS_PER_THREAD_DEFAULT_STREAM
+    assert driver.resolved_with["cuLaunchKernelEx"] == per_thread
+    assert driver.resolved_with["cuStreamSynchronize"] == per_thread
+
+
 def a_refused_launch_is_named_and_not_counted(driver):
     a, b, out = arrays()
     driver.launch_status = 700
@@ -558,6 +566,7 @@ SCENARIOS = [
     a_duplicate_of_a_plan_owns_its_state,
     launches_follow_their_arrays_and_streams,
     every_kernel_of_a_call_moves_to_its_stream,
+    launches_use_the_same_default_stream_as_the_bindings,
     a_refused_launch_is_named_and_not_counted,
     addresses_that_return_are_restored_with_the_new_stream_and_scalars,
     im2col_maps_are_encoded_width_first,

@@ -33,6 +33,6 @@ def stream_handle(stream: Any) -> int:
             f"stream is of type {type(stream).__name__}; expected an integer handle, a CUstream, "
             "or a torch, CuPy or cuda.core stream"
         )
-    if not 0 <= handle < 2**64:
+    if not 0 <= handle < 2**63:
         raise ArgumentError(f"stream is {handle}; expected the handle of a CUDA stream")
     return LEGACY_STREAM if handle == PROTOCOL_LEGACY_STREAM else int(handle)

@@ -9,6 +9,7 @@ from typing import Any
 from falchion.core.target import Target
 from falchion.devices.cuda import diagnosis
 
+_PER_THREAD_STREAM = 2  # CU_GET_PROC_ADDRESS_PER_THREAD_DEFAULT_STREAM
 _IMPORTED_IN = os.getpid()
 _started_in: int | None = None
 
@@ -41,7 +42,9 @@ def refuse_fork() -> None:
 @functools.cache
 def entry(name: str, *parameters: Any) -> Any:
     """The driver's C function as CUDA 12.0 declares it, whatever the bindings' version."""
-    address, _ = check(start().cuGetProcAddress(name.encode(), 12000, 0), f"finding {name}")
+    # The bindings obey this variable, and stream 0 must mean the same here as there.
+    flags = _PER_THREAD_STREAM if int(os.environ.get("CUDA_PYTHON_CUDA_PER_THREAD_DEFAULT_STREAM", 0)) else 0
+    address, _ = check(start().cuGetProcAddress(name.encode(), 12000, flags), f"finding {name}")
     return ctypes.CFUNCTYPE(ctypes.c_int, *parameters)(int(address))
 
 

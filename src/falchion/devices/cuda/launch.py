@@ -25,7 +25,7 @@ _SCALAR_TYPES: dict[object, Any] = {
 }
 # A CUlaunchConfig (grid, block, shared memory, stream, attributes), then the address of the one argument.
 _HEADER = struct.Struct("7I Q QI Q")
-_STREAM_AT, _ARGUMENTS_AT = struct.calcsize("7I 0Q"), struct.calcsize("7I Q QI 0Q")
+_STREAM_AT, _ARGUMENTS_AT = 32, _HEADER.size - 8
 _HEADER_BYTES = TENSOR_MAP_BYTES  # The parameter block follows, and the driver wants its maps aligned.
 _ATTRIBUTE = struct.Struct("I4x 3I52x")  # A CUlaunchAttribute: its identifier and value.
 _CLUSTER_DIMENSION, _PROGRAMMATIC_STREAM_SERIALIZATION = 4, 6
